@@ -1,0 +1,3 @@
+//! What is shared with Linux's `hns_roce` driver and its devices.
+
+pub use crate::bindings::hns::*;
