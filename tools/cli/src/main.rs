@@ -1,0 +1,31 @@
+//! The `ferroce` command. Each subcommand is a module with an `Args` and a `main`.
+
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A userspace driver for RoCE NICs, and an emulated NIC to run it on.
+#[derive(Parser)]
+#[command(name = "ferroce", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program with ferroce driving the machine's devices, or an emulated one
+    Run(run::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("ferroce: {error:#}");
+        ExitCode::FAILURE
+    })
+}
