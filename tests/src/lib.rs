@@ -1,0 +1,23 @@
+//! The harness of the whole-system tests: it runs real programs under the release build of `ferroce run`.
+//!
+//! ```no_run
+//! use ferroce_tests::{Provider, RdmaCore, Setup};
+//!
+//! let setup = Setup::emulated("cx5").provider(Provider::Stock).rdma_core(RdmaCore::oracle());
+//! setup.run("ibv_devinfo -v").assert_served().assert_prints("mlx5_0");
+//! setup.pair("ibv_rc_pingpong -g 3 -c").assert_served();
+//! ```
+
+mod artefacts;
+mod cores;
+mod pair;
+mod process;
+mod rdma_core;
+mod setup;
+
+pub use artefacts::{artefact, reachable, workspace};
+pub use cores::reserve_two_cores;
+pub use pair::{Pair, free_port};
+pub use process::{Outcome, Running};
+pub use rdma_core::RdmaCore;
+pub use setup::{Provider, Setup};

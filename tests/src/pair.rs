@@ -1,0 +1,71 @@
+//! A server and its client, as two processes.
+
+use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
+
+use crate::{Outcome, Running, Setup, reserve_two_cores};
+
+/// A TCP port that nothing uses now.
+pub fn free_port() -> u16 {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("a socket");
+    listener.local_addr().expect("its address").port()
+}
+
+/// Connecting to find out would use up the server's only `accept`.
+fn listens_on_tcp(port: u16) -> bool {
+    const LISTEN: &str = "0A";
+    let suffix = format!(":{port:04X}");
+    ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(fs::read_to_string).any(|table| {
+        table.lines().any(|line| {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            fields[1].ends_with(&suffix) && fields[3] == LISTEN
+        })
+    })
+}
+
+/// What both ends did.
+#[derive(Debug)]
+pub struct Pair {
+    /// The end that listened.
+    pub server: Outcome,
+    /// The end that connected.
+    pub client: Outcome,
+}
+
+impl Pair {
+    /// Waits for both. Once one has failed, the other is stopped: it might wait for ever.
+    pub fn wait(mut server: Running, mut client: Running) -> Self {
+        let failed = |end: &mut Running| end.has_ended() && !end.outcome().succeeded();
+        client.wait_until(|_| failed(&mut server));
+        server.wait_until(|_| failed(&mut client));
+        Self { server: server.outcome(), client: client.outcome() }
+    }
+
+    /// Asserts that both succeeded, each through its setup's provider.
+    #[track_caller]
+    pub fn assert_served(&self) -> &Self {
+        let Self { server, client } = self;
+        assert!(server.succeeded() && client.succeeded(), "SERVER {server}\nCLIENT {client}");
+        server.assert_provider();
+        client.assert_provider();
+        self
+    }
+}
+
+impl Setup {
+    /// Runs a program that meets its peer over TCP, as the pingpongs and perftest do: the server gets
+    /// `-p PORT` added, and the client `-p PORT 127.0.0.1`.
+    pub fn pair(&self, line: &str) -> Pair {
+        self.pair_with(self, line)
+    }
+
+    /// The same, with this setup for the server and another, cloned from it, for the client.
+    pub fn pair_with(&self, client: &Setup, line: &str) -> Pair {
+        let _cores = reserve_two_cores();
+        let port = free_port();
+        let line = format!("{line} -p {port}");
+        let mut server = self.spawn(line.split_whitespace());
+        assert!(server.wait_until(|_| listens_on_tcp(port)), "never listened: {}", server.outcome());
+        Pair::wait(server, client.spawn(line.split_whitespace().chain(["127.0.0.1"])))
+    }
+}

@@ -1,0 +1,134 @@
+//! How a program is run: on which device, through which provider and rdma-core.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use crate::artefacts::{artefact, is_root};
+use crate::{Outcome, RdmaCore, Running};
+
+const NOBODY: u32 = 65534;
+
+/// Who drives the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provider {
+    /// `libferroce.so`.
+    Ferroce,
+    /// rdma-core's own.
+    Stock,
+}
+
+/// The circumstances of a run. A setup and its clones share one fabric.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    model: Option<String>,
+    fabric: String,
+    provider: Provider,
+    rdma_core: RdmaCore,
+    flags: Vec<String>,
+    environment: Vec<(String, OsString)>,
+    timeout: Duration,
+}
+
+impl Setup {
+    /// An emulated NIC on a fabric of its own, through ferroce and the system's rdma-core, without root.
+    pub fn emulated(model: &str) -> Self {
+        Self { model: Some(model.to_owned()), ..Self::kernel() }
+    }
+
+    /// The running kernel's devices, as the present user. For tests that run under `tools/in-vm`.
+    pub fn kernel() -> Self {
+        static FABRICS: AtomicU32 = AtomicU32::new(0);
+        Self {
+            model: None,
+            fabric: format!("test-{}-{}", process::id(), FABRICS.fetch_add(1, Ordering::Relaxed)),
+            provider: Provider::Ferroce,
+            rdma_core: RdmaCore::System,
+            flags: Vec::new(),
+            environment: Vec::new(),
+            timeout: Duration::from_secs(120),
+        }
+    }
+
+    /// Chooses who drives the device.
+    pub fn provider(self, provider: Provider) -> Self {
+        Self { provider, ..self }
+    }
+
+    /// Chooses the libraries, and the example programs that come with them.
+    pub fn rdma_core(self, rdma_core: RdmaCore) -> Self {
+        Self { rdma_core, ..self }
+    }
+
+    /// Adds flags of `ferroce run`, separated by spaces.
+    pub fn flags(mut self, flags: &str) -> Self {
+        self.flags.extend(flags.split_whitespace().map(String::from));
+        self
+    }
+
+    /// Sets an environment variable. Programs inherit none, and start with `FERROCE_LOG=info`.
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.environment.push((name.to_owned(), value.as_ref().to_owned()));
+        self
+    }
+
+    /// Changes how long a program may take before it is killed and the test fails.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The name that `--fabric` is given.
+    pub fn fabric(&self) -> &str {
+        &self.fabric
+    }
+
+    /// Runs a command line, split at spaces, under `ferroce run`.
+    pub fn run(&self, line: &str) -> Outcome {
+        self.spawn(line.split_whitespace()).wait()
+    }
+
+    /// Starts a program under `ferroce run`.
+    pub fn spawn(&self, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Running {
+        let mut command = self.command(artefact("ferroce"));
+        command.arg("run");
+        if let Some(model) = &self.model {
+            command.args(["--emulate", model, "--fabric", &self.fabric]);
+        }
+        if self.provider == Provider::Stock {
+            command.args(["--provider", "stock"]);
+        }
+        command.args(&self.flags).arg("--").args(argv);
+        self.start(command)
+    }
+
+    /// Runs `ferroce` itself with these arguments, separated by spaces.
+    pub fn ferroce(&self, arguments: &str) -> Outcome {
+        let mut command = self.command(artefact("ferroce"));
+        command.args(arguments.split_whitespace());
+        self.start(command).wait()
+    }
+
+    /// A bare command with this setup's user, environment and rdma-core, for [`Self::start`].
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        let mut path = OsString::new();
+        command.env_clear().current_dir("/").env("FERROCE_LOG", "info");
+        if let Some(prefix) = self.rdma_core.prefix() {
+            command.env("LD_LIBRARY_PATH", prefix.join("lib"));
+            path.push(prefix.join("bin:"));
+        }
+        path.push("/usr/bin:/bin:/usr/sbin:/sbin");
+        command.env("PATH", path).envs(self.environment.iter().cloned());
+        if self.model.is_some() && is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    /// Starts a command with this setup's timeout, and collects its output.
+    pub fn start(&self, command: Command) -> Running {
+        Running::start(command, self.provider, self.timeout)
+    }
+}
