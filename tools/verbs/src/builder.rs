@@ -1,0 +1,136 @@
+//! The `ibv_wr_*` posting API.
+
+use crate::abi::*;
+use crate::handle::{check, supported};
+use crate::{Ah, Op, Qp, Sge, library};
+use std::io;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+/// The `ibv_wr_*` side of a QP.
+#[derive(Clone, Copy)]
+pub struct QpEx<'a>(NonNull<ibv_qp_ex>, PhantomData<&'a Qp>);
+
+// SAFETY: `ibv_wr_start` locks the queue.
+unsafe impl Send for QpEx<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for QpEx<'_> {}
+
+impl Qp {
+    /// `ibv_qp_to_qp_ex`, for a QP that was created with `send_ops`.
+    pub fn extended(&self) -> io::Result<QpEx<'_>> {
+        // SAFETY: a live QP.
+        let raw = unsafe { (library()?.ibv_qp_to_qp_ex)(self.raw()) };
+        Ok(QpEx(supported(NonNull::new(raw))?, PhantomData))
+    }
+}
+
+macro_rules! call {
+    ($qp:expr, $operation:ident $(, $argument:expr)*) => {{
+        let qp: *mut ibv_qp_ex = $qp;
+        // SAFETY: a live QP, whose batch this thread holds. The arguments' types vouch for their memory.
+        unsafe { (*qp).$operation.expect("the QP lacks this operation")(qp $(, $argument)*) }
+    }};
+}
+
+impl<'a> QpEx<'a> {
+    /// The C object.
+    #[inline(always)]
+    pub fn raw(self) -> *mut ibv_qp_ex {
+        self.0.as_ptr()
+    }
+
+    /// `ibv_wr_start`.
+    #[inline(always)]
+    pub fn start(self) -> Batch<'a> {
+        call!(self.raw(), wr_start);
+        Batch(self.raw(), PhantomData)
+    }
+}
+
+/// Requests being built. Dropping it calls `ibv_wr_abort`. Operations that the QP lacks panic.
+pub struct Batch<'a>(*mut ibv_qp_ex, PhantomData<&'a Qp>);
+
+impl Batch<'_> {
+    /// Begins a request. Its address, if it needs one, and its data follow.
+    #[inline(always)]
+    pub fn request(&mut self, wr_id: u64, flags: u32, op: Op) -> &mut Self {
+        // SAFETY: this thread holds the batch.
+        unsafe { ((*self.0).wr_id, (*self.0).wr_flags) = (wr_id, flags) };
+        match op {
+            Op::Send => call!(self.0, wr_send),
+            Op::SendImmediate(word) => call!(self.0, wr_send_imm, word),
+            Op::SendInvalidate(rkey) => call!(self.0, wr_send_inv, rkey),
+            Op::Write(target) => call!(self.0, wr_rdma_write, target.rkey, target.address),
+            Op::WriteImmediate(target, word) => {
+                call!(self.0, wr_rdma_write_imm, target.rkey, target.address, word)
+            }
+            Op::Read(target) => call!(self.0, wr_rdma_read, target.rkey, target.address),
+            Op::CompareSwap { target, compare, swap } => {
+                call!(self.0, wr_atomic_cmp_swp, target.rkey, target.address, compare, swap)
+            }
+            Op::FetchAdd(target, add) => call!(self.0, wr_atomic_fetch_add, target.rkey, target.address, add),
+            Op::LocalInvalidate(rkey) => call!(self.0, wr_local_inv, rkey),
+            Op::Bind(binding) => {
+                call!(self.0, wr_bind_mw, binding.window.raw(), binding.rkey, &binding.info())
+            }
+        }
+        self
+    }
+
+    /// `ibv_wr_set_ud_addr`.
+    #[inline(always)]
+    pub fn to(&mut self, ah: &Ah, qpn: u32, qkey: u32) -> &mut Self {
+        call!(self.0, wr_set_ud_addr, ah.raw(), qpn, qkey);
+        self
+    }
+
+    /// `ibv_wr_set_xrc_srqn`.
+    #[inline(always)]
+    pub fn to_srq(&mut self, number: u32) -> &mut Self {
+        call!(self.0, wr_set_xrc_srqn, number);
+        self
+    }
+
+    /// `ibv_wr_set_sge`.
+    #[inline(always)]
+    pub fn sge(&mut self, piece: Sge) -> &mut Self {
+        call!(self.0, wr_set_sge, piece.0.lkey, piece.0.addr, piece.0.length);
+        self
+    }
+
+    /// `ibv_wr_set_sge_list`.
+    #[inline(always)]
+    pub fn sge_list(&mut self, pieces: &[Sge]) -> &mut Self {
+        call!(self.0, wr_set_sge_list, pieces.len(), pieces.as_ptr().cast());
+        self
+    }
+
+    /// `ibv_wr_set_inline_data`, with the bytes that `piece` names.
+    #[inline(always)]
+    pub fn inline(&mut self, piece: Sge) -> &mut Self {
+        call!(self.0, wr_set_inline_data, piece.0.addr as *mut _, piece.0.length as usize);
+        self
+    }
+
+    /// `ibv_wr_set_inline_data_list`, with the bytes that `pieces` name.
+    pub fn inline_list(&mut self, pieces: &[Sge]) -> &mut Self {
+        let buffer =
+            |piece: &Sge| ibv_data_buf { addr: piece.0.addr as *mut _, length: piece.0.length as usize };
+        let buffers: Vec<_> = pieces.iter().map(buffer).collect();
+        call!(self.0, wr_set_inline_data_list, buffers.len(), buffers.as_ptr());
+        self
+    }
+
+    /// `ibv_wr_complete`.
+    #[inline(always)]
+    pub fn complete(self) -> io::Result<()> {
+        check(call!(std::mem::ManuallyDrop::new(self).0, wr_complete))
+    }
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        call!(self.0, wr_abort);
+    }
+}
