@@ -63,18 +63,25 @@ install_rdma_core() {
     echo "$rdma_core_notice" >&2
 }
 
-# unpack_packages DIRECTORY ARCHITECTURE DEBIAN_PACKAGE...: their files only, leaving the system's
-# packages and architectures as they are.
+# private_apt ARCHITECTURE apt-get|apt-cache ARGUMENT...: apt with package lists of our own, which needs
+# no root and leaves the system's packages and architectures as they are.
+private_apt() {
+    local state=$cache/apt-$1
+    local options=(-qq -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state" -o Dir::State::status=/dev/null
+        -o "APT::Sandbox::User=$(id -un)" -o "APT::Architecture=$1" -o "APT::Architectures=$1")
+    if [[ ! -d $state || $(find "$state" -maxdepth 0 -mmin +60) ]]; then
+        mkdir -p "$state/lists/partial"
+        apt-get "${options[@]}" update >&2 || :
+        touch "$state"
+    fi
+    "$2" "${options[@]}" "${@:3}"
+}
+
+# unpack_packages DIRECTORY ARCHITECTURE DEBIAN_PACKAGE...: their files only, without their dependencies.
 unpack_packages() (
-    directory=$1 architecture=$2
-    shift 2
-    lists=$cache/apt-$architecture
-    options=(-qq -o "Dir::State::Lists=$lists" -o "Dir::Cache=$lists" -o "APT::Sandbox::User=$(id -un)"
-        -o "APT::Architecture=$architecture" -o "APT::Architectures=$architecture" -o Dir::State::status=/dev/null)
-    mkdir -p "$lists/partial" "$directory"
-    apt-get "${options[@]}" update || :
-    cd "$directory" || exit
-    apt-get "${options[@]}" download "$@"
+    mkdir -p "$1"
+    cd "$1" || exit
+    private_apt "$2" apt-get download "${@:3}"
     for package in *.deb; do
         dpkg -x "$package" .
         rm "$package"
