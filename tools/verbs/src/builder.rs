@@ -34,6 +34,16 @@ macro_rules! call {
 }
 
 impl<'a> QpEx<'a> {
+    /// Wraps a C object.
+    ///
+    /// # Safety
+    /// `raw` stays a valid extended QP for `'a`.
+    #[inline(always)]
+    pub unsafe fn from_raw(raw: *mut ibv_qp_ex) -> Self {
+        // SAFETY: a valid QP is not null.
+        Self(unsafe { NonNull::new_unchecked(raw) }, PhantomData)
+    }
+
     /// The C object.
     #[inline(always)]
     pub fn raw(self) -> *mut ibv_qp_ex {

@@ -194,6 +194,14 @@ pub fn immediate(completion: &ibv_wc) -> u32 {
 }
 
 impl CqEx {
+    /// Treats a queue as an extended one that has these `IBV_WC_EX_WITH_*` fields.
+    ///
+    /// # Safety
+    /// `cq` is the start of an `ibv_cq_ex`.
+    pub unsafe fn assume(cq: Cq, fields: u32) -> Self {
+        Self { cq, fields }
+    }
+
     /// `ibv_start_poll`. The result is `None` if the queue is empty.
     #[inline(always)]
     pub fn start_poll(&self) -> Result<Option<Poll<'_>>, PollError> {

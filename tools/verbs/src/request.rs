@@ -177,6 +177,7 @@ request!(SendWr, ibv_send_wr);
 request!(RecvWr, ibv_recv_wr);
 
 /// Chains requests into one list and gives its head, to be posted. Panics if there are none.
+/// The links are addresses: once the requests have moved, link them again.
 pub fn link<W: Request>(requests: &mut [W]) -> &mut W {
     let (first, count) = (requests.as_mut_ptr(), requests.len());
     assert!(count > 0, "a list needs a request");
