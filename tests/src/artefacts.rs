@@ -22,7 +22,7 @@ pub(crate) fn target_directory() -> PathBuf {
 }
 
 /// The directory that `tools/lib/install.sh` fills. Root's is outside its home, which `nobody` cannot enter.
-pub(crate) fn cache() -> PathBuf {
+pub fn cache() -> PathBuf {
     let base = match env::var_os("XDG_CACHE_HOME") {
         _ if is_root() => PathBuf::from("/var/cache"),
         Some(base) => PathBuf::from(base),

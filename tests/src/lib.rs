@@ -13,11 +13,13 @@ mod cores;
 mod pair;
 mod process;
 mod rdma_core;
+mod scenario;
 mod setup;
 
-pub use artefacts::{artefact, reachable, workspace};
+pub use artefacts::{artefact, cache, reachable, workspace};
 pub use cores::reserve_two_cores;
 pub use pair::{Pair, free_port};
 pub use process::{Outcome, Running};
 pub use rdma_core::RdmaCore;
+pub use scenario::network_of;
 pub use setup::{Provider, Setup};

@@ -68,4 +68,27 @@ impl Setup {
         assert!(server.wait_until(|_| listens_on_tcp(port)), "never listened: {}", server.outcome());
         Pair::wait(server, client.spawn(line.split_whitespace().chain(["127.0.0.1"])))
     }
+
+    /// Whether an rdma_cm id is listening on this setup's fabric or kernel.
+    pub fn has_listener(&self) -> bool {
+        if self.model.is_some() {
+            return self.ferroce(&format!("fabric --fabric {} show", self.fabric())).prints("listening");
+        }
+        let mut command = self.command("rdma");
+        command.args(["resource", "show", "cm_id"]);
+        self.start(command).wait().assert_success().prints("state LISTEN")
+    }
+
+    /// Starts a server, and waits until it listens through rdma_cm.
+    pub fn start_listener(&self, line: &str) -> Running {
+        let mut server = self.spawn(line.split_whitespace());
+        assert!(server.wait_until(|_| self.has_listener()), "never listened: {}", server.outcome());
+        server
+    }
+
+    /// Runs a server in this setup and a client in another, which meet through rdma_cm.
+    pub fn cm_pair(&self, server_line: &str, client: &Setup, client_line: &str) -> Pair {
+        let _cores = reserve_two_cores();
+        Pair::wait(self.start_listener(server_line), client.spawn(client_line.split_whitespace()))
+    }
 }

@@ -23,7 +23,7 @@ pub enum Provider {
 /// The circumstances of a run. A setup and its clones share one fabric.
 #[derive(Clone, Debug)]
 pub struct Setup {
-    model: Option<String>,
+    pub(crate) model: Option<String>,
     fabric: String,
     provider: Provider,
     rdma_core: RdmaCore,

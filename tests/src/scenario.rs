@@ -1,0 +1,76 @@
+//! The scenarios of `ferroce-scenarios`, held against what Linux does.
+
+use std::{env, fs};
+
+use crate::{Outcome, Setup, artefact, workspace};
+
+/// The network in `tests/networks` that a scenario needs.
+pub fn network_of(scenario: &str) -> &'static str {
+    match scenario {
+        "bindv6only" => "bindv6only",
+        "bonding" => "bond",
+        "bonding_with_mac" => "bond-with-mac",
+        "infiniband" => "infiniband",
+        "infiniband_with_grh" => "infiniband-with-grh",
+        _ => "plain",
+    }
+}
+
+/// Defines a test for each scenario that runs on every kernel and NIC. Each calls `$check(name)`.
+#[macro_export]
+macro_rules! common_scenarios {
+    ($check:expr) => {
+        /// The cases that ferroce began from.
+        mod founding {
+            use super::*;
+            $crate::scenario_tests!($check; no_grh ipv6_listener bindv6only bonding bonding_with_mac);
+            $crate::scenario_tests!($check; sgid_after_bind newer_verbs);
+        }
+        $crate::scenario_tests!($check; objects failed_requests bind resolve connect reject channels peer_death);
+        $crate::scenario_tests!($check; link_flap address_change mtu_change device_removal address_vectors);
+    };
+}
+
+/// Defines a test for each name, which calls `$check(name)`.
+#[macro_export]
+macro_rules! scenario_tests {
+    ($check:expr; $($name:ident)+) => {$(
+        #[test]
+        fn $name() {
+            $check(stringify!($name));
+        }
+    )+};
+}
+
+impl Setup {
+    /// Runs a scenario, and asserts that it prints `tests/transcripts/NAME.txt`.
+    ///
+    /// There, a line that starts with `#` is a comment, and one that starts with `[TAG TAG…]` is expected
+    /// only where a tag applies: `rxe` and the kernel's version, or `emulated` and the model.
+    #[track_caller]
+    pub fn assert_scenario(&self, name: &str) -> Outcome {
+        let tags = match &self.model {
+            Some(model) => ["emulated".to_owned(), model.clone()],
+            None => ["rxe".to_owned(), env::var("IN_VM").expect("run under tools/in-vm")],
+        };
+        let file = workspace().join(format!("tests/transcripts/{name}.txt"));
+        let transcript = fs::read_to_string(file).expect("a transcript");
+        let expected = transcript.lines().filter(|line| !line.starts_with('#')).filter_map(|line| match line
+            .strip_prefix('[')
+            .and_then(|rest| rest.split_once("] "))
+        {
+            Some((wanted, fact)) => wanted.split(' ').any(|tag| tags.contains(&tag.into())).then_some(fact),
+            None => Some(line),
+        });
+        let outcome = self.spawn([artefact("ferroce-scenarios"), name.into()]).wait();
+        let mut observed = outcome.stdout.lines();
+        let differences: Vec<_> = expected
+            .map(|fact| (fact, observed.next().unwrap_or("nothing")))
+            .filter(|(fact, seen)| fact != seen)
+            .map(|(fact, seen)| format!("expected {fact}\nobserved {seen}\n"))
+            .collect();
+        assert!(differences.is_empty() && observed.next().is_none(), "\n{}{outcome}", differences.concat());
+        outcome.assert_served();
+        outcome
+    }
+}
