@@ -3,7 +3,6 @@
 use crate::abi::*;
 use crate::handle::{Handle, supported};
 use crate::{Pd, library};
-use memmap2::{MmapOptions, MmapRaw};
 use std::io;
 use std::sync::Arc;
 
@@ -16,24 +15,51 @@ pub type Mw = Handle<ibv_mw>;
 
 /// Zeroed pages. A device may change them at any time, so they are only copied, never borrowed.
 #[derive(Clone, Debug)]
-pub struct Buffer(Arc<MmapRaw>);
+pub struct Buffer(Arc<Pages>);
+
+#[derive(Debug)]
+struct Pages {
+    address: usize,
+    length: usize,
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and nothing borrows it.
+        unsafe { libc::munmap(self.address as *mut _, self.length) };
+    }
+}
 
 impl Buffer {
     /// Maps `length` bytes.
     pub fn new(length: usize) -> io::Result<Self> {
-        Ok(Self(Arc::new(MmapOptions::new().len(length).map_anon()?.into())))
+        Self::at_address(0, length)
+    }
+
+    /// Maps `length` bytes at an unused address, or anywhere if that is 0.
+    pub fn at_address(address: usize, length: usize) -> io::Result<Self> {
+        let flags = libc::MAP_PRIVATE
+            | libc::MAP_ANONYMOUS
+            | if address == 0 { 0 } else { libc::MAP_FIXED_NOREPLACE };
+        // SAFETY: a new mapping that replaces none.
+        match unsafe {
+            libc::mmap(address as *mut _, length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)
+        } {
+            libc::MAP_FAILED => Err(io::Error::last_os_error()),
+            start => Ok(Self(Arc::new(Pages { address: start as usize, length }))),
+        }
     }
 
     /// Its size in bytes.
     pub fn size(&self) -> usize {
-        self.0.len()
+        self.0.length
     }
 
     /// The address of `length` bytes at `offset`. Panics unless they are inside.
     #[inline]
     pub fn at(&self, offset: usize, length: usize) -> *mut u8 {
-        assert!(offset.checked_add(length).is_some_and(|end| end <= self.0.len()), "outside the buffer");
-        self.0.as_mut_ptr().wrapping_add(offset)
+        assert!(offset.checked_add(length).is_some_and(|end| end <= self.0.length), "outside the buffer");
+        (self.0.address + offset) as *mut u8
     }
 
     /// Copies bytes in.
