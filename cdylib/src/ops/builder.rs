@@ -1,0 +1,226 @@
+//! The `ibv_wr_*` calls, which go through pointers in the QP itself.
+
+use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
+
+use ferroce_provider::device::Device;
+use ferroce_provider::nic::Nic;
+use ferroce_provider::queue::{Opcodes, Refusal, Transport};
+use ferroce_provider::verbs::{Builder, Qp};
+use ferroce_provider::{Result, decline};
+use ferroce_verbs_abi::*;
+
+use super::{assign, code};
+use crate::host::{Host, QP_IS_EXTENDED};
+
+/// Refuses operations whose pointer would lie on top of an older libibverbs' own field.
+pub fn check_room(device: &Device, declared: Opcodes) -> Result<()> {
+    let places = [
+        (IBV_WR_ATOMIC_WRITE, offset_of!(ibv_qp_ex, wr_atomic_write)),
+        (IBV_WR_FLUSH, offset_of!(ibv_qp_ex, wr_flush)),
+    ];
+    if places.iter().any(|&(opcode, offset)| declared.has(opcode) && offset >= Host::get().qp_mask_offset) {
+        return Err(decline!(
+            device,
+            libc::EOPNOTSUPP,
+            "this libibverbs is too old for an operation in send_ops_flags."
+        ));
+    }
+    Ok(())
+}
+
+/// Makes a new QP an extended one.
+pub fn add<N: Nic>(qp: &Qp<N>, kind: ibv_qp_type) {
+    let public = qp.public.get();
+    assign! { public:
+        wr_start = start::<N>,
+        wr_complete = complete::<N>,
+        wr_abort = abort::<N>,
+        wr_send = send::<N>,
+        wr_send_imm = send_imm::<N>,
+        wr_send_inv = send_inv::<N>,
+        wr_send_tso = send_tso::<N>,
+        wr_rdma_read = rdma_read::<N>,
+        wr_rdma_write = rdma_write::<N>,
+        wr_rdma_write_imm = rdma_write_imm::<N>,
+        wr_atomic_cmp_swp = atomic_cmp_swp::<N>,
+        wr_atomic_fetch_add = atomic_fetch_add::<N>,
+        wr_bind_mw = bind_mw::<N>,
+        wr_local_inv = local_inv::<N>,
+        wr_atomic_write = atomic_write::<N>,
+        wr_flush = flush::<N>,
+        wr_set_ud_addr = set_ud_addr::<N>,
+        wr_set_xrc_srqn = set_xrc_srqn::<N>,
+    }
+    match kind {
+        IBV_QPT_UD => add_setters::<N, { Transport::Datagram as u8 }>(public),
+        IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => add_setters::<N, { Transport::Xrc as u8 }>(public),
+        _ => add_setters::<N, { Transport::Connected as u8 }>(public),
+    }
+    // SAFETY: the QP has room for `verbs_qp`'s mask and XRC domain in any release.
+    unsafe {
+        public.byte_add(Host::get().qp_mask_offset).cast::<[u64; 2]>().write([QP_IS_EXTENDED.into(), 0])
+    };
+}
+
+/// The setters run the encoder, so each transport has its own, without the others' branches.
+fn add_setters<N: Nic, const TRANSPORT: u8>(public: *mut ibv_qp_ex) {
+    assign! { public:
+        wr_set_sge = set_sge::<N, TRANSPORT>,
+        wr_set_sge_list = set_sge_list::<N, TRANSPORT>,
+        wr_set_inline_data = set_inline_data::<N, TRANSPORT>,
+        wr_set_inline_data_list = set_inline_data_list::<N, TRANSPORT>,
+    }
+}
+
+const fn transport(number: u8) -> Transport {
+    [Transport::Connected, Transport::Datagram, Transport::Xrc][number as usize]
+}
+
+/// A QP between `ibv_wr_start` and the end of its list.
+#[repr(transparent)]
+struct Started<N: Nic>(&'static Qp<N>);
+
+impl<N: Nic> Started<N> {
+    #[inline(always)]
+    fn builder(self) -> Builder<'static, N> {
+        // SAFETY: only C makes a `Started`, by a call that verbs allows only inside a list.
+        unsafe { self.0.builder() }
+    }
+}
+
+#[inline(always)]
+fn remote(wr: &mut ibv_send_wr, rkey: u32, remote_addr: u64) {
+    (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey) = (remote_addr, rkey);
+}
+
+extern "C" fn start<N: Nic>(qp: &Qp<N>) {
+    qp.start_list();
+}
+
+extern "C" fn complete<N: Nic>(qp: Started<N>) -> c_int {
+    code(qp.builder().complete())
+}
+
+extern "C" fn abort<N: Nic>(qp: Started<N>) {
+    qp.builder().abort();
+}
+
+extern "C" fn send<N: Nic>(qp: Started<N>) {
+    qp.builder().operation(IBV_WR_SEND, |_| {});
+}
+
+extern "C" fn send_imm<N: Nic>(qp: Started<N>, immediate: u32) {
+    qp.builder().operation(IBV_WR_SEND_WITH_IMM, move |wr| wr.__bindgen_anon_1.imm_data = immediate);
+}
+
+extern "C" fn send_inv<N: Nic>(qp: Started<N>, rkey: u32) {
+    qp.builder().operation(IBV_WR_SEND_WITH_INV, move |wr| wr.__bindgen_anon_1.invalidate_rkey = rkey);
+}
+
+/// No QP of ours has this operation, so the list fails with the reason.
+extern "C" fn send_tso<N: Nic>(qp: Started<N>) {
+    qp.builder().operation_without_data(IBV_WR_TSO, |_| {});
+}
+
+extern "C" fn rdma_read<N: Nic>(qp: Started<N>, rkey: u32, address: u64) {
+    qp.builder().operation(IBV_WR_RDMA_READ, move |wr| remote(wr, rkey, address));
+}
+
+extern "C" fn rdma_write<N: Nic>(qp: Started<N>, rkey: u32, address: u64) {
+    qp.builder().operation(IBV_WR_RDMA_WRITE, move |wr| remote(wr, rkey, address));
+}
+
+extern "C" fn rdma_write_imm<N: Nic>(qp: Started<N>, rkey: u32, address: u64, immediate: u32) {
+    qp.builder().operation(IBV_WR_RDMA_WRITE_WITH_IMM, move |wr| {
+        remote(wr, rkey, address);
+        wr.__bindgen_anon_1.imm_data = immediate;
+    });
+}
+
+extern "C" fn atomic_cmp_swp<N: Nic>(
+    qp: Started<N>,
+    rkey: u32,
+    remote_addr: u64,
+    compare_add: u64,
+    swap: u64,
+) {
+    let operands = ibv_send_wr__bindgen_ty_2__bindgen_ty_2 { remote_addr, compare_add, swap, rkey };
+    qp.builder().operation(IBV_WR_ATOMIC_CMP_AND_SWP, move |wr| wr.wr.atomic = operands);
+}
+
+extern "C" fn atomic_fetch_add<N: Nic>(qp: Started<N>, rkey: u32, remote_addr: u64, compare_add: u64) {
+    let operands = ibv_send_wr__bindgen_ty_2__bindgen_ty_2 { remote_addr, compare_add, swap: 0, rkey };
+    qp.builder().operation(IBV_WR_ATOMIC_FETCH_AND_ADD, move |wr| wr.wr.atomic = operands);
+}
+
+extern "C" fn bind_mw<N: Nic>(qp: Started<N>, mw: *mut ibv_mw, rkey: u32, bind_info: &ibv_mw_bind_info) {
+    let operands = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info: *bind_info };
+    qp.builder().operation_without_data(IBV_WR_BIND_MW, |wr| wr.__bindgen_anon_2.bind_mw = operands);
+}
+
+extern "C" fn local_inv<N: Nic>(qp: Started<N>, rkey: u32) {
+    qp.builder().operation_without_data(IBV_WR_LOCAL_INV, |wr| wr.__bindgen_anon_1.invalidate_rkey = rkey);
+}
+
+extern "C" fn atomic_write<N: Nic>(qp: Started<N>, rkey: u32, address: u64, value: &[u8; 8]) {
+    qp.builder().operation_without_data(IBV_WR_ATOMIC_WRITE, |wr| {
+        remote(wr, rkey, address);
+        wr.wr.atomic.swap = u64::from_ne_bytes(*value);
+    });
+}
+
+extern "C" fn flush<N: Nic>(qp: Started<N>, rkey: u32, address: u64, length: u64, kind: u8, level: u8) {
+    qp.builder().operation_without_data(IBV_WR_FLUSH, |wr| {
+        remote(wr, rkey, address);
+        (wr.wr.atomic.swap, wr.wr.atomic.rkey) = (length, u32::from_le_bytes([kind, level, 0, 0]));
+    });
+}
+
+extern "C" fn set_ud_addr<N: Nic>(qp: Started<N>, ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32) {
+    qp.builder()
+        .set_target(|wr| wr.wr.ud = ibv_send_wr__bindgen_ty_2__bindgen_ty_3 { ah, remote_qpn, remote_qkey });
+}
+
+extern "C" fn set_xrc_srqn<N: Nic>(qp: Started<N>, number: u32) {
+    qp.builder().set_target(|wr| wr.qp_type.xrc.remote_srqn = number);
+}
+
+extern "C" fn set_sge<N: Nic, const TRANSPORT: u8>(qp: Started<N>, lkey: u32, addr: u64, length: u32) {
+    // SAFETY: the list is this one SGE.
+    unsafe { qp.builder().set_gather(transport(TRANSPORT), &ibv_sge { addr, length, lkey }, 1) }
+}
+
+unsafe extern "C" fn set_sge_list<N: Nic, const TRANSPORT: u8>(
+    qp: Started<N>,
+    count: usize,
+    list: *const ibv_sge,
+) {
+    // SAFETY: the program passes that many.
+    unsafe { qp.builder().set_gather(transport(TRANSPORT), list, count) }
+}
+
+unsafe extern "C" fn set_inline_data<N: Nic, const TRANSPORT: u8>(
+    qp: Started<N>,
+    addr: *mut c_void,
+    length: usize,
+) {
+    // SAFETY: the program passes that many bytes.
+    unsafe { qp.builder().set_inline(transport(TRANSPORT), &[ibv_data_buf { addr, length }]) }
+}
+
+unsafe extern "C" fn set_inline_data_list<N: Nic, const TRANSPORT: u8>(
+    qp: Started<N>,
+    count: usize,
+    list: *const ibv_data_buf,
+) {
+    // SAFETY: the program passes that many pieces, each of readable bytes.
+    unsafe {
+        match count {
+            0 => qp.builder().set_inline(transport(TRANSPORT), &[]),
+            _ if list.is_null() => qp.builder().refuse(Refusal::NullPointer),
+            _ if count > c_int::MAX as usize => qp.builder().refuse(Refusal::InlineTooLong),
+            _ => qp.builder().set_inline(transport(TRANSPORT), std::slice::from_raw_parts(list, count)),
+        }
+    }
+}

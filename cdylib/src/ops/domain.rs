@@ -1,0 +1,68 @@
+//! Domains of all kinds, and address handles.
+
+use std::ffi::c_int;
+
+use ferroce_provider::nic::Nic;
+use ferroce_provider::refuse;
+use ferroce_provider::verbs::{Ah, Pd, Td, Xrcd};
+use ferroce_verbs_abi::*;
+
+use super::{Doomed, install, ours, pointer};
+use crate::device::Open;
+use crate::slots::Operations;
+
+pub fn add<N: Nic>(operations: &mut Operations) {
+    install!(operations: alloc_pd dealloc_pd import_pd unimport_pd alloc_parent_domain alloc_td dealloc_td);
+    install!(operations: open_xrcd close_xrcd create_ah destroy_ah);
+}
+
+extern "C" fn alloc_pd<N: Nic>(context: &'static Open<N>) -> *const Pd<N> {
+    pointer(Pd::alloc(context))
+}
+
+extern "C" fn dealloc_pd<N: Nic>(pd: Doomed<Pd<N>>) -> c_int {
+    pd.after(Pd::destroy)
+}
+
+extern "C" fn import_pd<N: Nic>(context: &'static Open<N>, handle: u32) -> *const Pd<N> {
+    pointer(Pd::import(context, handle))
+}
+
+extern "C" fn unimport_pd<N: Nic>(pd: Doomed<Pd<N>>) {
+    pd.after(Pd::unimport);
+}
+
+unsafe extern "C" fn alloc_parent_domain<N: Nic>(
+    context: &Open<N>,
+    wanted: &ibv_parent_domain_init_attr,
+) -> *const Pd<N> {
+    // SAFETY: the program names domains of this context.
+    let (pd, thread) = unsafe { (ours::<Pd<N>, _>(wanted.pd), ours(wanted.td)) };
+    let pd =
+        pd.ok_or_else(|| refuse!(context.device, libc::EINVAL, "a parent domain needs a protection domain."));
+    pointer(pd.and_then(|pd| pd.alloc_parent(thread, wanted)))
+}
+
+extern "C" fn alloc_td<N: Nic>(context: &'static Open<N>, wanted: &ibv_td_init_attr) -> *const Td<N> {
+    pointer(Td::alloc(context, wanted))
+}
+
+extern "C" fn dealloc_td<N: Nic>(td: Doomed<Td<N>>) -> c_int {
+    td.after(Td::destroy)
+}
+
+extern "C" fn open_xrcd<N: Nic>(context: &'static Open<N>, wanted: &ibv_xrcd_init_attr) -> *const Xrcd<N> {
+    pointer(Xrcd::open(context, wanted))
+}
+
+extern "C" fn close_xrcd<N: Nic>(xrcd: Doomed<Xrcd<N>>) -> c_int {
+    xrcd.after(Xrcd::destroy)
+}
+
+extern "C" fn create_ah<N: Nic>(pd: &'static Pd<N>, wanted: &ibv_ah_attr) -> *const Ah<N> {
+    pointer(Ah::create(pd, wanted))
+}
+
+extern "C" fn destroy_ah<N: Nic>(ah: Doomed<Ah<N>>) -> c_int {
+    ah.after(Ah::destroy)
+}

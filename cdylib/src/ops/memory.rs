@@ -1,0 +1,174 @@
+//! Memory regions, memory windows and device memory.
+
+use std::ffi::c_int;
+use std::slice;
+
+use ferroce_provider::nic::Nic;
+use ferroce_provider::verbs::{Dm, Mr, Mw, Pd, Qp};
+use ferroce_provider::{Result, refuse};
+use ferroce_verbs_abi::*;
+
+use super::{Doomed, assign, install, pointer, status};
+use crate::device::Open;
+use crate::slots::Operations;
+
+pub fn add<N: Nic>(operations: &mut Operations) {
+    install!(operations: reg_mr reg_mr_ex reg_dmabuf_mr reg_dm_mr alloc_null_mr rereg_mr dereg_mr advise_mr);
+    install!(operations: import_mr unimport_mr alloc_mw bind_mw dealloc_mw alloc_dm free_dm import_dm unimport_dm);
+}
+
+extern "C" fn reg_mr<N: Nic>(
+    pd: &'static Pd<N>,
+    start: u64,
+    length: usize,
+    iova: u64,
+    access: u32,
+) -> *const Mr<N> {
+    pointer(Mr::register(pd, start, length, iova, access))
+}
+
+extern "C" fn reg_dmabuf_mr<N: Nic>(
+    pd: &'static Pd<N>,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    file: c_int,
+    access: u32,
+) -> *const Mr<N> {
+    pointer(Mr::register_dmabuf(pd, (file, offset), length, iova, access))
+}
+
+extern "C" fn reg_mr_ex<N: Nic>(pd: &'static Pd<N>, wanted: &ibv_mr_init_attr) -> *const Mr<N> {
+    const FROM_FILE: u32 = IBV_REG_MR_MASK_FD | IBV_REG_MR_MASK_FD_OFFSET | IBV_REG_MR_MASK_IOVA;
+    const RENAMED: u32 = IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA;
+    let (context, length, access) = (pd.context, wanted.length, wanted.access as u32);
+    let known = context.only_known(
+        libc::EOPNOTSUPP,
+        "ibv_mr_init_attr.comp_mask",
+        wanted.comp_mask,
+        FROM_FILE | RENAMED,
+    );
+    pointer(known.and_then(|()| match wanted.comp_mask as u32 {
+        IBV_REG_MR_MASK_ADDR => Mr::register(pd, wanted.addr as u64, length, wanted.addr as u64, access),
+        RENAMED => Mr::register(pd, wanted.addr as u64, length, wanted.iova, access),
+        FROM_FILE => Mr::register_dmabuf(pd, (wanted.fd, wanted.fd_offset), length, wanted.iova, access),
+        _ => Err(refuse!(
+            context.device,
+            libc::EINVAL,
+            "ibv_reg_mr_ex needs either addr, or all of fd, fd_offset and iova."
+        )),
+    }))
+}
+
+extern "C" fn reg_dm_mr<N: Nic>(
+    pd: &'static Pd<N>,
+    memory: &Dm<N>,
+    offset: u64,
+    length: usize,
+    access: u32,
+) -> *const Mr<N> {
+    pointer(Mr::register_device_memory(pd, memory, offset, length, access))
+}
+
+extern "C" fn alloc_null_mr<N: Nic>(pd: &'static Pd<N>) -> *const Mr<N> {
+    pointer(Mr::null(pd))
+}
+
+extern "C" fn rereg_mr<N: Nic>(
+    mr: &Mr<N>,
+    flags: u32,
+    pd: Option<&Pd<N>>,
+    start: u64,
+    length: usize,
+    access: u32,
+) -> c_int {
+    status(mr.reregister(flags, pd, start, length, access))
+}
+
+extern "C" fn dereg_mr<N: Nic>(mr: Doomed<Mr<N>>) -> c_int {
+    mr.after(Mr::destroy)
+}
+
+unsafe extern "C" fn advise_mr<N: Nic>(
+    pd: &Pd<N>,
+    advice: u32,
+    flags: u32,
+    ranges: *const ibv_sge,
+    count: u32,
+) -> c_int {
+    // SAFETY: the program passes that many.
+    let ranges =
+        if ranges.is_null() { &[] } else { unsafe { slice::from_raw_parts(ranges, count as usize) } };
+    status(pd.advise(advice, flags, ranges))
+}
+
+extern "C" fn import_mr<N: Nic>(pd: &'static Pd<N>, handle: u32) -> *const Mr<N> {
+    pointer(Mr::import(pd, handle))
+}
+
+extern "C" fn unimport_mr<N: Nic>(mr: Doomed<Mr<N>>) {
+    mr.after(|_| Ok(()));
+}
+
+extern "C" fn alloc_mw<N: Nic>(pd: &'static Pd<N>, kind: ibv_mw_type) -> *const Mw<N> {
+    pointer(Mw::alloc(pd, kind))
+}
+
+unsafe extern "C" fn bind_mw<N: Nic>(qp: &Qp<N>, window: &mut ibv_mw, bind: &ibv_mw_bind) -> c_int {
+    // SAFETY: the program names a region of this context.
+    status(unsafe { qp.bind_window(window, bind) })
+}
+
+extern "C" fn dealloc_mw<N: Nic>(mw: Doomed<Mw<N>>) -> c_int {
+    mw.after(Mw::destroy)
+}
+
+fn with_copying<N: Nic>(memory: Result<&Dm<N>>) -> *const Dm<N> {
+    pointer(memory.inspect(|memory| {
+        let public = memory.public.get();
+        assign!(public: memcpy_to_dm = memcpy_to_dm::<N>, memcpy_from_dm = memcpy_from_dm::<N>,);
+    }))
+}
+
+extern "C" fn alloc_dm<N: Nic>(context: &'static Open<N>, wanted: &ibv_alloc_dm_attr) -> *const Dm<N> {
+    with_copying(Dm::alloc(context, wanted))
+}
+
+extern "C" fn import_dm<N: Nic>(context: &'static Open<N>, handle: u32) -> *const Dm<N> {
+    with_copying(Dm::import(context, handle))
+}
+
+extern "C" fn free_dm<N: Nic>(memory: Doomed<Dm<N>>) -> c_int {
+    memory.after(Dm::destroy)
+}
+
+extern "C" fn unimport_dm<N: Nic>(memory: Doomed<Dm<N>>) {
+    memory.after(|_| Ok(()));
+}
+
+unsafe extern "C" fn memcpy_to_dm<N: Nic>(
+    memory: &Dm<N>,
+    offset: u64,
+    from: *const u8,
+    length: usize,
+) -> c_int {
+    // SAFETY: the program passes that many bytes.
+    status(
+        memory.write(offset, if length == 0 { &[] } else { unsafe { slice::from_raw_parts(from, length) } }),
+    )
+}
+
+unsafe extern "C" fn memcpy_from_dm<N: Nic>(
+    to: *mut u8,
+    memory: &Dm<N>,
+    offset: u64,
+    length: usize,
+) -> c_int {
+    // SAFETY: the program passes room for that many bytes.
+    status(
+        memory.read(
+            offset,
+            if length == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(to, length) } },
+        ),
+    )
+}

@@ -1,0 +1,112 @@
+//! The functions that libibverbs and `verbs.h` call.
+//!
+//! Where C passes a pointer that verbs requires to be valid, these take a reference, which has the same ABI.
+//! Our objects start with their public structure, so `struct ibv_pd *` arrives as `&Pd<N>`.
+
+mod builder;
+mod cq;
+mod domain;
+mod memory;
+mod qp;
+mod query;
+mod srq;
+mod unsupported;
+
+use std::ffi::c_int;
+use std::ptr::{self, NonNull};
+
+use ferroce_provider::nic::Nic;
+use ferroce_provider::{Error, Result, heap};
+
+use crate::slots::Operations;
+
+/// Puts functions in the slots of their own names.
+macro_rules! install {
+    ($operations:ident: $($name:ident)*) => {
+        $($operations.set($crate::slots::Slot::$name, $name::<N> as *const ());)*
+    };
+}
+use install;
+
+/// Stores a function in a typed field of `verbs.h`, whose prototype has the same ABI.
+macro_rules! assign {
+    ($object:ident: $($field:ident = $function:expr,)*) => {
+        // SAFETY: see the module's documentation. No other thread knows the object yet.
+        unsafe { $((&raw mut (*$object).$field).cast::<*const ()>().write($function as *const ());)* }
+    };
+}
+use assign;
+
+/// All operations of a back end.
+pub fn of<N: Nic>() -> Operations {
+    use crate::device::free_context;
+    let mut operations = Operations::new();
+    install!(operations: free_context);
+    let parts = [
+        cq::add::<N>,
+        domain::add::<N>,
+        memory::add::<N>,
+        qp::add::<N>,
+        query::add::<N>,
+        srq::add::<N>,
+        unsupported::add::<N>,
+    ];
+    parts.iter().for_each(|add| add(&mut operations));
+    operations
+}
+
+#[cold]
+pub fn set_errno(error: Error) -> c_int {
+    // SAFETY: the location is this thread's.
+    unsafe { *libc::__errno_location() = error.0 };
+    error.0
+}
+
+/// The result of a verb that makes an object.
+pub fn pointer<T>(outcome: Result<&T>) -> *const T {
+    outcome.map_err(set_errno).map_or(ptr::null(), ptr::from_ref)
+}
+
+/// The result of a verb on the control path. Some callers read the return value and others errno.
+fn status(outcome: Result<()>) -> c_int {
+    outcome.map_or_else(set_errno, |()| 0)
+}
+
+/// The result of a verb on the data path, which leaves errno alone.
+#[inline(always)]
+fn code(outcome: Result<()>) -> c_int {
+    outcome.map_or_else(|error| error.0, |()| 0)
+}
+
+/// An object that the program is giving up.
+#[repr(transparent)]
+struct Doomed<T>(NonNull<T>);
+
+impl<T> Doomed<T> {
+    /// Frees the object if `destroy` succeeds.
+    fn after(self, destroy: impl FnOnce(&T) -> Result<()>) -> c_int {
+        // SAFETY: only C makes a `Doomed`, by passing an object of ours to the verb that ends its life.
+        status(destroy(unsafe { self.0.as_ref() }).map(|()| unsafe { heap::free(self.0.as_ptr()) }))
+    }
+}
+
+/// Follows a pointer in a structure of the program's to one of our objects.
+///
+/// # Safety
+/// It must be null, or point at the public part of a live `T`.
+unsafe fn ours<T, Public>(pointer: *mut Public) -> Option<&'static T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.cast::<T>().as_ref() }
+}
+
+/// Writes as much of `value` as the program's, or libibverbs', older or newer structure has room for.
+///
+/// # Safety
+/// `to` must be writable for `room` bytes.
+unsafe fn write_prefix<T>(to: *mut T, room: usize, value: &T) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        to.cast::<u8>().write_bytes(0, room);
+        to.cast::<u8>().copy_from_nonoverlapping(ptr::from_ref(value).cast(), room.min(size_of::<T>()));
+    }
+}

@@ -1,0 +1,146 @@
+//! What the kernel maps for us from the device file: BAR pages, device memory and its own queues.
+
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+
+use memmap2::{MmapOptions, MmapRaw};
+use volatile_register::{RO, WO};
+
+use super::{Block, Record, Ring};
+use crate::{Error, Result};
+
+/// What a mapping may be used for. The kernel refuses a writable mapping of a clock.
+#[derive(Clone, Copy)]
+pub enum Access {
+    /// Loads only.
+    Read,
+    /// Loads and stores.
+    Write,
+}
+
+/// A mapping of the device file.
+pub struct Mapping(MmapRaw);
+
+/// A place in a BAR page.
+#[derive(Clone, Copy)]
+pub struct Register(NonNull<u8>);
+
+// SAFETY: a register is the device's, not a thread's. Those that need one writer at a time have a lock.
+unsafe impl Send for Register {}
+// SAFETY: as above.
+unsafe impl Sync for Register {}
+
+impl Mapping {
+    /// Maps `bytes` at an `offset` that the kernel driver gives meaning to.
+    pub fn new(file: RawFd, offset: u64, bytes: usize, access: Access) -> Result<Self> {
+        let mut options = MmapOptions::new();
+        options.offset(offset).len(bytes);
+        Ok(Self(match access {
+            Access::Read => options.map_raw_read_only(file)?,
+            Access::Write => options.map_raw(file)?,
+        }))
+    }
+
+    /// The mapping's size.
+    pub fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Offsets and sizes come from the kernel's answers, so they are checked like any input.
+    fn range(&self, offset: usize, bytes: usize, alignment: usize) -> Result<NonNull<u8>> {
+        let fits = offset.checked_add(bytes).is_some_and(|end| end <= self.0.len());
+        NonNull::new(self.0.as_mut_ptr().wrapping_add(offset))
+            .filter(|_| fits && offset.is_multiple_of(alignment))
+            .ok_or(Error::BAD_ANSWER)
+    }
+
+    /// The register of `bytes` at `offset`.
+    ///
+    /// # Safety
+    /// It may be used only while `self` lives, and only within those bytes.
+    pub unsafe fn register(&self, offset: usize, bytes: usize) -> Result<Register> {
+        self.range(offset, bytes, 4).map(Register)
+    }
+
+    /// A queue that the kernel keeps at `offset`.
+    ///
+    /// # Safety
+    /// It may be used only while `self` lives.
+    pub unsafe fn ring(&self, offset: usize, bytes: usize) -> Result<Ring> {
+        // SAFETY: the range is inside the mapping, which the caller keeps.
+        self.range(offset, bytes, 8).map(|base| unsafe { Ring::new(base, bytes) })
+    }
+
+    /// A counter that the kernel keeps at `offset`.
+    ///
+    /// # Safety
+    /// It may be used only while `self` lives.
+    pub unsafe fn record(&self, offset: usize) -> Result<Record> {
+        // SAFETY: the range is inside the mapping, which the caller keeps.
+        self.range(offset, 8, 4).map(|address| unsafe { Record::new(address) })
+    }
+
+    /// Loads the 32-bit word at `offset`.
+    pub fn read32(&self, offset: usize) -> Result<u32> {
+        // SAFETY: the word is inside the mapping, and aligned.
+        self.range(offset, 4, 4).map(|word| unsafe { word.cast::<RO<u32>>().as_ref() }.read())
+    }
+
+    /// Stores the 32-bit word at `offset` of a writable mapping.
+    pub fn write32(&self, offset: usize, value: u32) -> Result<()> {
+        self.range(offset, 4, 4).map(|word| Register(word).write32(value))
+    }
+}
+
+impl Register {
+    /// The place `offset` bytes further on.
+    ///
+    /// # Safety
+    /// What is written there must lie within the bytes that this register was made with.
+    #[inline(always)]
+    pub unsafe fn at(self, offset: usize) -> Self {
+        // SAFETY: the caller stays inside the mapping.
+        Self(unsafe { self.0.add(offset) })
+    }
+
+    /// One 32-bit store of a value in the device's byte order.
+    #[inline(always)]
+    pub fn write32(self, value: u32) {
+        // SAFETY: whoever made the register keeps it mapped.
+        unsafe { self.0.cast::<WO<u32>>().as_ref().write(value) }
+    }
+
+    /// One 64-bit store, which no other thread's doorbell can split.
+    #[inline(always)]
+    pub fn write64(self, value: u64) {
+        // SAFETY: whoever made the register keeps it mapped.
+        unsafe { self.0.cast::<WO<u64>>().as_ref().write(value) }
+    }
+
+    /// Copies a block in ascending order, so that the CPU combines it into one PCIe write.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn write_block(self, block: Block<64>) {
+        for offset in (0..64).step_by(8) {
+            // SAFETY: a register that takes blocks is at least a block long.
+            unsafe { self.at(offset) }.write64(block.load(offset));
+        }
+    }
+
+    /// Copies a block with a single store instruction: Arm cores combine little else reliably.
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    pub fn write_block(self, block: Block<64>) {
+        // SAFETY: both ends are 64 mapped bytes, and the vector registers are declared as clobbered.
+        unsafe {
+            std::arch::asm!(
+                "ld4 {{v0.2d-v3.2d}}, [{from}]",
+                "st4 {{v0.2d-v3.2d}}, [{to}]",
+                from = in(reg) block.as_ptr(),
+                to = in(reg) self.0.as_ptr(),
+                out("v0") _, out("v1") _, out("v2") _, out("v3") _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+}

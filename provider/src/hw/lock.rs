@@ -1,0 +1,261 @@
+//! The lock of a queue. It costs no atomic instruction while one thread does all the work.
+//!
+//! It starts as a spinlock. A thread that takes it several times in a row gets the bias, and from then on
+//! only raises a flag and checks that the bias is still its own. To take the bias back, another thread
+//! withdraws it, puts a barrier on every thread, and waits for the flag to fall: after the barrier, either
+//! it sees the flag or the owner sees the withdrawal. Each withdrawal makes the next bias harder to earn.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
+use std::time::Duration;
+
+use crossbeam_utils::Backoff;
+
+use super::all_threads::{self, this_thread};
+
+/// How many owners a lock can have in its life. Each has a flag of its own, because a former owner may
+/// still raise and lower its flag long after it lost the bias.
+const OWNERS: usize = 7;
+/// The flag of the spinlock.
+const PLAIN: usize = OWNERS;
+const NOBODY: usize = 0;
+
+const FIRST_STREAK: u32 = 8;
+const STREAK_GROWTH: u32 = 8;
+/// A withdrawal costs microseconds, which this many turns make negligible.
+const LONGEST_STREAK: u32 = 1 << 16;
+
+/// Guards a queue's state.
+#[repr(C)]
+pub struct QueueLock<T> {
+    /// The owner's thread pointer, with the index of its flag in the low bits.
+    bias: AtomicUsize,
+    flags: [AtomicBool; OWNERS + 1],
+    state: UnsafeCell<T>,
+    /// A bias that was withdrawn without a barrier, until its owner has noticed.
+    unconfirmed: AtomicUsize,
+    /// Guarded by the spinlock.
+    history: UnsafeCell<History>,
+}
+
+struct History {
+    last_thread: usize,
+    last_bias: usize,
+    streak: u32,
+    streak_needed: u32,
+}
+
+// SAFETY: the lock gives one thread at a time access to the state.
+unsafe impl<T: Send> Sync for QueueLock<T> {}
+
+/// Access to the state. Dropping it unlocks.
+pub struct Guard<'a, T> {
+    lock: &'a QueueLock<T>,
+    flag: &'a AtomicBool,
+}
+
+/// A lock that stays held from one verbs call to a later one.
+#[derive(Clone, Copy, Default)]
+pub struct Held(u8);
+
+impl<T> QueueLock<T> {
+    /// An open lock without an owner.
+    pub fn new(state: T) -> Self {
+        let history =
+            History { last_thread: NOBODY, last_bias: NOBODY, streak: 0, streak_needed: FIRST_STREAK };
+        Self {
+            bias: AtomicUsize::new(NOBODY),
+            flags: Default::default(),
+            state: UnsafeCell::new(state),
+            unconfirmed: AtomicUsize::new(NOBODY),
+            history: UnsafeCell::new(history),
+        }
+    }
+
+    /// Takes the lock. It is not re-entrant.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
+        self.lock_if_owner().unwrap_or_else(|| {
+            self.lock_plainly();
+            Guard { lock: self, flag: &self.flags[PLAIN] }
+        })
+    }
+
+    /// Takes the lock if that needs no call, which is when this thread has the bias.
+    #[inline(always)]
+    pub fn lock_if_owner(&self) -> Option<Guard<'_, T>> {
+        let bias = self.bias.load(Relaxed);
+        let flag = self.flags[..OWNERS].get(bias ^ this_thread())?;
+        flag.store(true, Relaxed);
+        // The barrier that `withdraw` puts on this thread makes this a full fence when it matters.
+        compiler_fence(SeqCst);
+        let guard = Guard { lock: self, flag };
+        // Relaxed: whoever else had the state withdrew the bias first, and only this thread can renew it.
+        let still_owner = self.bias.load(Relaxed) == bias;
+        compiler_fence(Acquire);
+        still_owner.then_some(guard)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn lock_plainly(&self) {
+        let thread = this_thread();
+        let backoff = Backoff::new();
+        while self.flags[PLAIN].swap(true, Acquire) {
+            while self.flags[PLAIN].load(Relaxed) {
+                // Acquire and Release: this thread has seen the withdrawal, and is outside the queue.
+                if self.unconfirmed.load(Acquire) ^ thread < OWNERS {
+                    self.unconfirmed.store(NOBODY, Release);
+                }
+                backoff.snooze();
+            }
+        }
+        // SAFETY: this thread holds the spinlock.
+        let history = unsafe { &mut *self.history.get() };
+        let bias = self.bias.load(Relaxed);
+        if bias != NOBODY {
+            self.withdraw(bias);
+            history.streak_needed = (history.streak_needed * STREAK_GROWTH).min(LONGEST_STREAK);
+        }
+        if let Some(bias) = history.note_turn(thread) {
+            self.bias.store(bias, Relaxed);
+        }
+    }
+
+    #[inline(never)]
+    fn withdraw(&self, bias: usize) {
+        self.bias.store(NOBODY, SeqCst);
+        if !all_threads::barrier() {
+            // Without a barrier the flag proves nothing. Only the owner's word does.
+            self.unconfirmed.store(bias, Release);
+            while self.unconfirmed.load(Acquire) == bias && !all_threads::barrier() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            self.unconfirmed.store(NOBODY, Relaxed);
+        }
+        let backoff = Backoff::new();
+        // Acquire: pairs with the owner's unlock.
+        while self.flags[bias % self.flags.len()].load(Acquire) {
+            backoff.snooze();
+        }
+    }
+
+    /// The state, for a thread that keeps the lock between calls.
+    ///
+    /// # Safety
+    /// This thread must hold the lock through [`Guard::keep`], and have no other reference to the state.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn kept(&self) -> &mut T {
+        // SAFETY: the caller holds the lock.
+        unsafe { &mut *self.state.get() }
+    }
+
+    /// Ends what [`Guard::keep`] began.
+    ///
+    /// # Safety
+    /// `held` must be this lock's, and the state may not be used afterwards.
+    #[inline(always)]
+    pub unsafe fn release(&self, held: Held) {
+        drop(Guard { lock: self, flag: &self.flags[usize::from(held.0) % self.flags.len()] });
+    }
+}
+
+impl History {
+    /// Counts a turn at the spinlock, and returns the bias that it earns.
+    fn note_turn(&mut self, thread: usize) -> Option<usize> {
+        self.streak = if self.last_thread == thread { self.streak + 1 } else { 1 };
+        self.last_thread = thread;
+        if self.streak < self.streak_needed {
+            return None;
+        }
+        self.streak = 0;
+        let last_flag = self.last_bias % (OWNERS + 1);
+        let flag = match self.last_bias - last_flag {
+            NOBODY => 0,
+            last_owner if last_owner == thread => last_flag,
+            _ => last_flag + 1,
+        };
+        (flag < OWNERS && all_threads::bias_enabled()).then(|| {
+            self.last_bias = thread | flag;
+            self.last_bias
+        })
+    }
+}
+
+impl<'a, T> Guard<'a, T> {
+    /// Leaves the lock held, until [`QueueLock::release`].
+    #[inline(always)]
+    pub fn keep(self) -> (&'a mut T, Held) {
+        let this = std::mem::ManuallyDrop::new(self);
+        let flag = std::ptr::from_ref(this.flag).addr() - this.lock.flags.as_ptr().addr();
+        // SAFETY: the lock is held, and the guard that gave access is gone.
+        (unsafe { this.lock.kept() }, Held(flag as u8))
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &*self.lock.state.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &mut *self.lock.state.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // Release: the next holder sees this one's writes.
+        self.flag.store(false, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    fn take_turns(lock: &QueueLock<u64>, turns: u32) {
+        (0..turns).for_each(|_| *lock.lock() += 1);
+    }
+
+    #[test]
+    fn the_bias_passes_from_a_set_up_thread_to_a_worker() {
+        all_threads::enable_bias();
+        let lock = QueueLock::new(0);
+        take_turns(&lock, FIRST_STREAK);
+        assert_eq!(lock.lock_if_owner().is_some(), all_threads::bias_enabled());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                assert!(lock.lock_if_owner().is_none());
+                take_turns(&lock, FIRST_STREAK * STREAK_GROWTH);
+                assert_eq!(lock.lock_if_owner().is_some(), all_threads::bias_enabled());
+            });
+        });
+        assert!(lock.lock_if_owner().is_none());
+        assert_eq!(*lock.lock(), u64::from(FIRST_STREAK * (1 + STREAK_GROWTH)));
+    }
+
+    #[test]
+    fn threads_that_share_a_lock_lose_no_update() {
+        all_threads::enable_bias();
+        for _ in 0..50 {
+            let lock = QueueLock::new(0);
+            thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| take_turns(&lock, 20_000)))));
+            assert_eq!(*lock.lock(), 80_000);
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Memory that a device reads or writes, and the ordering of accesses to it.
+
+mod all_threads;
+mod bar;
+pub mod barrier;
+mod dma;
+mod lock;
+mod pool;
+mod ring;
+
+pub use all_threads::{enable_bias, this_thread};
+pub use bar::{Access, Mapping, Register};
+pub use dma::{Allocator, DmaBuffer, DmaSource, Purpose};
+pub use lock::{Guard, Held, QueueLock};
+pub use pool::{ForkGuard, PagePool};
+pub use ring::{Block, Record, Ring};
+
+/// The system's page size: 4 KiB on x86-64, and up to 64 KiB on aarch64.
+pub fn page_size() -> usize {
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}

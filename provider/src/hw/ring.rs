@@ -1,0 +1,220 @@
+//! Access to memory that a device shares. It may change at any time, so no reference to it is ever made.
+
+use std::cell::UnsafeCell;
+use std::ptr::{self, NonNull};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The smallest ring, and the largest [`Block`].
+const BLOCK_MAX: usize = 64;
+
+/// Memory of a power-of-two size in which every offset wraps, so that none can be out of bounds.
+#[derive(Clone, Copy)]
+pub struct Ring {
+    base: NonNull<u8>,
+    mask: usize,
+}
+
+/// `N` aligned bytes of a ring.
+#[derive(Clone, Copy)]
+pub struct Block<const N: usize>(NonNull<u8>);
+
+/// A doorbell record: 32-bit counters in memory that the device reads.
+#[derive(Clone, Copy)]
+pub struct Record(NonNull<[u32; 2]>);
+
+// SAFETY: these point at memory that is shared with a device already. The queue locks order our accesses.
+unsafe impl Send for Ring {}
+// SAFETY: as above.
+unsafe impl Sync for Ring {}
+// SAFETY: as above.
+unsafe impl Send for Record {}
+// SAFETY: as above.
+unsafe impl Sync for Record {}
+
+#[repr(align(64))]
+struct Unused(UnsafeCell<[u8; BLOCK_MAX]>);
+// SAFETY: a queue without a ring has no capacity, so nothing is ever written here.
+unsafe impl Sync for Unused {}
+static UNUSED: Unused = Unused(UnsafeCell::new([0; BLOCK_MAX]));
+
+impl Ring {
+    /// The ring of `bytes` at `base`, rounded down to a power of two. With less than one block, it is the
+    /// ring of a queue that does not exist.
+    ///
+    /// # Safety
+    /// The memory must be aligned to 8 bytes, and stay mapped while the ring or any copy of it is used.
+    pub(super) unsafe fn new(base: NonNull<u8>, bytes: usize) -> Self {
+        if bytes < BLOCK_MAX { Self::absent() } else { Self { base, mask: (1 << bytes.ilog2()) - 1 } }
+    }
+
+    /// The ring of a queue that does not exist.
+    pub fn absent() -> Self {
+        Self { base: NonNull::from(&UNUSED.0).cast(), mask: BLOCK_MAX - 1 }
+    }
+
+    /// The ring's size.
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        self.mask + 1
+    }
+
+    /// The block that holds `offset`.
+    #[inline(always)]
+    pub fn block<const N: usize>(self, offset: usize) -> Block<N> {
+        const { assert!(N.is_power_of_two() && N <= BLOCK_MAX) };
+        // SAFETY: the offset is wrapped and aligned, and a ring is a whole number of blocks.
+        Block(unsafe { self.base.add(offset & !(N - 1) & self.mask) })
+    }
+
+    /// Copies `bytes` to `offset`, continuing at the ring's start if they pass its end.
+    #[inline(always)]
+    pub fn write_bytes(self, offset: usize, bytes: &[u8]) {
+        let offset = offset & self.mask;
+        if bytes.len() > self.bytes() - offset {
+            return self.write_wrapping(offset, bytes);
+        }
+        // SAFETY: the bytes end inside the ring, to which no slice refers.
+        unsafe { copy(bytes.as_ptr(), self.base.add(offset).as_ptr(), bytes.len()) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_wrapping(self, offset: usize, bytes: &[u8]) {
+        let (to_end, rest) = bytes.split_at(self.bytes() - offset);
+        self.write_bytes(offset, to_end);
+        self.write_bytes(0, rest);
+    }
+
+    /// Zeroes the ring.
+    pub fn clear(self) {
+        // SAFETY: this is exactly the ring's memory.
+        unsafe { self.base.write_bytes(0, self.bytes()) }
+    }
+}
+
+/// `memcpy` without the call, which would cost more than copying an inline payload does.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: each piece lies inside the `length` bytes; the last may overlap those before it.
+    let piece =
+        |at: usize, bytes: usize| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), bytes) };
+    let both_ends = |bytes: usize| {
+        piece(0, bytes);
+        piece(length - bytes, bytes);
+    };
+    match length {
+        0 => {}
+        1..4 => {
+            both_ends(1);
+            piece(length / 2, 1);
+        }
+        4..8 => both_ends(4),
+        8..16 => both_ends(8),
+        16..=32 => both_ends(16),
+        33..=64 => both_ends(32),
+        _ => piece(0, length),
+    }
+}
+
+impl<const N: usize> Block<N> {
+    /// Stores a layout at `at`, eight bytes at a time and in order.
+    #[inline(always)]
+    pub fn put<T: IntoBytes + Immutable>(self, at: usize, layout: T) {
+        const { assert!(size_of::<T>().is_multiple_of(8)) };
+        for (index, word) in layout.as_bytes().as_chunks::<8>().0.iter().enumerate() {
+            self.store(at + index * 8, u64::from_ne_bytes(*word));
+        }
+    }
+
+    /// Stores one integer with one instruction.
+    #[inline(always)]
+    pub fn store<T: IntoBytes + Into<u64>>(self, at: usize, value: T) {
+        // SAFETY: `field` checks the bounds and the alignment.
+        unsafe { self.field::<T>(at).write_volatile(value) }
+    }
+
+    /// Loads one integer with one instruction, afresh at each call.
+    #[inline(always)]
+    pub fn load<T: FromBytes + Into<u64>>(self, at: usize) -> T {
+        // SAFETY: `field` checks the bounds and the alignment, and any bytes make a `T`.
+        unsafe { self.field::<T>(at).read_volatile() }
+    }
+
+    /// A copy of a layout that the device has finished with. Only the fields that are used get loaded.
+    #[inline(always)]
+    pub fn get<T: FromBytes>(self, at: usize) -> T {
+        // SAFETY: as for `load`.
+        unsafe { self.field::<T>(at).read() }
+    }
+
+    /// Copies `length` bytes from `at` to a buffer of the program's, or as many as the block has from there.
+    ///
+    /// # Safety
+    /// `to` must be writable for `length` bytes.
+    #[inline(always)]
+    pub unsafe fn copy_to(self, at: usize, to: *mut u8, length: usize) {
+        let at = at.min(N);
+        // SAFETY: the source is inside the block, and the caller vouches for the destination.
+        unsafe { copy(self.0.add(at).as_ptr(), to, length.min(N - at)) }
+    }
+
+    /// With constant offsets, as on the data path, this check costs nothing.
+    #[inline(always)]
+    fn field<T>(self, at: usize) -> NonNull<T> {
+        assert!(at + size_of::<T>() <= N && at.is_multiple_of(align_of::<T>()));
+        // SAFETY: the field is inside the block.
+        unsafe { self.0.add(at).cast() }
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    pub(super) fn as_ptr(self) -> *const u8 {
+        self.0.as_ptr()
+    }
+}
+
+impl Record {
+    /// # Safety
+    /// Eight aligned bytes at `address` must stay mapped while the record or any copy of it is used.
+    pub(super) unsafe fn new(address: NonNull<u8>) -> Self {
+        Self(address.cast())
+    }
+
+    /// Stores one of the two words, which is in the device's byte order already.
+    #[inline(always)]
+    pub fn store(self, word: usize, value: u32) {
+        // SAFETY: the word is inside the record.
+        unsafe { self.0.cast::<u32>().add(word & 1).write_volatile(value) }
+    }
+
+    /// Loads one of the two words.
+    #[inline(always)]
+    pub fn load(self, word: usize) -> u32 {
+        // SAFETY: the word is inside the record.
+        unsafe { self.0.cast::<u32>().add(word & 1).read_volatile() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_of_every_length_land_from_every_offset_and_nowhere_else() {
+        let payload: Vec<u8> = (1..=128).collect();
+        for (offset, length) in (0..128).flat_map(|offset| (0..=128).map(move |length| (offset, length))) {
+            let mut memory = [0u64; 32];
+            // SAFETY: the ring is the middle half of `memory`, which outlives it.
+            let ring = unsafe { Ring::new(NonNull::from(&mut memory).cast().add(64), 128) };
+            ring.write_bytes(offset + 128, &payload[..length]);
+
+            let mut expected = [0u8; 256];
+            (0..length).for_each(|index| expected[64 + (offset + index) % 128] = payload[index]);
+            assert_eq!(memory.as_bytes(), expected, "{length} bytes at {offset}");
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The NIC's cycle counter, and its conversion to the time of day. Both pages are mapped on first use.
+
+use std::mem::offset_of;
+use std::sync::OnceLock;
+use std::sync::atomic::{Ordering::Acquire, fence};
+
+use ferroce_kernel_abi::mlx5::*;
+
+use super::{Mlx5, UNSUPPORTED};
+use crate::Result;
+use crate::hw::{Access, Mapping, Ring, page_size};
+
+#[derive(Default)]
+pub struct Clocks {
+    counter: OnceLock<Mapping>,
+    conversion: OnceLock<Mapping>,
+}
+
+/// The page in which the kernel keeps the conversion.
+#[derive(Clone, Copy)]
+pub struct Conversion(Ring);
+
+fn map_once<'a>(cell: &'a OnceLock<Mapping>, nic: &Mlx5, command: u32, index: u32) -> Result<&'a Mapping> {
+    if let Some(mapping) = cell.get() {
+        return Ok(mapping);
+    }
+    let mapping = nic.device.kernel.map(Mlx5::page_offset(command, index), page_size(), Access::Read)?;
+    Ok(cell.get_or_init(|| mapping))
+}
+
+impl Clocks {
+    pub fn cycles(&self, nic: &Mlx5) -> Result<u64> {
+        if !nic.has(MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET) {
+            return Err(UNSUPPORTED);
+        }
+        let page = map_once(&self.counter, nic, MLX5_IB_MMAP_CORE_CLOCK, 0)?;
+        let half =
+            |at| page.read32(nic.limits.hca_core_clock_offset as usize % page_size() + at).map(u32::from_be);
+        let (high, low, high_again) = (half(0)?, half(4)?, half(0)?);
+        // If the low half wrapped between the reads, it will not do so again for seconds.
+        let low = if high == high_again { low } else { half(4)? };
+        Ok(u64::from(high_again) << 32 | u64::from(low))
+    }
+
+    pub fn conversion(&'static self, nic: &Mlx5) -> Result<Conversion> {
+        if nic.limits.clock_info_versions & 1 << MLX5_IB_CLOCK_INFO_V1 == 0 {
+            return Err(UNSUPPORTED);
+        }
+        let page = map_once(&self.conversion, nic, MLX5_IB_MMAP_CLOCK_INFO, MLX5_IB_CLOCK_INFO_V1)?;
+        // SAFETY: the context keeps the mapping, and outlives its CQs.
+        unsafe { page.ring(0, page.bytes()) }.map(Conversion)
+    }
+}
+
+impl Conversion {
+    /// The kernel's values, read under its sequence lock.
+    fn snapshot(self) -> mlx5_ib_clock_info {
+        let page = self.0.block::<64>(0);
+        let sequence = || page.load::<u32>(offset_of!(mlx5_ib_clock_info, sign));
+        loop {
+            let before = sequence();
+            fence(Acquire);
+            let values = page.get(0);
+            fence(Acquire);
+            if before & MLX5_IB_CLOCK_INFO_KERNEL_UPDATING == 0 && before == sequence() {
+                return values;
+            }
+            std::hint::spin_loop();
+        }
+    }
+
+    /// The time of day of a timestamp, which may be a little older or newer than the kernel's last update.
+    pub fn nanoseconds(self, timestamp: u64) -> u64 {
+        let clock = self.snapshot();
+        let span = |from: u64, to: u64| to.wrapping_sub(from) & clock.mask;
+        let scaled = |cycles: u64| cycles.wrapping_mul(clock.mult.into());
+        match span(clock.cycles, timestamp) {
+            ahead if ahead <= clock.mask / 2 => {
+                clock.nsec.wrapping_add(scaled(ahead).wrapping_add(clock.frac).wrapping_shr(clock.shift))
+            }
+            _ => {
+                let behind = scaled(span(timestamp, clock.cycles)).wrapping_sub(clock.frac);
+                clock.nsec.wrapping_sub(behind.wrapping_shr(clock.shift))
+            }
+        }
+    }
+}

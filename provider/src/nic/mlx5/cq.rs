@@ -1,0 +1,135 @@
+//! Making, resizing and arming a CQ.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use ferroce_kernel_abi::mlx5::*;
+use ferroce_verbs_abi::{IBV_WC_EX_WITH_COMPLETION_TIMESTAMP, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK};
+use libc::EINVAL;
+
+use super::clock::Conversion;
+use super::decode::{Completions, Format};
+use super::{CQ_RING, Mlx5, RECORD};
+use crate::hw::{DmaBuffer, DmaSource, Record, Register, barrier};
+use crate::nic::{CompletionQueue, CqSpec, NewCq, Notifier, ResizeCq};
+use crate::queue::CqeRing;
+use crate::uverbs::DriverData;
+use crate::{Error, Result, decline, refuse, settings};
+
+/// The consumer index has 24 bits.
+const MOST_ENTRIES: u32 = 1 << 24;
+
+pub struct Cq {
+    record: Record,
+    doorbell: Register,
+    number: u32,
+    /// Tells the NIC which event an arming request follows.
+    events: AtomicU32,
+    /// None where the NIC stamps completions with the time of day itself.
+    conversion: Option<Conversion>,
+    _record: DmaBuffer,
+}
+
+/// The ring for `wanted` completions. One more entry is for the marker of a resize.
+fn ring_entries(nic: &Mlx5, wanted: u32) -> Result<u32> {
+    match (wanted + 1).next_power_of_two() {
+        entries @ ..=MOST_ENTRIES => Ok(entries),
+        _ => Err(decline!(nic.device, EINVAL, "a CQ of {wanted} entries is larger than any ConnectX has.")),
+    }
+}
+
+fn new_ring(memory: DmaSource, entries: u32, stride: u32) -> Result<CqeRing<Format>> {
+    let buffer = memory.pages(entries as usize * stride as usize, CQ_RING)?;
+    Ok(CqeRing::new(buffer, entries, stride, cqe_kind::INVALID << 4))
+}
+
+pub fn create(nic: &'static Mlx5, mut spec: CqSpec) -> Result<NewCq<Mlx5>> {
+    let stride = match settings::text("MLX5_CQE_SIZE").as_deref() {
+        None | Some("64") => 64,
+        Some("128") => 128,
+        Some(other) => return Err(refuse!(nic.device, EINVAL, "MLX5_CQE_SIZE is {other:?}, not 64 or 128.")),
+    };
+    let wall_clock = spec.fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK != 0;
+    let real_time = wall_clock
+        && spec.fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP == 0
+        && nic.has(MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS);
+    let conversion = (wall_clock && !real_time).then(|| nic.clocks.conversion(nic)).transpose()?;
+    // The NIC stamps every CQE, asked or not.
+    spec.command.flags &= !ferroce_kernel_abi::uverbs::IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION;
+
+    let ring = new_ring(spec.memory, ring_entries(nic, spec.entries)?, stride)?;
+    let record_buffer = spec.memory.record(RECORD)?;
+    let (doorbell, uar) = nic.doorbells.for_cq()?;
+    // The index outgrew its field in the command, so later kernels take it as an attribute.
+    let short_uar = u16::try_from(uar).ok();
+    let flags = short_uar.map_or(0, |_| MLX5_IB_CREATE_CQ_FLAGS_UAR_PAGE_INDEX)
+        | if real_time { MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS } else { 0 };
+    let request = mlx5_ib_create_cq {
+        buf_addr: ring.address(),
+        db_addr: record_buffer.address(),
+        cqe_size: stride,
+        flags: flags as u16,
+        uar_page_index: short_uar.unwrap_or(0),
+        ..Default::default()
+    };
+    let long_uar = short_uar.is_none().then_some((MLX5_IB_ATTR_CREATE_CQ_UAR_INDEX, uar));
+    let (mut answer, entries) = (mlx5_ib_create_cq_resp::default(), ring.entries() - 1);
+    let (object, _) = spec.command.submit_with(entries, DriverData::new(&request, &mut answer), long_uar)?;
+
+    // SAFETY: the two halves of the CQ are dropped together, and one of them keeps the buffer.
+    let record = unsafe { record_buffer.as_record() };
+    let events = AtomicU32::new(0);
+    let cq = Cq { record, doorbell, number: answer.cqn, events, conversion, _record: record_buffer };
+    Ok(NewCq {
+        object,
+        entries,
+        cq,
+        queue: Completions { ring, record, null_lkey: super::Nic::null_lkey(nic) },
+    })
+}
+
+pub fn resize(
+    nic: &Mlx5,
+    ResizeCq { handle, queue, entries, memory, .. }: ResizeCq<'_, Mlx5>,
+) -> Result<u32> {
+    let entries = ring_entries(nic, entries)?;
+    if entries == queue.ring.entries() {
+        return Ok(entries - 1);
+    }
+    // The NIC counts the waiting entries from the record, which `ibv_next_poll` leaves behind.
+    queue.release();
+    let ring = new_ring(memory, entries, queue.ring.stride())?;
+    let request =
+        mlx5_ib_resize_cq { buf_addr: ring.address(), cqe_size: ring.stride() as u16, ..Default::default() };
+    nic.device.kernel.resize_cq(handle, entries - 1, DriverData::new(&request, &mut ()))?;
+    let moved = queue.ring.move_to(ring, |ring, index| {
+        ring.fields::<64>(index).get::<Cqe>(0).kind_owner >> 4 == cqe_kind::RESIZED
+    });
+    queue.release();
+    if moved { Ok(entries - 1) } else { Err(Error::BAD_ANSWER) }
+}
+
+impl Notifier for Cq {
+    #[inline(always)]
+    fn arm(&self, solicited_only: bool) -> Result<()> {
+        // The record has the consumer index, so arming needs no lock.
+        let consumed = u32::from_be(self.record.load(RECORD_CONSUMER));
+        let sequence = (self.events.load(Relaxed) & 3) << ARM_SEQUENCE_SHIFT;
+        let request = sequence | if solicited_only { ARM_SOLICITED } else { 0 } | consumed;
+        self.record.store(RECORD_ARM, request.to_be());
+        barrier::write_combining();
+        self.doorbell.write64((u64::from(request) << 32 | u64::from(self.number)).to_be());
+        barrier::write_combining();
+        Ok(())
+    }
+
+    fn event(&self) {
+        self.events.fetch_add(1, Relaxed);
+    }
+
+    fn wall_clock(&self, timestamp: u64) -> u64 {
+        match self.conversion {
+            Some(conversion) => conversion.nanoseconds(timestamp),
+            None => timestamp,
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! UAR pages, and the sharing of their BlueFlame registers among QPs.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+
+use crossbeam_utils::CachePadded;
+use ferroce_kernel_abi::mlx5::*;
+
+use crate::device::Device;
+use crate::heap::Place;
+use crate::hw::{Access, Mapping, QueueLock, Register, Ring, barrier};
+use crate::uverbs::{Kind, Owned};
+use crate::{Error, Result};
+
+/// The first QPs of a context get a register each.
+pub const DEDICATED: u32 = 4;
+/// All later ones share this many.
+pub const SHARED: u32 = 12;
+
+const UAR: Kind = Kind { object: MLX5_IB_OBJECT_UAR, destroy: MLX5_IB_METHOD_UAR_OBJ_DESTROY };
+
+/// Who may use a register.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sharing {
+    /// One QP, whose lock guards it.
+    Dedicated,
+    /// Any QPs.
+    Shared,
+    /// The QPs of one thread domain. Programs do break that promise, so it is locked all the same.
+    ThreadDomain,
+    /// Everything: the uncached page has no BlueFlame, and its doorbell is one store.
+    Uncached,
+}
+
+/// A send doorbell. With BlueFlame it has two halves, which take turns.
+#[repr(C)]
+pub struct Doorbell {
+    register: Register,
+    /// The size of a half; zero without BlueFlame.
+    half: u32,
+    /// The offset of the half whose turn it is.
+    turn: AtomicU32,
+    needs_lock: bool,
+    lock: QueueLock<()>,
+    /// The UAR's index, by which the kernel ties a queue to it.
+    pub uar: u32,
+    /// How many leases there are. It changes under the lock of [`Doorbells::pages`], or falls.
+    users: AtomicU32,
+}
+
+impl Doorbell {
+    /// Tells the NIC of the WQE at `start` in `ring`. If it is the only new one and fits, the NIC gets
+    /// all of it through BlueFlame, and need not fetch it.
+    #[inline(always)]
+    pub fn ring(&self, ring: Ring, start: usize, segments: u32, alone: bool) {
+        // The closing barrier comes before the unlock, or the next writer's stores could mix with these.
+        let _guard = self.needs_lock.then(|| self.lock.lock());
+        let (turn, bytes) = (self.turn.load(Relaxed), segments as usize * SEGMENT_BYTES);
+        // SAFETY: the register is two halves long, and no copy is longer than one.
+        let target = |offset: usize| unsafe { self.register.at(turn as usize + offset) };
+        barrier::write_combining();
+        if alone && segments > 1 && bytes <= self.half as usize {
+            let mut offset = 0;
+            while offset < bytes {
+                target(offset).write_block(ring.block(start + offset));
+                offset += BLOCK_BYTES;
+            }
+        } else {
+            target(0).write64(ring.block::<8>(start).load(0));
+        }
+        barrier::write_combining();
+        self.turn.store(turn ^ self.half, Relaxed);
+    }
+}
+
+/// One use of a doorbell, by a QP or a thread domain.
+#[derive(Default)]
+pub struct Lease(Option<&'static Doorbell>);
+
+impl Lease {
+    fn new(doorbell: &'static Doorbell) -> Self {
+        doorbell.users.fetch_add(1, Relaxed);
+        Self(Some(doorbell))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(doorbell) = self.0 {
+            // Release: the next user of a dedicated register sees whose turn it is.
+            doorbell.users.fetch_sub(1, std::sync::atomic::Ordering::Release);
+        }
+    }
+}
+
+/// A system page of one or more UARs.
+struct Page {
+    sharing: Sharing,
+    doorbells: Box<[CachePadded<Doorbell>]>,
+    mapping: Mapping,
+    _object: Owned,
+}
+
+/// The UAR pages of a context. They are allocated as needed, and kept until it closes.
+pub struct Doorbells {
+    device: &'static Device,
+    /// The size of a BlueFlame register; zero if there are none, or the user has turned them off.
+    register_bytes: usize,
+    uars_per_page: usize,
+    /// The page for CQ doorbells.
+    uncached: Box<Page>,
+    #[allow(clippy::vec_box, reason = "leases point into the pages")]
+    pages: Mutex<Vec<Box<Page>>>,
+}
+
+impl Page {
+    fn new(
+        device: &'static Device,
+        sharing: Sharing,
+        uars: usize,
+        register_bytes: usize,
+    ) -> Result<Box<Self>> {
+        let cached = sharing != Sharing::Uncached;
+        let kind = if cached { MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF } else { MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC };
+        let (mut offset, mut bytes, mut first_uar) = (0u64, 0u32, 0u32);
+        let handle = device
+            .kernel
+            .method(MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC)
+            .value(MLX5_IB_ATTR_UAR_OBJ_ALLOC_TYPE, u64::from(kind))
+            .output(MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET, &mut offset)
+            .output(MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH, &mut bytes)
+            .output(MLX5_IB_ATTR_UAR_OBJ_ALLOC_PAGE_ID, &mut first_uar)
+            .create(MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE)?;
+        let object = device.kernel.own(UAR, handle);
+        let mapping = device.kernel.map(offset, bytes as usize, Access::Write)?;
+
+        let mut doorbells = Vec::new();
+        let count = if cached { uars * ORDINARY_REGISTERS_PER_UAR } else { 1 };
+        doorbells.try_reserve_exact(count)?;
+        for index in 0..count {
+            let (uar, within) = (index / ORDINARY_REGISTERS_PER_UAR, index % ORDINARY_REGISTERS_PER_UAR);
+            let offset = uar * UAR_BYTES + UAR_BLUEFLAME + within * register_bytes;
+            doorbells.push(CachePadded::new(Doorbell {
+                // SAFETY: the doorbells are kept together with their mapping.
+                register: unsafe { mapping.register(offset, register_bytes.max(8)) }?,
+                half: register_bytes as u32 / 2,
+                turn: AtomicU32::new(0),
+                needs_lock: matches!(sharing, Sharing::Shared | Sharing::ThreadDomain),
+                lock: QueueLock::new(()),
+                uar: first_uar.wrapping_add(uar as u32),
+                users: AtomicU32::new(0),
+            }));
+        }
+        Ok(Place::new()?.boxed(Self { sharing, doorbells: doorbells.into(), mapping, _object: object }))
+    }
+}
+
+impl Doorbells {
+    pub fn new(
+        device: &'static Device,
+        limits: &mlx5_ib_alloc_ucontext_resp,
+        no_blueflame: bool,
+    ) -> Result<Self> {
+        let register_bytes = if no_blueflame { 0 } else { limits.bf_reg_size as usize };
+        let uars_per_page = limits.num_uars_per_page.max(1) as usize;
+        if !register_bytes.is_multiple_of(2 * BLOCK_BYTES)
+            || uars_per_page > crate::hw::page_size() / UAR_BYTES
+        {
+            return Err(Error::BAD_ANSWER);
+        }
+        let uncached = Page::new(device, Sharing::Uncached, uars_per_page, 0)?;
+        Ok(Self { device, register_bytes, uars_per_page, uncached, pages: Mutex::default() })
+    }
+
+    /// The register that arms CQs, and the index of its UAR.
+    pub fn for_cq(&'static self) -> Result<(Register, u32)> {
+        // SAFETY: the context keeps the mapping, and outlives its CQs.
+        Ok((unsafe { self.uncached.mapping.register(UAR_CQ_DOORBELL, 8) }?, self.uncached.doorbells[0].uar))
+    }
+
+    pub fn for_thread_domain(&'static self) -> Result<Lease> {
+        self.lease(&[(Sharing::ThreadDomain, u32::MAX)]).map(|(_, lease)| lease)
+    }
+
+    /// The doorbell of a QP: its thread domain's, or one of its own while there are any, or the least shared.
+    pub fn for_qp(&'static self, thread_domain: Option<&Lease>) -> Result<(&'static Doorbell, Lease)> {
+        match thread_domain.and_then(|lease| lease.0) {
+            Some(doorbell) => Ok((doorbell, Lease(None))),
+            None => self.lease(&[(Sharing::Dedicated, DEDICATED), (Sharing::Shared, SHARED)]),
+        }
+    }
+
+    /// A doorbell of the first of `kinds` that has one to give, where each kind has a most.
+    fn lease(&'static self, kinds: &[(Sharing, u32)]) -> Result<(&'static Doorbell, Lease)> {
+        let mut pages = self.pages.lock().unwrap_or_else(PoisonError::into_inner);
+        for &(sharing, most) in kinds.iter().filter(|_| self.register_bytes != 0) {
+            // Acquire: pairs with the drop of a lease.
+            let users = |doorbell: &&Doorbell| doorbell.users.load(std::sync::atomic::Ordering::Acquire);
+            let exclusive = sharing != Sharing::Shared;
+            let all_taken = Self::of_kind(&pages, sharing).all(|doorbell| users(&doorbell) != 0);
+            if (all_taken || !exclusive) && Self::of_kind(&pages, sharing).count() < most as usize {
+                pages.try_reserve(1)?;
+                pages.push(Page::new(self.device, sharing, self.uars_per_page, self.register_bytes)?);
+            }
+            let least_used = Self::of_kind(&pages, sharing).min_by_key(users);
+            if let Some(doorbell) = least_used.filter(|doorbell| !exclusive || users(doorbell) == 0) {
+                // SAFETY: pages are boxed, and stay until the context closes.
+                let doorbell = unsafe { &*std::ptr::from_ref(doorbell) };
+                return Ok((doorbell, Lease::new(doorbell)));
+            }
+        }
+        Ok((&self.uncached.doorbells[0], Lease::new(&self.uncached.doorbells[0])))
+    }
+
+    fn of_kind(pages: &[Box<Page>], sharing: Sharing) -> impl Iterator<Item = &Doorbell> {
+        pages
+            .iter()
+            .filter(move |page| page.sharing == sharing)
+            .flat_map(|page| &page.doorbells)
+            .map(|doorbell| &**doorbell)
+    }
+}

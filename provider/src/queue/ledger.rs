@@ -1,0 +1,132 @@
+//! What a poster leaves for the poller. The two hold different locks, so all of it is atomic.
+//!
+//! Entries are relaxed: the device orders them, as it completes no request before its doorbell.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use zerocopy::FromZeros;
+
+use super::Table;
+use crate::Result;
+use crate::heap::Slots;
+use crate::hw::QueueLock;
+use crate::nic::Nic;
+
+/// What is remembered of one request.
+#[derive(FromZeros)]
+pub struct Entry<Note> {
+    id: AtomicU64,
+    /// Whatever else the NIC's decoder needs.
+    pub note: Note,
+}
+
+impl<Note> Entry<Note> {
+    /// Remembers the request's `wr_id`.
+    #[inline(always)]
+    pub fn set_id(&self, id: u64) {
+        self.id.store(id, Relaxed);
+    }
+
+    /// The request's `wr_id`.
+    #[inline(always)]
+    pub fn id(&self) -> u64 {
+        self.id.load(Relaxed)
+    }
+}
+
+/// The requests of a queue that completes them in order.
+pub struct Ledger<Note> {
+    /// By place in the ring.
+    pub entries: Slots<Entry<Note>>,
+    retired: AtomicU32,
+}
+
+impl<Note: FromZeros> Ledger<Note> {
+    /// For a ring with this many places.
+    pub fn new(places: u32) -> Result<Self> {
+        Ok(Self { entries: Slots::new(places)?, retired: AtomicU32::new(0) })
+    }
+
+    /// How many requests have left the queue since its last reset.
+    #[inline(always)]
+    pub fn retired(&self) -> u32 {
+        // Acquire: the poller has finished reading the entries and WQEs that the poster may now reuse.
+        self.retired.load(Acquire)
+    }
+
+    /// Gives the places of the first `count` requests back to the poster. Call it under the CQ's lock, last.
+    #[inline(always)]
+    pub fn retire(&self, count: u32) {
+        self.retired.store(count, Release);
+    }
+}
+
+/// The requests of an SRQ, which completes them in any order and on any CQ. The note says "in use".
+pub struct SlotLedger(Slots<Entry<AtomicBool>>);
+
+impl SlotLedger {
+    /// For an SRQ of this many slots.
+    pub fn new(slots: u32) -> Result<Self> {
+        Slots::new(slots).map(Self)
+    }
+
+    /// Notes a request in a free slot.
+    #[inline(always)]
+    pub fn occupy(&self, slot: u32, id: u64) {
+        let entry = self.0.at(slot);
+        entry.set_id(id);
+        entry.note.store(true, Relaxed);
+    }
+
+    /// Whether the poster may use a slot.
+    #[inline(always)]
+    pub fn is_free(&self, slot: u32) -> bool {
+        // Acquire: pairs with `release`.
+        !self.0.at(slot).note.load(Acquire)
+    }
+
+    /// The `wr_id` in a slot that a CQE names, if there is a request in it.
+    #[inline(always)]
+    pub fn id(&self, slot: u32) -> Option<u64> {
+        (slot <= self.0.mask() && !self.is_free(slot)).then(|| self.0.at(slot).id())
+    }
+
+    /// Gives a slot back to the poster. Call it last.
+    #[inline(always)]
+    pub fn release(&self, slot: u32) {
+        self.0.at(slot).note.store(false, Release);
+    }
+}
+
+/// A QP, as the CQs that it completes on know it.
+pub struct Origin<N: Nic> {
+    /// The send queue's requests.
+    pub send: Ledger<N::SendNote>,
+    /// The receive queue's requests.
+    pub receive: Ledger<()>,
+    /// The SRQ that the QP receives through.
+    pub shared: Option<&'static Shared<N>>,
+    /// The QP's number.
+    pub number: u32,
+    /// The NIC's own part.
+    pub nic: N::Qp,
+}
+
+/// An SRQ, as the CQs that it completes on know it.
+pub struct Shared<N: Nic> {
+    /// Its requests.
+    pub slots: SlotLedger,
+    /// The NIC's own part that needs no lock.
+    pub nic: N::Srq,
+    /// The poster's state. A poller may lock it while it holds the CQ's lock.
+    pub queue: crossbeam_utils::CachePadded<QueueLock<N::SharedQueue>>,
+}
+
+/// All that may complete on one CQ. A CQE that names anything else is an error.
+pub struct Sources<N: Nic> {
+    /// By QP number.
+    pub qps: Table<Origin<N>>,
+    /// XRC SRQs, by the key that the NIC gave each. Their CQEs name a QP of some other process.
+    pub xrc_srqs: Table<Shared<N>>,
+}

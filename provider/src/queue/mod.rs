@@ -1,0 +1,15 @@
+//! The parts of a queue that are the same on every NIC.
+
+mod cqe_ring;
+mod free_list;
+mod ledger;
+mod request;
+mod table;
+mod window;
+
+pub use cqe_ring::{CqeFormat, CqeRing};
+pub use free_list::FreeList;
+pub use ledger::{Entry, Ledger, Origin, Shared, SlotLedger, Sources};
+pub use request::{Api, Bind, Inline, Opcodes, Payload, Refusal, Request, SendLimits, Transport};
+pub use table::Table;
+pub use window::Window;

@@ -1,0 +1,355 @@
+//! A send request as an encoder sees it, whichever posting API it came through.
+
+use std::marker::PhantomData;
+use std::slice;
+
+use ferroce_verbs_abi::*;
+
+use crate::nic::Nic;
+use crate::verbs::Ah;
+
+/// What a request says besides its operation, which depends on the QP's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// RC and UC: nothing.
+    Connected,
+    /// UD: an address handle, a QP number and a Q_Key.
+    Datagram,
+    /// XRC: the number of the target SRQ.
+    Xrc,
+}
+
+/// The call that a request came through. Stock providers give different errors for the same mistake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    /// `ibv_post_send`.
+    PostSend,
+    /// `ibv_wr_*`.
+    Builder,
+    /// `ibv_post_recv` and `ibv_post_srq_recv`.
+    PostReceive,
+}
+
+/// The rule that a work request breaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Refusal {
+    NotReady,
+    QueueFull,
+    TooManySges,
+    InlineTooLong,
+    Opcode,
+    CannotInline,
+    NullPointer,
+    MessageTooLong,
+    LargerThanWqe,
+    AtomicOperand,
+    WindowTooLong,
+    Misordered,
+}
+
+impl Refusal {
+    /// The rule, in a user's words.
+    pub fn rule(self) -> &'static str {
+        match self {
+            Self::NotReady => "the QP's state does not allow it yet",
+            Self::QueueFull => "the queue is full",
+            Self::TooManySges => "it has more SGEs than the queue takes",
+            Self::InlineTooLong => "its inline data is longer than max_inline_data",
+            Self::Opcode => "this QP does not support the operation",
+            Self::CannotInline => "only SEND and RDMA WRITE can have inline data",
+            Self::NullPointer => "its SGE list, address handle or memory window is NULL",
+            Self::MessageTooLong => "its SGEs add up to 4 GiB or more",
+            Self::LargerThanWqe => {
+                "it is larger than the operations in the QP's send_ops_flags left room for"
+            }
+            Self::AtomicOperand => {
+                "an atomic needs one SGE of 8 bytes, and a remote address that is a multiple of 8"
+            }
+            Self::WindowTooLong => "a memory window cannot be longer than 2 GiB",
+            Self::Misordered => {
+                "each ibv_wr_* operation needs its own data and, on UD and XRC, its own target"
+            }
+        }
+    }
+}
+
+/// A set of `IBV_WR_*` opcodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Opcodes(u32);
+
+#[allow(missing_docs)]
+impl Opcodes {
+    pub const NONE: Self = Self(0);
+    pub const SEND: Self = Self::of(&[IBV_WR_SEND, IBV_WR_SEND_WITH_IMM]);
+    pub const WRITE: Self = Self::of(&[IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM]);
+    pub const READ: Self = Self::of(&[IBV_WR_RDMA_READ]);
+    pub const ATOMIC: Self = Self::of(&[IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD]);
+    pub const SEND_INVALIDATE: Self = Self::of(&[IBV_WR_SEND_WITH_INV]);
+    /// The operations that change a memory key, and carry no data.
+    pub const WINDOW: Self = Self::of(&[IBV_WR_BIND_MW, IBV_WR_LOCAL_INV]);
+    /// The operations that Linux 6.2 added.
+    pub const PERSISTENT: Self = Self::of(&[IBV_WR_FLUSH, IBV_WR_ATOMIC_WRITE]);
+    /// The operations whose data the WQE can hold.
+    pub const INLINE: Self = Self::SEND.and(Self::WRITE).and(Self::SEND_INVALIDATE);
+
+    pub const fn of(opcodes: &[ibv_wr_opcode]) -> Self {
+        match opcodes {
+            [] => Self::NONE,
+            [first, rest @ ..] => Self(1 << *first).and(Self::of(rest)),
+        }
+    }
+
+    /// The operations that the InfiniBand specification gives a type of QP.
+    pub const fn of_qp_type(kind: ibv_qp_type) -> Self {
+        let unreliable = Self::INLINE.and(Self::WINDOW);
+        match kind {
+            IBV_QPT_UD => Self::SEND,
+            IBV_QPT_UC => unreliable,
+            IBV_QPT_RC | IBV_QPT_XRC_SEND => {
+                unreliable.and(Self::READ).and(Self::ATOMIC).and(Self::PERSISTENT)
+            }
+            _ => Self::NONE,
+        }
+    }
+
+    /// The operations named by `IBV_QP_EX_WITH_*` flags. The first eleven flags are the opcodes' own bits.
+    pub const fn from_send_ops(flags: u64) -> Self {
+        let later = (IBV_QP_EX_WITH_FLUSH | IBV_QP_EX_WITH_ATOMIC_WRITE) as u64;
+        let shift = IBV_WR_FLUSH - IBV_QP_EX_WITH_FLUSH.trailing_zeros();
+        let unknown = flags >> (IBV_QP_EX_WITH_ATOMIC_WRITE.trailing_zeros() + 1) != 0;
+        Self((flags & !later) as u32 | ((flags & later) as u32) << shift | (unknown as u32) << 31)
+    }
+
+    /// The union.
+    pub const fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    /// The difference.
+    pub const fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    pub const fn intersects(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    #[inline(always)]
+    pub const fn has(self, opcode: ibv_wr_opcode) -> bool {
+        opcode < 16 && self.0 >> opcode & 1 != 0
+    }
+}
+
+/// What a send queue takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SendLimits {
+    /// Requests in flight.
+    pub requests: u32,
+    /// SGEs in a request.
+    pub sges: u32,
+    /// Inline bytes in a request.
+    pub inline: u32,
+    /// Operations.
+    pub opcodes: Opcodes,
+}
+
+/// A request's data. It is within the queue's [`SendLimits`].
+#[derive(Clone, Copy)]
+pub enum Payload<'a> {
+    /// Registered memory. Some of the pieces may be empty.
+    Gather(&'a [ibv_sge]),
+    /// Bytes to copy into the WQE.
+    Inline(Inline<'a>),
+}
+
+/// Bytes of the program's, in pieces.
+#[derive(Clone, Copy)]
+pub struct Inline<'a> {
+    pieces: &'a [ibv_sge],
+    length: u32,
+}
+
+impl<'a> Inline<'a> {
+    /// Refuses more than `limit` bytes.
+    ///
+    /// # Safety
+    /// Each piece must be readable memory.
+    #[inline(always)]
+    pub unsafe fn new(pieces: &'a [ibv_sge], limit: u32) -> Result<Self, Refusal> {
+        match Payload::Gather(pieces).bytes() {
+            length if length <= limit.into() => Ok(Self { pieces, length: length as u32 }),
+            _ => Err(Refusal::InlineTooLong),
+        }
+    }
+
+    /// The sum of the pieces.
+    #[inline(always)]
+    pub fn length(self) -> u32 {
+        self.length
+    }
+
+    /// The pieces that are not empty.
+    #[inline(always)]
+    pub fn pieces(self) -> impl Iterator<Item = &'a [u8]> {
+        // SAFETY: `new` was promised that the pieces are readable.
+        let bytes = |piece: &ibv_sge| unsafe {
+            slice::from_raw_parts(piece.addr as *const u8, piece.length as usize)
+        };
+        self.pieces.iter().filter(|piece| piece.length != 0).map(bytes)
+    }
+}
+
+impl Payload<'_> {
+    /// The length of the data. The sum cannot wrap.
+    #[inline(always)]
+    pub fn bytes(self) -> u64 {
+        match self {
+            Self::Gather(pieces) => pieces.iter().map(|piece| u64::from(piece.length)).sum(),
+            Self::Inline(inline) => inline.length.into(),
+        }
+    }
+}
+
+/// The operands of `IBV_WR_BIND_MW`.
+#[derive(Clone, Copy, Default)]
+#[allow(missing_docs)]
+pub struct Bind {
+    pub window_type: ibv_mw_type,
+    pub old_rkey: u32,
+    pub new_rkey: u32,
+    pub region_lkey: u32,
+    pub address: u64,
+    /// Zero unbinds a window of type 1.
+    pub length: u64,
+    pub access: u32,
+}
+
+/// A request whose opcode the queue supports. Each accessor says which opcodes it has a meaning for.
+pub struct Request<'a, N> {
+    wr: &'a ibv_send_wr,
+    /// A constant wherever an encoder is inlined.
+    pub transport: Transport,
+    /// How many requests the queue took before this one, since its last reset.
+    pub ordinal: u32,
+    nic: PhantomData<N>,
+}
+
+impl<N> Clone for Request<'_, N> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<N> Copy for Request<'_, N> {}
+
+impl<'a, N: Nic> Request<'a, N> {
+    /// # Safety
+    /// The handles in `wr` that its opcode and `transport` give a meaning must be null, or live and of this NIC.
+    #[inline(always)]
+    pub unsafe fn new(wr: &'a ibv_send_wr, transport: Transport, ordinal: u32) -> Self {
+        Self { wr, transport, ordinal, nic: PhantomData }
+    }
+
+    /// The program's name for the request.
+    #[inline(always)]
+    pub fn id(self) -> u64 {
+        self.wr.wr_id
+    }
+
+    /// One of `IBV_WR_*`, all of which are below 16.
+    #[inline(always)]
+    pub fn opcode(self) -> ibv_wr_opcode {
+        self.wr.opcode % 16
+    }
+
+    /// `IBV_SEND_*` bits. [`Payload`] says whether the data is inline, whatever they do.
+    #[inline(always)]
+    pub fn flags(self) -> u32 {
+        self.wr.send_flags
+    }
+
+    /// Immediate data, which is big-endian, or the key to invalidate, which is not.
+    #[inline(always)]
+    pub fn immediate(self) -> u32 {
+        // SAFETY: both members are 32-bit integers.
+        unsafe { self.wr.__bindgen_anon_1.imm_data }
+    }
+
+    /// For reads and writes: the remote address and its key.
+    #[inline(always)]
+    pub fn remote(self) -> (u64, u32) {
+        // SAFETY: the member is all integers.
+        unsafe { (self.wr.wr.rdma.remote_addr, self.wr.wr.rdma.rkey) }
+    }
+
+    /// For atomics. `IBV_WR_ATOMIC_WRITE` and `IBV_WR_FLUSH` use [`Self::remote`] and the fields behind it:
+    /// `swap` is the value to write or the length to flush, and `rkey` has a flush's type and, above it, level.
+    #[inline(always)]
+    pub fn atomic(self) -> ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
+        // SAFETY: the member is all integers.
+        unsafe { self.wr.wr.atomic }
+    }
+
+    /// For datagrams: the address, the QP number and the Q_Key.
+    #[inline(always)]
+    pub fn destination(self) -> Result<(&'a N::Address, u32, u32), Refusal> {
+        // SAFETY: the member is a pointer and integers.
+        let target = unsafe { self.wr.wr.ud };
+        let handle = if self.transport == Transport::Datagram { target.ah } else { std::ptr::null_mut() };
+        // SAFETY: `new` was promised that a datagram's handle is one of ours.
+        let handle = unsafe { handle.cast::<Ah<N>>().as_ref() }.ok_or(Refusal::NullPointer)?;
+        Ok((&handle.address, target.remote_qpn, target.remote_qkey))
+    }
+
+    /// For XRC: the target SRQ.
+    #[inline(always)]
+    pub fn target_srq(self) -> u32 {
+        // SAFETY: the member is an integer.
+        unsafe { self.wr.qp_type.xrc.remote_srqn }
+    }
+
+    /// For `IBV_WR_BIND_MW`.
+    pub fn bind(self) -> Result<Bind, Refusal> {
+        if self.opcode() != IBV_WR_BIND_MW {
+            return Err(Refusal::Opcode);
+        }
+        // SAFETY: `new` was promised that a bind's window and region are null or live.
+        let (bind, window, region) = unsafe {
+            let bind = self.wr.__bindgen_anon_2.bind_mw;
+            (bind, bind.mw.as_ref(), bind.bind_info.mr.as_ref())
+        };
+        let (window, range) = (window.ok_or(Refusal::NullPointer)?, bind.bind_info);
+        if region.is_none() && range.length != 0 {
+            return Err(Refusal::NullPointer);
+        }
+        Ok(Bind {
+            window_type: window.type_,
+            old_rkey: window.rkey,
+            new_rkey: bind.rkey,
+            region_lkey: region.map_or(0, |region| region.lkey),
+            address: range.addr,
+            length: range.length,
+            access: range.mw_access_flags,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn send_ops_flags_name_their_opcodes() {
+        let named = |flag: u32| Opcodes::from_send_ops(flag.into());
+        assert_eq!(named(IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM), Opcodes::SEND);
+        assert_eq!(named(IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV), Opcodes::WINDOW);
+        assert_eq!(named(IBV_QP_EX_WITH_FLUSH | IBV_QP_EX_WITH_ATOMIC_WRITE), Opcodes::PERSISTENT);
+        for unknown in [1 << 13, 1 << 14, 1 << 40] {
+            assert_ne!(
+                Opcodes::from_send_ops(unknown).without(Opcodes::of_qp_type(IBV_QPT_RC)),
+                Opcodes::NONE
+            );
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! How much room a work queue has.
+
+use super::Refusal;
+
+/// Counts a queue's requests. The counters wrap.
+pub struct Window {
+    /// How many requests have been published.
+    pub head: u32,
+    /// `head` may advance to here without a look at what has completed, which another thread may be writing.
+    /// A queue that is not open keeps it at `head`, so one comparison checks both the room and the state.
+    limit: u32,
+    capacity: u32,
+    open: bool,
+}
+
+impl Window {
+    /// An empty queue that is not open yet.
+    pub fn new(capacity: u32) -> Self {
+        Self { head: 0, limit: 0, capacity, open: false }
+    }
+
+    /// How many requests may be in flight.
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    /// Lets the queue take requests.
+    pub fn open(&mut self) {
+        self.open = true;
+    }
+
+    /// Empties and closes the queue.
+    pub fn reset(&mut self) {
+        *self = Self::new(self.capacity);
+    }
+
+    /// Checks that request number `ordinal` fits, where `retired` tells how many have left the queue.
+    #[inline(always)]
+    pub fn admit(&mut self, ordinal: u32, retired: impl FnOnce() -> u32) -> Result<(), Refusal> {
+        if ordinal == self.limit {
+            std::hint::cold_path();
+            if !self.open {
+                return Err(Refusal::NotReady);
+            }
+            let retired = retired();
+            if ordinal.wrapping_sub(retired) >= self.capacity {
+                return Err(Refusal::QueueFull);
+            }
+            self.limit = retired.wrapping_add(self.capacity);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_holds_its_capacity_across_the_counters_wrap() {
+        let start = u32::MAX - 1;
+        let mut window = Window { head: start, limit: start, ..Window::new(3) };
+        assert_eq!(window.admit(start, || start), Err(Refusal::NotReady));
+        window.open();
+        for ordinal in [start, u32::MAX, 0] {
+            assert_eq!(window.admit(ordinal, || start), Ok(()));
+        }
+        assert_eq!(window.admit(1, || start), Err(Refusal::QueueFull));
+        assert_eq!(window.admit(1, || u32::MAX), Ok(()));
+        assert_eq!(window.admit(2, || u32::MAX), Err(Refusal::QueueFull));
+    }
+}

@@ -1,0 +1,258 @@
+//! The life of a completion queue, and which queues complete on it.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crossbeam_utils::CachePadded;
+use ferroce_kernel_abi::uverbs::{
+    IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN, IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION,
+};
+use ferroce_verbs_abi::*;
+use libc::{EINVAL, EOPNOTSUPP};
+
+use super::domain::Use;
+use super::public::await_acknowledgements;
+use super::{Context, Pd, Public};
+use crate::heap::Place;
+use crate::hw::{DmaSource, Held, QueueLock, this_thread};
+use crate::nic::{CompletionQueue, CqSpec, NewCq, Nic, Notifier, ResizeCq};
+use crate::queue::{Origin, Shared, Sources};
+use crate::uverbs::CreateCq;
+use crate::{Result, refuse};
+
+const TIMESTAMPS: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+
+/// A completion queue.
+#[repr(C)]
+pub struct Cq<N: Nic> {
+    /// The boundary adds the functions of `ibv_start_poll`.
+    pub public: Public<ibv_cq_ex>,
+    /// The context that it belongs to.
+    pub context: &'static Context<N>,
+    pub(super) handle: u32,
+    pub(super) nic: N::Cq,
+    memory: DmaSource,
+    pub(super) polling: CachePadded<Polling<N>>,
+    _parent: Option<Use>,
+}
+
+#[repr(C)]
+pub(super) struct Polling<N: Nic> {
+    /// The thread that is between `ibv_start_poll` and `ibv_end_poll`, or zero.
+    pub thread: AtomicUsize,
+    pub poller: QueueLock<Poller<N>>,
+}
+
+/// The state behind a CQ's lock.
+#[repr(C)]
+pub(super) struct Poller<N: Nic> {
+    pub queue: N::CompletionQueue,
+    pub sources: Sources<N>,
+    /// The completion that the `ibv_wc_read_*` calls are about.
+    pub current: ibv_wc,
+    pub timestamp: u64,
+    pub held: Held,
+}
+
+impl<N: Nic> Cq<N> {
+    /// `ibv_create_cq` and `ibv_create_cq_ex`. `channel` is the file of the completion channel.
+    pub fn create(
+        context: &'static Context<N>,
+        wanted: &ibv_cq_init_attr_ex,
+        channel: Option<i32>,
+        parent: Option<&'static Pd<N>>,
+    ) -> Result<&'static Self> {
+        let masks = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
+        context.only_known(EINVAL, "ibv_cq_init_attr_ex.comp_mask", wanted.comp_mask, masks)?;
+        let flags = if wanted.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { wanted.flags } else { 0 };
+        let known = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
+        context.only_known(EINVAL, "ibv_cq_init_attr_ex.flags", flags, known)?;
+        context.only_known(
+            EOPNOTSUPP,
+            "ibv_cq_init_attr_ex.wc_flags",
+            wanted.wc_flags,
+            N::COMPLETION_FIELDS,
+        )?;
+        if wanted.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0 && !parent.is_some_and(Pd::is_parent) {
+            return Err(refuse!(
+                context.device,
+                EINVAL,
+                "a CQ's parent_domain must come from ibv_alloc_parent_domain."
+            ));
+        }
+        let entries = Self::check_size(context, wanted.cqe as i32)?;
+
+        let (place, fields) = (Place::in_context(context.as_ptr())?, wanted.wc_flags as u32);
+        let bit = |wanted: u32, flag: u32| if wanted != 0 { flag } else { 0 };
+        let command = CreateCq {
+            kernel: &context.device.kernel,
+            user_handle: place.address(),
+            channel,
+            vector: wanted.comp_vector,
+            events: context.events(),
+            flags: bit(fields & TIMESTAMPS, IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION)
+                | bit(flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN),
+        };
+        let memory = parent.map_or(context.device.memory(), Pd::memory);
+        let NewCq { object, entries, cq, queue } =
+            context.nic.create_cq(CqSpec { command, entries, fields, memory })?;
+
+        let handle = object.keep();
+        let public =
+            ibv_cq_ex { context: context.as_ptr(), handle, cqe: entries as i32, ..Default::default() };
+        let sources = Sources { qps: Default::default(), xrc_srqs: Default::default() };
+        let poller =
+            Poller { queue, sources, current: ibv_wc::default(), timestamp: 0, held: Held::default() };
+        Ok(place.fill(Self {
+            public: Public::new(public),
+            context,
+            handle,
+            nic: cq,
+            memory,
+            polling: CachePadded::new(Polling {
+                thread: AtomicUsize::new(0),
+                poller: QueueLock::new(poller),
+            }),
+            _parent: parent.and_then(Pd::hold),
+        }))
+    }
+
+    fn check_size(context: &Context<N>, entries: i32) -> Result<u32> {
+        match entries {
+            1.. => Ok(entries as u32),
+            _ => Err(refuse!(context.device, EINVAL, "a CQ needs at least one entry, not {entries}.")),
+        }
+    }
+
+    /// Runs `work` under the CQ's lock, which this thread may hold already from `ibv_start_poll`.
+    fn with_poller<T>(&self, work: impl FnOnce(&mut Poller<N>) -> T) -> T {
+        // Relaxed: only this thread can have stored its own name.
+        if self.polling.thread.load(Relaxed) == this_thread() {
+            // SAFETY: this thread keeps the lock, and is in no other call on this CQ.
+            work(unsafe { self.polling.poller.kept() })
+        } else {
+            work(&mut self.polling.poller.lock())
+        }
+    }
+
+    /// `ibv_resize_cq`. Completions that are waiting stay.
+    pub fn resize(&self, entries: i32) -> Result<()> {
+        let entries = Self::check_size(self.context, entries)?;
+        self.with_poller(|Poller { queue, .. }| {
+            let resize = ResizeCq { handle: self.handle, cq: &self.nic, queue, entries, memory: self.memory };
+            let entries = self.context.if_supported("resizing of CQs", self.context.nic.resize_cq(resize))?;
+            // SAFETY: the field is the provider's to set, and the lock keeps two resizes apart.
+            unsafe { (*self.public.get()).cqe = entries as i32 };
+            Ok(())
+        })
+    }
+
+    /// `ibv_modify_cq`.
+    pub fn modify(&self, change: &ibv_modify_cq_attr) -> Result<()> {
+        self.context.only_known(
+            EINVAL,
+            "ibv_modify_cq_attr.attr_mask",
+            change.attr_mask,
+            IBV_CQ_ATTR_MODERATE,
+        )?;
+        self.context.if_supported("CQ moderation", self.context.device.kernel.modify_cq(self.handle, change))
+    }
+
+    /// `ibv_req_notify_cq`.
+    #[inline(always)]
+    pub fn arm(&self, solicited_only: bool) -> Result<()> {
+        self.nic.arm(solicited_only)
+    }
+
+    /// Called by `ibv_get_cq_event`.
+    pub fn event(&self) {
+        self.nic.event();
+    }
+
+    /// `ibv_destroy_cq`.
+    pub fn destroy(&self) -> Result<()> {
+        if let Some(given) = self.context.device.kernel.destroy_cq(self.handle)? {
+            let cq = self.public.get();
+            // SAFETY: these are the fields of a live CQ.
+            unsafe {
+                let (mutex, cond) = (&raw mut (*cq).mutex, &raw mut (*cq).cond);
+                await_acknowledgements(
+                    mutex,
+                    cond,
+                    &raw const (*cq).comp_events_completed,
+                    given.comp_events_reported,
+                );
+                await_acknowledgements(
+                    mutex,
+                    cond,
+                    &raw const (*cq).async_events_completed,
+                    given.async_events_reported,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets a QP complete here.
+    pub(super) fn attach(&self, origin: &'static Origin<N>) -> Result<()> {
+        self.with_poller(|poller| {
+            // The kernel may reuse a number before the thread that destroyed its QP gets to `detach`.
+            if let Some(former) = poller.sources.qps.get(origin.number) {
+                poller.clean(former);
+            }
+            poller.sources.qps.insert(origin.number, origin)
+        })
+    }
+
+    /// Removes the completions of a QP that was reset.
+    pub(super) fn clean(&self, origin: &Origin<N>) {
+        self.with_poller(|poller| poller.clean(origin));
+    }
+
+    /// Forgets a QP that was destroyed, and its completions.
+    pub(super) fn detach(&self, origin: &Origin<N>) {
+        self.with_poller(|poller| {
+            if poller.sources.qps.get(origin.number).is_some_and(|known| std::ptr::eq(known, origin)) {
+                poller.clean(origin);
+                poller.sources.qps.remove(origin.number);
+            }
+        });
+    }
+
+    /// Lets an XRC SRQ complete here.
+    pub(super) fn attach_xrc(&self, key: u32, srq: &'static Shared<N>) -> Result<()> {
+        self.with_poller(|poller| {
+            if poller.sources.xrc_srqs.get(key).is_some() {
+                poller.clean_xrc(key);
+            }
+            poller.sources.xrc_srqs.insert(key, srq)
+        })
+    }
+
+    /// Forgets an XRC SRQ that was destroyed, and its completions.
+    pub(super) fn detach_xrc(&self, key: u32, srq: &Shared<N>) {
+        self.with_poller(|poller| {
+            if poller.sources.xrc_srqs.get(key).is_some_and(|known| std::ptr::eq(known, srq)) {
+                poller.clean_xrc(key);
+                poller.sources.xrc_srqs.remove(key);
+            }
+        });
+    }
+}
+
+impl<N: Nic> Poller<N> {
+    fn clean(&mut self, origin: &Origin<N>) {
+        self.queue.clean(|owner| {
+            let unwanted = owner.qp == origin.number;
+            if let (true, Some(srq), Some((slot, _))) = (unwanted, origin.shared, owner.receive) {
+                srq.slots.release(slot);
+            }
+            unwanted
+        });
+    }
+
+    fn clean_xrc(&mut self, key: u32) {
+        let qps = &self.sources.qps;
+        self.queue
+            .clean(|owner| qps.get(owner.qp).is_none() && owner.receive.is_some_and(|(_, srq)| srq == key));
+    }
+}

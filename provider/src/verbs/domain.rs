@@ -1,0 +1,203 @@
+//! Protection, parent, thread and XRC domains.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use ferroce_verbs_abi::*;
+use libc::{EBUSY, EINVAL, EOPNOTSUPP};
+
+use super::{Context, Public};
+use crate::heap::Place;
+use crate::hw::{Allocator, DmaSource};
+use crate::nic::Nic;
+use crate::uverbs::Kind;
+use crate::{Result, refuse};
+
+/// Counts the users of a domain that the kernel does not know of, and so cannot keep from being freed.
+#[derive(Default)]
+struct Users(AtomicU32);
+
+/// One such use.
+pub(super) struct Use(&'static Users);
+
+impl Users {
+    fn add(&'static self) -> Use {
+        self.0.fetch_add(1, Relaxed);
+        Use(self)
+    }
+
+    fn none<N>(&self, context: &Context<N>, domain: &str) -> Result<()> {
+        // Acquire: pairs with the last user's drop.
+        match self.0.load(Acquire) {
+            0 => Ok(()),
+            users => {
+                Err(refuse!(context.device, EBUSY, "the {domain} cannot be freed: {users} objects use it."))
+            }
+        }
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(1, Release);
+    }
+}
+
+/// A protection domain, or a parent domain that stands for one.
+#[repr(C)]
+pub struct Pd<N: Nic> {
+    public: Public<ibv_pd>,
+    /// The context that it belongs to.
+    pub context: &'static Context<N>,
+    pub(super) handle: u32,
+    pub(super) nic: N::Pd,
+    parent: Option<Parent<N>>,
+    users: Users,
+}
+
+struct Parent<N: Nic> {
+    _protection: Use,
+    thread: Option<(&'static Td<N>, Use)>,
+    allocator: Option<Allocator>,
+}
+
+impl<N: Nic> Pd<N> {
+    fn new(context: &'static Context<N>, handle: u32, nic: N::Pd, parent: Option<Parent<N>>) -> Self {
+        let public = Public::new(ibv_pd { context: context.as_ptr(), handle });
+        Self { public, context, handle, nic, parent, users: Users::default() }
+    }
+
+    /// `ibv_alloc_pd`.
+    pub fn alloc(context: &'static Context<N>) -> Result<&'static Self> {
+        let place = Place::new()?;
+        let (handle, nic) = context.nic.alloc_pd()?;
+        Ok(place.fill(Self::new(context, handle, nic, None)))
+    }
+
+    /// `ibv_import_pd`.
+    pub fn import(context: &'static Context<N>, handle: u32) -> Result<&'static Self> {
+        let nic = context.if_supported("import", context.nic.import_pd(handle))?;
+        Ok(Place::new()?.fill(Self::new(context, handle, nic, None)))
+    }
+
+    /// `ibv_alloc_parent_domain`, for this protection domain.
+    pub fn alloc_parent(
+        &'static self,
+        thread: Option<&'static Td<N>>,
+        wanted: &ibv_parent_domain_init_attr,
+    ) -> Result<&'static Self> {
+        let (context, mask) = (self.context, wanted.comp_mask);
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        context.only_known(EINVAL, "ibv_parent_domain_init_attr.comp_mask", mask, known)?;
+        let place = Place::new()?;
+        let mut allocator = None;
+        if mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS != 0 {
+            let (Some(alloc), Some(free)) = (wanted.alloc, wanted.free) else {
+                return Err(refuse!(
+                    context.device,
+                    EINVAL,
+                    "a parent domain's allocator needs both alloc and free."
+                ));
+            };
+            let has_argument = mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT != 0;
+            let argument = if has_argument { wanted.pd_context } else { std::ptr::null_mut() };
+            allocator = Some(Allocator { domain: place.address() as _, argument, alloc, free });
+        }
+        let thread = thread.map(|thread| (thread, thread.users.add()));
+        let parent = Parent { _protection: self.users.add(), thread, allocator };
+        Ok(place.fill(Self::new(context, self.handle, self.nic, Some(parent))))
+    }
+
+    /// `ibv_dealloc_pd`.
+    pub fn destroy(&self) -> Result<()> {
+        self.unimport()?;
+        if self.is_parent() { Ok(()) } else { self.context.device.kernel.destroy(Kind::PD, self.handle) }
+    }
+
+    /// `ibv_unimport_pd`.
+    pub fn unimport(&self) -> Result<()> {
+        self.users.none(self.context, if self.is_parent() { "parent domain" } else { "protection domain" })
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ibv_pd {
+        self.public.get()
+    }
+
+    pub(super) fn is_parent(&self) -> bool {
+        self.parent.is_some()
+    }
+
+    /// Keeps a parent domain from being freed under a queue.
+    pub(super) fn hold(&'static self) -> Option<Use> {
+        self.is_parent().then(|| self.users.add())
+    }
+
+    pub(super) fn memory(&'static self) -> DmaSource {
+        let allocator = self.parent.as_ref().and_then(|parent| parent.allocator.as_ref());
+        DmaSource { allocator, ..self.context.device.memory() }
+    }
+
+    pub(super) fn thread_domain(&self) -> Option<&'static N::ThreadDomain> {
+        self.parent.as_ref()?.thread.as_ref().map(|(thread, _)| &thread.nic)
+    }
+}
+
+/// A thread domain. Its queues keep their locks, which cost one thread next to nothing.
+#[repr(C)]
+pub struct Td<N: Nic> {
+    public: Public<ibv_td>,
+    context: &'static Context<N>,
+    nic: N::ThreadDomain,
+    users: Users,
+}
+
+impl<N: Nic> Td<N> {
+    /// `ibv_alloc_td`.
+    pub fn alloc(context: &'static Context<N>, wanted: &ibv_td_init_attr) -> Result<&'static Self> {
+        context.only_known(EINVAL, "ibv_td_init_attr.comp_mask", wanted.comp_mask, 0)?;
+        let public = Public::new(ibv_td { context: context.as_ptr() });
+        Ok(Place::new()?.fill(Self {
+            public,
+            context,
+            nic: context.nic.alloc_thread_domain()?,
+            users: Users::default(),
+        }))
+    }
+
+    /// `ibv_dealloc_td`.
+    pub fn destroy(&self) -> Result<()> {
+        self.users.none(self.context, "thread domain")
+    }
+}
+
+/// An XRC domain.
+#[repr(C)]
+pub struct Xrcd<N: 'static> {
+    public: Public<ibv_xrcd>,
+    context: &'static Context<N>,
+    pub(super) handle: u32,
+}
+
+impl<N: Nic> Xrcd<N> {
+    /// `ibv_open_xrcd`.
+    pub fn open(context: &'static Context<N>, wanted: &ibv_xrcd_init_attr) -> Result<&'static Self> {
+        let needed = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        context.only_known(EOPNOTSUPP, "ibv_xrcd_init_attr.comp_mask", wanted.comp_mask, needed)?;
+        if wanted.comp_mask != needed {
+            return Err(refuse!(
+                context.device,
+                EINVAL,
+                "an XRC domain needs both fd and oflags in comp_mask."
+            ));
+        }
+        let place = Place::new()?;
+        let handle =
+            context.if_supported("XRC", context.device.kernel.open_xrcd(wanted.fd, wanted.oflags))?;
+        Ok(place.fill(Self { public: Public::new(ibv_xrcd { context: context.as_ptr() }), context, handle }))
+    }
+
+    /// `ibv_close_xrcd`.
+    pub fn destroy(&self) -> Result<()> {
+        self.context.device.kernel.destroy(Kind::XRCD, self.handle)
+    }
+}
