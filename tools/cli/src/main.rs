@@ -1,6 +1,9 @@
 //! The `ferroce` command. Each subcommand is a module with an `Args` and a `main`.
 
+mod keep;
+mod launch;
 mod run;
+mod supervise;
 
 use std::process::ExitCode;
 
@@ -18,11 +21,15 @@ struct Cli {
 enum Command {
     /// Run a program with ferroce driving the machine's devices, or an emulated one
     Run(run::Args),
+    /// Serve a named fabric until its last user leaves
+    #[command(hide = true)]
+    Keep,
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Keep => keep::main(),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("ferroce: {error:#}");

@@ -3,13 +3,23 @@
 use std::ffi::OsString;
 use std::process::ExitCode;
 
+use crate::launch::{Options, Provider, Session};
+
 #[derive(clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    options: Options,
+    /// Which provider drives the device
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    provider: Provider,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("cannot run {}: this build has no launcher", args.command[0].display())
+    let mut session = Session::start(&args.options)?;
+    let mut command = session.command(args.provider, &args.command[0])?;
+    command.args(&args.command[1..]);
+    crate::supervise::run(command)
 }

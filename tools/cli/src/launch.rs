@@ -1,0 +1,212 @@
+//! Prepares commands that run on a chosen provider, and on real or emulated devices.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ferroce_emulator::fabric::keeper::{self, ADDRESS_VARIABLE, Address, Lifetime, Link, MAX_NAME};
+use ferroce_emulator::fabric::{Linux, Settings};
+use ferroce_emulator::kernel::{explain_refusal, spawn};
+use ferroce_emulator::model::{self, MODELS};
+use ferroce_emulator::{Errno, Kernel};
+
+const PROVIDER_LIBRARY: &str = "libferroce.so";
+const EMULATOR_LIBRARY: &str = "libferroce_preload.so";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum Provider {
+    /// This project's
+    #[default]
+    Ferroce,
+    /// rdma-core's own
+    Stock,
+}
+
+/// Which devices to run on.
+#[derive(Clone, Default, clap::Args)]
+pub struct Options {
+    /// Run on an emulated NIC of this model
+    #[arg(long, value_name = "MODEL", ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(MODELS.iter().map(|model| model.identity().name)))]
+    pub emulate: Option<String>,
+    /// Join your fabric of this name, or with --emulate create it
+    #[arg(long, value_name = "NAME", value_parser = fabric_name)]
+    pub fabric: Option<String>,
+    /// Answer as this release of Linux does [default: 6.12]
+    #[arg(long, value_name = "RELEASE", requires = "emulate")]
+    #[arg(value_parser = PossibleValuesParser::new(["5.10", "6.1", "6.12"]).map(linux))]
+    pub kernel: Option<Linux>,
+    /// Limit the memory that each process may pin, such as 64K or 8M [default: unlimited]
+    #[arg(long, value_name = "SIZE", requires = "emulate", value_parser = size)]
+    pub memlock: Option<u64>,
+    /// Report this size of CPU cache line to the provider [default: 64]
+    #[arg(long, value_name = "BYTES", requires = "emulate")]
+    #[arg(value_parser = PossibleValuesParser::new(["64", "128"]).try_map(|bytes| bytes.parse::<u32>()))]
+    pub cache_line: Option<u32>,
+}
+
+fn linux(release: String) -> Linux {
+    match &*release {
+        "5.10" => Linux::V5_10,
+        "6.1" => Linux::V6_1,
+        _ => Linux::V6_12,
+    }
+}
+
+fn size(text: &str) -> Result<u64> {
+    if text.trim().eq_ignore_ascii_case("unlimited") {
+        return Ok(u64::MAX);
+    }
+    Ok(parse_size::Config::new().with_binary().parse_size(text.trim())?)
+}
+
+/// Checks the name of a fabric.
+pub fn fabric_name(text: &str) -> Result<String> {
+    let name = text.trim();
+    ensure!((1..=MAX_NAME).contains(&name.len()), "a fabric's name has 1 to {MAX_NAME} bytes");
+    Ok(name.into())
+}
+
+impl Options {
+    /// `base`, with what the options change.
+    fn settings(&self, base: Settings) -> Settings {
+        Settings {
+            linux: self.kernel.unwrap_or(base.linux),
+            memlock: self.memlock.unwrap_or(base.memlock),
+            cache_line: self.cache_line.unwrap_or(base.cache_line),
+        }
+    }
+
+    fn create_fabric(&self, model: &str) -> Result<&'static Kernel> {
+        let kernel =
+            Kernel::create(self.settings(Settings::default())).context("cannot create the fabric")?;
+        kernel
+            .lock()?
+            .fabric
+            .add_device(model::find(model).with_context(|| format!("there is no model {model}"))?)?;
+        Ok(kernel)
+    }
+
+    /// Refuses a running fabric that is not what the options ask for.
+    fn check_fabric(&self, name: &str, kernel: &'static Kernel) -> Result<()> {
+        let machine = kernel.lock()?;
+        let models: Vec<_> =
+            machine.fabric.devices().map(|(_, device)| device.model().identity().name).collect();
+        if let Some(wanted) = &self.emulate {
+            let has_it = models.iter().any(|model| model.eq_ignore_ascii_case(wanted));
+            ensure!(has_it, "fabric {name} is running with {}, not {wanted}", models.join(" and "));
+        }
+        let running = machine.fabric.settings;
+        ensure!(
+            self.settings(running) == running,
+            "fabric {name} is running with another --kernel, --memlock or --cache-line"
+        );
+        Ok(())
+    }
+}
+
+/// The devices, ready for commands. An emulated fabric of our own lasts as long as this process.
+pub struct Session {
+    fabric: Option<Address>,
+    /// Keeps a named fabric that we created alive.
+    _link: Option<Link>,
+    /// Libraries that commands reach through our descriptors.
+    libraries: Vec<File>,
+}
+
+impl Session {
+    pub fn start(options: &Options) -> Result<Self> {
+        let (fabric, link) = match (&options.fabric, &options.emulate) {
+            (Some(name), _) => (Some(Address::named(name)), join_or_create(name, options)?),
+            (None, Some(model)) => {
+                let (address, kernel) = (Address::private()?, options.create_fabric(model)?);
+                let listener = address.listen().context("cannot listen for the fabric's processes")?;
+                spawn("ferroce-keeper", move || {
+                    if let Err(error) = keeper::serve(kernel, &listener, Lifetime::Process) {
+                        eprintln!("ferroce: the fabric takes no more processes: {error}");
+                    }
+                })?;
+                (Some(address), None)
+            }
+            (None, None) => {
+                let mut entries =
+                    std::fs::read_dir("/sys/class/infiniband_verbs").into_iter().flatten().flatten();
+                let found = entries.any(|entry| entry.file_name().as_bytes().starts_with(b"uverbs"));
+                ensure!(
+                    found,
+                    "this machine has no RDMA device; to run on an emulated one, add --emulate cx5"
+                );
+                (None, None)
+            }
+        };
+        Ok(Self { fabric, _link: link, libraries: Vec::new() })
+    }
+
+    /// A command that runs `program` on the session's devices.
+    pub fn command(&mut self, provider: Provider, program: impl AsRef<OsStr>) -> Result<Command> {
+        let (mut command, mut preloads) = (Command::new(program), Vec::new());
+        // What the user preloads comes first, as sanitizers require.
+        preloads.extend(std::env::var_os("LD_PRELOAD").filter(|list| !list.is_empty()));
+        if let Some(address) = &self.fabric {
+            command.env(ADDRESS_VARIABLE, &address.0);
+            preloads.push(self.preloadable(EMULATOR_LIBRARY)?);
+        }
+        if provider == Provider::Ferroce {
+            preloads.push(self.preloadable(PROVIDER_LIBRARY)?);
+        }
+        command.env("LD_PRELOAD", preloads.join(OsStr::new(":")));
+        Ok(command)
+    }
+
+    /// A name for one of our libraries that `LD_PRELOAD` can hold. It has no way to quote a separator.
+    fn preloadable(&mut self, name: &str) -> Result<OsString> {
+        let path = find_library(name)?;
+        if !path.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte)) {
+            return Ok(path.into());
+        }
+        let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        let alias = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+        self.libraries.push(file);
+        Ok(alias.into())
+    }
+}
+
+/// One of our libraries: beside this executable, or where a package installs it.
+pub fn find_library(name: &str) -> Result<PathBuf> {
+    let executable = std::env::current_exe()?;
+    let places = [executable.with_file_name(name), executable.with_file_name("../lib/ferroce").join(name)];
+    places.iter().find_map(|place| place.canonicalize().ok()).with_context(|| {
+        format!(
+            "found neither {} nor {}; `cargo build --release` builds it",
+            places[0].display(),
+            places[1].display()
+        )
+    })
+}
+
+fn join_or_create(name: &str, options: &Options) -> Result<Option<Link>> {
+    /// Another `ferroce run` may be creating the fabric just now, or its keeper may be leaving.
+    const ATTEMPTS: u32 = 50;
+    let (address, mut refusal) = (Address::named(name), Errno::CONNREFUSED);
+    for _ in 0..ATTEMPTS {
+        refusal = match Kernel::join(address.clone()) {
+            Ok(kernel) => return options.check_fabric(name, kernel).map(|()| None),
+            Err(refusal @ (Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE)) => refusal,
+            Err(refusal) => bail!("{name}: {}", explain_refusal(refusal)),
+        };
+        let Some(model) = &options.emulate else {
+            bail!("you have no fabric named {name}; to create it, add --emulate cx5")
+        };
+        if let Ok(listener) = address.listen() {
+            let link = address.connect()?;
+            return crate::keep::spawn(listener, options.create_fabric(model)?).map(|()| Some(link));
+        }
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    Err(anyhow!("{name}: {}", explain_refusal(refusal)))
+}

@@ -1,0 +1,259 @@
+//! Writing CQEs, raising their events, and flushing.
+
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use ferroce_kernel_abi::uverbs::IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
+use zerocopy::FromZeros;
+
+use super::{Completion, Cqe, Extra, Failure, Origin, Receive, Work, Wqe};
+use crate::fabric::{Armed, Cq, Cursor, Event, Notice, QpState, Subject};
+use crate::memory::Memory;
+use crate::model::ReceiveQueue;
+use crate::{Errno, Machine, Result, trace};
+
+#[derive(Clone, Copy, FromZeros)]
+#[repr(u8)]
+enum Source {
+    SendQueue = 0,
+    ReceiveQueue,
+    Srq,
+}
+
+/// One completion, written down before any of it is done.
+///
+/// The writer is often a peer, and a peer can be killed halfway. Whoever takes the lock from it does
+/// the whole delivery again, so the survivor's WQE is completed exactly once.
+#[derive(Clone, Copy, FromZeros)]
+pub(crate) struct Delivery {
+    pending: bool,
+    source: Source,
+    queue: u32,
+    cursor: Cursor,
+    cq: u32,
+    counter: u32,
+    solicited: bool,
+    cqe: Cqe,
+}
+
+impl Cq {
+    /// Arms the CQ. The event comes at once if a fitting entry lies beyond `consumer`, of which the
+    /// doorbell has the bits in `mask`.
+    pub fn arm(&mut self, armed: Armed, consumer: u32, mask: u32) {
+        let unseen = self.produced.wrapping_sub(consumer) & mask;
+        let solicited_unseen = self.solicited != 0 && self.produced.wrapping_sub(self.solicited) < unseen;
+        if armed == Armed::Any && unseen > 0 || solicited_unseen {
+            self.fire();
+        } else if armed > self.armed {
+            self.armed = armed;
+        }
+    }
+
+    fn fire(&mut self) {
+        (self.armed, self.events) = (Armed::No, self.events.wrapping_add(1));
+    }
+}
+
+impl Completion<'_> {
+    /// A successful receive of nothing, from nobody.
+    pub(super) fn of_receive(qpn: u32, srq: u32, receive: &Receive) -> Self {
+        let work = Work::Received { written: false, extra: Extra::None, origin: Origin::default(), srq };
+        Self { qpn, work, index: receive.index, failure: None, length: 0, solicited: false, data: &[] }
+    }
+}
+
+impl Machine {
+    /// The memory of a QP's owner.
+    pub(super) fn memory_of_qp(&mut self, qpn: u32) -> Result<Memory> {
+        self.memory(self.fabric.qps.owner(qpn).ok_or(Errno::SRCH)?)
+    }
+
+    pub(super) fn next_send(&mut self, qpn: u32) -> Option<Wqe> {
+        let qp = self.fabric.qps.get(qpn).filter(|qp| qp.send.ring.entries > 0)?;
+        let (model, memory) = (self.model(qp.device), self.memory_of_qp(qpn).ok()?);
+        model.next_send(qpn, &self.fabric.qps[qpn], &memory).ok()?
+    }
+
+    /// The next receive of a QP's own queue, or of an SRQ, and the memory that it is in.
+    pub(super) fn next_receive(&mut self, qpn: u32, srq: u32) -> Result<(Option<Receive>, Memory)> {
+        let owner = if srq == 0 { self.fabric.qps.owner(qpn) } else { self.fabric.srqs.owner(srq) };
+        let (memory, qp) = (self.memory(owner.ok_or(Errno::SRCH)?)?, &self.fabric.qps[qpn]);
+        let queue = match srq {
+            0 if qp.receive.ring.entries == 0 => return Ok((None, memory)),
+            0 => ReceiveQueue::Own(qp),
+            _ => ReceiveQueue::Shared(&self.fabric.srqs[srq]),
+        };
+        Ok((self.model(qp.device).next_receive(queue, &memory)?, memory))
+    }
+
+    /// Consumes the WQE at the head of a send queue, with a CQE if it failed or asked for one.
+    pub(super) fn complete_send(&mut self, qpn: u32, wqe: &Wqe, failure: Option<Failure>, data: &[u8]) {
+        let qp = &mut self.fabric.qps[qpn];
+        let (index, cq, request) = (qp.send.cursor.taken, qp.send_cq, wqe.request.as_ref().ok());
+        trace::tell(|observer| observer.send_wqe(qpn, index, &wqe.bytes));
+        qp.retries = FromZeros::new_zeroed();
+        if failure.is_none() && request.is_some_and(|request| !request.signaled) {
+            qp.send.cursor = wqe.next;
+            return;
+        }
+        let (work, length) =
+            (Work::Sent { opcode: wqe.opcode }, request.map_or(0, |request| request.length() as u32));
+        let completion = Completion { qpn, work, index, failure, length, solicited: false, data };
+        self.complete(cq, (Source::SendQueue, qpn, wqe.next), &completion);
+    }
+
+    /// The CQ that a receive completes on.
+    pub(super) fn receive_cq(&self, qpn: u32, srq: u32) -> u32 {
+        self.fabric
+            .srqs
+            .get(srq)
+            .map(|srq| srq.cq)
+            .filter(|&cq| cq != 0)
+            .unwrap_or(self.fabric.qps[qpn].receive_cq)
+    }
+
+    /// Consumes a receive.
+    pub(super) fn complete_receive(&mut self, srq: u32, receive: &Receive, completion: &Completion) {
+        let qpn = completion.qpn;
+        trace::tell(|observer| observer.receive_wqe(qpn, receive.index, &receive.bytes));
+        let (source, queue) = if srq == 0 { (Source::ReceiveQueue, qpn) } else { (Source::Srq, srq) };
+        self.complete(self.receive_cq(qpn, srq), (source, queue, receive.next), completion);
+        if let Some(owner) =
+            self.fabric.srqs.owner(srq).filter(|_| receive.remaining < self.fabric.srqs[srq].limit)
+        {
+            self.fabric.srqs[srq].limit = 0;
+            self.notify(owner, Notice::new(Subject::Srq, srq, Event::SrqLimitReached));
+        }
+    }
+
+    fn complete(
+        &mut self,
+        cqn: u32,
+        (source, queue, cursor): (Source, u32, Cursor),
+        completion: &Completion,
+    ) {
+        if !self.has_room(cqn) {
+            self.advance(source, queue, cursor);
+            if self.fabric.qps[completion.qpn].state != QpState::Error {
+                self.raise(completion.qpn, Event::QpFatal);
+                self.set_state(completion.qpn, QpState::Error);
+            }
+            return;
+        }
+        let cq = &self.fabric.cqs[cqn];
+        let srq = matches!(source, Source::Srq).then(|| &self.fabric.srqs[queue]);
+        let cqe = self.model(cq.device).encode(cq, &self.fabric.qps[completion.qpn], srq, completion);
+        let (counter, solicited) = (cq.produced, completion.solicited || completion.failure.is_some());
+        self.fabric.delivery =
+            Delivery { pending: false, source, queue, cursor, cq: cqn, counter, solicited, cqe };
+        compiler_fence(Ordering::SeqCst);
+        self.fabric.delivery.pending = true;
+        compiler_fence(Ordering::SeqCst);
+        self.deliver();
+    }
+
+    /// Whether a CQ can take another entry. If it has just overrun, its owner is told.
+    fn has_room(&mut self, cqn: u32) -> bool {
+        let Some(owner) = self.fabric.cqs.owner(cqn).filter(|_| !self.fabric.cqs[cqn].overrun) else {
+            return false;
+        };
+        let cq = &self.fabric.cqs[cqn];
+        if cq.flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN != 0
+            || cq.produced.wrapping_sub(cq.consumed) < cq.ring.entries
+        {
+            return true;
+        }
+        let cq = *cq;
+        let Ok(unpolled) = self.memory(owner).and_then(|memory| self.model(cq.device).unpolled(&cq, &memory))
+        else {
+            return false;
+        };
+        self.fabric.cqs[cqn].consumed = cq.produced.wrapping_sub(unpolled);
+        if unpolled >= cq.ring.entries {
+            self.fabric.cqs[cqn].overrun = true;
+            self.complain(
+                cq.device,
+                "CQ",
+                cqn,
+                format!("overrun: all {} entries wait to be polled", cq.ring.entries),
+            );
+            self.notify(owner, Notice::new(Subject::Cq, cqn, Event::CqError));
+        }
+        unpolled < cq.ring.entries
+    }
+
+    fn advance(&mut self, source: Source, queue: u32, cursor: Cursor) {
+        match source {
+            Source::SendQueue => self.fabric.qps[queue].send.cursor = cursor,
+            Source::ReceiveQueue => self.fabric.qps[queue].receive.cursor = cursor,
+            Source::Srq => self.fabric.srqs[queue].queue.cursor = cursor,
+        }
+    }
+
+    /// Carries out the pending delivery. Doing so twice does no harm.
+    fn deliver(&mut self) {
+        let Delivery { source, queue, cursor, cq: cqn, counter, solicited, cqe, .. } = self.fabric.delivery;
+        self.advance(source, queue, cursor);
+        let cq = &mut self.fabric.cqs[cqn];
+        cq.produced = counter.wrapping_add(1);
+        if solicited {
+            cq.solicited = cq.produced;
+        }
+        let fires = cq.armed == Armed::Any || cq.armed == Armed::Solicited && solicited;
+        let (address, size) = (cq.ring.entry(counter), cq.ring.stride as usize);
+        if let Some(owner) = self.fabric.cqs.owner(cqn) {
+            // The owner may be dying, and then nobody misses the entry.
+            let _ = self.memory(owner).and_then(|memory| cqe.write(&memory, address, size));
+            if fires {
+                self.notify(owner, Notice::new(Subject::Completion, cqn, Event::CqError));
+                self.fabric.cqs[cqn].fire();
+            }
+        }
+        compiler_fence(Ordering::SeqCst);
+        self.fabric.delivery.pending = false;
+    }
+
+    /// Completes what a process left half done when it died with the lock.
+    pub(crate) fn finish_abandoned_work(&mut self) {
+        if self.fabric.delivery.pending {
+            self.deliver();
+        }
+        for qpn in self.fabric.qps.select(|qp| qp.state == QpState::Error) {
+            self.fail(qpn, None);
+        }
+        for process in self.fabric.processes.iter().filter(|process| process.notice_count > 0) {
+            self.kernel.shared.seat(process.id.seat()).wake();
+        }
+    }
+
+    /// Completes as flushed whatever a failed QP holds.
+    pub(super) fn flush(&mut self, qpn: u32) {
+        let state = self.fabric.qps[qpn].state;
+        if matches!(state, QpState::Error | QpState::SendError) {
+            while let Some(wqe) = self.next_send(qpn) {
+                self.complete_send(qpn, &wqe, Some(Failure::Flushed), &[]);
+            }
+        }
+        if state == QpState::Error {
+            while let Ok((Some(receive), _)) = self.next_receive(qpn, 0) {
+                let flushed = Completion {
+                    failure: Some(Failure::Flushed),
+                    ..Completion::of_receive(qpn, 0, &receive)
+                };
+                self.complete_receive(0, &receive, &flushed);
+            }
+        }
+    }
+}
+
+impl Cqe {
+    /// Writes an entry of `size` bytes, its owner byte last.
+    pub fn write(&self, memory: &Memory, address: u64, size: usize) -> Result<()> {
+        let owner = usize::from(self.owner);
+        let part = |range: std::ops::Range<usize>| (address + range.start as u64, &self.bytes[range]);
+        memory.write_in_order(&[
+            part(self.first.into()..owner),
+            part(owner + 1..size),
+            part(owner..owner + 1),
+        ])
+    }
+}

@@ -1,0 +1,299 @@
+//! The receiving end of a connection, played by the process that sends.
+
+use zerocopy::IntoBytes;
+
+use super::requester::Message;
+use super::{Atomic, Completion, Extra, Failure, Operation, Origin, Receive, Remote, Sge, Work};
+use crate::fabric::{Access, Event, QpState, Transport, mtu_bytes};
+use crate::memory::{Memory, Span};
+use crate::{Errno, Machine};
+
+const PSN_MASK: u32 = 0xff_ffff;
+
+/// Why a request was not carried out.
+#[derive(Clone, Copy)]
+pub(super) enum Refusal {
+    /// Nothing came back.
+    Silence,
+    /// The responder has no receive, and asks for the delay that `timer` stands for.
+    NotReady {
+        timer: u8,
+    },
+    Failed(Failure),
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+/// The QP that a message has reached, and the SRQ that it names or uses, or 0.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub qpn: u32,
+    pub srq: u32,
+    pub origin: Origin,
+}
+
+impl QpState {
+    pub(super) fn receives(self) -> bool {
+        matches!(self, Self::ReadyToReceive | Self::ReadyToSend | Self::Drained | Self::SendError)
+    }
+}
+
+impl Machine {
+    /// Carries a request of a connected QP to its peer, and acts on it there.
+    pub(super) fn respond(&mut self, message: &Message) -> Result<(), Refusal> {
+        let target = self.find_peer(message).ok_or(Refusal::Silence)?;
+        let peer = &mut self.fabric.qps[target.qpn];
+        let (peer_mtu, domain, device) = (mtu_bytes(peer.attributes.path_mtu), peer.xrc_domain, peer.device);
+        if !std::mem::replace(&mut peer.established, true) && peer.state == QpState::ReadyToReceive {
+            self.raise(target.qpn, Event::CommunicationEstablished);
+        }
+        let mtu = mtu_bytes(self.fabric.qps[message.qpn].attributes.path_mtu);
+        let in_domain = || {
+            self.fabric
+                .srqs
+                .get(target.srq)
+                .is_some_and(|srq| (srq.xrc_domain, srq.device) == (domain, device))
+        };
+        if mtu != peer_mtu && message.length > mtu.min(peer_mtu) || domain != 0 && !in_domain() {
+            return Err(self.reject(target, Failure::RemoteInvalidRequest));
+        }
+        match message.request.operation {
+            Operation::Send(extra) => self.receive(message, target, extra, &[])?,
+            Operation::Write(remote, extra) => self.write(message, target, remote, extra)?,
+            Operation::Read(remote) => {
+                let (memory, source) = self.reach(message, target, remote, Access::REMOTE_READ)?;
+                memory
+                    .pull(&[source], &message.local)
+                    .map_err(|error| self.blame_access(message, target, error))?;
+            }
+            Operation::Atomic(remote, atomic) => self.atomic(message, target, remote, atomic)?,
+            Operation::Nop | Operation::Bind(_) | Operation::Invalidate(_) => {}
+        }
+        let packets = message.length.div_ceil(mtu).max(1) as u32;
+        let psn = (self.fabric.qps[message.qpn].attributes.sq_psn + packets) & PSN_MASK;
+        self.fabric.qps[message.qpn].attributes.sq_psn = psn;
+        self.fabric.qps[target.qpn].attributes.rq_psn = psn;
+        Ok(())
+    }
+
+    /// The peer, if the request gets there and, on a reliable transport, an answer can get back.
+    fn find_peer(&self, message: &Message) -> Option<Target> {
+        let (fabric, qp) = (&*self.fabric, &self.fabric.qps[message.qpn]);
+        let qpn = qp.attributes.dest_qp_num;
+        let transport = if qp.transport == Transport::XrcSend { Transport::XrcReceive } else { qp.transport };
+        let peer = fabric.qps.get(qpn).filter(|peer| peer.transport == transport && peer.state.receives())?;
+        let link_mtu = fabric.route(qp.device, &qp.path, (peer.device, peer.attributes.port_num))?;
+        (message.length.min(mtu_bytes(qp.attributes.path_mtu)) <= link_mtu).then_some(())?;
+        if transport.is_reliable() {
+            fabric.route(peer.device, &peer.path, (qp.device, qp.attributes.port_num))?;
+            (peer.attributes.dest_qp_num == message.qpn && peer.attributes.rq_psn == qp.attributes.sq_psn)
+                .then_some(())?;
+        }
+        let srq = if transport == Transport::XrcReceive { message.request.xrc_srq } else { peer.srq };
+        Some(Target { qpn, srq, origin: self.origin(message.qpn, &qp.path)? })
+    }
+
+    /// Refuses a request that consumed no receive. On a reliable transport that ends the connection.
+    fn reject(&mut self, target: Target, failure: Failure) -> Refusal {
+        // A QP that is its own peer fails when its send does.
+        if self.fabric.qps[target.qpn].transport.is_reliable() && target.origin.qpn != target.qpn {
+            let event =
+                if failure == Failure::RemoteAccess { Event::QpAccessError } else { Event::QpRequestError };
+            self.fail(target.qpn, Some(event));
+        }
+        failure.into()
+    }
+
+    /// Says whose fault a failed copy is, or `None` if it is the target's memory.
+    fn blame(&mut self, message: &Message, error: Errno) -> Option<Refusal> {
+        if error != Errno::FAULT {
+            return Some(Refusal::Silence);
+        }
+        let Ok(own) = self.user_memory() else { return Some(Refusal::Silence) };
+        let page = rustix::param::page_size();
+        let writing = matches!(message.request.operation, Operation::Read(_) | Operation::Atomic(..));
+        let faults = |span: &Span| {
+            let mut probes = (0..span.length).step_by(page).chain(span.length.checked_sub(1));
+            let pages = crate::memory::pages_of(span.address, span.length as u64);
+            probes.any(|offset| own.get::<u8>(span.address + offset as u64).is_err())
+                || writing && pages.is_ok_and(|pages| crate::memory::check_mapped(pages, true).is_err())
+        };
+        message
+            .local
+            .iter()
+            .filter(|span| span.address != Span::NOWHERE)
+            .any(faults)
+            .then_some(Failure::LocalProtection.into())
+    }
+
+    fn blame_access(&mut self, message: &Message, target: Target, error: Errno) -> Refusal {
+        self.blame(message, error).unwrap_or_else(|| self.reject(target, Failure::RemoteAccess))
+    }
+
+    /// The target's memory that an RDMA request names, if the QP and the key both allow it.
+    fn reach(
+        &mut self,
+        message: &Message,
+        target: Target,
+        remote: Remote,
+        right: Access,
+    ) -> Result<(Memory, Span), Refusal> {
+        let peer = &self.fabric.qps[target.qpn];
+        let domain = self.fabric.domain(target.qpn, if peer.xrc_domain == 0 { 0 } else { target.srq });
+        let enabled = Access::from_bits_retain(peer.attributes.qp_access_flags).contains(right)
+            && (right == Access::REMOTE_WRITE || peer.attributes.max_dest_rd_atomic > 0);
+        let memory = self.memory(domain.owner).map_err(|_| Refusal::Silence)?;
+        if !enabled || right == Access::REMOTE_ATOMIC && !remote.address.is_multiple_of(8) {
+            return Err(self.reject(target, Failure::RemoteInvalidRequest));
+        }
+        let sge = Sge { address: remote.address, length: message.length, key: remote.rkey };
+        match self.fabric.remote_span(domain, sge, right) {
+            Some(span) => Ok((memory, span)),
+            // A request of no length names no memory.
+            None if message.length == 0 => Ok((memory, Span { address: 0, length: 0 })),
+            None => Err(self.reject(target, Failure::RemoteAccess)),
+        }
+    }
+
+    fn write(
+        &mut self,
+        message: &Message,
+        target: Target,
+        remote: Remote,
+        extra: Extra,
+    ) -> Result<(), Refusal> {
+        let (memory, sink) = self.reach(message, target, remote, Access::REMOTE_WRITE)?;
+        let receive = (extra != Extra::None).then(|| self.take_receive(target)).transpose()?;
+        memory.push(&message.local, &[sink]).map_err(|error| self.blame_access(message, target, error))?;
+        if let Some((receive, _)) = receive {
+            let work = Work::Received { written: true, extra, origin: target.origin, srq: target.srq };
+            let (length, solicited) = (message.length as u32, message.request.solicited);
+            let completion = Completion {
+                work,
+                length,
+                solicited,
+                ..Completion::of_receive(target.qpn, target.srq, &receive)
+            };
+            self.complete_receive(target.srq, &receive, &completion);
+        }
+        Ok(())
+    }
+
+    /// The fabric's lock makes it atomic among NICs, but not against CPUs: `IBV_ATOMIC_HCA`.
+    fn atomic(
+        &mut self,
+        message: &Message,
+        target: Target,
+        remote: Remote,
+        atomic: Atomic,
+    ) -> Result<(), Refusal> {
+        let (memory, word) = self.reach(message, target, remote, Access::REMOTE_ATOMIC)?;
+        let memory = memory.untrusted();
+        let exchanged = memory.get::<u64>(word.address).and_then(|old| {
+            match atomic {
+                Atomic::CompareSwap { compare, .. } if compare != old => {}
+                Atomic::CompareSwap { swap, .. } => memory.write(word.address, swap.as_bytes())?,
+                Atomic::FetchAdd(addend) => {
+                    memory.write(word.address, old.wrapping_add(addend).as_bytes())?
+                }
+            }
+            Ok(old)
+        });
+        let old = exchanged.map_err(|error| self.blame_access(message, target, error))?;
+        let returned =
+            self.user_memory().and_then(|own| own.push(&[Span::of(old.as_bytes())], &message.local));
+        Ok(returned.map_err(|_| Failure::LocalProtection)?)
+    }
+
+    fn take_receive(&mut self, target: Target) -> Result<(Receive, Memory), Refusal> {
+        let (receive, memory) = self.next_receive(target.qpn, target.srq).map_err(|_| Refusal::Silence)?;
+        let timer = self.fabric.qps[target.qpn].attributes.min_rnr_timer;
+        Ok((receive.ok_or(Refusal::NotReady { timer })?, memory))
+    }
+
+    /// The buffers of a receive that a message of `length` bytes fills.
+    pub(super) fn buffers(
+        &self,
+        qpn: u32,
+        srq: u32,
+        receive: &Receive,
+        length: u64,
+    ) -> Result<Vec<Span>, Failure> {
+        let list = receive.scatter.as_ref().map_err(|fault| {
+            let fault = format!("malformed receive WQE {}: {fault}", receive.index);
+            self.complain(self.fabric.qps[qpn].device, "QP", qpn, fault);
+            Failure::LocalOperation
+        })?;
+        self.fabric.scatter(self.fabric.domain(qpn, srq), list, length)
+    }
+
+    /// Whether a received message goes into its CQE.
+    pub(super) fn arrives_in_cqe(&self, qpn: u32, srq: u32, length: u64) -> bool {
+        let (qp, cq) = (&self.fabric.qps[qpn], &self.fabric.cqs[self.receive_cq(qpn, srq)]);
+        length <= self.model(qp.device).room_in_cqe(qp, cq, true) as u64
+    }
+
+    /// Puts a send into the target's next receive, after the spans of `header`.
+    pub(super) fn receive(
+        &mut self,
+        message: &Message,
+        target: Target,
+        extra: Extra,
+        header: &[Span],
+    ) -> Result<(), Refusal> {
+        let Target { qpn, srq, origin } = target;
+        let (receive, memory) = self.take_receive(target)?;
+        let source = [header, &message.local].concat();
+        let length = source.iter().map(|span| span.length as u64).sum();
+        let (mut in_cqe, mut failure) = (Vec::new(), None);
+        match self.buffers(qpn, srq, &receive, length) {
+            Err(fault) => failure = Some(fault),
+            Ok(sink) => {
+                let copied = if self.arrives_in_cqe(qpn, srq, length) {
+                    in_cqe.resize(length as usize, 0);
+                    self.user_memory().and_then(|own| own.pull(&source, &[Span::of_mut(&mut in_cqe)]))
+                } else {
+                    memory.push(&source, &sink)
+                };
+                if let Err(error) = copied {
+                    self.blame(message, error).map_or(Ok(()), Err)?;
+                    failure = Some(Failure::LocalProtection);
+                }
+            }
+        }
+        if let (None, Extra::Invalidate(key)) = (failure, extra) {
+            let domain = self.fabric.domain(qpn, if self.fabric.qps[qpn].xrc_domain == 0 { 0 } else { srq });
+            failure = self.fabric.invalidate(domain, key).map_or(Some(Failure::LocalAccess), |()| None);
+        }
+        if failure.is_some() {
+            in_cqe.clear();
+            self.set_state(qpn, QpState::Error);
+        }
+        let (work, solicited) =
+            (Work::Received { written: false, extra, origin, srq }, message.request.solicited);
+        let completion = Completion {
+            qpn,
+            work,
+            index: receive.index,
+            failure,
+            length: length as u32,
+            solicited,
+            data: &in_cqe,
+        };
+        self.complete_receive(srq, &receive, &completion);
+        let Some(failure) = failure else { return Ok(()) };
+        // A QP that is its own peer is flushed after its send has failed.
+        if qpn != message.qpn {
+            self.fail(qpn, None);
+        }
+        Err(Refusal::Failed(match failure {
+            Failure::LocalLength => Failure::RemoteInvalidRequest,
+            Failure::LocalAccess => Failure::RemoteAccess,
+            _ => Failure::RemoteOperation,
+        }))
+    }
+}

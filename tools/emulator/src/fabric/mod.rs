@@ -1,0 +1,142 @@
+//! What the processes of one fabric share: devices, queues and keys, as plain data under one lock.
+//!
+//! All of it is valid when zero, so an untouched page costs nothing. A process can be killed between
+//! any two stores, so there are no linked structures, and a record is filled before it gets an owner.
+
+mod device;
+pub mod keeper;
+mod records;
+mod shared;
+mod table;
+
+pub use device::*;
+pub use records::*;
+pub(crate) use shared::Shared;
+pub use shared::{MAX_PROCESSES, ProcessId};
+pub use table::Table;
+use zerocopy::FromZeros;
+
+use crate::engine::Delivery;
+
+/// How many QPs, CQs and SRQs a fabric holds, of each.
+pub const MAX_QUEUES: usize = 1 << 18;
+/// How many memory regions and windows a fabric holds.
+pub const MAX_KEYS: usize = 1 << 20;
+const MAX_NOTICES: usize = 1 << 15;
+
+/// The release of Linux whose answers the emulator gives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, FromZeros)]
+#[repr(u8)]
+#[allow(missing_docs)]
+pub enum Linux {
+    V5_10 = 0,
+    V6_1,
+    #[default]
+    V6_12,
+}
+
+/// What is chosen when a fabric is created.
+#[derive(Clone, Copy, Debug, PartialEq, FromZeros)]
+pub struct Settings {
+    /// The kernel to answer as.
+    pub linux: Linux,
+    /// The bytes that one process may pin.
+    pub memlock: u64,
+    /// The CPU's cache line, from which drivers choose the size of a CQE.
+    pub cache_line: u32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { linux: Linux::default(), memlock: u64::MAX, cache_line: 64 }
+    }
+}
+
+/// What a [`Notice`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromZeros)]
+#[repr(u8)]
+#[allow(missing_docs)]
+pub enum Subject {
+    /// A completion event of a CQ. The others are asynchronous events.
+    Completion = 0,
+    Cq,
+    Qp,
+    Srq,
+    Device,
+}
+
+/// `enum ib_event_type`.
+#[derive(Clone, Copy, Debug, PartialEq, FromZeros)]
+#[repr(u8)]
+#[allow(missing_docs)]
+pub enum Event {
+    CqError = 0,
+    QpFatal,
+    QpRequestError,
+    QpAccessError,
+    CommunicationEstablished,
+    SendQueueDrained,
+    PathMigrated,
+    PathMigrationError,
+    DeviceFatal,
+    PortActive,
+    PortError,
+    LidChange,
+    PkeyChange,
+    SmChange,
+    SrqError,
+    SrqLimitReached,
+    LastWqeReached,
+    ClientReregister,
+    GidChange,
+}
+
+/// An interrupt, on its way to the process that has the descriptor for it.
+#[derive(Clone, Copy, Debug, FromZeros)]
+#[allow(missing_docs)]
+pub struct Notice {
+    pub subject: Subject,
+    pub event: Event,
+    /// For an event of a port, its number.
+    pub port: u8,
+    /// The number of the queue, or the index of the device.
+    pub number: u32,
+}
+
+impl Notice {
+    /// An event of a queue.
+    pub fn new(subject: Subject, number: u32, event: Event) -> Self {
+        Self { subject, event, port: 0, number }
+    }
+}
+
+/// A process on the fabric.
+#[derive(FromZeros)]
+pub struct Process {
+    /// Who has this seat, or had it and has not been cleared away.
+    pub id: ProcessId,
+    /// It has opened a device, so it may own records and it serves its notices.
+    pub active: bool,
+    pub(crate) notice_count: u32,
+    pub(crate) notices: [Notice; MAX_NOTICES],
+}
+
+/// The whole fabric.
+#[derive(FromZeros)]
+#[allow(missing_docs)]
+pub struct State {
+    pub settings: Settings,
+    pub devices: [Device; MAX_DEVICES],
+    pub(crate) delivery: Delivery,
+    /// Changes with each memory key, so that a stale key does not name a new region.
+    pub(crate) key_tag: u8,
+    pub pds: Table<(), MAX_KEYS>,
+    pub qps: Table<Qp, MAX_QUEUES>,
+    pub cqs: Table<Cq, MAX_QUEUES>,
+    pub srqs: Table<Srq, MAX_QUEUES>,
+    pub keys: Table<Key, MAX_KEYS>,
+    pub xrc_domains: Table<XrcDomain, MAX_QUEUES>,
+    pub shares: Table<Share, MAX_QUEUES>,
+    pub memberships: Table<Membership, MAX_QUEUES>,
+    pub processes: [Process; MAX_PROCESSES],
+}

@@ -1,0 +1,201 @@
+//! The fabric's memory, its lock, and who is alive.
+//!
+//! Each process holds a POSIX lock on one byte of the file, its seat. Linux drops that lock at exit
+//! and at exec, however they come about, so the seat tells whether the process is still there.
+
+use std::cell::UnsafeCell;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use memmap2::{Advice, MmapRaw};
+use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::thread::futex;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::State;
+use crate::{Errno, Result, require};
+
+/// How many processes can be on one fabric. Its keeper has two descriptors for each.
+pub const MAX_PROCESSES: usize = 500;
+const SEAT_BITS: u32 = 9;
+const GENERATIONS: u32 = (1 << 22) - 2;
+/// In the lock word, beside the holder: someone is asleep on it.
+const WAITING: u32 = 1 << 31;
+/// Most holders make a system call or two, which is less than sleeping and waking costs.
+const SPIN_NANOSECONDS: u64 = 20_000;
+const HOLDER_CHECK: Duration = Duration::from_millis(20);
+
+/// A process's seat, and how many have had that seat. It is never a Linux process id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct ProcessId(u32);
+
+impl ProcessId {
+    /// No process.
+    pub const NONE: Self = Self(0);
+    /// Owns what outlives the process that created it.
+    pub const FABRIC: Self = Self(!WAITING);
+
+    /// The index into [`State::processes`].
+    pub fn seat(self) -> usize {
+        (self.0 % (1 << SEAT_BITS)) as usize
+    }
+}
+
+/// What is used without the lock.
+#[repr(C)]
+pub(crate) struct Seat {
+    occupant: AtomicU32,
+    /// Changes when the device thread has work.
+    pub wakeups: AtomicU32,
+    /// A QP of this process has failed, so a posted receive may need flushing.
+    pub has_failed_qp: AtomicBool,
+}
+
+impl Seat {
+    pub fn wake(&self) {
+        self.wakeups.fetch_add(1, SeqCst);
+        let _ = futex::wake(&self.wakeups, futex::Flags::empty(), 1);
+    }
+
+    /// Sleeps unless there has been a wake-up since `seen` was read from `wakeups`.
+    pub fn sleep(&self, seen: u32, limit: Option<Duration>) {
+        wait(&self.wakeups, seen, limit);
+    }
+}
+
+#[repr(C)]
+struct Region {
+    layout: AtomicU64,
+    lock: AtomicU32,
+    seats: [Seat; MAX_PROCESSES],
+    state: UnsafeCell<State>,
+}
+
+/// Tells builds apart that could not read each other's records.
+const LAYOUT: u64 = {
+    let (version, mut hash, mut index) =
+        (env!("CARGO_PKG_VERSION").as_bytes(), size_of::<Region>() as u64, 0);
+    while index < version.len() {
+        hash = hash.rotate_left(8) ^ version[index] as u64;
+        index += 1;
+    }
+    hash
+};
+
+/// This process's mapping of a fabric.
+pub(crate) struct Shared {
+    file: OwnedFd,
+    map: MmapRaw,
+}
+
+impl Shared {
+    pub fn create() -> Result<Self> {
+        let file =
+            rustix::fs::memfd_create("ferroce-fabric", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+        rustix::fs::ftruncate(&file, size_of::<Region>() as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+        rustix::io::pwrite(&file, LAYOUT.as_bytes(), 0)?;
+        Self::open(file)
+    }
+
+    /// Fails with EPROTO on the fabric of another build.
+    pub fn open(file: OwnedFd) -> Result<Self> {
+        let map = MmapRaw::map_raw(&file).map_err(|_| Errno::NOMEM)?;
+        require(map.len() == size_of::<Region>(), Errno::PROTO)?;
+        let _ = map.advise(Advice::DontDump);
+        let shared = Self { file, map };
+        require(shared.region().layout.load(Relaxed) == LAYOUT, Errno::PROTO)?;
+        Ok(shared)
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    fn region(&self) -> &Region {
+        // SAFETY: the mapping has this size, began as zeros, and is all atomics and cells.
+        unsafe { &*self.map.as_ptr().cast() }
+    }
+
+    pub fn seat(&self, index: usize) -> &Seat {
+        &self.region().seats[index]
+    }
+
+    /// Only the holder of the lock may use it.
+    pub fn state(&self) -> *mut State {
+        self.region().state.get()
+    }
+
+    fn seat_lock(&self, command: libc::c_int, seat: usize) -> Option<libc::flock> {
+        let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+        let mut lock = libc::flock { l_type, l_whence, l_start: seat as _, l_len: 1, l_pid: 0 };
+        // SAFETY: both commands take a pointer to a `flock`.
+        (unsafe { libc::fcntl(self.file.as_raw_fd(), command, &mut lock) } == 0).then_some(lock)
+    }
+
+    /// Fails with EUSERS on a full fabric.
+    pub fn take_seat(&self) -> Result<ProcessId> {
+        let index = (0..MAX_PROCESSES).find(|&seat| self.seat_lock(libc::F_SETLK, seat).is_some());
+        let index = index.ok_or(Errno::USERS)?;
+        let seat = self.seat(index);
+        let generation = (seat.occupant.load(SeqCst) >> SEAT_BITS) % GENERATIONS + 1;
+        let id = generation << SEAT_BITS | index as u32;
+        seat.has_failed_qp.store(false, SeqCst);
+        seat.occupant.store(id, SeqCst);
+        Ok(ProcessId(id))
+    }
+
+    /// The Linux id of another process, if it lives. It is 0 outside our PID namespace.
+    pub fn pid_of(&self, process: ProcessId) -> Option<libc::pid_t> {
+        let lock = self.seat_lock(libc::F_GETLK, process.seat())?;
+        let occupant = self.region().seats.get(process.seat())?.occupant.load(SeqCst);
+        (lock.l_type != libc::F_UNLCK as _ && occupant == process.0).then_some(lock.l_pid)
+    }
+
+    /// Takes the lock, and says whether its last holder died with it. One thread of a process at a time.
+    pub fn lock(&self, me: ProcessId) -> bool {
+        let word = &self.region().lock;
+        let take = |from, to| word.compare_exchange(from, to, Acquire, Relaxed).is_ok();
+        if take(0, me.0) {
+            return false;
+        }
+        let mut mine = me.0;
+        loop {
+            let give_up = crate::now() + SPIN_NANOSECONDS;
+            while crate::now() < give_up {
+                if word.load(Relaxed) == 0 && take(0, mine) {
+                    return false;
+                }
+                std::hint::spin_loop();
+            }
+            // Others may sleep too, and whoever is woken must pass that on.
+            mine |= WAITING;
+            let held = word.load(Relaxed);
+            if held == 0 {
+                continue;
+            }
+            if self.pid_of(ProcessId(held & !WAITING)).is_none() && take(held, mine) {
+                return true;
+            }
+            if take(held, held | WAITING) {
+                wait(word, held | WAITING, Some(HOLDER_CHECK));
+            }
+        }
+    }
+
+    pub fn unlock(&self) {
+        let word = &self.region().lock;
+        if word.swap(0, Release) & WAITING != 0 {
+            let _ = futex::wake(word, futex::Flags::empty(), 1);
+        }
+    }
+}
+
+fn wait(word: &AtomicU32, value: u32, limit: Option<Duration>) {
+    let limit = limit.and_then(|limit| limit.try_into().ok());
+    let _ = futex::wait(word, futex::Flags::empty(), value, limit.as_ref());
+}

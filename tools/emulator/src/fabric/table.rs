@@ -1,0 +1,105 @@
+//! A sparse table of records that processes own.
+
+use std::ops::{Index, IndexMut};
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use zerocopy::FromZeros;
+
+use super::ProcessId;
+use crate::{Errno, Result};
+
+/// Cards keep the lowest numbers for themselves.
+const FIRST: u32 = 0x100;
+/// Numbers rotate over at least this many slots, so that a stale number seldom finds a new record.
+const ROTATION: u32 = 4096;
+
+/// Records by number. The number is the one that the NIC and the program see.
+#[derive(FromZeros)]
+pub struct Table<T, const N: usize> {
+    cursor: u32,
+    /// Only a guide: a kill can leave it off by one.
+    live: u32,
+    end: u32,
+    owners: [ProcessId; N],
+    records: [T; N],
+}
+
+impl<T, const N: usize> Table<T, N> {
+    /// A number that is free, and stays so until [`Self::put`] or the fabric's unlocking.
+    pub fn vacant(&mut self) -> Result<u32> {
+        let window = (FIRST + ROTATION + 2 * self.live).min(N as u32);
+        let start = self.cursor.clamp(FIRST, window);
+        let mut candidates = (start..window).chain(FIRST..start).chain(window..N as u32);
+        let number = candidates.find(|&number| self.owner(number).is_none()).ok_or(Errno::NOMEM)?;
+        self.cursor = number + 1;
+        Ok(number)
+    }
+
+    /// Fills a vacant slot.
+    pub fn put(&mut self, number: u32, owner: ProcessId, record: T) {
+        self.records[number as usize] = record;
+        self.end = self.end.max(number + 1);
+        self.live += 1;
+        compiler_fence(Ordering::SeqCst);
+        self.owners[number as usize] = owner;
+    }
+
+    /// Stores a record under a new number.
+    pub fn insert(&mut self, owner: ProcessId, record: T) -> Result<u32> {
+        let number = self.vacant()?;
+        self.put(number, owner, record);
+        Ok(number)
+    }
+
+    /// Frees a number.
+    pub fn remove(&mut self, number: u32) {
+        self.owners[number as usize] = ProcessId::NONE;
+        self.live = self.live.saturating_sub(1);
+    }
+
+    /// Frees every number that `owner` has.
+    pub fn remove_all(&mut self, owner: ProcessId) {
+        for number in self.owned_by(owner) {
+            self.remove(number);
+        }
+    }
+
+    /// The process that has this number, if any does.
+    pub fn owner(&self, number: u32) -> Option<ProcessId> {
+        self.owners.get(number as usize).copied().filter(|&owner| owner != ProcessId::NONE)
+    }
+
+    /// The record, if the number is in use.
+    pub fn get(&self, number: u32) -> Option<&T> {
+        self.owner(number).map(|_| &self[number])
+    }
+
+    /// Every record in use, with its number.
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
+        (FIRST..self.end).filter_map(|number| Some((number, self.get(number)?)))
+    }
+
+    /// The numbers of the records that satisfy `wanted`.
+    pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<u32> {
+        self.iter().filter(|(_, record)| wanted(record)).map(|(number, _)| number).collect()
+    }
+
+    /// The numbers that `owner` has.
+    pub fn owned_by(&self, owner: ProcessId) -> Vec<u32> {
+        (FIRST..self.end).filter(|&number| self.owners[number as usize] == owner).collect()
+    }
+}
+
+impl<T, const N: usize> Index<u32> for Table<T, N> {
+    type Output = T;
+
+    fn index(&self, number: u32) -> &T {
+        &self.records[number as usize]
+    }
+}
+
+impl<T, const N: usize> IndexMut<u32> for Table<T, N> {
+    fn index_mut(&mut self, number: u32) -> &mut T {
+        &mut self.records[number as usize]
+    }
+}

@@ -1,0 +1,292 @@
+//! The locked fabric, with what this process keeps beside it.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{PTracer, getpid, set_ptracer};
+
+use super::Kernel;
+use super::events::Listeners;
+use super::pages::PagePool;
+use crate::fabric::keeper::Link;
+use crate::fabric::{Event, Notice, ProcessId, State, Subject};
+use crate::memory::{Memory, Route};
+use crate::trace::report;
+use crate::{Errno, Result};
+
+/// How often events are offered again to a descriptor that was full.
+const BACKLOG_NANOSECONDS: u64 = 10_000_000;
+
+unsafe extern "C" {
+    safe fn pthread_setcancelstate(state: libc::c_int, old: &mut libc::c_int) -> libc::c_int;
+}
+const PTHREAD_CANCEL_DISABLE: libc::c_int = 1;
+
+struct Peer {
+    route: Route,
+    _file: Option<OwnedFd>,
+    /// The value of `Local::turn` when it was last seen alive.
+    seen: u64,
+}
+
+/// What one process keeps for itself. A forked child starts afresh.
+pub struct Local {
+    me: ProcessId,
+    link: Option<Link>,
+    /// Counts the times that we have locked the fabric.
+    turn: u64,
+    peers: HashMap<ProcessId, Peer>,
+    /// When each waiting QP retransmits.
+    timers: BinaryHeap<Reverse<(u64, u32)>>,
+    /// Where events go.
+    pub listeners: Listeners,
+    /// Backs BAR pages and device memory.
+    pub pages: PagePool,
+    pub(crate) pinned: Arc<AtomicU64>,
+}
+
+impl Local {
+    pub(super) fn new(link: Option<Link>) -> Self {
+        Self {
+            me: ProcessId::NONE,
+            link,
+            turn: 0,
+            peers: HashMap::new(),
+            timers: BinaryHeap::new(),
+            listeners: Listeners::default(),
+            pages: PagePool::default(),
+            pinned: Arc::default(),
+        }
+    }
+}
+
+/// The fabric, locked.
+#[allow(missing_docs)]
+pub struct Machine {
+    pub kernel: &'static Kernel,
+    pub me: ProcessId,
+    pub fabric: Locked,
+    pub local: MutexGuard<'static, Local>,
+    cancel_state: libc::c_int,
+}
+
+/// The fabric's [`State`], for as long as its [`Machine`] lasts.
+pub struct Locked(&'static mut State);
+
+impl std::ops::Deref for Locked {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        self.0
+    }
+}
+
+impl std::ops::DerefMut for Locked {
+    fn deref_mut(&mut self) -> &mut State {
+        self.0
+    }
+}
+
+impl Machine {
+    pub(super) fn enter(kernel: &'static Kernel, mut local: MutexGuard<'static, Local>) -> Result<Self> {
+        let arriving = local.me == ProcessId::NONE;
+        if arriving {
+            local.me = kernel.shared.take_seat()?;
+            kernel.seat.store(local.me.seat(), Relaxed);
+        }
+        local.turn += 1;
+        let (me, mut cancel_state) = (local.me, 0);
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state);
+        let abandoned = kernel.shared.lock(me);
+        // SAFETY: we hold the lock until `drop`, and `Locked` cannot be moved out of a `Machine`.
+        let fabric = Locked(unsafe { &mut *kernel.shared.state() });
+        let mut machine = Self { kernel, me, fabric, local, cancel_state };
+        if abandoned {
+            machine.finish_abandoned_work();
+        }
+        if arriving {
+            machine.release_process(me.seat());
+            machine.fabric.processes[me.seat()].id = me;
+        }
+        machine.deliver_notices();
+        Ok(machine)
+    }
+
+    /// Prepares this process to own queues: peers can reach its memory, and its notices are served.
+    pub fn activate(&mut self) -> Result<()> {
+        let (kernel, me) = (self.kernel, self.me);
+        if self.fabric.processes[me.seat()].active {
+            return Ok(());
+        }
+        if self.local.link.is_none() {
+            // The fabric goes on without its keeper, among processes that can reach each other directly.
+            self.local.link = kernel.address.as_ref().and_then(|address| address.connect().ok());
+        }
+        if let Some(link) = &self.local.link {
+            if let Some(ancestor) = link.ancestor {
+                // Without Yama this fails, and is not needed.
+                let _ = set_ptracer(PTracer::ProcessID(ancestor));
+            }
+            if let Ok(memory) = own_memory_file() {
+                let _ = link.offer_memory(me, memory.as_fd());
+            }
+        }
+        if !kernel.null_nic {
+            super::spawn("ferroce-device", move || kernel.serve())?;
+        }
+        self.fabric.processes[me.seat()].active = true;
+        Ok(())
+    }
+
+    /// The memory of a process. Fails if it has died, or cannot be reached.
+    pub fn memory(&mut self, process: ProcessId) -> Result<Memory> {
+        let (own, turn) = (process == self.me, self.local.turn);
+        let known = self.local.peers.get(&process).map(|peer| (peer.route, peer.seen));
+        if let Some((route, _)) = known.filter(|&(_, seen)| own || seen == turn) {
+            return Ok(Memory::new(route, own));
+        }
+        // Linux reuses process ids, and keeps them over exec, so ask each time whether this one is ours.
+        let pid = if own { Some(getpid().as_raw_pid()) } else { self.kernel.shared.pid_of(process) };
+        let Some(pid) = pid else {
+            self.local.peers.remove(&process);
+            return Err(Errno::SRCH);
+        };
+        if let Some(peer) = self.local.peers.get_mut(&process) {
+            peer.seen = turn;
+            return Ok(Memory::new(peer.route, own));
+        }
+        let file =
+            if pid != 0 && Memory::may_reach(pid) { None } else { Some(self.memory_file(process, pid)?) };
+        let route = file.as_ref().map_or(Route::Process(pid), |file| Route::File(file.as_raw_fd()));
+        let (shared, me) = (&self.kernel.shared, self.me);
+        self.local.peers.retain(|&peer, _| peer == me || shared.pid_of(peer).is_some());
+        self.local.peers.insert(process, Peer { route, _file: file, seen: turn });
+        Ok(Memory::new(route, own))
+    }
+
+    fn memory_file(&self, process: ProcessId, pid: libc::pid_t) -> Result<OwnedFd> {
+        let file = match &self.local.link {
+            _ if process == self.me => own_memory_file(),
+            Some(link) => link.memory_of(process),
+            None => Err(Errno::PERM),
+        };
+        file.inspect_err(|error| {
+            if process == self.me || self.kernel.shared.pid_of(process).is_some() {
+                report(format!(
+                    "neither process_vm_writev nor /proc/{pid}/mem reaches process {pid}: {error}"
+                ));
+            }
+        })
+    }
+
+    /// This process's memory, for addresses that the program gave.
+    pub fn user_memory(&mut self) -> Result<Memory> {
+        Ok(self.memory(self.me)?.untrusted())
+    }
+
+    /// Raises an interrupt in a process.
+    pub fn notify(&mut self, process: ProcessId, notice: Notice) {
+        let Some(target) =
+            self.fabric.processes.get_mut(process.seat()).filter(|target| target.id == process)
+        else {
+            return;
+        };
+        let Some(slot) = target.notices.get_mut(target.notice_count as usize) else {
+            return report(format!(
+                "an event is lost: a stopped process has {} waiting",
+                target.notice_count
+            ));
+        };
+        *slot = notice;
+        target.notice_count += 1;
+        if process != self.me {
+            self.kernel.shared.seat(process.seat()).wake();
+        }
+    }
+
+    /// Gives every open context of a device an event of a port, or with port 0 of the device itself.
+    pub fn broadcast(&mut self, device: u8, port: u8, event: Event) {
+        let active = self.fabric.processes.iter().filter(|process| process.active);
+        for process in active.map(|process| process.id).collect::<Vec<_>>() {
+            self.notify(process, Notice { subject: Subject::Device, event, port, number: device.into() });
+        }
+    }
+
+    fn deliver_notices(&mut self) {
+        let process = &mut self.fabric.processes[self.me.seat()];
+        let count = std::mem::take(&mut process.notice_count) as usize;
+        let was_behind = self.local.listeners.has_backlog();
+        for notice in &process.notices[..count] {
+            self.local.listeners.deliver(notice);
+        }
+        if !was_behind && self.local.listeners.has_backlog() {
+            self.kernel.shared.seat(self.me.seat()).wake();
+        }
+    }
+
+    /// Has the device thread run a QP of ours at `due`.
+    pub(crate) fn set_timer(&mut self, due: u64, qpn: u32) {
+        if self.local.timers.peek().is_none_or(|first| due < first.0.0) {
+            self.kernel.shared.seat(self.me.seat()).wake();
+        }
+        self.local.timers.push(Reverse((due, qpn)));
+    }
+
+    /// Does what is due, and says when more will be.
+    pub(super) fn run_timers(&mut self) -> Option<u64> {
+        let now = crate::now();
+        while let Some(&Reverse((_, qpn))) = self.local.timers.peek().filter(|first| first.0.0 <= now) {
+            self.local.timers.pop();
+            self.run_send_queue(qpn);
+        }
+        self.local.listeners.offer_backlog();
+        let backlog = self.local.listeners.has_backlog().then_some(now + BACKLOG_NANOSECONDS);
+        self.local.timers.peek().map(|first| first.0.0).into_iter().chain(backlog).min()
+    }
+
+    /// Clears away every process that has ended.
+    pub fn release_the_dead(&mut self) {
+        for seat in 0..self.fabric.processes.len() {
+            let id = self.fabric.processes[seat].id;
+            if id != ProcessId::NONE && id != self.me && self.kernel.shared.pid_of(id).is_none() {
+                self.release_process(seat);
+            }
+        }
+    }
+
+    /// Does for a dead process what Linux does when its descriptors close.
+    fn release_process(&mut self, seat: usize) {
+        let fabric = &mut *self.fabric;
+        let id = fabric.processes[seat].id;
+        if fabric.processes[seat].active {
+            fabric.memberships.remove_all(id);
+            fabric.qps.remove_all(id);
+            fabric.srqs.remove_all(id);
+            fabric.cqs.remove_all(id);
+            fabric.keys.remove_all(id);
+            fabric.pds.remove_all(id);
+            for share in fabric.shares.owned_by(id) {
+                fabric.release_share(share);
+            }
+        }
+        let process = &mut fabric.processes[seat];
+        (process.active, process.notice_count, process.id) = (false, 0, ProcessId::NONE);
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        self.deliver_notices();
+        self.kernel.shared.unlock();
+        pthread_setcancelstate(self.cancel_state, &mut 0);
+    }
+}
+
+fn own_memory_file() -> Result<OwnedFd> {
+    rustix::fs::open("/proc/self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+}

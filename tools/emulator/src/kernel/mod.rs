@@ -1,0 +1,162 @@
+//! One process's part of the emulated machine: its place on the fabric, its descriptors, and the
+//! thread that serves its timers and interrupts.
+
+pub mod descriptors;
+pub mod events;
+mod machine;
+pub mod pages;
+pub mod sysfs;
+
+use std::cell::RefCell;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+pub use machine::{Local, Machine};
+
+use crate::fabric::keeper::{ADDRESS_VARIABLE, Address, Link};
+use crate::fabric::{MAX_PROCESSES, Settings, Shared};
+use crate::trace::report;
+use crate::{Errno, Result};
+
+/// The variable that, set to 1, leaves the device idle until the program asks it to complete WQEs.
+pub const NULL_NIC_VARIABLE: &str = "FERROCE_NULL_NIC";
+
+static CURRENT: OnceLock<Option<&'static Kernel>> = OnceLock::new();
+
+/// The emulated kernel of this process. It lasts as long as the process does.
+pub struct Kernel {
+    pub(crate) shared: Shared,
+    address: Option<Address>,
+    local: Mutex<Local>,
+    /// Our seat, for use without the lock.
+    pub(crate) seat: AtomicUsize,
+    /// An open device has to see each posted receive.
+    pub(crate) receive_doorbells: AtomicBool,
+    /// The device runs only when the program asks.
+    pub null_nic: bool,
+}
+
+impl Kernel {
+    fn new(shared: Shared, keeper: Option<(Address, Link)>) -> &'static Self {
+        let (address, link) = keeper.unzip();
+        Box::leak(Box::new(Self {
+            shared,
+            address,
+            local: Mutex::new(Local::new(link)),
+            seat: AtomicUsize::new(0),
+            receive_doorbells: AtomicBool::new(false),
+            null_nic: std::env::var_os(NULL_NIC_VARIABLE).is_some_and(|value| value == "1"),
+        }))
+    }
+
+    /// Makes a fabric that has no devices yet.
+    pub fn create(settings: Settings) -> Result<&'static Self> {
+        let kernel = Self::new(Shared::create()?, None);
+        kernel.lock()?.fabric.settings = settings;
+        Ok(kernel)
+    }
+
+    /// Joins the fabric in a file from [`Self::fabric_file`].
+    pub fn open(fabric: OwnedFd) -> Result<&'static Self> {
+        Ok(Self::new(Shared::open(fabric)?, None))
+    }
+
+    /// Joins the fabric of a keeper. A process can be on a given fabric only once.
+    pub fn join(address: Address) -> Result<&'static Self> {
+        let link = address.connect()?;
+        Ok(Self::new(Shared::open(link.fabric()?)?, Some((address, link))))
+    }
+
+    /// The fabric's memory, to hand to its keeper.
+    pub fn fabric_file(&self) -> BorrowedFd<'_> {
+        self.shared.file()
+    }
+
+    /// Makes this the kernel behind the interposed C library, unless there already is one.
+    pub fn install(&'static self) {
+        CURRENT.get_or_init(|| Some(self.follow_forks()));
+    }
+
+    /// The installed kernel, or else the one on the fabric that the environment names.
+    pub fn current() -> Option<&'static Self> {
+        *CURRENT.get_or_init(|| {
+            let address = Address(std::env::var(ADDRESS_VARIABLE).ok()?);
+            let kernel = Self::join(address).inspect_err(|&error| report(explain_refusal(error)));
+            Some(kernel.ok()?.follow_forks())
+        })
+    }
+
+    /// Locks the fabric. Nothing that may drop a [`descriptors::File`] may run until it is unlocked.
+    pub fn lock(&'static self) -> Result<Machine> {
+        Machine::enter(self, hold(&self.local)).inspect_err(|&error| report(explain_refusal(error)))
+    }
+
+    fn follow_forks(&'static self) -> &'static Self {
+        type Held = (MutexGuard<'static, Local>, descriptors::Frozen);
+        thread_local!(static HELD: RefCell<Option<Held>> = const { RefCell::new(None) });
+        extern "C" fn before() {
+            if let Some(Some(kernel)) = CURRENT.get() {
+                HELD.set(Some((hold(&kernel.local), descriptors::freeze())));
+            }
+        }
+        extern "C" fn in_parent() {
+            HELD.take();
+        }
+        extern "C" fn in_child() {
+            if let Some((mut local, mut descriptors)) = HELD.take() {
+                *local = Local::new(None);
+                descriptors.inherit();
+            }
+        }
+        // SAFETY: the handlers live as long as the process.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        self
+    }
+
+    /// The device thread. It sleeps until a peer has a notice for us or a retransmission is due.
+    fn serve(&'static self) {
+        let seat = self.shared.seat(self.seat.load(Relaxed));
+        loop {
+            let seen = seat.wakeups.load(SeqCst);
+            let Ok(mut machine) = self.lock() else { return };
+            let due = machine.run_timers();
+            drop(machine);
+            seat.sleep(seen, due.map(|due| Duration::from_nanos(due.saturating_sub(crate::now()))));
+        }
+    }
+}
+
+/// Why a process could not get on a fabric, in words.
+pub fn explain_refusal(error: Errno) -> String {
+    let reason = match error {
+        Errno::CONNREFUSED => "the `ferroce run` that made it has ended".into(),
+        Errno::ACCESS | Errno::CONNRESET | Errno::PIPE => {
+            "it belongs to another user, or has just ended".into()
+        }
+        Errno::PROTO => "another build of ferroce made it".into(),
+        Errno::USERS => format!("it already has {MAX_PROCESSES} processes, which is the limit"),
+        other => other.to_string(),
+    };
+    format!("cannot join the fabric: {reason}")
+}
+
+/// Locks a mutex. Poison means nothing here, since a panic in a preloaded library ends the process.
+pub fn hold<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    // SAFETY: the sets are plain data, and the caller's mask is put back.
+    unsafe {
+        let (mut all, mut old) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &old, std::ptr::null_mut());
+        thread.map(drop).map_err(|_| Errno::AGAIN)
+    }
+}

@@ -1,0 +1,100 @@
+//! Writing CQEs.
+
+use ferroce_kernel_abi::mlx5::{self, *};
+use zerocopy::IntoBytes;
+
+use super::{LOW_24_BITS, QueueContext, cycles};
+use crate::engine::{self, Completion, Extra, Failure, Header, Work};
+use crate::fabric::{Cq, Qp, Srq, Transport};
+
+/// In `kind_owner`: the message was solicited, or the request failed. No provider reads it.
+const SOLICITED: u8 = 2;
+
+/// `create_user_qp` and `configure_requester_scat_cqe` in qp.c.
+pub(super) fn room(qp: &Qp, cq: &Cq, receiving: bool) -> usize {
+    let flags = qp.nic.get::<QueueContext>().flags;
+    let applies = match qp.transport {
+        Transport::Rc if !receiving => {
+            qp.attributes.sq_sig_all != 0 || flags & MLX5_QP_FLAG_ALLOW_SCATTER_CQE != 0
+        }
+        Transport::Rc | Transport::Uc => receiving,
+        _ => false,
+    };
+    if applies && flags & MLX5_QP_FLAG_SCATTER_CQE != 0 { cq.ring.stride as usize / 2 } else { 0 }
+}
+
+/// The syndrome, after the vendor's code. That is 0 where no real card's code is on record.
+fn syndromes(failure: Failure) -> [u8; 2] {
+    match failure {
+        Failure::LocalLength => [0, syndrome::LOCAL_LENGTH],
+        Failure::LocalOperation => [0, syndrome::LOCAL_QP_OPERATION],
+        Failure::LocalProtection => [0x52, syndrome::LOCAL_PROTECTION],
+        Failure::Flushed => [0xf9, syndrome::FLUSHED],
+        Failure::WindowBind => [0, syndrome::WINDOW_BIND],
+        Failure::LocalAccess => [0, syndrome::LOCAL_ACCESS],
+        Failure::RemoteInvalidRequest => [0x8a, syndrome::REMOTE_INVALID_REQUEST],
+        Failure::RemoteAccess => [0x88, syndrome::REMOTE_ACCESS],
+        Failure::RemoteOperation => [0, syndrome::REMOTE_OPERATION],
+        Failure::RetriesExceeded => [0x81, syndrome::RETRIES_EXCEEDED],
+        Failure::RnrRetriesExceeded => [0, syndrome::RNR_RETRIES_EXCEEDED],
+    }
+}
+
+pub(super) fn encode(cq: &Cq, qp: &Qp, srq: Option<&Srq>, completion: &Completion) -> engine::Cqe {
+    let named_by = srq.filter(|srq| srq.xrc_domain != 0).map_or(qp.nic, |srq| srq.nic);
+    let user_index = named_by.get::<QueueContext>().user_index;
+    let mut cqe = mlx5::Cqe { wqe_counter: (completion.index as u16).into(), ..Default::default() };
+    let (opcode, srq_number) = match completion.work {
+        Work::Sent { opcode } => (opcode, 0),
+        Work::Received { srq, .. } => (0, srq),
+    };
+    cqe.opcode_qpn.set(u32::from(opcode) << 24 | completion.qpn);
+    cqe.user_index.set(if user_index == LOW_24_BITS { srq_number } else { user_index });
+    if let Some(failure) = completion.failure {
+        cqe.timestamp.set(u16::from_be_bytes(syndromes(failure)).into());
+        let kind = if matches!(completion.work, Work::Sent { .. }) {
+            cqe_kind::SEND_ERROR
+        } else {
+            cqe_kind::RECEIVE_ERROR
+        };
+        return finish(cq, cqe, kind << 4 | SOLICITED, &[]);
+    }
+    cqe.byte_count.set(completion.length);
+    cqe.timestamp.set(cycles());
+    let Work::Received { written, extra, origin, .. } = completion.work else {
+        return finish(cq, cqe, cqe_kind::SENT << 4, completion.data);
+    };
+    let (kind, immediate) = match extra {
+        Extra::None => (cqe_kind::RECEIVED, qp.attributes.pkey_index.into()),
+        Extra::Immediate(value) if written => (cqe_kind::WRITE_IMMEDIATE, value),
+        Extra::Immediate(value) => (cqe_kind::RECEIVED_IMMEDIATE, value),
+        Extra::Invalidate(key) => (cqe_kind::RECEIVED_INVALIDATE, key),
+    };
+    cqe.immediate.set(immediate);
+    cqe.source_lid.set(origin.lid);
+    // Only a datagram's buffer gets the header.
+    let has_header = qp.transport == Transport::Ud && origin.header != Header::None;
+    cqe.flags_source_qpn
+        .set(u32::from(has_header) << 28 | u32::from(origin.service_level & 0xf) << 24 | origin.qpn);
+    finish(cq, cqe, kind << 4 | if completion.solicited { SOLICITED } else { 0 }, completion.data)
+}
+
+/// The entry that tells the provider where the old ring of a resized CQ ends.
+pub(super) fn resized(cq: &Cq) -> engine::Cqe {
+    finish(cq, mlx5::Cqe::default(), cqe_kind::RESIZED << 4, &[])
+}
+
+/// Adds the owner bit and the data, and puts the 64 bytes at the end of an entry.
+fn finish(cq: &Cq, mut cqe: mlx5::Cqe, kind: u8, data: &[u8]) -> engine::Cqe {
+    let (mut bytes, size) = ([0; 128], cq.ring.stride as usize);
+    let own_part = size - size_of::<mlx5::Cqe>();
+    let (holds, first) = match data.len() {
+        0 => (0, own_part),
+        1..=32 => (CQE_HOLDS_32, own_part),
+        _ => (CQE_HOLDS_64, 0),
+    };
+    cqe.kind_owner = kind | holds | if cq.ring.odd_lap(cq.produced) { CQE_OWNER } else { 0 };
+    bytes[own_part..size].copy_from_slice(cqe.as_bytes());
+    bytes[first..][..data.len()].copy_from_slice(data);
+    engine::Cqe { bytes, first: first as u8, owner: size as u8 - 1 }
+}

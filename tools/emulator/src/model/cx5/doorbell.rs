@@ -1,0 +1,112 @@
+//! What the NIC makes of the stores to a UAR page.
+//!
+//! A provider never reads these registers, so we clear each doorbell that we have seen.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use ferroce_kernel_abi::mlx5::*;
+use zerocopy::IntoBytes;
+
+use super::{BLUEFLAME_BYTES, CqContext, LOW_24_BITS, record, wqe};
+use crate::engine::{Malformed, Overlap};
+use crate::fabric::{Armed, Cq, Qp};
+use crate::kernel::pages::registers;
+use crate::memory::Memory;
+
+const HALF_WORDS: usize = BLUEFLAME_BYTES / 2 / 8;
+
+fn uar<'a>(address: u64) -> &'a [AtomicU64] {
+    // SAFETY: a queue keeps the pages of its UAR, and doorbells are read only in the queue's owner.
+    unsafe { registers(address, UAR_BYTES / 8) }
+}
+
+fn unreadable(_: crate::Errno) -> Malformed {
+    Malformed::new("ring or doorbell record", "cannot be read")
+}
+
+/// Clears a register that holds a doorbell of the queue `is_ours` accepts, and gives that doorbell.
+fn take(register: &AtomicU64, is_ours: impl Fn(u64) -> bool) -> Option<u64> {
+    let ours = |word: u64| is_ours(u64::from_be(word)).then_some(0);
+    register.fetch_update(SeqCst, SeqCst, ours).ok().map(u64::from_be)
+}
+
+pub(super) fn send(qpn: u32, qp: &mut Qp, memory: &Memory, overlap: &Overlap) -> Result<(), Malformed> {
+    if qp.send.ring.entries == 0 {
+        return Ok(());
+    }
+    let mut written = Vec::new();
+    for half in uar(qp.send.doorbell)[UAR_BLUEFLAME / 8..].chunks(HALF_WORDS) {
+        if let Some(first) = take(&half[0], |word| word as u32 >> 8 == qpn) {
+            written = vec![first.to_be()];
+            written.extend(half[1..].iter().map(|word| word.load(Relaxed)));
+            half[1..].iter().for_each(|word| word.store(0, Relaxed));
+        }
+    }
+    let counter = record(memory, qp.send.record, RECORD_SEND).map_err(unreadable)?;
+    let new = u32::from((counter as u16).wrapping_sub(qp.send.rung as u16));
+    let end = qp.send.rung.wrapping_add(new);
+    if end.wrapping_sub(qp.send.cursor.taken) > qp.send.ring.entries {
+        let problem = format!("is {counter:#x}: more than the ring's {} blocks ahead", qp.send.ring.entries);
+        return Err(Malformed::new("send record", problem));
+    }
+    if !overlap.happened() {
+        match written.is_empty() {
+            true if new == 0 => {}
+            true => {
+                return Err(Malformed::new(
+                    "doorbell",
+                    format!("is missing, though the record went to {counter:#x}"),
+                ));
+            }
+            false => check_rung(qp, memory, written.as_bytes(), end, overlap)?,
+        }
+    }
+    qp.send.rung = end;
+    Ok(())
+}
+
+/// A doorbell is the first eight bytes of the last WQE. With BlueFlame it is all of that WQE.
+fn check_rung(
+    qp: &Qp,
+    memory: &Memory,
+    written: &[u8],
+    end: u32,
+    overlap: &Overlap,
+) -> Result<(), Malformed> {
+    let (index, segments) = (u16::from_be_bytes([written[1], written[2]]), usize::from(written[7] & 0x3f));
+    let blocks = (segments * SEGMENT_BYTES).div_ceil(BLOCK_BYTES) as u16;
+    Malformed::expect("send record", end as u16, index.wrapping_add(blocks))?;
+    let ring =
+        wqe::read_blocks(&qp.send.ring, memory, index.into(), blocks.max(1).into()).map_err(unreadable)?;
+    if written[..8] != ring[..8] {
+        return Err(Malformed::new("doorbell", "is not the first eight bytes of the WQE that it names"));
+    }
+    let blueflame = written[8..BLOCK_BYTES].iter().any(|&byte| byte != 0) && !overlap.ever_happened();
+    let length = segments * SEGMENT_BYTES;
+    if blueflame && written.get(..length) != Some(&ring[..length]) {
+        return Err(Malformed::new("BlueFlame copy", "differs from the WQE in the ring"));
+    }
+    Ok(())
+}
+
+pub(super) fn arm(cqn: u32, cq: &mut Cq, memory: &Memory, overlap: &Overlap) -> Result<(), Malformed> {
+    let rung = take(&uar(cq.doorbell)[UAR_CQ_DOORBELL / 8], |word| word as u32 == cqn);
+    let request = record(memory, cq.record, RECORD_ARM).map_err(unreadable)?;
+    let last: CqContext = cq.nic.get();
+    match rung {
+        // All that tells a CQ that was never armed from one armed at 0 is the doorbell.
+        None if request == 0 && overlap.is_assumed() => return Ok(()),
+        _ if overlap.happened() => {}
+        None => return Err(Malformed::new("CQ doorbell", "is missing, or names another CQ")),
+        Some(doorbell) => Malformed::expect("arming record", request, (doorbell >> 32) as u32)?,
+    }
+    // Each event uses up a sequence number, and the NIC ignores a request that repeats the one used.
+    let sequence = |request: u32| request >> ARM_SEQUENCE_SHIFT & 3;
+    if cq.events != last.events && sequence(request) == sequence(last.arming) {
+        return Ok(());
+    }
+    cq.nic.set(CqContext { arming: request, events: cq.events });
+    cq.arm(if request & ARM_SOLICITED == 0 { Armed::Any } else { Armed::Solicited }, request, LOW_24_BITS);
+    Ok(())
+}

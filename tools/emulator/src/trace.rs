@@ -1,0 +1,49 @@
+//! Lets a test see what the device is given, and tells the user what the device rejects.
+
+use std::fmt::Display;
+use std::sync::OnceLock;
+
+use crate::Result;
+use crate::engine::Posted;
+use crate::uverbs::Bundle;
+
+/// Sees the device's input. It may be called with the fabric locked, so it must not use the device.
+#[allow(unused_variables)]
+pub trait Observer: Sync {
+    /// A kernel command has finished.
+    fn command(&self, bundle: &Bundle, result: Result<()>) {}
+    /// The provider has mapped device pages at `address`. The device sees them at `device_view`.
+    fn mapped(&self, offset: u64, address: u64, device_view: u64, length: usize) {}
+    /// A call into the provider has returned, and the device is about to look for its doorbell.
+    fn returned(&self, posted: Posted) {}
+    /// The device has finished with a send WQE.
+    fn send_wqe(&self, qpn: u32, index: u32, bytes: &[u8]) {}
+    /// The device has consumed a receive WQE on behalf of this QP.
+    fn receive_wqe(&self, qpn: u32, index: u32, bytes: &[u8]) {}
+    /// The emulator has reported a fault.
+    fn fault(&self, message: &str) {}
+}
+
+static OBSERVER: OnceLock<&'static dyn Observer> = OnceLock::new();
+
+/// Sets the process's observer. Only the first call has an effect.
+pub fn observe(observer: &'static dyn Observer) {
+    OBSERVER.get_or_init(|| observer);
+}
+
+pub(crate) fn tell(news: impl FnOnce(&dyn Observer)) {
+    if let Some(observer) = OBSERVER.get() {
+        news(*observer);
+    }
+}
+
+/// Says on standard error what went wrong, where a real card would keep silent or give a bare code.
+pub fn report(message: impl Display) {
+    let message = message.to_string();
+    tell(|observer| observer.fault(&message));
+    if !std::env::var("FERROCE_LOG").is_ok_and(|level| level.trim().eq_ignore_ascii_case("off")) {
+        // One write, and no lock that a fork could leave held.
+        let _ =
+            rustix::io::write(rustix::stdio::stderr(), format!("ferroce: emulator: {message}\n").as_bytes());
+    }
+}

@@ -1,0 +1,120 @@
+//! Puts the emulated kernel behind a program's C library, and runs the device after each call into
+//! the provider. `ferroce run --emulate` preloads it.
+//!
+//! The exported functions have the contracts of the C functions whose names they take. The variadic
+//! ones are declared with their optional argument, which x86-64 and aarch64 pass like any other.
+#![allow(clippy::missing_safety_doc, missing_docs)]
+
+/// The C library's own function of this name and type.
+macro_rules! real {
+    ($name:ident: fn($($argument:ty),*) -> $result:ty) => {{
+        static ADDRESS: $crate::Symbol = $crate::Symbol::new(concat!(stringify!($name), "\0"));
+        // SAFETY: the program calls only functions that its C library has, and this is the type of that one.
+        unsafe { std::mem::transmute::<*mut libc::c_void, unsafe extern "C" fn($($argument),*) -> $result>(ADDRESS.get()) }
+    }};
+}
+
+/// Exports functions that offer each call to `$emulate`, which gives `None` for what is not emulated.
+macro_rules! interpose {
+    ($(fn [$($name:ident),+] $arguments:tt -> $result:ty $emulate:block)*) => {
+        $($(interpose!(@one $name $arguments -> $result $emulate);)+)*
+    };
+    (@one $name:ident ($($argument:ident: $type:ty),*) -> $result:ty $emulate:block) => {
+        #[unsafe(no_mangle)]
+        #[allow(clippy::redundant_closure_call)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+            let emulated: Option<ferroce_emulator::Result<$result>> = (|| $emulate)();
+            match emulated {
+                Some(outcome) => $crate::answer(outcome),
+                None => {
+                    let real = real!($name: fn($($type),*) -> $result);
+                    // SAFETY: the program's own call, passed on.
+                    unsafe { real($($argument),*) }
+                }
+            }
+        }
+    };
+}
+
+mod descriptors;
+mod directories;
+mod paths;
+mod verbs;
+
+use std::ffi::{c_int, c_long, c_void};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ferroce_emulator::{Errno, Kernel, Result};
+
+/// The next definition of a symbol, looked up on first use.
+struct Symbol {
+    name: &'static str,
+    address: AtomicPtr<c_void>,
+}
+
+impl Symbol {
+    const fn new(name: &'static str) -> Self {
+        Self { name, address: AtomicPtr::new(std::ptr::null_mut()) }
+    }
+
+    fn get(&self) -> *mut c_void {
+        if self.address.load(Relaxed).is_null() {
+            // SAFETY: `real!` ends the name with a zero.
+            self.address.store(unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast()) }, Relaxed);
+        }
+        self.address.load(Relaxed)
+    }
+}
+
+/// A result type of the C library.
+trait Failure {
+    const VALUE: Self;
+}
+
+impl Failure for c_int {
+    const VALUE: Self = -1;
+}
+
+/// Also the address that `mmap` gives.
+impl Failure for isize {
+    const VALUE: Self = -1;
+}
+
+impl<T> Failure for *mut T {
+    const VALUE: Self = std::ptr::null_mut();
+}
+
+fn errno() -> &'static std::cell::Cell<c_int> {
+    // SAFETY: it is this thread's own, and a `Cell` cannot leave the thread.
+    unsafe { &*libc::__errno_location().cast() }
+}
+
+fn answer<T: Failure>(outcome: Result<T>) -> T {
+    outcome.unwrap_or_else(|error| {
+        errno().set(error.raw_os_error());
+        T::VALUE
+    })
+}
+
+/// The kernel, for a call that is certain to be emulated. Without a fabric there are no devices.
+fn kernel() -> Result<&'static Kernel> {
+    let kernel = Kernel::current().ok_or(Errno::NOENT)?;
+    if !kernel.null_nic {
+        ferroce_emulator::uverbs::set_queue_hook(verbs::adopt);
+    }
+    Ok(kernel)
+}
+
+/// With `FERROCE_NULL_NIC=1`: completes the posted sends of a QP, or with 0 of all QPs of the process.
+/// Gives their number, or -1 if one was wrong.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferroce_emulator_complete_sends(qpn: u32) -> c_long {
+    kernel().and_then(|kernel| kernel.complete_sends(qpn)).map_or(-1, |count| count as c_long)
+}
+
+/// The same for posted receives, each with a message of `length` bytes.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferroce_emulator_complete_receives(qpn: u32, length: u32) -> c_long {
+    kernel().and_then(|kernel| kernel.complete_receives(qpn, length)).map_or(-1, |count| count as c_long)
+}

@@ -1,0 +1,226 @@
+//! Runs the device when a call into the provider returns.
+//!
+//! A store to a BAR page that is ordinary memory wakes nobody. So we wrap the function pointers
+//! through which `verbs.h` reaches any provider. The wrappers learn only which queue was touched:
+//! what the device does, it reads from the doorbells, records and rings.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::offset_of;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use ferroce_emulator::Kernel;
+use ferroce_emulator::engine::{Overlap, Posted};
+use ferroce_emulator::fabric::Subject;
+use ferroce_emulator::kernel::descriptors;
+use ferroce_emulator::memory::Memory;
+use ferroce_emulator::trace::report;
+use ferroce_emulator::uverbs::UverbsFile;
+use ferroce_verbs_abi::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, verbs_context};
+
+/// A thread that finds this many empty CQs in a row lets others run, since it may be waiting for them.
+const EMPTY_POLLS_PER_YIELD: u32 = 32;
+
+/// Every wrapped function has up to three integer or pointer arguments, and at most such a result.
+type Function = unsafe extern "C" fn(usize, usize, usize) -> usize;
+
+#[derive(Clone, Copy)]
+enum Verb {
+    Send,
+    StartSend,
+    Receive,
+    SharedReceive,
+    Arm,
+    Poll,
+    StartPoll,
+    CreateCq,
+    ReadClock,
+}
+
+const VERBS: usize = Verb::ReadClock as usize + 1;
+/// How many different functions the providers of one process may have for one verb.
+const VARIANTS: usize = 64;
+
+/// What each wrapper calls. Tying it to the wrapper, not to a queue, needs no lock and no clean-up.
+static ORIGINALS: [[AtomicUsize; VARIANTS]; VERBS] =
+    [const { [const { AtomicUsize::new(0) }; VARIANTS] }; VERBS];
+
+macro_rules! wrappers {
+    ($verb:ident) => { wrappers!($verb: 0 1 2 3 4 5 6 7) };
+    ($verb:ident: $($high:literal)*) => { [$(wrappers!($verb, $high: 0 1 2 3 4 5 6 7)),*] };
+    ($verb:ident, $high:literal: $($low:literal)*) => { [$({
+        unsafe extern "C" fn wrapper(first: usize, second: usize, third: usize) -> usize {
+            // SAFETY: `wrap` put us in the place of a function of this verb.
+            unsafe { call(first, second, third, Verb::$verb, $high * 8 + $low) }
+        }
+        wrapper
+    }),*] };
+}
+
+static WRAPPERS: [[[Function; 8]; 8]; VERBS] = [
+    wrappers!(Send),
+    wrappers!(StartSend),
+    wrappers!(Receive),
+    wrappers!(SharedReceive),
+    wrappers!(Arm),
+    wrappers!(Poll),
+    wrappers!(StartPoll),
+    wrappers!(CreateCq),
+    wrappers!(ReadClock),
+];
+
+/// Replaces a function pointer by its wrapper, unless it is null or already is one.
+///
+/// # Safety
+/// `place` must hold a provider's function for `verb`.
+unsafe fn wrap<T>(place: *mut Option<T>, verb: Verb) {
+    // SAFETY: a function pointer is one aligned word, which other threads may be reading.
+    let place = unsafe { AtomicUsize::from_ptr(place.cast()) };
+    let (function, wrappers) = (place.load(Acquire), WRAPPERS[verb as usize].as_flattened());
+    if function == 0 {
+        return;
+    }
+    for (original, &wrapper) in ORIGINALS[verb as usize].iter().zip(wrappers) {
+        if function == wrapper as usize {
+            return;
+        }
+        if original.compare_exchange(0, function, AcqRel, Acquire).err().is_none_or(|known| known == function)
+        {
+            let _ = place.compare_exchange(function, wrapper as usize, AcqRel, Acquire);
+            return;
+        }
+    }
+    report(format!(
+        "a provider has more than {VARIANTS} functions for one verb, so some doorbells go unseen"
+    ));
+}
+
+/// # Safety
+/// The arguments must be those of `verb`.
+#[inline(never)]
+unsafe fn call(first: usize, second: usize, third: usize, verb: Verb, variant: usize) -> usize {
+    // SAFETY: `wrap` stored a function here before it published the wrapper. The first argument is the
+    // object of the verb, and an `ibv_qp_ex` starts with its `ibv_qp`.
+    unsafe {
+        let original =
+            std::mem::transmute::<usize, Function>(ORIGINALS[verb as usize][variant].load(Acquire));
+        let run = || original(first, second, third);
+        match verb {
+            Verb::Send => ringing(Posted::Send((*(first as *const ibv_qp)).qp_num), run),
+            Verb::Receive => ringing(Posted::Receive((*(first as *const ibv_qp)).qp_num), run),
+            Verb::SharedReceive => ringing(Posted::SharedReceive(first as u64), run),
+            Verb::Arm => ringing(Posted::Arm(first as u64), run),
+            // Providers change `wr_complete` with the state of the QP.
+            Verb::StartSend => {
+                let result = run();
+                wrap(&raw mut (*(first as *mut ibv_qp_ex)).wr_complete, Verb::Send);
+                result
+            }
+            Verb::Poll => polling(run(), 0),
+            Verb::StartPoll => polling(run(), libc::ENOENT),
+            Verb::CreateCq => {
+                let cq = run() as *mut ibv_cq_ex;
+                if !cq.is_null() {
+                    wrap(&raw mut (*cq).start_poll, Verb::StartPoll);
+                }
+                cq as usize
+            }
+            Verb::ReadClock => {
+                descriptors::get_as::<UverbsFile>((*(first as *const ibv_context)).cmd_fd)
+                    .inspect(|file| file.tick());
+                run()
+            }
+        }
+    }
+}
+
+fn ringing(posted: Posted, run: impl FnOnce() -> usize) -> usize {
+    let overlap = Overlap::begin();
+    let (result, errno) = (run(), crate::errno().get());
+    Kernel::current().inspect(|kernel| kernel.notice(posted, &overlap));
+    crate::errno().set(errno);
+    result
+}
+
+fn polling(result: usize, empty: c_int) -> usize {
+    thread_local!(static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) });
+    let run = if result as c_int == empty { EMPTY_POLLS.get() + 1 } else { 0 };
+    EMPTY_POLLS.set(run % EMPTY_POLLS_PER_YIELD);
+    if run == EMPTY_POLLS_PER_YIELD {
+        rustix::thread::sched_yield();
+    }
+    result
+}
+
+/// # Safety
+/// `context` must be an open context.
+unsafe fn wrap_context(context: *mut ibv_context) {
+    // SAFETY: libibverbs ends each `verbs_context` with its `ibv_context`, and has had these fields
+    // at these distances from it since release 28.
+    unsafe {
+        let operations = &raw mut (*context).ops;
+        wrap(&raw mut (*operations).post_send, Verb::Send);
+        wrap(&raw mut (*operations).bind_mw, Verb::Send);
+        wrap(&raw mut (*operations).post_recv, Verb::Receive);
+        wrap(&raw mut (*operations).post_srq_recv, Verb::SharedReceive);
+        wrap(&raw mut (*operations).req_notify_cq, Verb::Arm);
+        wrap(&raw mut (*operations).poll_cq, Verb::Poll);
+        let extended = context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast::<verbs_context>();
+        wrap(&raw mut (*extended).create_cq_ex, Verb::CreateCq);
+        wrap(&raw mut (*extended).query_rt_values, Verb::ReadClock);
+    }
+}
+
+/// A function of libibverbs, which the program may have loaded out of the reach of `RTLD_NEXT`.
+fn libibverbs_function(name: &CStr) -> Option<Function> {
+    // SAFETY: the library stays loaded after our handle is closed, since the program has its own.
+    unsafe {
+        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        (!library.is_null()).then_some(())?;
+        let function = libc::dlsym(library, name.as_ptr());
+        libc::dlclose(library);
+        std::mem::transmute::<*mut c_void, Option<Function>>(function)
+    }
+}
+
+/// Wraps what a queue's `user_handle` leads to, if that is a libibverbs object.
+///
+/// This is how we find the contexts that `mlx5dv_open_device`, `ibv_import_device` or a `dlsym` opened.
+pub(crate) fn adopt(user: &Memory, subject: Subject, user_handle: u64) {
+    // A CQ, a QP and an SRQ each start with their context, which a provider may not have filled in yet.
+    let context_of = |object: u64| {
+        let context: u64 = user.get(object).ok()?;
+        let field = |offset: usize| context.wrapping_add(offset as u64);
+        let extended = user.get::<u64>(field(offset_of!(ibv_context, abi_compat))) == Ok(u64::MAX);
+        let descriptor = user.get(field(offset_of!(ibv_context, cmd_fd))).ok().filter(|_| extended)?;
+        descriptors::get_as::<UverbsFile>(descriptor).map(|_| context as *mut ibv_context)
+    };
+    let Some(context) = context_of(user_handle) else { return };
+    // SAFETY: it has the marks of an open context of ours.
+    unsafe { wrap_context(context) };
+    if let (Subject::Qp, Some(to_extended)) = (subject, libibverbs_function(c"ibv_qp_to_qp_ex")) {
+        // SAFETY: libibverbs requires a QP's `user_handle` to be its `ibv_qp`.
+        unsafe {
+            let qp = to_extended(user_handle as usize, 0, 0) as *mut ibv_qp_ex;
+            if !qp.is_null() {
+                wrap(&raw mut (*qp).wr_start, Verb::StartSend);
+            }
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_open_device(device: *mut c_void) -> *mut ibv_context {
+    let Some(real) = libibverbs_function(c"ibv_open_device") else {
+        return crate::answer(Err(ferroce_emulator::Errno::NOSYS));
+    };
+    // SAFETY: the program's own call, passed on, and its result.
+    unsafe {
+        let context = real(device as usize, 0, 0) as *mut ibv_context;
+        if !context.is_null() && Kernel::current().is_some_and(|kernel| !kernel.null_nic) {
+            wrap_context(context);
+        }
+        context
+    }
+}
