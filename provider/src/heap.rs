@@ -24,7 +24,7 @@ impl<T> Place<T> {
 
     /// Allocates a CQ or an SRQ, with its first field set. The kernel may name the object in an event as soon as
     /// it exists, and libibverbs then looks there for the context.
-    pub fn in_context(context: *mut ferroce_verbs_abi::ibv_context) -> Result<Self> {
+    pub(crate) fn in_context(context: *mut ferroce_verbs_abi::ibv_context) -> Result<Self> {
         const { assert!(align_of::<T>() >= size_of::<usize>()) };
         let mut place = Self::new()?;
         // SAFETY: the memory is ours, and with that alignment it is at least a pointer long.
