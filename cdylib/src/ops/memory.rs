@@ -1,7 +1,7 @@
 //! Memory regions, memory windows and device memory.
 
 use std::ffi::c_int;
-use std::slice;
+use std::ptr;
 
 use ferroce_provider::nic::Nic;
 use ferroce_provider::verbs::{Dm, Mr, Mw, Pd, Qp};
@@ -97,8 +97,7 @@ unsafe extern "C" fn advise_mr<N: Nic>(
     count: u32,
 ) -> c_int {
     // SAFETY: the program passes that many.
-    let ranges =
-        if ranges.is_null() { &[] } else { unsafe { slice::from_raw_parts(ranges, count as usize) } };
+    let ranges = unsafe { &*c_array(ranges, count as usize) };
     status(pd.advise(advice, flags, ranges))
 }
 
@@ -153,9 +152,7 @@ unsafe extern "C" fn memcpy_to_dm<N: Nic>(
     length: usize,
 ) -> c_int {
     // SAFETY: the program passes that many bytes.
-    status(
-        memory.write(offset, if length == 0 { &[] } else { unsafe { slice::from_raw_parts(from, length) } }),
-    )
+    status(memory.write(offset, unsafe { &*c_array(from, length) }))
 }
 
 unsafe extern "C" fn memcpy_from_dm<N: Nic>(
@@ -165,10 +162,11 @@ unsafe extern "C" fn memcpy_from_dm<N: Nic>(
     length: usize,
 ) -> c_int {
     // SAFETY: the program passes room for that many bytes.
-    status(
-        memory.read(
-            offset,
-            if length == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(to, length) } },
-        ),
-    )
+    status(memory.read(offset, unsafe { &mut *c_array(to, length) }))
+}
+
+/// An array of the program's, which may be NULL when it is empty.
+fn c_array<T>(first: *const T, count: usize) -> *mut [T] {
+    let (first, count) = if first.is_null() { (ptr::dangling(), 0) } else { (first, count) };
+    ptr::slice_from_raw_parts_mut(first.cast_mut(), count)
 }
