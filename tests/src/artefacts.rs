@@ -53,7 +53,10 @@ pub fn artefact(name: &str) -> PathBuf {
 
 /// `file`, or a copy of it if the user that programs run as cannot get at it.
 pub fn reachable(file: &Path) -> PathBuf {
-    let open_to_all = |path: &Path| path.metadata().is_ok_and(|meta| meta.permissions().mode() & 0o005 == 5);
+    let open_to_all = |path: &Path| {
+        let needed = if path.is_dir() { 0o001 } else { 0o004 };
+        path.metadata().is_ok_and(|meta| meta.permissions().mode() & needed != 0)
+    };
     if !is_root() || file.ancestors().all(open_to_all) {
         return file.to_owned();
     }

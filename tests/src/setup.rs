@@ -27,7 +27,7 @@ pub struct Setup {
     fabric: String,
     provider: Provider,
     rdma_core: RdmaCore,
-    flags: Vec<String>,
+    flags: Vec<OsString>,
     environment: Vec<(String, OsString)>,
     timeout: Duration,
 }
@@ -64,7 +64,13 @@ impl Setup {
 
     /// Adds flags of `ferroce run`, separated by spaces.
     pub fn flags(mut self, flags: &str) -> Self {
-        self.flags.extend(flags.split_whitespace().map(String::from));
+        self.flags.extend(flags.split_whitespace().map(OsString::from));
+        self
+    }
+
+    /// Adds a flag of `ferroce run` whose value may hold spaces.
+    pub fn flag(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.flags.extend([name.into(), value.as_ref().to_owned()]);
         self
     }
 

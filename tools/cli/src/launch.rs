@@ -48,6 +48,8 @@ pub struct Options {
     #[arg(long, value_name = "BYTES", requires = "emulate")]
     #[arg(value_parser = PossibleValuesParser::new(["64", "128"]).try_map(|bytes| bytes.parse::<u32>()))]
     pub cache_line: Option<u32>,
+    #[command(flatten)]
+    pub shape: crate::topology::Flags,
 }
 
 fn linux(release: String) -> Linux {
@@ -85,16 +87,17 @@ impl Options {
     fn create_fabric(&self, model: &str) -> Result<&'static Kernel> {
         let kernel =
             Kernel::create(self.settings(Settings::default())).context("cannot create the fabric")?;
-        kernel
-            .lock()?
-            .fabric
-            .add_device(model::find(model).with_context(|| format!("there is no model {model}"))?)?;
+        let model = model::find(model).with_context(|| format!("there is no model {model}"))?;
+        self.shape.read()?.build(&mut kernel.lock()?.fabric, model)?;
         Ok(kernel)
     }
 
     /// Refuses a running fabric that is not what the options ask for.
     fn check_fabric(&self, name: &str, kernel: &'static Kernel) -> Result<()> {
+        let shape = self.shape.are_given().then(|| self.shape.read()).transpose()?;
         let machine = kernel.lock()?;
+        let same_shape = shape.is_none_or(|shape| shape.fingerprint() == machine.fabric.network.fingerprint);
+        ensure!(same_shape, "fabric {name} is running with another shape; to join it as it is, give none");
         let models: Vec<_> =
             machine.fabric.devices().map(|(_, device)| device.model().identity().name).collect();
         if let Some(wanted) = &self.emulate {

@@ -1,9 +1,11 @@
 //! The `ferroce` command. Each subcommand is a module with an `Args` and a `main`.
 
+mod fabric;
 mod keep;
 mod launch;
 mod run;
 mod supervise;
+mod topology;
 
 use std::process::ExitCode;
 
@@ -21,6 +23,8 @@ struct Cli {
 enum Command {
     /// Run a program with ferroce driving the machine's devices, or an emulated one
     Run(run::Args),
+    /// Show or change a running emulated fabric
+    Fabric(fabric::Args),
     /// Serve a named fabric until its last user leaves
     #[command(hide = true)]
     Keep,
@@ -29,6 +33,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Fabric(args) => fabric::main(args),
         Command::Keep => keep::main(),
     };
     outcome.unwrap_or_else(|error| {

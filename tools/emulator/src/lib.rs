@@ -3,12 +3,15 @@
 //! Every process runs its own [`kernel`], which answers the [`uverbs`] commands. What the processes
 //! have in common is the [`fabric`], in shared memory. The process that rings a doorbell runs the
 //! [`engine`], which plays both ends of the link. A [`model`] holds all that is particular to one NIC.
+//! The [`network`] gives ports their addresses, and [`cm`] connects programs by them.
 
+pub mod cm;
 pub mod engine;
 pub mod fabric;
 pub mod kernel;
 pub mod memory;
 pub mod model;
+pub mod network;
 pub mod trace;
 pub mod uverbs;
 

@@ -89,12 +89,6 @@ impl Port {
     pub fn gid(&self, index: u8) -> Option<&Gid> {
         Some(&self.gids[usize::from(index)]).filter(|gid| gid.kind != GidKind::Empty)
     }
-
-    /// The `fe80::` address that the port's MAC gives.
-    pub fn link_local(&self) -> Ipv6Addr {
-        let [a, b, c, d, e, f] = self.mac;
-        Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
-    }
 }
 
 /// One NIC.
@@ -155,8 +149,8 @@ impl State {
         &self.devices[usize::from(index)]
     }
 
-    /// Adds a device with one Ethernet port on `lo`, and gives its index.
-    pub fn add_device(&mut self, model: &dyn Model) -> Result<u8> {
+    /// Adds a device that has no port yet, and gives its index.
+    pub fn add_bare_device(&mut self, model: &dyn Model) -> Result<u8> {
         let identity = model.identity();
         let index = self.devices.iter().position(|device| device.port_count == 0).ok_or(Errno::NOSPC)?;
         let alike =
@@ -166,17 +160,17 @@ impl State {
         device.model = known.ok_or(Errno::NODEV)? as u8;
         device.name = Name::new(&format!("{}_{alike}", identity.prefix))?;
         device.guid = [0x02, 0xfe, 0x0c, 0xff, 0xfe, 0, index as u8, 0];
-        for (number, port) in (1..).zip(&mut device.ports) {
-            (port.up, port.mtu, port.mac) = (true, 5, [0x02, 0xfe, 0x0c, 0, index as u8, number]);
-            let addresses = [port.link_local(), Ipv4Addr::LOCALHOST.to_ipv6_mapped(), Ipv6Addr::LOCALHOST];
-            for (pair, address) in port.gids.chunks_mut(2).zip(addresses) {
-                for (gid, kind) in pair.iter_mut().zip([GidKind::RoceV1, GidKind::RoceV2]) {
-                    *gid = Gid { address: address.octets(), kind, netdev: Name::new("lo")?, ifindex: 1 };
-                }
-            }
-        }
-        (device.port_count, device.present) = (1, true);
+        device.present = true;
         Ok(index as u8)
+    }
+
+    /// Adds a device with one Ethernet port, which has loopback addresses, and gives its index.
+    pub fn add_device(&mut self, model: &dyn Model) -> Result<u8> {
+        let device = self.add_bare_device(model)?;
+        let netdev = self.add_port(device, &Default::default()).map_err(|_| Errno::EXIST)?;
+        self.add_loopback_addresses(netdev).map_err(|_| Errno::ADDRINUSE)?;
+        self.update_gids();
+        Ok(device)
     }
 
     /// The MAC of the Ethernet port that answers neighbour resolution for `address`.

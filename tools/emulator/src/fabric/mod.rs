@@ -57,12 +57,16 @@ impl Default for Settings {
 #[repr(u8)]
 #[allow(missing_docs)]
 pub enum Subject {
-    /// A completion event of a CQ. The others are asynchronous events.
+    /// A completion event of a CQ. The next four are asynchronous events.
     Completion = 0,
     Cq,
     Qp,
     Srq,
     Device,
+    /// An rdma_cm event, by the number of its record.
+    CmEvent,
+    /// An rdma_cm id has a new deadline.
+    CmTimer,
 }
 
 /// `enum ib_event_type`.
@@ -127,6 +131,8 @@ pub struct Process {
 pub struct State {
     pub settings: Settings,
     pub devices: [Device; MAX_DEVICES],
+    pub network: crate::network::Network,
+    pub cm: crate::cm::Manager,
     pub(crate) delivery: Delivery,
     /// Changes with each memory key, so that a stale key does not name a new region.
     pub(crate) key_tag: u8,

@@ -45,6 +45,7 @@ pub struct Local {
     timers: BinaryHeap<Reverse<(u64, u32)>>,
     /// Where events go.
     pub listeners: Listeners,
+    pub(crate) cm: crate::cm::Channels,
     /// Backs BAR pages and device memory.
     pub pages: PagePool,
     pub(crate) pinned: Arc<AtomicU64>,
@@ -59,6 +60,7 @@ impl Local {
             peers: HashMap::new(),
             timers: BinaryHeap::new(),
             listeners: Listeners::default(),
+            cm: Default::default(),
             pages: PagePool::default(),
             pinned: Arc::default(),
         }
@@ -218,13 +220,17 @@ impl Machine {
     }
 
     fn deliver_notices(&mut self) {
-        let process = &mut self.fabric.processes[self.me.seat()];
-        let count = std::mem::take(&mut process.notice_count) as usize;
-        let was_behind = self.local.listeners.has_backlog();
-        for notice in &process.notices[..count] {
-            self.local.listeners.deliver(notice);
+        let seat = self.me.seat();
+        let count = std::mem::take(&mut self.fabric.processes[seat].notice_count) as usize;
+        let (was_behind, mut new_deadline) = (self.local.listeners.has_backlog(), false);
+        for index in 0..count {
+            let notice = self.fabric.processes[seat].notices[index];
+            match notice.subject {
+                Subject::CmEvent | Subject::CmTimer => new_deadline |= self.cm_receive(&notice),
+                _ => self.local.listeners.deliver(&notice),
+            }
         }
-        if !was_behind && self.local.listeners.has_backlog() {
+        if new_deadline || !was_behind && self.local.listeners.has_backlog() {
             self.kernel.shared.seat(self.me.seat()).wake();
         }
     }
@@ -244,9 +250,10 @@ impl Machine {
             self.local.timers.pop();
             self.run_send_queue(qpn);
         }
+        let cm = self.cm_run_timers();
         self.local.listeners.offer_backlog();
         let backlog = self.local.listeners.has_backlog().then_some(now + BACKLOG_NANOSECONDS);
-        self.local.timers.peek().map(|first| first.0.0).into_iter().chain(backlog).min()
+        self.local.timers.peek().map(|first| first.0.0).into_iter().chain(backlog).chain(cm).min()
     }
 
     /// Clears away every process that has ended.
@@ -261,8 +268,11 @@ impl Machine {
 
     /// Does for a dead process what Linux does when its descriptors close.
     fn release_process(&mut self, seat: usize) {
+        let id = self.fabric.processes[seat].id;
+        if self.fabric.processes[seat].active {
+            self.cm_release(id);
+        }
         let fabric = &mut *self.fabric;
-        let id = fabric.processes[seat].id;
         if fabric.processes[seat].active {
             fabric.memberships.remove_all(id);
             fabric.qps.remove_all(id);

@@ -6,6 +6,7 @@ use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use ferroce_kernel_abi::rdma_cm::RDMA_USER_CM_ABI_VERSION;
 use ferroce_kernel_abi::uverbs::IB_USER_VERBS_ABI_VERSION;
 use rustix::fs::{MemfdFlags, Mode, OFlags};
 
@@ -16,10 +17,14 @@ use crate::uverbs::{UverbsFile, port_attributes};
 use crate::{Errno, Result, require};
 
 /// The trees that the emulator replaces.
-const ROOTS: [&str; 3] = ["/sys/class/infiniband", "/sys/class/infiniband_verbs", "/dev/infiniband"];
+const ROOTS: [&str; 4] =
+    ["/sys/class/infiniband", "/sys/class/misc/rdma_cm", "/sys/class/infiniband_verbs", "/dev/infiniband"];
 /// `IB_UVERBS_MAJOR` and `IB_UVERBS_BASE_MINOR` in core/uverbs_main.c.
 const UVERBS_MAJOR: u32 = 231;
 const UVERBS_FIRST_MINOR: u32 = 192;
+/// rdma_cm is a miscellaneous device, whose minor number Linux picks.
+const MISC_MAJOR: u32 = 10;
+const RDMA_CM_MINOR: u32 = 122;
 
 /// Whether an absolute path is in an emulated tree. It neither allocates nor locks.
 pub fn is_emulated(path: &[u8]) -> bool {
@@ -45,6 +50,7 @@ enum Node {
         minor: u32,
         open: Opener,
     },
+    ConnectionManager,
 }
 
 fn text(value: impl ToString) -> Option<Node> {
@@ -68,7 +74,11 @@ fn find(fabric: &State, path: &[&str]) -> Option<Node> {
     let nodes = || fabric.devices().map(|(index, _)| format!("uverbs{index}"));
     let by_node = |name: &str| fabric.devices().find(|(index, _)| format!("uverbs{index}") == name);
     match *path {
-        ["dev", "infiniband"] => directory(nodes()),
+        ["dev", "infiniband"] => directory(nodes().chain(["rdma_cm".into()])),
+        ["dev", "infiniband", "rdma_cm"] => Some(Node::ConnectionManager),
+        ["sys", "class", "misc", "rdma_cm"] => directory(["abi_version", "dev"]),
+        ["sys", "class", "misc", "rdma_cm", "abi_version"] => text(RDMA_USER_CM_ABI_VERSION),
+        ["sys", "class", "misc", "rdma_cm", "dev"] => text(format!("{MISC_MAJOR}:{RDMA_CM_MINOR}")),
         ["dev", "infiniband", name] => Some(Node::Device {
             major: UVERBS_MAJOR,
             minor: UVERBS_FIRST_MINOR + u32::from(by_node(name)?.0),
@@ -82,7 +92,7 @@ fn find(fabric: &State, path: &[&str]) -> Option<Node> {
                 [] => directory(["abi_version", "dev", "device", "ibdev"]),
                 ["abi_version"] => text(device.model().identity().abi_version),
                 ["dev"] => text(format!("{UVERBS_MAJOR}:{}", UVERBS_FIRST_MINOR + u32::from(index))),
-                ["device", ref rest @ ..] => find_in_function(index, device, rest),
+                ["device", ref rest @ ..] => find_in_function(fabric, index, device, rest),
                 ["ibdev"] => text(device.name.as_str()),
                 _ => None,
             }
@@ -90,13 +100,13 @@ fn find(fabric: &State, path: &[&str]) -> Option<Node> {
         ["sys", "class", "infiniband"] => directory(fabric.devices().map(|(_, device)| device.name.as_str())),
         ["sys", "class", "infiniband", name, ref rest @ ..] => {
             let (index, device) = fabric.devices().find(|(_, device)| device.name.as_str() == name)?;
-            find_in_device(index, device, rest)
+            find_in_device(fabric, index, device, rest)
         }
         _ => None,
     }
 }
 
-fn find_in_device(index: u8, device: &Device, path: &[&str]) -> Option<Node> {
+fn find_in_device(fabric: &State, index: u8, device: &Device, path: &[&str]) -> Option<Node> {
     let (identity, attributes) = (device.model().identity(), device.model().attributes().base);
     let firmware = attributes.fw_ver;
     match *path {
@@ -105,7 +115,7 @@ fn find_in_device(index: u8, device: &Device, path: &[&str]) -> Option<Node> {
                 .split(' '),
         ),
         ["board_id"] => text(format!("FERROCE_EMULATED_{}", identity.name.to_uppercase())),
-        ["device", ref rest @ ..] => find_in_function(index, device, rest),
+        ["device", ref rest @ ..] => find_in_function(fabric, index, device, rest),
         ["fw_ver"] => text(format!("{}.{}.{}", firmware >> 32, firmware >> 16 & 0xffff, firmware & 0xffff)),
         ["hca_type"] => text(identity.hca_type),
         ["hw_rev"] => text(format!("{:#x}", attributes.hw_ver)),
@@ -121,13 +131,10 @@ fn find_in_device(index: u8, device: &Device, path: &[&str]) -> Option<Node> {
 }
 
 /// The PCI function behind a device.
-fn find_in_function(index: u8, device: &Device, path: &[&str]) -> Option<Node> {
+fn find_in_function(fabric: &State, index: u8, device: &Device, path: &[&str]) -> Option<Node> {
     let (vendor, part) = device.model().identity().pci;
-    let mut netdevs: Vec<_> = device.ports[..device.port_count.into()]
-        .iter()
-        .filter_map(|port| port.gids.iter().map(|gid| gid.netdev.as_str()).find(|name| !name.is_empty()))
-        .collect();
-    netdevs.dedup();
+    let own = fabric.network.iter().filter(|(_, netdev)| netdev.port != 0 && netdev.device == index);
+    let netdevs: Vec<_> = own.map(|(_, netdev)| netdev.name.as_str()).collect();
     match *path {
         [] => {
             directory(["device", "infiniband", "infiniband_verbs", "modalias", "net", "numa_node", "vendor"])
@@ -216,6 +223,7 @@ impl Kernel {
             Node::Directory(_) => (libc::S_IFDIR | 0o555, 0),
             Node::Attribute(_) => (libc::S_IFREG | 0o444, 0),
             Node::Device { major, minor, .. } => (libc::S_IFCHR | 0o666, libc::makedev(major, minor)),
+            Node::ConnectionManager => (libc::S_IFCHR | 0o666, libc::makedev(MISC_MAJOR, RDMA_CM_MINOR)),
         };
         let mut hasher = DefaultHasher::new();
         names.hash(&mut hasher);
@@ -250,6 +258,7 @@ impl Kernel {
                 rustix::io::pwrite(&file, (value? + "\n").as_bytes(), 0)?;
                 Ok(file.into_raw_fd())
             }
+            Node::ConnectionManager => crate::cm::ChannelFile::open(self, flags, status),
             Node::Device { minor, open, .. } => {
                 let real = rustix::fs::open("/dev/null", inherited | OFlags::RDWR, Mode::empty())?;
                 Ok(descriptors::install(real, open(self, minor)?))

@@ -85,6 +85,11 @@ pub trait Model: Sync {
     /// Its capabilities. The core fills in GUIDs, the port count, and the 32-bit copy of the flags.
     fn attributes(&self) -> ib_uverbs_ex_query_device_resp;
 
+    /// How many ports one of its devices can have.
+    fn most_ports(&self) -> u8 {
+        2
+    }
+
     /// Its driver's own `ioctl` methods and attributes.
     fn methods(&self) -> &'static [Method] {
         &[]

@@ -1,7 +1,5 @@
 //! Address handles, paths and multicast groups (core/verbs.c).
 
-use std::net::Ipv6Addr;
-
 use ferroce_kernel_abi::uverbs::*;
 
 use super::Call;
@@ -51,7 +49,7 @@ pub(super) fn resolve(call: &Call, mut path: Path) -> Result<Path> {
         [to[8] ^ 2, to[9], to[10], to[13], to[14], to[15]]
     } else {
         require(ipv4_of(source.address).is_some() == ipv4_of(to).is_some(), Errno::INVAL)?;
-        require(!Ipv6Addr::from(to).is_unspecified(), Errno::NETUNREACH)?;
+        require(call.machine.fabric.network.has_route(source.ifindex, to), Errno::NETUNREACH)?;
         path.hop_limit = ROUTE_HOP_LIMIT;
         call.machine.fabric.neighbour(to).ok_or(Errno::TIMEDOUT)?
     };
