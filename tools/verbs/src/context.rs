@@ -105,7 +105,8 @@ impl Context {
 
     /// The shared object whose code posts this context's requests.
     pub fn provider_path(&self) -> io::Result<PathBuf> {
-        file_of(supported(self.get().ops.post_send)? as *const _)
+        // Not a data-path function: the emulator wraps those.
+        file_of(supported(self.extended().query_device_ex)? as *const _)
     }
 
     /// Whether that shared object is ferroce.

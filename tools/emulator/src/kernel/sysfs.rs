@@ -142,6 +142,8 @@ fn find_in_function(fabric: &State, index: u8, device: &Device, path: &[&str]) -
         ["device"] => text(format!("{part:#06x}")),
         ["infiniband"] => directory([device.name.as_str()]),
         ["infiniband_verbs"] => directory([format!("uverbs{index}")]),
+        ["infiniband", name] if name == device.name.as_str() => directory([""; 0]),
+        ["infiniband_verbs", name] if name == format!("uverbs{index}") => directory([""; 0]),
         ["modalias"] => text(format!("pci:v{vendor:08X}d{part:08X}sv{vendor:08X}sd00000000bc02sc00i00")),
         ["net"] => directory(netdevs),
         ["net", name] if netdevs.contains(&name) => directory([""; 0]),
