@@ -12,6 +12,7 @@ pub mod kernel;
 pub mod memory;
 pub mod model;
 pub mod network;
+pub mod probe;
 pub mod trace;
 pub mod uverbs;
 

@@ -21,9 +21,8 @@ macro_rules! interpose {
     };
     (@one $name:ident ($($argument:ident: $type:ty),*) -> $result:ty $emulate:block) => {
         #[unsafe(no_mangle)]
-        #[allow(clippy::redundant_closure_call)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
-            let emulated: Option<ferroce_emulator::Result<$result>> = (|| $emulate)();
+            let emulated: Option<ferroce_emulator::Result<$result>> = ferroce_emulator::probe::Marker::around(|| $emulate);
             match emulated {
                 Some(outcome) => $crate::answer(outcome),
                 None => {
@@ -117,4 +116,22 @@ pub extern "C" fn ferroce_emulator_complete_sends(qpn: u32) -> c_long {
 #[unsafe(no_mangle)]
 pub extern "C" fn ferroce_emulator_complete_receives(qpn: u32, length: u32) -> c_long {
     kernel().and_then(|kernel| kernel.complete_receives(qpn, length)).map_or(-1, |count| count as c_long)
+}
+
+/// Describes a QP's rings, if there is such a QP.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferroce_emulator_layout(qpn: u32, layout: &mut ferroce_emulator::probe::Layout) -> bool {
+    kernel().and_then(|kernel| kernel.layout(qpn)).map(|found| *layout = found).is_ok()
+}
+
+/// The bytes that Linux would have pinned for this process.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferroce_emulator_pinned_bytes() -> u64 {
+    kernel().and_then(Kernel::pinned_bytes).unwrap_or(0)
+}
+
+/// Puts every interposed call between markers for a tracer, or stops that.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferroce_emulator_mark_calls(on: bool) {
+    ferroce_emulator::probe::MARKING.store(on, Relaxed);
 }

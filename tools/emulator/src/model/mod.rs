@@ -142,6 +142,9 @@ pub trait Model: Sync {
     /// The entry for `cq.produced`.
     fn encode(&self, cq: &Cq, qp: &Qp, srq: Option<&Srq>, completion: &Completion) -> Cqe;
 
+    /// Adds what only the model knows of a QP's rings and registers.
+    fn complete_layout(&self, qp: &Qp, srq: Option<&Srq>, layout: &mut crate::probe::Layout) {}
+
     /// How many entries of a CQ the program has not yet given back.
     fn unpolled(&self, cq: &Cq, memory: &Memory) -> Result<u32>;
 }
