@@ -25,6 +25,8 @@ enum Command {
     Run(run::Args),
     /// Show or change a running emulated fabric
     Fabric(fabric::Args),
+    /// Time ferroce against rdma-core's own provider
+    Bench(ferroce_bench::Args),
     /// Serve a named fabric until its last user leaves
     #[command(hide = true)]
     Keep,
@@ -34,6 +36,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Fabric(args) => fabric::main(args),
+        Command::Bench(args) => ferroce_bench::main(args),
         Command::Keep => keep::main(),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,253 @@
+//! The table of data-path cases.
+
+use ferroce_verbs::abi::*;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// Operations in one timed batch: few enough that most batches see no interrupt.
+pub const BATCH: usize = 256;
+/// Stands for an opcode that is drawn for each request, with its data and flags.
+pub const MIXED: ibv_wr_opcode = u32::MAX;
+
+/// The calls that are timed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Timed {
+    Sends,
+    Receives,
+    SendCompletions,
+    ReceiveCompletions,
+    EmptyPolls,
+    Arming,
+}
+
+/// What a request carries.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Data {
+    Pointers(usize),
+    Inline(usize),
+}
+
+/// Which threads take part.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Threads {
+    One,
+    HandedOver,
+    PosterAndPoller,
+    OwnRegisters,
+    SharedRegister,
+    SharedQp,
+}
+
+impl Threads {
+    /// Whether two threads run at once.
+    pub fn concurrent(self) -> bool {
+        !matches!(self, Self::One | Self::HandedOver)
+    }
+}
+
+/// One row of the data-path table.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Case {
+    pub timed: Timed,
+    /// `ibv_wr_*` or `ibv_start_poll`, in place of `ibv_post_send` or `ibv_poll_cq`.
+    pub extended: bool,
+    pub transport: ibv_qp_type,
+    pub opcode: ibv_wr_opcode,
+    pub data: Data,
+    /// Requests or completions in each call.
+    pub per_call: usize,
+    pub signal_every: usize,
+    pub srq: bool,
+    /// Received messages are short enough to come inside the CQE.
+    pub short_messages: bool,
+    /// Every standard field of an extended completion is read.
+    pub readers: bool,
+    pub qps: usize,
+    pub threads: Threads,
+}
+
+const PLAIN: Case = Case {
+    timed: Timed::Sends,
+    extended: false,
+    transport: IBV_QPT_RC,
+    opcode: IBV_WR_RDMA_WRITE,
+    data: Data::Pointers(1),
+    per_call: 1,
+    signal_every: 1,
+    srq: false,
+    short_messages: false,
+    readers: false,
+    qps: 1,
+    threads: Threads::One,
+};
+
+const OPCODES: [(ibv_wr_opcode, &str); 11] = [
+    (IBV_WR_RDMA_WRITE, "write"),
+    (IBV_WR_RDMA_WRITE_WITH_IMM, "write with immediate"),
+    (IBV_WR_SEND, "send"),
+    (IBV_WR_SEND_WITH_IMM, "send with immediate"),
+    (IBV_WR_SEND_WITH_INV, "send with invalidate"),
+    (IBV_WR_RDMA_READ, "read"),
+    (IBV_WR_ATOMIC_CMP_AND_SWP, "compare and swap"),
+    (IBV_WR_ATOMIC_FETCH_AND_ADD, "fetch and add"),
+    (IBV_WR_BIND_MW, "bind"),
+    (IBV_WR_LOCAL_INV, "local invalidate"),
+    (MIXED, "mixed at random"),
+];
+
+/// Every case, for a NIC that inlines up to `max_inline` bytes. A NIC may lack some.
+pub fn table(max_inline: usize) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for extended in [false, true] {
+        let write = Case { extended, ..PLAIN };
+        let send = Case { opcode: IBV_WR_SEND, ..write };
+        cases.extend(OPCODES.map(|(opcode, _)| Case { opcode, ..write }));
+        cases.extend([IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND].map(|transport| Case { transport, ..send }));
+        cases.extend([2, 4, 16].map(|count| Case { data: Data::Pointers(count), ..write }));
+        let sizes = [1, 8, 32, 64, 220].into_iter().filter(|&size| size < max_inline).chain([max_inline]);
+        cases.extend(sizes.filter(|&size| size > 0).map(|size| Case { data: Data::Inline(size), ..send }));
+        cases.extend([2, 4, 16, 64].map(|per_call| Case { per_call, ..write }));
+        cases.extend([1, 64].map(|per_call| Case { per_call, signal_every: 64, ..write }));
+        cases.push(Case { opcode: MIXED, per_call: 16, ..write });
+        cases.extend([256, 16_384].map(|qps| Case { qps, ..write }));
+    }
+    for srq in [false, true] {
+        let receive = Case { timed: Timed::Receives, srq, ..PLAIN };
+        cases.extend([1, 16, 64].map(|per_call| Case { per_call, ..receive }));
+        cases.extend([2, 4, 16].map(|count| Case { data: Data::Pointers(count), ..receive }));
+    }
+    cases.push(Case { timed: Timed::Receives, qps: 256, ..PLAIN });
+    for extended in [false, true] {
+        let sent = Case { timed: Timed::SendCompletions, extended, per_call: 16, ..PLAIN };
+        let received = Case { timed: Timed::ReceiveCompletions, readers: extended, ..sent };
+        cases.extend([1, 16, 64].map(|per_call| Case { per_call, ..sent }));
+        cases.push(Case { opcode: MIXED, readers: extended, ..sent });
+        cases.extend([256, 16_384].map(|qps| Case { qps, ..sent }));
+        cases.extend([1, 16].map(|per_call| Case { per_call, ..received }));
+        cases.extend([Case { short_messages: true, ..received }, Case { srq: true, ..received }]);
+        cases.push(Case { transport: IBV_QPT_UD, opcode: IBV_WR_SEND, ..received });
+        cases.push(Case { timed: Timed::EmptyPolls, extended, ..PLAIN });
+    }
+    cases.push(Case { timed: Timed::Arming, ..PLAIN });
+    cases.push(Case { timed: Timed::SendCompletions, threads: Threads::HandedOver, ..PLAIN });
+    use Threads::*;
+    cases.extend([HandedOver, PosterAndPoller, SharedQp].map(|threads| Case { threads, ..PLAIN }));
+    // ConnectX-3 uses BlueFlame for inline data only.
+    let pushed = Case { opcode: IBV_WR_SEND, data: Data::Inline(8), ..PLAIN };
+    cases.extend([OwnRegisters, SharedRegister].map(|threads| Case { threads, ..pushed }));
+    cases
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let poll = if self.extended { "start_poll" } else { "poll_cq" };
+        let opcode = OPCODES.iter().find(|(opcode, _)| *opcode == self.opcode).map_or("", |(_, name)| name);
+        let (verb, subject) = match self.timed {
+            Timed::Sends => (if self.extended { "wr_*" } else { "post_send" }, opcode),
+            Timed::Receives => (if self.srq { "post_srq_recv" } else { "post_recv" }, ""),
+            Timed::SendCompletions => (poll, opcode),
+            Timed::ReceiveCompletions => (poll, if self.srq { "SRQ receive" } else { "receive" }),
+            Timed::EmptyPolls => (poll, "empty"),
+            Timed::Arming => ("req_notify_cq", ""),
+        };
+        let count =
+            |count: usize, what: &str| if count > 1 { format!("{count} {what}") } else { String::new() };
+        let details = [
+            subject,
+            match self.transport {
+                IBV_QPT_UC => "UC",
+                IBV_QPT_UD => "UD",
+                IBV_QPT_XRC_SEND => "XRC",
+                _ => "",
+            },
+            &match self.data {
+                Data::Pointers(pointers) => count(pointers, "SGEs"),
+                Data::Inline(bytes) => format!("{bytes} B inline"),
+            },
+            if self.short_messages { "32 B" } else { "" },
+            &count(self.per_call, "a call"),
+            &if self.signal_every > 1 {
+                format!("1 in {} signaled", self.signal_every)
+            } else {
+                String::new()
+            },
+            if self.readers { "fields read" } else { "" },
+            &count(self.qps, "QPs"),
+            match self.threads {
+                Threads::One => "",
+                Threads::HandedOver => "set up by another thread",
+                Threads::PosterAndPoller => "while another thread polls",
+                Threads::OwnRegisters => "2 threads, 2 registers",
+                Threads::SharedRegister => "2 threads, 1 register",
+                Threads::SharedQp => "2 threads, 1 QP",
+            },
+        ];
+        let details: Vec<_> = details.into_iter().filter(|detail| !detail.is_empty()).collect();
+        write!(formatter, "{verb}{}{}", if details.is_empty() { "" } else { " " }, details.join(", "))
+    }
+}
+
+/// Values of the `DATA` parameter of [`Specialised::with`].
+pub mod data {
+    pub const ONE: u8 = 0;
+    pub const SEVERAL: u8 = 1;
+    pub const INLINE: u8 = 2;
+    /// Each request says which.
+    pub const ANY: u8 = 3;
+}
+
+/// Code that is compiled once for each shape of request, so that a timed loop does not branch on it.
+pub trait Specialised {
+    type Output;
+
+    fn with<const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>() -> Self::Output;
+}
+
+impl Case {
+    /// Chooses the instance of `S` for this case's requests.
+    pub fn specialise<S: Specialised>(&self) -> S::Output {
+        use data::*;
+        let kind = match self.data {
+            _ if self.opcode == MIXED => ANY,
+            Data::Pointers(1) => ONE,
+            Data::Pointers(_) => SEVERAL,
+            Data::Inline(_) => INLINE,
+        };
+        macro_rules! shapes {
+            ($(($transport:ident, $opcode:ident, $data:ident),)*) => {
+                match (self.transport, self.opcode, kind) {
+                    $(($transport, $opcode, $data) => S::with::<$transport, $opcode, $data>(),)*
+                    _ => S::with::<IBV_QPT_RC, MIXED, ANY>(),
+                }
+            };
+        }
+        shapes! {
+            (IBV_QPT_RC, IBV_WR_RDMA_WRITE, ONE),
+            (IBV_QPT_RC, IBV_WR_RDMA_WRITE, SEVERAL),
+            (IBV_QPT_RC, IBV_WR_RDMA_WRITE_WITH_IMM, ONE),
+            (IBV_QPT_RC, IBV_WR_SEND, ONE),
+            (IBV_QPT_RC, IBV_WR_SEND, INLINE),
+            (IBV_QPT_RC, IBV_WR_SEND_WITH_IMM, ONE),
+            (IBV_QPT_RC, IBV_WR_SEND_WITH_INV, ONE),
+            (IBV_QPT_RC, IBV_WR_RDMA_READ, ONE),
+            (IBV_QPT_RC, IBV_WR_ATOMIC_CMP_AND_SWP, ONE),
+            (IBV_QPT_RC, IBV_WR_ATOMIC_FETCH_AND_ADD, ONE),
+            (IBV_QPT_RC, IBV_WR_BIND_MW, ONE),
+            (IBV_QPT_RC, IBV_WR_LOCAL_INV, ONE),
+            (IBV_QPT_UC, IBV_WR_SEND, ONE),
+            (IBV_QPT_UD, IBV_WR_SEND, ONE),
+            (IBV_QPT_XRC_SEND, IBV_WR_SEND, ONE),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn names_are_distinct_and_lists_fill_a_batch() {
+        let cases = super::table(828);
+        let names: std::collections::HashSet<_> = cases.iter().map(ToString::to_string).collect();
+        assert_eq!(names.len(), cases.len());
+        assert!(cases.iter().all(|case| super::BATCH.is_multiple_of(case.per_call)));
+    }
+}

@@ -1,0 +1,178 @@
+//! The floor of hip08 and hip09.
+
+use super::memory::{Ring, Segment, field, join, push_block, to_device};
+use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
+use ferroce_verbs::abi::*;
+
+/// The hardware's opcode for each `IBV_WR_*` value.
+const OPCODES: [u8; 16] = [3, 4, 0, 2, 5, 6, 7, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+/// The `IBV_WC_*` value for each of those.
+const COMPLETED: [u8; 8] = [0, 0, 0, 1, 1, 2, 3, 4];
+
+pub struct Hns;
+
+#[inline(always)]
+fn pointer(piece: &ibv_sge) -> Segment {
+    Segment::new(join(piece.lkey, piece.length), piece.addr)
+}
+
+#[inline(always)]
+unsafe fn doorbell(register: *mut u8, command: u32, tag: u32, parameter: u32) {
+    register.cast::<u64>().write_volatile(join(parameter, command << 24 | tag));
+}
+
+impl Format for Hns {
+    const DOORBELL: u64 = 0x230;
+    const CQ_DOORBELL: u64 = 0x230;
+
+    #[inline(always)]
+    unsafe fn send<const TRANSPORT: u32>(
+        qp: &mut FloorQp,
+        request: &Request,
+        pieces: &[ibv_sge],
+        inline: bool,
+    ) -> Written {
+        let (start, extra) = (qp.send.head, &mut qp.extra);
+        let wqe = qp.send.segment(start, 0);
+        let (mut count, mut first_extra) = (pieces.len() as u32, extra.head & extra.mask);
+        let mut flags =
+            u32::from(OPCODES[request.opcode as usize % 16]) | (request.flags & IBV_SEND_SIGNALED) << 7;
+        let (mut length, in_wqe) = (0, if TRANSPORT == IBV_QPT_UD { 0 } else { 2 });
+        if inline {
+            let source = pieces[0].addr as *const u8;
+            (length, flags) = (pieces[0].length, flags | 1 << 12);
+            if length <= 32 {
+                (0..2).for_each(|index| field::<Segment>(source, index * 16).store(wqe.add(2 + index)));
+            } else {
+                (count, first_extra) = (length.div_ceil(16), first_extra | 1 << 31);
+                extra.copy_in(extra.head.wrapping_mul(16), source, count);
+                extra.head = extra.head.wrapping_add(count);
+            }
+        } else {
+            let (near, far) = pieces.split_at(pieces.len().min(in_wqe));
+            for (index, piece) in near.iter().enumerate() {
+                pointer(piece).store(wqe.add(2 + index));
+                length += piece.length;
+            }
+            for piece in far {
+                pointer(piece).store(extra.entry(extra.head).cast());
+                (length, extra.head) = (length + piece.length, extra.head.wrapping_add(1));
+            }
+        }
+        let mut target = if TRANSPORT == IBV_QPT_XRC_SEND { request.target } else { 0 };
+        match request.opcode {
+            _ if TRANSPORT == IBV_QPT_UD => {
+                let [port, qkey] = qp.template[1].words();
+                target = (qp.template[0].words()[1] >> 32) as u32 & 0xff_ffff;
+                Segment::new(port & !0xffff_ffff | u64::from(first_extra), join(request.target, qkey as u32))
+                    .store(wqe.add(1));
+                (2..4).for_each(|index| qp.template[index].store(wqe.add(index)));
+            }
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV => {
+                Segment::new(first_extra.into(), 0).store(wqe.add(1))
+            }
+            _ => Segment::new(join(request.rkey, first_extra), request.address).store(wqe.add(1)),
+        }
+        let mut word = 0;
+        match request.opcode {
+            IBV_WR_ATOMIC_CMP_AND_SWP => Segment::new(request.swap, request.compare_add).store(wqe.add(3)),
+            IBV_WR_ATOMIC_FETCH_AND_ADD => Segment::new(request.compare_add, 0).store(wqe.add(3)),
+            IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM => word = request.word.swap_bytes(),
+            IBV_WR_SEND_WITH_INV => word = request.word,
+            _ => {}
+        }
+        to_device();
+        flags |= u32::from(!qp.send.odd_lap(start)) << 7;
+        Segment::new(join(length, flags), join(count << 24 | target, word)).store(wqe);
+        qp.send.head = start.wrapping_add(1);
+        Written { start, segments: 4, pushed: true }
+    }
+
+    #[inline(always)]
+    unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written) {
+        let head = qp.send.head & 0xffff;
+        to_device();
+        if count == 1 && !qp.blueflame.is_null() {
+            let wqe = qp.send.segment(last.start, 0);
+            let [first, second] = wqe.read().words();
+            Segment::new(first | u64::from(1 << 31 | head << 15), second).store(wqe);
+            push_block(qp.blueflame, wqe);
+        } else {
+            doorbell(qp.doorbell, 0, qp.verbs.qp_base.qp_num, head);
+        }
+        qp.send.record.write_volatile(head);
+    }
+
+    #[inline(always)]
+    unsafe fn receive<const SRQ: bool>(qp: &mut FloorQp, pieces: &[ibv_sge]) {
+        let ring = &qp.receive;
+        let list = ring.entry(ring.head).cast::<Segment>();
+        pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece).store(list.add(index)));
+        let room = (1 << ring.shift) / 16;
+        // hip08, which has the short CQEs, ends a list with a marker. hip09 reads all of it.
+        if qp.layout.completions[0].entry_bytes == 32 {
+            Segment::new(1 << 31, 0).store(list.add(pieces.len()));
+        } else {
+            (pieces.len()..room).for_each(|index| Segment::default().store(list.add(index)));
+        }
+        if SRQ {
+            qp.extra.entry(ring.head).cast::<u32>().write(ring.head & ring.mask);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp) {
+        let ring = &qp.receive;
+        to_device();
+        if SRQ && ring.record.is_null() {
+            doorbell(
+                (qp.layout.completions[0].doorbell + Self::DOORBELL) as *mut u8,
+                2,
+                ring.number,
+                ring.head & 0xffff,
+            );
+        } else {
+            ring.record.write_volatile(ring.head & 0xffff);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn peek(ring: &Ring) -> Option<*const u8> {
+        let cqe = ring.entry(ring.head).cast_const();
+        ((cqe.read_volatile() & 0x80 != 0) != ring.odd_lap(ring.head)).then_some(cqe)
+    }
+
+    #[inline(always)]
+    unsafe fn decode<const RECEIVE: bool>(cqe: *const u8) -> Entry {
+        let source: u32 = field(cqe, 28);
+        Entry {
+            qpn: field::<u32>(cqe, 12) & 0xff_ffff,
+            index: field::<u16>(cqe, 2).into(),
+            opcode: if RECEIVE {
+                IBV_WC_RECV
+            } else {
+                COMPLETED[usize::from(field::<u8>(cqe, 0) & 7)].into()
+            },
+            length: field(cqe, 16),
+            immediate: field::<u32>(cqe, 4).swap_bytes(),
+            source: source & 0xff_ffff,
+            flags: if RECEIVE { source >> 30 & 1 } else { 0 },
+            holds_data: field::<u8>(cqe, 11) & 3 != 0,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn scatter(cqe: *const u8, wqe: *const u8) {
+        field::<*mut u8>(wqe, 8).copy_from_nonoverlapping(cqe.add(32), 32);
+    }
+
+    #[inline(always)]
+    unsafe fn publish_consumed(cq: &FloorCq) {
+        cq.ring.record.write_volatile(cq.ring.head & 0xff_ffff);
+    }
+
+    #[inline(always)]
+    unsafe fn arm(cq: &FloorCq) {
+        doorbell(cq.doorbell, 4, cq.ring.number, 1 << 25 | cq.ring.head & (cq.ring.mask << 1 | 1));
+    }
+}

@@ -1,0 +1,84 @@
+//! What the floors of both ConnectX families have in common.
+
+use super::memory::{Ring, Segment, join, to_device};
+use super::{FloorCq, FloorQp, Request};
+use ferroce_verbs::abi::*;
+
+/// One of the two buffers of a BlueFlame register.
+pub const BLUEFLAME_BYTES: usize = 256;
+/// The hardware's opcode for each `IBV_WR_*` value, up to the atomics; then both families' for the rest.
+pub const OPCODES: [u8; 16] = [0x08, 0x09, 0x0a, 0x0b, 0x10, 0x11, 0x12, 0, 0, 0x01, 0, 0, 0, 0, 0, 0];
+
+#[inline(always)]
+pub fn pointer(piece: &ibv_sge) -> Segment {
+    Segment::big(join(piece.length, piece.lkey), piece.addr)
+}
+
+/// The control segment's last word, as a number.
+#[inline(always)]
+pub fn immediate(request: &Request) -> u32 {
+    match request.opcode {
+        IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM => request.word.swap_bytes(),
+        IBV_WR_SEND_WITH_INV => request.word,
+        _ => 0,
+    }
+}
+
+/// The control segment's completion bits.
+#[inline(always)]
+pub fn signaled(request: &Request, bits: u32) -> u32 {
+    (request.flags & IBV_SEND_SIGNALED) / IBV_SEND_SIGNALED * bits
+}
+
+/// Hands the segments that name remote memory to `put`.
+#[inline(always)]
+pub fn remote(request: &Request, mut put: impl FnMut(Segment)) {
+    if !matches!(request.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV) {
+        put(Segment::big(request.address, join(request.rkey, 0)));
+    }
+    match request.opcode {
+        IBV_WR_ATOMIC_CMP_AND_SWP => put(Segment::big(request.swap, request.compare_add)),
+        IBV_WR_ATOMIC_FETCH_AND_ADD => put(Segment::big(request.compare_add, 0)),
+        _ => {}
+    }
+}
+
+/// The completion's opcode for a hardware send opcode.
+#[inline(always)]
+pub fn completed(opcode: u8) -> ibv_wc_opcode {
+    static TABLE: [u8; 32] = {
+        let mut table = [IBV_WC_SEND as u8; 32];
+        (table[0x08], table[0x09], table[0x10]) =
+            (IBV_WC_RDMA_WRITE as u8, IBV_WC_RDMA_WRITE as u8, IBV_WC_RDMA_READ as u8);
+        (table[0x11], table[0x12]) = (IBV_WC_COMP_SWAP as u8, IBV_WC_FETCH_ADD as u8);
+        table
+    };
+    TABLE[usize::from(opcode & 31)].into()
+}
+
+#[inline(always)]
+pub unsafe fn receive<const SRQ: bool>(qp: &FloorQp, pieces: &[ibv_sge]) {
+    let (ring, skipped) = (&qp.receive, usize::from(SRQ));
+    let list = ring.entry(ring.head).cast::<Segment>().add(skipped);
+    pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece).store(list.add(index)));
+    if (pieces.len() + skipped) * 16 < 1 << ring.shift {
+        Segment::big(0x100, 0).store(list.add(pieces.len()));
+    }
+}
+
+#[inline(always)]
+pub unsafe fn publish_receives<const SRQ: bool>(qp: &FloorQp) {
+    to_device();
+    qp.receive.record.write_volatile((qp.receive.head & 0xffff).to_be());
+}
+
+#[inline(always)]
+pub unsafe fn publish_consumed(cq: &FloorCq) {
+    cq.ring.record.write_volatile((cq.ring.head & 0xff_ffff).to_be());
+}
+
+pub unsafe fn chain(srq: &Ring) {
+    for index in 0..=srq.mask {
+        srq.entry(index).add(2).cast::<u16>().write((((index + 1) & srq.mask) as u16).to_be());
+    }
+}

@@ -1,0 +1,159 @@
+//! Rings, segments and fences.
+
+use ferroce_emulator::probe::RingLayout;
+use std::sync::atomic::{Ordering, compiler_fence};
+
+/// Sixteen bytes that move as one vector, so that a later load is forwarded from their store.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Segment(Vector);
+
+#[cfg(target_arch = "x86_64")]
+type Vector = std::arch::x86_64::__m128i;
+#[cfg(target_arch = "aarch64")]
+type Vector = std::arch::aarch64::uint64x2_t;
+
+impl Default for Segment {
+    fn default() -> Self {
+        Self::new(0, 0)
+    }
+}
+
+impl Segment {
+    /// Two little-endian words.
+    #[inline(always)]
+    pub fn new(first: u64, second: u64) -> Self {
+        // SAFETY: both types are sixteen plain bytes.
+        unsafe { std::mem::transmute([first, second]) }
+    }
+
+    /// Two big-endian words.
+    #[inline(always)]
+    pub fn big(first: u64, second: u64) -> Self {
+        Self::new(first.swap_bytes(), second.swap_bytes())
+    }
+
+    #[inline(always)]
+    pub fn words(self) -> [u64; 2] {
+        // SAFETY: both types are sixteen plain bytes.
+        unsafe { std::mem::transmute(self) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn store(self, place: *mut Segment) {
+        place.cast::<Vector>().write_volatile(self.0);
+    }
+}
+
+/// One 64-bit word from its high and low halves.
+#[inline(always)]
+pub fn join(high: u32, low: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+/// Reads a field of a CQE or WQE.
+#[inline(always)]
+pub unsafe fn field<T>(entry: *const u8, offset: usize) -> T {
+    entry.add(offset).cast::<T>().read_unaligned()
+}
+
+pub struct Ring {
+    base: *mut u8,
+    ids: Box<[u64]>,
+    pub record: *mut u32,
+    pub head: u32,
+    pub mask: u32,
+    pub shift: u32,
+    byte_mask: u32,
+    pub number: u32,
+}
+
+impl Ring {
+    pub fn new(layout: &RingLayout) -> Self {
+        Self {
+            base: layout.address as *mut u8,
+            ids: vec![0; layout.entries as usize].into(),
+            record: layout.record as *mut u32,
+            head: layout.next,
+            mask: layout.entries.wrapping_sub(1),
+            shift: layout.entry_bytes.trailing_zeros() % 32,
+            byte_mask: (layout.entries * layout.entry_bytes).wrapping_sub(1),
+            number: layout.number,
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn entry(&self, index: u32) -> *mut u8 {
+        self.base.add(((index & self.mask) << self.shift) as usize)
+    }
+
+    /// The `index`th segment after the start of a 64-byte block, round the ring's end if need be.
+    #[inline(always)]
+    pub unsafe fn segment(&self, block: u32, index: u32) -> *mut Segment {
+        let (block, within) = (block.wrapping_add(index / 4), index % 4);
+        self.base
+            .add((block.wrapping_mul(64) & self.byte_mask) as usize)
+            .cast::<Segment>()
+            .add(within as usize)
+    }
+
+    /// Copies whole segments to a byte position, round the ring's end if need be.
+    #[inline(always)]
+    pub unsafe fn copy_in(&self, position: u32, source: *const u8, segments: u32) {
+        let start = position & self.byte_mask;
+        if segments > 8 && start + segments * 16 <= self.byte_mask {
+            return self.base.add(start as usize).copy_from_nonoverlapping(source, segments as usize * 16);
+        }
+        for offset in (0..segments).map(|index| index * 16) {
+            field::<Segment>(source, offset as usize)
+                .store(self.base.add(((start + offset) & self.byte_mask) as usize).cast());
+        }
+    }
+
+    /// Whether a counter is in an odd lap.
+    #[inline(always)]
+    pub fn odd_lap(&self, index: u32) -> bool {
+        index & (self.mask + 1) != 0
+    }
+
+    #[inline(always)]
+    pub unsafe fn id(&self, index: u32) -> u64 {
+        *self.ids.get_unchecked((index & self.mask) as usize)
+    }
+
+    #[inline(always)]
+    pub unsafe fn set_id(&mut self, id: u64) {
+        *self.ids.get_unchecked_mut((self.head & self.mask) as usize) = id;
+    }
+}
+
+/// Copies one 64-byte block to a register.
+#[inline(always)]
+pub unsafe fn push_block(register: *mut u8, block: *const Segment) {
+    (0..4).for_each(|index| block.add(index).read().store(register.cast::<Segment>().add(index)));
+}
+
+/// Orders stores to memory before later stores, as a device sees them.
+#[inline(always)]
+pub unsafe fn to_device() {
+    #[cfg(target_arch = "aarch64")]
+    std::arch::asm!("dmb oshst");
+    compiler_fence(Ordering::Release);
+}
+
+/// Orders the load of an owner bit before the loads of its entry.
+#[inline(always)]
+pub unsafe fn from_device() {
+    #[cfg(target_arch = "aarch64")]
+    std::arch::asm!("dmb oshld");
+    compiler_fence(Ordering::Acquire);
+}
+
+/// Stands on each side of write-combined stores.
+#[inline(always)]
+pub unsafe fn fence() {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::x86_64::_mm_sfence();
+    #[cfg(target_arch = "aarch64")]
+    std::arch::asm!("dsb st");
+}

@@ -1,0 +1,154 @@
+//! The floor of ConnectX-3.
+
+use super::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
+use super::memory::{Ring, Segment, fence, field, join, push_block, to_device};
+use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
+use ferroce_verbs::abi::*;
+
+/// How far ahead of its position the NIC may fetch.
+const PREFETCH_BYTES: u32 = 2048;
+
+pub struct Mlx4;
+
+/// Writes inline data at `place`, with a length word in each 64-byte block, and counts its segments.
+#[inline(always)]
+unsafe fn write_inline(mut place: *mut u8, mut source: *const u8, mut left: u32) -> u32 {
+    let mut segments = 0;
+    loop {
+        let length = left.min(60 - place.addr() as u32 % 64);
+        let count = (length + 19) / 16;
+        for index in 1..count as usize {
+            field::<Segment>(source, index * 16 - 4).store(place.cast::<Segment>().add(index));
+        }
+        to_device();
+        Segment::new(join(field(source, 0), (length | 1 << 31).to_be()), field(source, 4))
+            .store(place.cast());
+        (place, source) = (place.add(length as usize + 4), source.add(length as usize));
+        (left, segments) = (left - length, segments + count);
+        if left == 0 {
+            return segments;
+        }
+    }
+}
+
+impl Format for Mlx4 {
+    const DOORBELL: u64 = 0x14;
+    const CQ_DOORBELL: u64 = 0x20;
+
+    #[inline(always)]
+    unsafe fn send<const TRANSPORT: u32>(
+        qp: &mut FloorQp,
+        request: &Request,
+        pieces: &[ibv_sge],
+        inline: bool,
+    ) -> Written {
+        let (ring, start, mut segments) = (&qp.send, qp.send.head, 1);
+        let first = ring.entry(start).cast::<Segment>();
+        let mut put = |segment: Segment| {
+            segment.store(first.add(segments as usize));
+            segments += 1;
+        };
+        let (mut opcode, mut flags) =
+            (OPCODES[request.opcode as usize % 16], mellanox::signaled(request, 0xc));
+        if let IBV_WR_BIND_MW | IBV_WR_LOCAL_INV = request.opcode {
+            qp.template[1..3].iter().copied().for_each(&mut put);
+            (opcode, flags) = (if request.opcode == IBV_WR_BIND_MW { 0x18 } else { 0x1b }, flags | 0x80);
+        } else {
+            if TRANSPORT == IBV_QPT_UD {
+                qp.template[1..3].iter().copied().for_each(&mut put);
+                let [destination, link] = qp.template[3].words();
+                put(Segment::new(destination & !0xffff_ffff | u64::from(request.target.to_be()), link));
+            } else if TRANSPORT == IBV_QPT_XRC_SEND {
+                flags |= request.target << 8;
+            }
+            mellanox::remote(request, &mut put);
+            if inline {
+                segments +=
+                    write_inline(first.add(segments as usize).cast(), pieces[0].addr as _, pieces[0].length);
+            } else {
+                pieces.iter().map(mellanox::pointer).for_each(put);
+            }
+        }
+        to_device();
+        let owner = u32::from(ring.odd_lap(start)) << 31 | u32::from(opcode);
+        Segment::big(join(owner, segments), join(flags, mellanox::immediate(request))).store(first);
+        if ring.shift > 6 {
+            let ahead = ring.entry(start.wrapping_add((PREFETCH_BYTES >> ring.shift) + 1));
+            for block in 1..usize::from(field::<u8>(ahead, 7) & 0x3f).div_ceil(4) {
+                ahead.add(block * 64).cast::<u32>().write_volatile(!0);
+            }
+        }
+        qp.send.head = start.wrapping_add(1);
+        Written { start, segments, pushed: inline || request.opcode == IBV_WR_RDMA_READ }
+    }
+
+    #[inline(always)]
+    unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written) {
+        let number = qp.verbs.qp_base.qp_num << 8;
+        if count == 1 && last.pushed && last.segments as usize * 16 <= BLUEFLAME_BYTES {
+            let (register, first) = (qp.blueflame, qp.send.entry(last.start).cast::<Segment>());
+            let [head, tail] = first.read().words();
+            Segment::new(head | join((last.start & 0xffff) << 8, number).to_be(), tail).store(first);
+            fence();
+            for block in 0..last.segments.div_ceil(4) as usize {
+                push_block(register.add(block * 64), first.add(block * 4));
+            }
+            fence();
+            qp.blueflame = register.map_addr(|address| address ^ BLUEFLAME_BYTES);
+        } else {
+            to_device();
+            qp.doorbell.cast::<u32>().write_volatile(number.to_be());
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn receive<const SRQ: bool>(qp: &mut FloorQp, pieces: &[ibv_sge]) {
+        mellanox::receive::<SRQ>(qp, pieces);
+    }
+
+    #[inline(always)]
+    unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp) {
+        mellanox::publish_receives::<SRQ>(qp);
+    }
+
+    #[inline(always)]
+    unsafe fn peek(ring: &Ring) -> Option<*const u8> {
+        // A 64-byte entry has its contents in its second half.
+        let cqe = ring.entry(ring.head).add((1 << ring.shift & 64) / 2).cast_const();
+        ((cqe.add(31).read_volatile() & 0x80 != 0) == ring.odd_lap(ring.head)).then_some(cqe)
+    }
+
+    #[inline(always)]
+    unsafe fn decode<const RECEIVE: bool>(cqe: *const u8) -> Entry {
+        let source = u32::from_be(field(cqe, 8));
+        Entry {
+            qpn: u32::from_be(field(cqe, 0)) & 0xff_ffff,
+            index: u16::from_be(field(cqe, 24)).into(),
+            opcode: if RECEIVE { IBV_WC_RECV } else { mellanox::completed(field(cqe, 31)) },
+            length: u32::from_be(field(cqe, 20)),
+            immediate: field(cqe, 4),
+            source: source & 0xff_ffff,
+            flags: if RECEIVE { source >> 31 } else { 0 },
+            holds_data: false,
+        }
+    }
+
+    unsafe fn scatter(_: *const u8, _: *const u8) {}
+
+    #[inline(always)]
+    unsafe fn publish_consumed(cq: &FloorCq) {
+        mellanox::publish_consumed(cq);
+    }
+
+    #[inline(always)]
+    unsafe fn arm(cq: &FloorCq) {
+        let (command, consumed) = (1 << 28 | 2 << 24, cq.ring.head & 0xff_ffff);
+        cq.ring.record.add(1).write_volatile((command | consumed).to_be());
+        to_device();
+        cq.doorbell.cast::<u64>().write_volatile(join(command | cq.ring.number, consumed).to_be());
+    }
+
+    unsafe fn chain(srq: &Ring) {
+        mellanox::chain(srq);
+    }
+}

@@ -1,0 +1,133 @@
+//! The floor of ConnectX-4 and later.
+
+use super::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
+use super::memory::{Ring, Segment, fence, field, join, push_block, to_device};
+use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
+use ferroce_verbs::abi::*;
+
+pub struct Mlx5;
+
+impl Format for Mlx5 {
+    const DOORBELL: u64 = 0x800;
+    const CQ_DOORBELL: u64 = 0x20;
+
+    #[inline(always)]
+    unsafe fn send<const TRANSPORT: u32>(
+        qp: &mut FloorQp,
+        request: &Request,
+        pieces: &[ibv_sge],
+        inline: bool,
+    ) -> Written {
+        let (ring, start, mut segments) = (&qp.send, qp.send.head, 1);
+        let first = ring.segment(start, 0);
+        let mut put = |segment: Segment| {
+            segment.store(if segments < 4 {
+                first.add(segments as usize)
+            } else {
+                ring.segment(start, segments)
+            });
+            segments += 1;
+        };
+        let (mut opcode, mut word) = (OPCODES[request.opcode as usize % 16], mellanox::immediate(request));
+        if let IBV_WR_BIND_MW | IBV_WR_LOCAL_INV = request.opcode {
+            let length = if request.opcode == IBV_WR_BIND_MW { 12 } else { 8 };
+            qp.template[1..length].iter().copied().for_each(&mut put);
+            (opcode, word) = (0x25, qp.template[0].words()[1].swap_bytes() as u32);
+        } else {
+            if TRANSPORT == IBV_QPT_UD {
+                let [qkey, route] = qp.template[1].words();
+                put(Segment::new(qkey, route & !0xffff_ffff | u64::from((request.target | 1 << 31).to_be())));
+                qp.template[2..4].iter().copied().for_each(&mut put);
+            } else if TRANSPORT == IBV_QPT_XRC_SEND {
+                put(Segment::big(join(request.target, 0), 0));
+            }
+            mellanox::remote(request, &mut put);
+            if inline {
+                let (source, length) = (pieces[0].addr as *const u8, pieces[0].length);
+                put(Segment::new(join(field(source, 0), (length | 1 << 31).to_be()), field(source, 4)));
+                let rest = (length + 3) / 16;
+                ring.copy_in(start.wrapping_mul(64).wrapping_add(segments * 16), source.add(12), rest);
+                segments += rest;
+            } else {
+                pieces.iter().map(mellanox::pointer).for_each(put);
+            }
+        }
+        let head = join((start & 0xffff) << 8 | u32::from(opcode), qp.verbs.qp_base.qp_num << 8 | segments);
+        Segment::big(head, join(mellanox::signaled(request, 8), word)).store(first);
+        qp.send.head = start.wrapping_add(segments.div_ceil(4));
+        Written { start, segments, pushed: true }
+    }
+
+    #[inline(always)]
+    unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written) {
+        let (register, first) = (qp.doorbell, qp.send.segment(last.start, 0));
+        to_device();
+        qp.send.record.add(1).write_volatile((qp.send.head & 0xffff).to_be());
+        fence();
+        if count == 1 && last.segments as usize * 16 <= BLUEFLAME_BYTES {
+            push_block(register, first);
+            for block in 1..last.segments.div_ceil(4) {
+                push_block(register.add(block as usize * 64), qp.send.segment(last.start, block * 4));
+            }
+        } else {
+            register.cast::<u64>().write_volatile(first.cast::<u64>().read());
+        }
+        fence();
+        qp.doorbell = register.map_addr(|address| address ^ BLUEFLAME_BYTES);
+    }
+
+    #[inline(always)]
+    unsafe fn receive<const SRQ: bool>(qp: &mut FloorQp, pieces: &[ibv_sge]) {
+        mellanox::receive::<SRQ>(qp, pieces);
+    }
+
+    #[inline(always)]
+    unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp) {
+        mellanox::publish_receives::<SRQ>(qp);
+    }
+
+    #[inline(always)]
+    unsafe fn peek(ring: &Ring) -> Option<*const u8> {
+        let cqe = ring.segment(ring.head, 0).cast::<u8>();
+        let last = cqe.add(63).read_volatile();
+        (last < 0xf0 && (last & 1 != 0) == ring.odd_lap(ring.head)).then_some(cqe)
+    }
+
+    #[inline(always)]
+    unsafe fn decode<const RECEIVE: bool>(cqe: *const u8) -> Entry {
+        let source = u32::from_be(field(cqe, 24));
+        Entry {
+            qpn: u32::from_be(field(cqe, 56)) & 0xff_ffff,
+            index: u16::from_be(field(cqe, 60)).into(),
+            opcode: if RECEIVE { IBV_WC_RECV } else { mellanox::completed(field(cqe, 56)) },
+            length: u32::from_be(field(cqe, 44)),
+            immediate: field(cqe, 36),
+            source: source & 0xff_ffff,
+            flags: u32::from(RECEIVE && source >> 28 & 3 != 0),
+            holds_data: field::<u8>(cqe, 63) & 4 != 0,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn scatter(cqe: *const u8, wqe: *const u8) {
+        (u64::from_be(field(wqe, 8)) as *mut u8).copy_from_nonoverlapping(cqe, 32);
+    }
+
+    #[inline(always)]
+    unsafe fn publish_consumed(cq: &FloorCq) {
+        mellanox::publish_consumed(cq);
+    }
+
+    #[inline(always)]
+    unsafe fn arm(cq: &FloorCq) {
+        let request = cq.ring.head & 0xff_ffff;
+        cq.ring.record.add(1).write_volatile(request.to_be());
+        fence();
+        cq.doorbell.cast::<u64>().write_volatile(join(request, cq.ring.number).to_be());
+        fence();
+    }
+
+    unsafe fn chain(srq: &Ring) {
+        mellanox::chain(srq);
+    }
+}

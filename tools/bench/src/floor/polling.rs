@@ -1,0 +1,93 @@
+//! The floor's polling entry points.
+
+use super::memory::from_device;
+use super::{Entry, FloorCq, Format};
+use ferroce_verbs::abi::*;
+
+pub(super) fn install<F: Format, const RECEIVE: bool>(operations: &mut ibv_context_ops, cq: &mut ibv_cq_ex) {
+    macro_rules! reader {
+        ($field:ident) => {{
+            unsafe extern "C" fn read<F: Format, const RECEIVE: bool>(cq: *mut ibv_cq_ex) -> u32 {
+                F::decode::<RECEIVE>((*cq.cast::<FloorCq>()).current).$field
+            }
+            Some(read::<F, RECEIVE>)
+        }};
+    }
+    operations.poll_cq = Some(poll::<F, RECEIVE>);
+    operations.req_notify_cq = Some(arm::<F>);
+    *cq = ibv_cq_ex {
+        start_poll: Some(start::<F, RECEIVE>),
+        next_poll: Some(next::<F, RECEIVE>),
+        end_poll: Some(end::<F>),
+        read_opcode: reader!(opcode),
+        read_byte_len: reader!(length),
+        read_imm_data: reader!(immediate),
+        read_qp_num: reader!(qpn),
+        read_src_qp: reader!(source),
+        read_wc_flags: reader!(flags),
+        ..Default::default()
+    };
+}
+
+/// Consumes the next CQE, and gives it with its request's number.
+#[inline(always)]
+unsafe fn take<F: Format, const RECEIVE: bool>(cq: &mut FloorCq) -> Option<(*const u8, Entry, u64)> {
+    let cqe = F::peek(&cq.ring)?;
+    from_device();
+    cq.ring.head = cq.ring.head.wrapping_add(1);
+    let entry = F::decode::<RECEIVE>(cqe);
+    let ring = &**cq.by_qpn.get_unchecked((entry.qpn - cq.first_qpn) as usize);
+    if RECEIVE && entry.holds_data {
+        F::scatter(cqe, ring.entry(entry.index));
+    }
+    let id = ring.id(entry.index);
+    Some((cqe, entry, id))
+}
+
+unsafe extern "C" fn poll<F: Format, const RECEIVE: bool>(
+    cq: *mut ibv_cq,
+    room: i32,
+    first: *mut ibv_wc,
+) -> i32 {
+    let (cq, mut count) = (&mut *cq.cast::<FloorCq>(), 0);
+    while let Some((_, entry, id)) = take::<F, RECEIVE>(cq) {
+        let wc = &mut *first.add(count as usize);
+        (wc.wr_id, wc.status, wc.opcode, wc.qp_num, wc.wc_flags) =
+            (id, IBV_WC_SUCCESS, entry.opcode, entry.qpn, entry.flags);
+        if RECEIVE {
+            (wc.byte_len, wc.src_qp) = (entry.length, entry.source);
+        }
+        count += 1;
+        if count == room {
+            break;
+        }
+    }
+    if count > 0 {
+        F::publish_consumed(cq);
+    }
+    count
+}
+
+unsafe extern "C" fn start<F: Format, const RECEIVE: bool>(
+    cq: *mut ibv_cq_ex,
+    _: *mut ibv_poll_cq_attr,
+) -> i32 {
+    next::<F, RECEIVE>(cq)
+}
+
+#[inline(always)]
+unsafe extern "C" fn next<F: Format, const RECEIVE: bool>(cq: *mut ibv_cq_ex) -> i32 {
+    let cq = &mut *cq.cast::<FloorCq>();
+    let Some((cqe, _, id)) = take::<F, RECEIVE>(cq) else { return libc::ENOENT };
+    (cq.current, cq.verbs.wr_id) = (cqe, id);
+    0
+}
+
+unsafe extern "C" fn end<F: Format>(cq: *mut ibv_cq_ex) {
+    F::publish_consumed(&*cq.cast());
+}
+
+unsafe extern "C" fn arm<F: Format>(cq: *mut ibv_cq, _: i32) -> i32 {
+    F::arm(&*cq.cast());
+    0
+}

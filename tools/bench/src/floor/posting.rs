@@ -1,0 +1,180 @@
+//! The floor's posting entry points.
+
+use super::{FloorQp, Format, Request, Written};
+use crate::case::{Case, Data, MIXED, Specialised, data};
+use ferroce_verbs::abi::*;
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::mem::offset_of;
+use std::slice::from_raw_parts;
+
+type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32;
+
+/// Gives `ibv_post_send` and the `ibv_wr_*` table for one shape of request.
+pub(super) struct Posting<F>(PhantomData<F>);
+
+struct Shape<F, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>(PhantomData<F>);
+
+impl<F: Format> Specialised for Posting<F> {
+    type Output = (PostSend, ibv_qp_ex);
+
+    fn with<const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>() -> Self::Output {
+        (Shape::<F, TRANSPORT, OPCODE, DATA>::post_send, Shape::<F, TRANSPORT, OPCODE, DATA>::builder())
+    }
+}
+
+/// An `ibv_wr_*` function that notes its arguments for the setter that follows it.
+macro_rules! noting {
+    ($($name:ident $(is $opcode:ident)? ($($argument:ident: $type:ty $(=> $field:ident)?),*);)*) => {$(
+        unsafe extern "C" fn $name(qp: *mut ibv_qp_ex, $($argument: $type),*) {
+            let request = &mut (*qp.cast::<FloorQp>()).request;
+            $(if OPCODE == MIXED { request.opcode = $opcode })?
+            $($(request.$field = $argument;)?)*
+        }
+    )*};
+}
+
+impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F, TRANSPORT, OPCODE, DATA> {
+    #[inline(always)]
+    unsafe fn write(qp: &mut FloorQp, mut request: Request, pieces: &[ibv_sge], inline: bool) -> Written {
+        request.opcode = if OPCODE == MIXED { request.opcode } else { OPCODE };
+        qp.send.set_id(request.id);
+        F::send::<TRANSPORT>(qp, &request, pieces, inline)
+    }
+
+    unsafe extern "C" fn post_send(
+        qp: *mut ibv_qp,
+        mut next: *mut ibv_send_wr,
+        _: *mut *mut ibv_send_wr,
+    ) -> i32 {
+        let (qp, mut count) = (&mut *qp.cast::<FloorQp>(), 0);
+        loop {
+            let wr = &*next;
+            let opcode = if OPCODE == MIXED { wr.opcode } else { OPCODE };
+            let atomic = matches!(opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
+            let request = Request {
+                id: wr.wr_id,
+                opcode,
+                flags: wr.send_flags,
+                word: wr.__bindgen_anon_1.imm_data,
+                address: wr.wr.rdma.remote_addr,
+                rkey: if atomic { wr.wr.atomic.rkey } else { wr.wr.rdma.rkey },
+                compare_add: wr.wr.atomic.compare_add,
+                swap: wr.wr.atomic.swap,
+                target: if TRANSPORT == IBV_QPT_UD {
+                    wr.wr.ud.remote_qpn
+                } else {
+                    wr.qp_type.xrc.remote_srqn
+                },
+            };
+            let pieces = if matches!(DATA, data::ONE | data::INLINE) { 1 } else { wr.num_sge as usize };
+            let inline = DATA == data::INLINE || DATA == data::ANY && wr.send_flags & IBV_SEND_INLINE != 0;
+            let last = Self::write(qp, request, from_raw_parts(wr.sg_list, pieces), inline);
+            (next, count) = (wr.next, count + 1);
+            if next.is_null() {
+                F::ring(qp, count, last);
+                return 0;
+            }
+        }
+    }
+
+    fn builder() -> ibv_qp_ex {
+        ibv_qp_ex {
+            wr_start: Some(Self::start),
+            wr_complete: Some(Self::complete),
+            wr_send: Some(Self::send),
+            wr_send_imm: Some(Self::send_immediate),
+            wr_send_inv: Some(Self::send_invalidate),
+            wr_rdma_write: Some(Self::rdma_write),
+            wr_rdma_write_imm: Some(Self::write_immediate),
+            wr_rdma_read: Some(Self::read),
+            wr_atomic_cmp_swp: Some(Self::compare_swap),
+            wr_atomic_fetch_add: Some(Self::fetch_add),
+            wr_local_inv: Some(Self::invalidate),
+            wr_bind_mw: Some(Self::bind),
+            wr_set_ud_addr: Some(Self::set_address),
+            wr_set_xrc_srqn: Some(Self::set_srq),
+            wr_set_sge: Some(Self::set_sge),
+            wr_set_sge_list: Some(Self::set_sge_list),
+            wr_set_inline_data: Some(Self::set_inline),
+            ..Default::default()
+        }
+    }
+
+    noting! {
+        send is IBV_WR_SEND ();
+        send_immediate is IBV_WR_SEND_WITH_IMM (word: u32 => word);
+        send_invalidate is IBV_WR_SEND_WITH_INV (word: u32 => word);
+        rdma_write is IBV_WR_RDMA_WRITE (rkey: u32 => rkey, address: u64 => address);
+        write_immediate is IBV_WR_RDMA_WRITE_WITH_IMM (rkey: u32 => rkey, address: u64 => address, word: u32 => word);
+        read is IBV_WR_RDMA_READ (rkey: u32 => rkey, address: u64 => address);
+        compare_swap is IBV_WR_ATOMIC_CMP_AND_SWP (rkey: u32 => rkey, address: u64 => address, compare: u64 => compare_add, swap: u64 => swap);
+        fetch_add is IBV_WR_ATOMIC_FETCH_AND_ADD (rkey: u32 => rkey, address: u64 => address, add: u64 => compare_add);
+        set_address (_ah: *mut ibv_ah, qpn: u32 => target, _qkey: u32);
+        set_srq (number: u32 => target);
+    }
+
+    #[inline(always)]
+    unsafe fn finish(qp: *mut ibv_qp_ex, pieces: &[ibv_sge], inline: bool) {
+        let qp = &mut *qp.cast::<FloorQp>();
+        let request = Request { id: qp.verbs.wr_id, flags: qp.verbs.wr_flags, ..qp.request };
+        qp.last = Self::write(qp, request, pieces, inline);
+        qp.built += 1;
+    }
+
+    unsafe extern "C" fn invalidate(qp: *mut ibv_qp_ex, _: u32) {
+        Self::finish(qp, &[], false);
+    }
+
+    unsafe extern "C" fn bind(qp: *mut ibv_qp_ex, _: *mut ibv_mw, _: u32, _: *const ibv_mw_bind_info) {
+        Self::finish(qp, &[], false);
+    }
+
+    unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
+        Self::finish(qp, &[ibv_sge { addr, length, lkey }], false);
+    }
+
+    unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp_ex, count: usize, pieces: *const ibv_sge) {
+        Self::finish(qp, from_raw_parts(pieces, count), false);
+    }
+
+    unsafe extern "C" fn set_inline(qp: *mut ibv_qp_ex, address: *mut c_void, length: usize) {
+        Self::finish(qp, &[ibv_sge { addr: address as u64, length: length as u32, lkey: 0 }], true);
+    }
+
+    unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
+        (*qp.cast::<FloorQp>()).built = 0;
+    }
+
+    unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> i32 {
+        let qp = &mut *qp.cast::<FloorQp>();
+        F::ring(qp, qp.built, qp.last);
+        0
+    }
+}
+
+pub(super) fn install_receives<F: Format>(operations: &mut ibv_context_ops, case: &Case) {
+    let one = case.data == Data::Pointers(1);
+    operations.post_recv =
+        Some(if one { receive::<F, ibv_qp, false, true> } else { receive::<F, _, false, false> });
+    operations.post_srq_recv =
+        Some(if one { receive::<F, ibv_srq, true, true> } else { receive::<F, _, true, false> });
+}
+
+unsafe extern "C" fn receive<F: Format, Queue, const SRQ: bool, const ONE: bool>(
+    queue: *mut Queue,
+    mut next: *mut ibv_recv_wr,
+    _: *mut *mut ibv_recv_wr,
+) -> i32 {
+    let qp = &mut *queue.byte_sub(if SRQ { offset_of!(FloorQp, srq) } else { 0 }).cast::<FloorQp>();
+    loop {
+        let wr = &*next;
+        qp.receive.set_id(wr.wr_id);
+        F::receive::<SRQ>(qp, from_raw_parts(wr.sg_list, if ONE { 1 } else { wr.num_sge as usize }));
+        (next, qp.receive.head) = (wr.next, qp.receive.head.wrapping_add(1));
+        if next.is_null() {
+            F::publish_receives::<SRQ>(qp);
+            return 0;
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Takes one NIC through the cases, with the workers in turn.
+
+use crate::case::{self, Case};
+use crate::crew::Member;
+use crate::protocol::{Command, Control, Footprint, Object, Reply, Role};
+use crate::report::{ControlRow, DataRow, MemoryRow, Nic};
+use crate::{Args, Part, tracer};
+use anyhow::{Context, Result, bail, ensure};
+use std::io::IsTerminal;
+
+/// How much is sampled. Each pass sets every case up anew, so that no one memory layout decides.
+#[derive(Clone, Copy)]
+struct Effort {
+    passes: usize,
+    rounds: usize,
+    batches: usize,
+}
+
+/// Shows on standard error how far a stage has come: in place on a terminal, and else by quarters.
+pub fn progress(stage: &str, done: usize, total: usize) {
+    if std::io::stderr().is_terminal() {
+        let bar = "#".repeat(done * 30 / total);
+        eprint!("\r\x1b[K{stage} [{bar:<30}] {done}/{total}{}", if done == total { "\n" } else { "" });
+    } else if done == 0 || done * 4 / total != (done - 1) * 4 / total {
+        eprintln!("{stage}: {done}/{total}");
+    }
+}
+
+/// Each role's samples of one case, or why it has none.
+#[derive(Default)]
+struct Samples {
+    by_role: [Vec<f64>; 4],
+    lacks: Option<String>,
+}
+
+impl Samples {
+    /// One pass: every member prepares, and they take turns. Without stock there is nothing to compare.
+    fn gather(&mut self, crew: &mut [&mut Member], prepare: Command, effort: Effort) -> Result<()> {
+        let mut ready = Vec::new();
+        for member in crew {
+            match member.ask(prepare)? {
+                Reply::Lacks(reason) if member.role == Role::Stock => {
+                    self.lacks = Some(reason);
+                    return Ok(());
+                }
+                Reply::Lacks(reason) if member.role == Role::Ferroce => {
+                    self.lacks = Some(format!("ferroce lacks {reason}"))
+                }
+                Reply::Lacks(_) => {}
+                _ => ready.push(member),
+            }
+        }
+        for _ in 0..effort.rounds {
+            ready.rotate_left(1);
+            for member in ready.iter_mut() {
+                let Reply::Samples(samples) = member.ask(Command::Round(effort.batches))? else {
+                    bail!("no samples")
+                };
+                self.by_role[member.role as usize].extend(samples);
+            }
+        }
+        ready.iter_mut().try_for_each(|member| member.ask(Command::Finish).map(drop))
+    }
+
+    /// The mean of the samples between two quantiles, which is finer than the clock's step.
+    fn time(&mut self, role: Role, (low, high): (f64, f64)) -> Option<f64> {
+        let samples = &mut self.by_role[role as usize];
+        samples.sort_by(f64::total_cmp);
+        let rank = |quantile: f64| (samples.len() as f64 * quantile) as usize;
+        let kept = samples.get(rank(low)..=rank(high))?;
+        Some(kept.iter().sum::<f64>() / kept.len() as f64)
+    }
+}
+
+/// Interrupts and neighbours only ever add time.
+const UNDISTURBED: (f64, f64) = (0.05, 0.25);
+/// The fastest batches of two threads are those in which they did not meet.
+const TYPICAL: (f64, f64) = (0.4, 0.6);
+
+/// Measures an emulated model, or else the machine's own NIC.
+pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
+    let mut crew = vec![Member::start(args, model, Role::Stock)?, Member::start(args, model, Role::Ferroce)?];
+    let hello = crew[0].hello.clone();
+    if args.wants(Part::Data) && ["mlx5", "hns"].iter().any(|family| hello.device.starts_with(family)) {
+        crew.push(Member::start(args, model, Role::StockBest)?);
+    }
+    if args.wants(Part::Data) && model.is_some() {
+        crew.push(Member::start(args, model, Role::Floor)?);
+    }
+    let effort = match (args.quick, model) {
+        (true, _) => Effort { passes: 1, rounds: 1, batches: 3 },
+        (false, Some(_)) => Effort { passes: 3, rounds: 4, batches: 32 },
+        (false, None) => Effort { passes: 1, rounds: 4, batches: 16 },
+    };
+    let mut nic = Nic {
+        name: model.map_or(hello.device, String::from),
+        emulated: model.is_some(),
+        rdma_core: hello.rdma_core,
+        load_us: [crew[0].hello.load_us, crew[1].hello.load_us],
+        ..Default::default()
+    };
+    if args.wants(Part::Data) {
+        let wanted = |case: &Case| {
+            let name = case.to_string().to_lowercase();
+            args.cases.is_empty() || args.cases.iter().any(|text| name.contains(&text.trim().to_lowercase()))
+        };
+        let cases: Vec<_> = case::table(hello.max_inline).into_iter().filter(wanted).collect();
+        ensure!(!cases.is_empty(), "no case has {:?} in its name; --quick shows them all", args.cases);
+        data_path(&mut nic, &mut crew, &cases, effort)?;
+    }
+    if args.wants(Part::Control) {
+        control_path(&mut nic, &mut crew[..2], effort)?;
+    }
+    drop(crew);
+    if args.wants(Part::Memory) {
+        memory(&mut nic, args, model)?;
+    }
+    Ok(nic)
+}
+
+fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort) -> Result<()> {
+    let (stage, total) = (format!("{} data path", nic.name), effort.passes * cases.len());
+    let mut all: Vec<Samples> = cases.iter().map(|_| Samples::default()).collect();
+    for step in 0..total {
+        progress(&stage, step, total);
+        let (case, samples) = (&cases[step % cases.len()], &mut all[step % cases.len()]);
+        let safe = |member: &&mut Member| member.role != Role::StockBest || !case.threads.concurrent();
+        // Thousands of QPs take long to make, and already span many layouts.
+        if step < cases.len() || samples.lacks.is_none() && case.qps <= case::BATCH {
+            let effort = Effort {
+                rounds: effort.rounds * if case.qps > case::BATCH { effort.passes } else { 1 },
+                ..effort
+            };
+            samples.gather(
+                &mut crew.iter_mut().filter(safe).collect::<Vec<_>>(),
+                Command::Prepare(*case),
+                effort,
+            )?;
+        }
+    }
+    progress(&stage, total, total);
+    for (case, mut samples) in cases.iter().zip(all) {
+        let (name, concurrent) = (case.to_string(), case.threads.concurrent());
+        let [stock, stock_best_ns, ferroce, floor_ns] =
+            [Role::Stock, Role::StockBest, Role::Ferroce, Role::Floor].map(|role| {
+                samples.time(role, if concurrent && role != Role::Floor { TYPICAL } else { UNDISTURBED })
+            });
+        match stock.zip(ferroce) {
+            Some((stock_ns, ferroce_ns)) => {
+                nic.data.push(DataRow { name, concurrent, stock_ns, stock_best_ns, ferroce_ns, floor_ns })
+            }
+            None => nic.left_out.push((name, samples.lacks.unwrap_or_default())),
+        }
+    }
+    nic.summarise();
+    Ok(())
+}
+
+fn control_path(nic: &mut Nic, crew: &mut [Member], effort: Effort) -> Result<()> {
+    let operations = [
+        (Control::OpenDevice, "open and close a device"),
+        (Control::QpLife, "create, connect and destroy a QP"),
+        (Control::RegisterMr, "register and deregister an MR"),
+        (Control::CreateAh, "create and destroy an AH"),
+    ];
+    let stage = format!("{} control path", nic.name);
+    for (step, (operation, name)) in operations.into_iter().enumerate() {
+        progress(&stage, step, operations.len());
+        let (mut samples, prepare) = (Samples::default(), Command::PrepareControl(operation));
+        let effort = Effort { rounds: effort.rounds * effort.passes, ..effort };
+        samples.gather(&mut crew.iter_mut().collect::<Vec<_>>(), prepare, effort)?;
+        let Some(times) =
+            samples.time(Role::Stock, UNDISTURBED).zip(samples.time(Role::Ferroce, UNDISTURBED))
+        else {
+            nic.left_out.push((name.into(), samples.lacks.unwrap_or_default()));
+            continue;
+        };
+        let mut calls = [None; 2];
+        for (member, calls) in crew.iter_mut().zip(&mut calls) {
+            member.ask(prepare)?;
+            *calls = tracer::count_system_calls(member)?;
+            member.ask(Command::Finish)?;
+        }
+        nic.control.push(ControlRow { name: name.into(), ns: times.into(), system_calls: calls });
+    }
+    progress(&stage, operations.len(), operations.len());
+    Ok(())
+}
+
+fn memory(nic: &mut Nic, args: &Args, model: Option<&str>) -> Result<()> {
+    let (scale, attempts) = if args.quick { (100, 1) } else { (1000, 2) };
+    let populations =
+        [(Object::Cq, "CQ", 5 * scale), (Object::Qp, "QP", 5 * scale), (Object::Qp, "QP", 50 * scale)];
+    let stage = format!("{} memory", nic.name);
+    for (step, (object, name, count)) in populations.into_iter().enumerate() {
+        progress(&stage, step, populations.len());
+        // A new process each time, whose allocators hold nothing from before.
+        let once = |role| match Member::start(args, model, role)?.ask(Command::Populate(object, count))? {
+            Reply::Footprint(footprint) => Ok(footprint),
+            other => bail!("cannot make {count} {name}s: {other:?}"),
+        };
+        let best = |role| -> Result<Footprint> {
+            let all = (0..attempts).map(|_| once(role)).collect::<Result<Vec<_>>>()?;
+            all.into_iter().min_by(|a, b| a.ns.total_cmp(&b.ns)).context("no attempt")
+        };
+        nic.memory.push(MemoryRow {
+            object: name,
+            count,
+            stock: best(Role::Stock)?,
+            ferroce: best(Role::Ferroce)?,
+        });
+    }
+    progress(&stage, populations.len(), populations.len());
+    Ok(())
+}

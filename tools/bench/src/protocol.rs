@@ -1,0 +1,74 @@
+//! What the coordinator and its workers say to each other, one JSON value a line.
+
+use crate::case::Case;
+use serde::{Deserialize, Serialize};
+
+/// Whose code a worker times.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Role {
+    Stock,
+    /// The stock provider without thread safety.
+    StockBest,
+    Ferroce,
+    Floor,
+}
+
+/// A control-path operation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Control {
+    OpenDevice,
+    QpLife,
+    RegisterMr,
+    CreateAh,
+}
+
+/// An object whose memory is measured.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Object {
+    Qp,
+    Cq,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// Sets a case up, for the rounds that follow.
+    Prepare(Case),
+    PrepareControl(Control),
+    /// Times this many batches of what was prepared.
+    Round(usize),
+    /// Runs one batch of a control-path operation between two marker system calls.
+    Count,
+    Finish,
+    /// Creates this many objects and keeps them for a moment.
+    Populate(Object, usize),
+}
+
+/// What a worker runs on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub process: i32,
+    pub device: String,
+    pub rdma_core: String,
+    pub max_inline: usize,
+    /// Loading libibverbs and its providers and listing the devices.
+    pub load_us: f64,
+}
+
+/// The cost of one object among many.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Footprint {
+    pub ns: f64,
+    pub pinned_bytes: f64,
+    pub other_bytes: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Hello(Hello),
+    Done,
+    /// The provider or the NIC lacks something that the case needs.
+    Lacks(String),
+    /// Nanoseconds per operation, for each batch.
+    Samples(Vec<f64>),
+    Footprint(Footprint),
+}

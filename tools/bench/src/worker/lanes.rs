@@ -1,0 +1,281 @@
+//! What each kind of case does inside and outside its timed part.
+
+use super::fixture::{Fixture, PIECE_BYTES, Queues};
+use super::rounds::{Lane, serve_alone, serve_together};
+use super::traffic::{self, Build, Call, Pieces, PostLoop, Tally};
+use super::{Lacks, Worker};
+use crate::case::{BATCH, Case, Data, MIXED, Threads, Timed};
+use crate::protocol::{Reply, Role};
+use anyhow::{Result, anyhow, bail, ensure};
+
+use ferroce_verbs::abi::*;
+use ferroce_verbs::*;
+use std::time::Duration;
+
+/// A stream of batches through some queues: post, let the NIC work, poll. One of the steps is timed.
+struct Stream<'a> {
+    worker: &'a Worker,
+    fixture: &'a Fixture,
+    queues: &'a Queues,
+    pieces: &'a Pieces,
+    random: fastrand::Rng,
+    sends: Vec<SendWr<'a>>,
+    receives: Vec<RecvWr<'a>>,
+    post_loop: PostLoop,
+    calls: Vec<Call>,
+    /// The QPs in a random order, and where this batch starts in it.
+    order: Vec<usize>,
+    turn: usize,
+
+    expected: Tally,
+    /// How many receives the requests use up at the other end.
+    messages: usize,
+    room: Vec<ibv_wc>,
+}
+
+impl<'a> Stream<'a> {
+    fn new(worker: &'a Worker, fixture: &'a Fixture, queues: &'a Queues, pieces: &'a Pieces) -> Result<Self> {
+        let (case, mut random) = (&fixture.case, fastrand::Rng::with_seed(1));
+        let (mut sends, mut receives) = (Vec::new(), Vec::new());
+        let post_loop = if let (Timed::Receives | Timed::ReceiveCompletions, Data::Pointers(count)) =
+            (case.timed, case.data)
+        {
+            receives.extend((1..=case.per_call as u64).map(|id| RecvWr::new(id, &pieces.pointers[..count])));
+            if case.srq { traffic::post_srq_recv } else { traffic::post_recv }
+        } else {
+            sends = traffic::requests(fixture, queues, pieces, &mut random);
+            if fixture.builder { case.specialise::<Build>() } else { traffic::post_send }
+        };
+        let mut order: Vec<usize> = (0..queues.qps.len()).collect();
+        random.shuffle(&mut order);
+        let room = vec![ibv_wc::default(); if case.threads.concurrent() { 16 } else { case.per_call }];
+        let (calls, turn, expected, messages) = Default::default();
+        let mut stream = Self {
+            worker,
+            fixture,
+            queues,
+            pieces,
+            random,
+            sends,
+            receives,
+            post_loop,
+            calls,
+            order,
+            turn,
+            expected,
+            messages,
+            room,
+        };
+        stream.plan()?;
+        Ok(stream)
+    }
+
+    /// The QPs of this batch, one for each call.
+    fn turns(&self) -> impl Iterator<Item = &'a Qp> {
+        (self.turn..self.turn + self.calls.len())
+            .map(|turn| &self.queues.qps[self.order[turn % self.order.len()]])
+    }
+
+    /// Lays out the next batch's calls, and works out what they should lead to.
+    fn plan(&mut self) -> Result<()> {
+        let case = &self.fixture.case;
+        if case.opcode == MIXED {
+            self.sends = traffic::requests(self.fixture, self.queues, self.pieces, &mut self.random);
+        }
+        let per_call = if case.qps > 1 { 1 } else { case.per_call };
+        let mut lists: Vec<*mut ()> = Vec::new();
+        lists.extend(self.sends.chunks_mut(per_call).map(|list| (&raw mut *link(list)).cast()));
+        lists.extend(self.receives.chunks_mut(per_call).map(|list| (&raw mut *link(list)).cast()));
+        self.turn += self.calls.len();
+        self.calls =
+            lists.iter().cycle().take(BATCH / per_call).map(|&list| Call { queue: list, list }).collect();
+        let queues: Vec<*mut ()> = match &self.queues.srq {
+            Some(srq) => vec![srq.raw().cast(); self.calls.len()],
+            None => self.turns().map(|qp| qp.raw().cast()).collect(),
+        };
+        self.calls.iter_mut().zip(queues).for_each(|(call, queue)| call.queue = queue);
+
+        (self.expected, self.messages) = Default::default();
+        for index in 0..BATCH {
+            let (id, signaled, message) = match self.sends.len() {
+                0 => ((index % self.receives.len()) as u64 + 1, true, false),
+                sends => {
+                    // SAFETY: the request is only read.
+                    let wr = unsafe { self.sends[index % sends].raw_mut() };
+                    let message =
+                        matches!(wr.opcode, IBV_WR_RDMA_WRITE_WITH_IMM | IBV_WR_SEND | IBV_WR_SEND_WITH_IMM);
+                    (wr.wr_id, wr.send_flags & IBV_SEND_SIGNALED != 0, message)
+                }
+            };
+            self.expected.completions += usize::from(signaled);
+            self.expected.id_sum += id * u64::from(signaled);
+            self.messages += usize::from(message);
+        }
+        if let Some((peer, _)) = &self.queues.peer {
+            let room = [self.fixture.mr.sge(32 * PIECE_BYTES, 32 * PIECE_BYTES)];
+            (0..self.messages).try_for_each(|_| peer.post_recv(&mut RecvWr::new(0, &room)))?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn post(&self, calls: &[Call]) -> Result<()> {
+        // SAFETY: `plan` made the calls from this stream's queues and requests.
+        match unsafe { (self.post_loop)(calls, self.fixture) } {
+            0 => Ok(()),
+            code @ (libc::EINVAL | libc::EOPNOTSUPP) if self.turn == 0 => {
+                bail!(Lacks(format!("the request: {}", std::io::Error::from_raw_os_error(code))))
+            }
+            code => bail!("posting failed with {code}"),
+        }
+    }
+
+    /// Has the NIC complete the batch.
+    fn complete(&self) -> Result<()> {
+        let length = if self.fixture.case.short_messages { 32 } else { PIECE_BYTES / 2 };
+        let nic = match (&self.worker.null_nic, &self.queues.peer) {
+            (Some(nic), _) => nic,
+            (None, Some((peer, cq))) => return self.complete_by_peer(peer, cq, length),
+            (None, None) => bail!("a real NIC needs a peer"),
+        };
+        let complete = |qp| if self.receives.is_empty() { nic.send(qp) } else { nic.receive(qp, length) };
+        let seen: usize = self.turns().take(self.order.len()).map(complete).sum::<Result<_>>()?;
+        ensure!(seen == BATCH, "{BATCH} requests were posted, but the NIC saw {seen}");
+        Ok(())
+    }
+
+    fn complete_by_peer(&self, peer: &Qp, cq: &Cq, length: usize) -> Result<()> {
+        let replies = if self.receives.is_empty() { 0 } else { BATCH };
+        let mut send = SendWr::new(0, Op::Send, &self.pieces.short[length..=length]);
+        if let Some(ah) = &self.fixture.ah {
+            send = send.to(ah, self.queues.qps[0].number(), QKEY);
+        }
+        (0..replies).try_for_each(|_| peer.post_send(&mut send))?;
+        let failed = cq.wait(replies + self.messages)?.into_iter().find(|wc| wc.status != IBV_WC_SUCCESS);
+        failed.map_or(Ok(()), |wc| Err(anyhow!("the loopback peer failed: {}", status_text(wc.status))))?;
+        if matches!(self.fixture.case.timed, Timed::SendCompletions | Timed::ReceiveCompletions) {
+            // Nothing but polling would tell when the last completion has come.
+            std::thread::sleep(Duration::from_micros(500));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn poll(&mut self) -> Result<()> {
+        let case = &self.fixture.case;
+        match self.queues.cq_ex.as_ref().filter(|_| case.extended && case.timed != Timed::Sends) {
+            Some(cq) if case.readers => traffic::poll_extended::<true>(cq, case.per_call, self.expected),
+            Some(cq) => traffic::poll_extended::<false>(cq, case.per_call, self.expected),
+            None => traffic::poll(&self.queues.cq, &mut self.room, self.expected),
+        }
+    }
+
+    /// Brings the stream to where its timed step starts.
+    fn prime(&mut self) -> Result<()> {
+        match self.fixture.case.timed {
+            Timed::SendCompletions | Timed::ReceiveCompletions => {
+                self.post(&self.calls).and_then(|()| self.complete())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Lane for Stream<'_> {
+    fn timed(&mut self) -> Result<()> {
+        let (cq, case) = (&self.queues.cq, &self.fixture.case);
+        let quiet = match (case.timed, self.queues.cq_ex.as_ref().filter(|_| case.extended)) {
+            (Timed::Sends | Timed::Receives, _) => return self.post(&self.calls),
+            (Timed::SendCompletions | Timed::ReceiveCompletions, _) => return self.poll(),
+            (Timed::EmptyPolls, Some(cq)) => (0..BATCH).all(|_| matches!(cq.start_poll(), Ok(None))),
+            (Timed::EmptyPolls, None) => (0..BATCH).all(|_| cq.poll(&mut self.room) == Ok(0)),
+            (Timed::Arming, _) => (0..BATCH).all(|_| cq.arm(false).is_ok()),
+        };
+        ensure!(quiet, "a call on an empty CQ failed or found something");
+        Ok(())
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        match self.fixture.case.timed {
+            Timed::Sends | Timed::Receives => self.complete().and_then(|()| self.poll())?,
+            Timed::SendCompletions | Timed::ReceiveCompletions => {}
+            Timed::EmptyPolls | Timed::Arming => return Ok(()),
+        }
+        self.plan().and_then(|()| self.prime())
+    }
+}
+
+/// A thread's part in a stream that two threads share.
+struct Part<'a>(Stream<'a>, fn(&mut Stream) -> Result<()>, fn(&mut Stream) -> Result<()>);
+
+impl Lane for Part<'_> {
+    fn timed(&mut self) -> Result<()> {
+        self.1(&mut self.0)
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        self.2(&mut self.0)
+    }
+}
+
+/// Sets a case up and serves its rounds.
+pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
+    let fixture = match case.threads {
+        Threads::HandedOver => std::thread::scope(|scope| {
+            let set_up =
+                || prepared(worker, case).and_then(|fixture| one_batch(worker, &fixture).map(|()| fixture));
+            scope.spawn(set_up).join().map_err(|_| anyhow!("the set-up thread panicked"))?
+        })?,
+        _ => prepared(worker, case)?,
+    };
+    let pieces = Pieces::new(&fixture.mr);
+    let stream = |index: usize| Stream::new(worker, &fixture, &fixture.queues[index], &pieces);
+    // The floor has no locks, so one thread does the work of both.
+    let both = |lanes: [&mut dyn Lane; 2], operations| match worker.role {
+        Role::Floor => serve_alone(&mut { lanes }, operations),
+        _ => serve_together(worker, lanes, operations),
+    };
+    let mut first = stream(0)?;
+    match case.threads {
+        Threads::One | Threads::HandedOver => {
+            first.prime().and_then(|()| serve_alone(&mut [&mut first], BATCH))
+        }
+        // Two floors on two cores would each take as long as one alone.
+        Threads::OwnRegisters | Threads::SharedRegister if worker.role == Role::Floor => {
+            serve_alone(&mut [&mut first], 2 * BATCH)
+        }
+        Threads::OwnRegisters | Threads::SharedRegister => both([&mut first, &mut stream(1)?], 2 * BATCH),
+        Threads::PosterAndPoller if worker.role == Role::Floor => serve_alone(&mut [&mut first], BATCH),
+        Threads::PosterAndPoller => {
+            // The poller is a batch behind.
+            first.post(&first.calls).and_then(|()| first.complete())?;
+            let mut poster = Part(first, |stream| stream.post(&stream.calls), |stream| stream.complete());
+            both([&mut poster, &mut Part(stream(0)?, |stream| stream.poll(), |_| Ok(()))], BATCH)
+        }
+        Threads::SharedQp => {
+            let half = |stream: &mut Stream| stream.post(&stream.calls[..BATCH / 2]);
+            let mut leader = Part(first, half, |stream| stream.complete().and_then(|()| stream.poll()));
+            both([&mut leader, &mut Part(stream(0)?, half, |_| Ok(()))], BATCH)
+        }
+    }
+}
+
+fn prepared(worker: &Worker, case: &Case) -> Result<Fixture> {
+    let mut fixture = Fixture::new(worker, case)?;
+    if let (Role::Floor, Some(nic)) = (worker.role, &worker.null_nic) {
+        // The floor copies address vectors and key requests from a WQE that stock has written.
+        if case.timed == Timed::Sends && (fixture.ah.is_some() || fixture.binding.is_some()) {
+            one_batch(worker, &fixture)?;
+        }
+        crate::floor::take_over(&mut fixture, nic)?;
+    }
+    Ok(fixture)
+}
+
+fn one_batch(worker: &Worker, fixture: &Fixture) -> Result<()> {
+    let pieces = Pieces::new(&fixture.mr);
+    let mut stream = Stream::new(worker, fixture, &fixture.queues[0], &pieces)?;
+    stream.post(&stream.calls)?;
+    stream.complete()?;
+    stream.poll()
+}
