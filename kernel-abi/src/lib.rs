@@ -35,6 +35,7 @@ macro_rules! layouts {
 }
 
 mod bindings;
+pub mod connectx;
 pub mod hns;
 pub mod mlx4;
 pub mod mlx5;

@@ -8,10 +8,6 @@ pub const CQE_OWNER: u8 = 1;
 pub const CQE_HOLDS_32: u8 = 4;
 /// In [`Cqe::kind_owner`]: the data is in the first half of a 128-byte entry.
 pub const CQE_HOLDS_64: u8 = 8;
-/// In an arming request: only a solicited completion raises the event.
-pub const ARM_SOLICITED: u32 = 1 << 24;
-/// Where an arming request has its two-bit sequence number.
-pub const ARM_SEQUENCE_SHIFT: u32 = 28;
 
 /// Values of the upper four bits of [`Cqe::kind_owner`].
 #[allow(missing_docs)]
@@ -25,24 +21,6 @@ pub mod cqe_kind {
     pub const SEND_ERROR: u8 = 13;
     pub const RECEIVE_ERROR: u8 = 14;
     pub const INVALID: u8 = 15;
-}
-
-/// Why a request failed. ConnectX-3 uses the same values.
-#[allow(missing_docs)]
-pub mod syndrome {
-    pub const LOCAL_LENGTH: u8 = 0x01;
-    pub const LOCAL_QP_OPERATION: u8 = 0x02;
-    pub const LOCAL_PROTECTION: u8 = 0x04;
-    pub const FLUSHED: u8 = 0x05;
-    pub const WINDOW_BIND: u8 = 0x06;
-    pub const BAD_RESPONSE: u8 = 0x10;
-    pub const LOCAL_ACCESS: u8 = 0x11;
-    pub const REMOTE_INVALID_REQUEST: u8 = 0x12;
-    pub const REMOTE_ACCESS: u8 = 0x13;
-    pub const REMOTE_OPERATION: u8 = 0x14;
-    pub const RETRIES_EXCEEDED: u8 = 0x15;
-    pub const RNR_RETRIES_EXCEEDED: u8 = 0x16;
-    pub const REMOTE_ABORTED: u8 = 0x22;
 }
 
 layouts! {
@@ -63,7 +41,7 @@ layouts! {
         pub immediate: U32 = 36,
         pub reserved2: U32,
         pub byte_count: U32 = 44,
-        /// In an error CQE, the last two bytes are the vendor's code and the [`syndrome`].
+        /// In an error CQE, the last two bytes are the vendor's code and the syndrome.
         pub timestamp: U64 = 48,
         /// The request's opcode, above the QP number.
         pub opcode_qpn: U32 = 56,

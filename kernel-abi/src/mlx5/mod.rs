@@ -4,13 +4,12 @@ mod completion;
 mod request;
 
 pub use crate::bindings::mlx5::*;
+pub use crate::connectx::*;
 pub use completion::*;
 pub use request::*;
 
 /// The size of one UAR. A larger system page holds several.
 pub const UAR_BYTES: usize = 4096;
-/// Where a UAR has its CQ doorbell.
-pub const UAR_CQ_DOORBELL: usize = 0x20;
 /// Where a UAR's BlueFlame registers start.
 pub const UAR_BLUEFLAME: usize = 0x800;
 /// BlueFlame registers in a UAR.
@@ -19,16 +18,8 @@ pub const REGISTERS_PER_UAR: usize = 4;
 pub const ORDINARY_REGISTERS_PER_UAR: usize = 2;
 /// An `mmap` offset, in pages, has its command above this bit and its index below.
 pub const MMAP_COMMAND_SHIFT: u32 = 8;
-/// The lkey that ends a receive's scatter list early.
-pub const TERMINATOR_LKEY: u32 = 0x100;
-/// In a QP's doorbell record: the word that counts receives.
-pub const RECORD_RECEIVE: usize = 0;
 /// In a QP's doorbell record: the word that counts send blocks.
 pub const RECORD_SEND: usize = 1;
-/// In a CQ's doorbell record: the consumer index.
-pub const RECORD_CONSUMER: usize = 0;
-/// In a CQ's doorbell record: the last arming request.
-pub const RECORD_ARM: usize = 1;
 
 layouts! {
     /// The driver's part of a create-QP command.

@@ -2,33 +2,12 @@
 
 use zerocopy::big_endian::{U16, U32, U64};
 
-/// The unit of a WQE's size.
-pub const SEGMENT_BYTES: usize = 16;
-/// The unit in which a send queue advances.
-pub const BLOCK_BYTES: usize = 64;
-/// Set in a data segment's length when the bytes themselves follow that word.
-pub const INLINE_DATA: u32 = 1 << 31;
 /// Set in [`AddressVector::remote_qpn`] when the vector has its full 48 bytes.
 pub const EXTENDED_AV: u32 = 1 << 31;
 /// Set in [`AddressVector::grh_gid_flow`] when the packet has a GRH. InfiniBand only.
 pub const AV_HAS_GRH: u32 = 1 << 30;
 /// Where [`AddressVector::grh_gid_flow`] has the source GID index.
 pub const AV_GID_INDEX_SHIFT: u32 = 20;
-
-/// Values of [`Control::opcode`].
-#[allow(missing_docs)]
-pub mod opcode {
-    pub const NOP: u8 = 0x00;
-    pub const SEND_INVALIDATE: u8 = 0x01;
-    pub const WRITE: u8 = 0x08;
-    pub const WRITE_IMMEDIATE: u8 = 0x09;
-    pub const SEND: u8 = 0x0a;
-    pub const SEND_IMMEDIATE: u8 = 0x0b;
-    pub const READ: u8 = 0x10;
-    pub const COMPARE_SWAP: u8 = 0x11;
-    pub const FETCH_ADD: u8 = 0x12;
-    pub const UMR: u8 = 0x25;
-}
 
 /// Bits of [`Control::flags`].
 #[allow(missing_docs)]
@@ -86,26 +65,6 @@ layouts! {
         pub reserved: [u8; 12],
     }
 
-    /// The remote memory of a read, a write or an atomic.
-    pub struct RemoteAddress: 16 {
-        pub address: U64,
-        pub rkey: U32 = 8,
-        pub reserved: U32,
-    }
-
-    /// The operands of an atomic.
-    pub struct AtomicOperands: 16 {
-        pub swap_or_add: U64,
-        pub compare: U64 = 8,
-    }
-
-    /// One piece of local memory.
-    pub struct DataPointer: 16 {
-        pub length: U32,
-        pub lkey: U32 = 4,
-        pub address: U64 = 8,
-    }
-
     /// The destination of a datagram.
     pub struct AddressVector: 48 {
         pub qkey: U32,
@@ -124,14 +83,6 @@ layouts! {
         pub remote_gid: [u8; 16] = 32,
     }
 
-    /// The first segment of an SRQ entry, which links the free list.
-    pub struct SrqLink: 16 {
-        pub reserved0: U16,
-        pub next: U16 = 2,
-        pub signature: u8,
-        pub reserved1: [u8; 11],
-    }
-
     /// Says which parts of a memory key a UMR request changes.
     pub struct UmrControl: 48 {
         pub flags: u8,
@@ -142,7 +93,7 @@ layouts! {
         pub reserved1: [u8; 32],
     }
 
-    /// The new contents of a memory key. Its translation follows, as [`DataPointer`]s.
+    /// The new contents of a memory key. Its translation follows, as data pointers.
     pub struct MemoryKeyContext: 64 {
         pub free: u8,
         pub reserved0: u8,

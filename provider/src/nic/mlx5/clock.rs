@@ -1,31 +1,27 @@
 //! The NIC's cycle counter, and its conversion to the time of day. Both pages are mapped on first use.
 
 use std::mem::offset_of;
-use std::sync::OnceLock;
 use std::sync::atomic::{Ordering::Acquire, fence};
 
 use ferroce_kernel_abi::mlx5::*;
 
 use super::{Mlx5, UNSUPPORTED};
 use crate::Result;
-use crate::hw::{Access, Mapping, Ring, page_size};
+use crate::hw::{Mapping, Ring};
+use crate::nic::connectx::{ReadOnlyPage, read_cycles};
 
 #[derive(Default)]
 pub struct Clocks {
-    counter: OnceLock<Mapping>,
-    conversion: OnceLock<Mapping>,
+    counter: ReadOnlyPage,
+    conversion: ReadOnlyPage,
 }
 
 /// The page in which the kernel keeps the conversion.
 #[derive(Clone, Copy)]
 pub struct Conversion(Ring);
 
-fn map_once<'a>(cell: &'a OnceLock<Mapping>, nic: &Mlx5, command: u32, index: u32) -> Result<&'a Mapping> {
-    if let Some(mapping) = cell.get() {
-        return Ok(mapping);
-    }
-    let mapping = nic.device.kernel.map(Mlx5::page_offset(command, index), page_size(), Access::Read)?;
-    Ok(cell.get_or_init(|| mapping))
+fn map_once<'a>(cell: &'a ReadOnlyPage, nic: &Mlx5, command: u32, index: u32) -> Result<&'a Mapping> {
+    cell.map(nic.device, Mlx5::page_offset(command, index))
 }
 
 impl Clocks {
@@ -34,12 +30,7 @@ impl Clocks {
             return Err(UNSUPPORTED);
         }
         let page = map_once(&self.counter, nic, MLX5_IB_MMAP_CORE_CLOCK, 0)?;
-        let half =
-            |at| page.read32(nic.limits.hca_core_clock_offset as usize % page_size() + at).map(u32::from_be);
-        let (high, low, high_again) = (half(0)?, half(4)?, half(0)?);
-        // If the low half wrapped between the reads, it will not do so again for seconds.
-        let low = if high == high_again { low } else { half(4)? };
-        Ok(u64::from(high_again) << 32 | u64::from(low))
+        read_cycles(page, nic.limits.hca_core_clock_offset)
     }
 
     pub fn conversion(&'static self, nic: &Mlx5) -> Result<Conversion> {

@@ -1,7 +1,5 @@
 //! Making, resizing and arming a CQ.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
 use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::{IBV_WC_EX_WITH_COMPLETION_TIMESTAMP, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK};
 use libc::EINVAL;
@@ -9,32 +7,19 @@ use libc::EINVAL;
 use super::clock::Conversion;
 use super::decode::{Completions, Format};
 use super::{CQ_RING, Mlx5, RECORD};
-use crate::hw::{DmaBuffer, DmaSource, Record, Register, barrier};
+use crate::hw::{DmaSource, Register, barrier};
+use crate::nic::connectx::{CqRecord, cq_entries};
 use crate::nic::{CompletionQueue, CqSpec, NewCq, Notifier, ResizeCq};
 use crate::queue::CqeRing;
 use crate::uverbs::DriverData;
-use crate::{Error, Result, decline, refuse, settings};
-
-/// The consumer index has 24 bits.
-const MOST_ENTRIES: u32 = 1 << 24;
+use crate::{Error, Result, refuse, settings};
 
 pub struct Cq {
-    record: Record,
+    record: CqRecord,
     doorbell: Register,
     number: u32,
-    /// Tells the NIC which event an arming request follows.
-    events: AtomicU32,
     /// None where the NIC stamps completions with the time of day itself.
     conversion: Option<Conversion>,
-    _record: DmaBuffer,
-}
-
-/// The ring for `wanted` completions. One more entry is for the marker of a resize.
-fn ring_entries(nic: &Mlx5, wanted: u32) -> Result<u32> {
-    match (wanted + 1).next_power_of_two() {
-        entries @ ..=MOST_ENTRIES => Ok(entries),
-        _ => Err(decline!(nic.device, EINVAL, "a CQ of {wanted} entries is larger than any ConnectX has.")),
-    }
 }
 
 fn new_ring(memory: DmaSource, entries: u32, stride: u32) -> Result<CqeRing<Format>> {
@@ -56,8 +41,8 @@ pub fn create(nic: &'static Mlx5, mut spec: CqSpec) -> Result<NewCq<Mlx5>> {
     // The NIC stamps every CQE, asked or not.
     spec.command.flags &= !ferroce_kernel_abi::uverbs::IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION;
 
-    let ring = new_ring(spec.memory, ring_entries(nic, spec.entries)?, stride)?;
-    let record_buffer = spec.memory.record(RECORD)?;
+    let ring = new_ring(spec.memory, cq_entries(nic.device, spec.entries)?, stride)?;
+    let record = CqRecord::new(spec.memory.record(RECORD)?, 0);
     let (doorbell, uar) = nic.doorbells.for_cq()?;
     // The index outgrew its field in the command, so later kernels take it as an attribute.
     let short_uar = u16::try_from(uar).ok();
@@ -65,7 +50,7 @@ pub fn create(nic: &'static Mlx5, mut spec: CqSpec) -> Result<NewCq<Mlx5>> {
         | if real_time { MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS } else { 0 };
     let request = mlx5_ib_create_cq {
         buf_addr: ring.address(),
-        db_addr: record_buffer.address(),
+        db_addr: record.address(),
         cqe_size: stride,
         flags: flags as u16,
         uar_page_index: short_uar.unwrap_or(0),
@@ -75,23 +60,17 @@ pub fn create(nic: &'static Mlx5, mut spec: CqSpec) -> Result<NewCq<Mlx5>> {
     let (mut answer, entries) = (mlx5_ib_create_cq_resp::default(), ring.entries() - 1);
     let (object, _) = spec.command.submit_with(entries, DriverData::new(&request, &mut answer), long_uar)?;
 
-    // SAFETY: the two halves of the CQ are dropped together, and one of them keeps the buffer.
-    let record = unsafe { record_buffer.as_record() };
-    let events = AtomicU32::new(0);
-    let cq = Cq { record, doorbell, number: answer.cqn, events, conversion, _record: record_buffer };
-    Ok(NewCq {
-        object,
-        entries,
-        cq,
-        queue: Completions { ring, record, null_lkey: super::Nic::null_lkey(nic) },
-    })
+    // SAFETY: the two halves of the CQ are dropped together.
+    let consumer = unsafe { record.consumer() };
+    let queue = Completions { ring, record: consumer, null_lkey: super::Nic::null_lkey(nic) };
+    Ok(NewCq { object, entries, cq: Cq { record, doorbell, number: answer.cqn, conversion }, queue })
 }
 
 pub fn resize(
     nic: &Mlx5,
     ResizeCq { handle, queue, entries, memory, .. }: ResizeCq<'_, Mlx5>,
 ) -> Result<u32> {
-    let entries = ring_entries(nic, entries)?;
+    let entries = cq_entries(nic.device, entries)?;
     if entries == queue.ring.entries() {
         return Ok(entries - 1);
     }
@@ -111,11 +90,7 @@ pub fn resize(
 impl Notifier for Cq {
     #[inline(always)]
     fn arm(&self, solicited_only: bool) -> Result<()> {
-        // The record has the consumer index, so arming needs no lock.
-        let consumed = u32::from_be(self.record.load(RECORD_CONSUMER));
-        let sequence = (self.events.load(Relaxed) & 3) << ARM_SEQUENCE_SHIFT;
-        let request = sequence | if solicited_only { ARM_SOLICITED } else { 0 } | consumed;
-        self.record.store(RECORD_ARM, request.to_be());
+        let request = self.record.request_event(if solicited_only { ARM_SOLICITED } else { 0 });
         barrier::write_combining();
         self.doorbell.write64((u64::from(request) << 32 | u64::from(self.number)).to_be());
         barrier::write_combining();
@@ -123,7 +98,7 @@ impl Notifier for Cq {
     }
 
     fn event(&self) {
-        self.events.fetch_add(1, Relaxed);
+        self.record.count_event();
     }
 
     fn wall_clock(&self, timestamp: u64) -> u64 {

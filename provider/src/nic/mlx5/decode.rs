@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 
-use super::{Mlx5, SharedSrq};
-use crate::hw::{Record, Ring, barrier};
+use super::Mlx5;
+use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, SgeList, status};
 use crate::nic::{CompletionQueue, Decoded, Owner};
-use crate::queue::{CqeFormat, CqeRing, Origin, Sources};
+use crate::queue::{CqeFormat, CqeRing, Sources};
 
 const NUMBER: u32 = 0xff_ffff;
 /// With [`syndrome::REMOTE_ABORTED`]: a receive met a page fault, and has to be posted again.
@@ -31,90 +31,13 @@ impl CqeFormat for Format {
 
 pub struct Completions {
     pub ring: CqeRing<Format>,
-    pub record: Record,
+    pub record: ConsumerIndex,
     pub null_lkey: Option<u32>,
 }
 
-/// The status for a syndrome. ConnectX-3 has the same ones.
-pub fn status(syndrome: u8) -> ibv_wc_status {
-    match syndrome {
-        syndrome::LOCAL_LENGTH => IBV_WC_LOC_LEN_ERR,
-        syndrome::LOCAL_QP_OPERATION => IBV_WC_LOC_QP_OP_ERR,
-        syndrome::LOCAL_PROTECTION => IBV_WC_LOC_PROT_ERR,
-        syndrome::FLUSHED => IBV_WC_WR_FLUSH_ERR,
-        syndrome::WINDOW_BIND => IBV_WC_MW_BIND_ERR,
-        syndrome::BAD_RESPONSE => IBV_WC_BAD_RESP_ERR,
-        syndrome::LOCAL_ACCESS => IBV_WC_LOC_ACCESS_ERR,
-        syndrome::REMOTE_INVALID_REQUEST => IBV_WC_REM_INV_REQ_ERR,
-        syndrome::REMOTE_ACCESS => IBV_WC_REM_ACCESS_ERR,
-        syndrome::REMOTE_OPERATION => IBV_WC_REM_OP_ERR,
-        syndrome::RETRIES_EXCEEDED => IBV_WC_RETRY_EXC_ERR,
-        syndrome::RNR_RETRIES_EXCEEDED => IBV_WC_RNR_RETRY_EXC_ERR,
-        syndrome::REMOTE_ABORTED => IBV_WC_REM_ABORT_ERR,
-        _ => IBV_WC_GENERAL_ERR,
-    }
-}
-
-/// What a completed send request tells the program. A table, because real traffic mixes opcodes.
-#[derive(Clone, Copy)]
-#[repr(C, align(8))]
-struct Sent {
-    /// Keeps the CQE's byte count for a read, and drops it otherwise.
-    length_mask: u32,
-    fixed_length: u8,
-    opcode: u8,
-    flags: u8,
-}
-
-static SENT: [Sent; 32] = {
-    const fn sent(opcode: u32, flags: u32, fixed_length: u8) -> Sent {
-        Sent { length_mask: 0, fixed_length, opcode: opcode as u8, flags: flags as u8 }
-    }
-    let mut table = [sent(IBV_WC_SEND, 0, 0); 32];
-    table[opcode::SEND_IMMEDIATE as usize] = sent(IBV_WC_SEND, IBV_WC_WITH_IMM, 0);
-    table[opcode::WRITE as usize] = sent(IBV_WC_RDMA_WRITE, 0, 0);
-    table[opcode::WRITE_IMMEDIATE as usize] = sent(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM, 0);
-    table[opcode::READ as usize] = Sent { length_mask: u32::MAX, ..sent(IBV_WC_RDMA_READ, 0, 0) };
-    table[opcode::COMPARE_SWAP as usize] = sent(IBV_WC_COMP_SWAP, 0, 8);
-    table[opcode::FETCH_ADD as usize] = sent(IBV_WC_FETCH_ADD, 0, 8);
-    table
-};
-
-/// The queue that a receive came from.
-#[derive(Clone, Copy)]
-enum Receiver {
-    Own(&'static Origin<Mlx5>),
-    Shared(&'static SharedSrq),
-}
-
-impl Receiver {
-    #[inline(always)]
-    fn of(cqe: &Cqe, sources: &Sources<Mlx5>) -> Option<Self> {
-        match sources.qps.get(cqe.opcode_qpn.get() & NUMBER) {
-            Some(origin) => Some(origin.shared.map_or(Self::Own(origin), Self::Shared)),
-            None => sources.xrc_srqs.get(cqe.user_index.get() & NUMBER).map(Self::Shared),
-        }
-    }
-
-    /// The `wr_id` of the request at `place`, if a CQE may name that place.
-    #[inline(always)]
-    fn id(self, place: u32) -> Option<u64> {
-        match self {
-            Self::Own(Origin { receive, .. }) => {
-                let is_oldest = (place ^ receive.retired()) & receive.entries.mask() == 0;
-                is_oldest.then(|| receive.entries.at(place).id())
-            }
-            Self::Shared(srq) => srq.slots.id(place),
-        }
-    }
-
-    #[inline(always)]
-    fn retire(self, place: u32) {
-        match self {
-            Self::Own(Origin { receive, .. }) => receive.retire(receive.retired().wrapping_add(1)),
-            Self::Shared(srq) => srq.slots.release(place),
-        }
-    }
+#[inline(always)]
+fn receiver(cqe: &Cqe, sources: &Sources<Mlx5>) -> Option<Receiver<Mlx5>> {
+    Receiver::of(sources, cqe.opcode_qpn.get() & NUMBER, cqe.user_index.get() & NUMBER)
 }
 
 impl Completions {
@@ -148,7 +71,7 @@ impl Completions {
     #[inline(always)]
     fn received(&self, index: u32, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> Option<Decoded> {
         let cqe = self.cqe(index);
-        let (receiver, place) = (Receiver::of(&cqe, sources)?, cqe.wqe_counter.get().into());
+        let (receiver, place) = (receiver(&cqe, sources)?, cqe.wqe_counter.get().into());
         let (kind, immediate, source) =
             (cqe.kind_owner >> 4, cqe.immediate.get(), cqe.flags_source_qpn.get());
         let (flags, value) = match kind {
@@ -229,7 +152,7 @@ impl Completions {
                 send.retire(entry.note.retires(send)?);
             }
             cqe_kind::RECEIVE_ERROR => {
-                let receiver = Receiver::of(&cqe, sources)?;
+                let receiver = receiver(&cqe, sources)?;
                 completion.wr_id = receiver.id(place)?;
                 if let (Receiver::Shared(srq), syndrome::REMOTE_ABORTED, VENDOR_PAGE_FAULT) =
                     (receiver, syndrome, completion.vendor_err)
@@ -242,24 +165,6 @@ impl Completions {
             _ => return None,
         }
         Some(Decoded::Failure)
-    }
-}
-
-/// The data pointers of a WQE.
-#[derive(Clone, Copy)]
-pub struct SgeList {
-    pub ring: Ring,
-    pub start: usize,
-    pub count: usize,
-}
-
-impl SgeList {
-    /// No pointer of ours is empty, so one that is ends the list.
-    #[inline(always)]
-    pub fn sges(self) -> impl Iterator<Item = DataPointer> {
-        (0..self.count)
-            .map(move |index| self.ring.block::<16>(self.start + index * SEGMENT_BYTES).get::<DataPointer>(0))
-            .take_while(|sge| sge.length.get() != 0)
     }
 }
 
@@ -295,9 +200,7 @@ impl CompletionQueue<Mlx5> for Completions {
 
     #[inline(always)]
     fn release(&mut self) {
-        // The entries must have been read before the NIC may write them again.
-        barrier::from_device();
-        self.record.store(RECORD_CONSUMER, (self.ring.consumed() & NUMBER).to_be());
+        self.record.publish(self.ring.consumed());
     }
 
     fn clean(&mut self, mut unwanted: impl FnMut(Owner) -> bool) {

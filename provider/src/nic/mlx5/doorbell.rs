@@ -8,7 +8,8 @@ use ferroce_kernel_abi::mlx5::*;
 
 use crate::device::Device;
 use crate::heap::Place;
-use crate::hw::{Access, Mapping, QueueLock, Register, Ring, barrier};
+use crate::hw::{Access, Mapping, QueueLock, Register, Ring};
+use crate::nic::connectx::BlueFlame;
 use crate::uverbs::{Kind, Owned};
 use crate::{Error, Result};
 
@@ -32,14 +33,10 @@ enum Sharing {
     Uncached,
 }
 
-/// A send doorbell. With BlueFlame it has two halves, which take turns.
+/// A send doorbell.
 #[repr(C)]
 pub struct Doorbell {
-    register: Register,
-    /// The size of a half; zero without BlueFlame.
-    half: u32,
-    /// The offset of the half whose turn it is.
-    turn: AtomicU32,
+    register: BlueFlame,
     needs_lock: bool,
     lock: QueueLock<()>,
     /// The UAR's index, by which the kernel ties a queue to it.
@@ -55,21 +52,7 @@ impl Doorbell {
     pub fn ring(&self, ring: Ring, start: usize, segments: u32, alone: bool) {
         // The closing barrier comes before the unlock, or the next writer's stores could mix with these.
         let _guard = self.needs_lock.then(|| self.lock.lock());
-        let (turn, bytes) = (self.turn.load(Relaxed), segments as usize * SEGMENT_BYTES);
-        // SAFETY: the register is two halves long, and no copy is longer than one.
-        let target = |offset: usize| unsafe { self.register.at(turn as usize + offset) };
-        barrier::write_combining();
-        if alone && segments > 1 && bytes <= self.half as usize {
-            let mut offset = 0;
-            while offset < bytes {
-                target(offset).write_block(ring.block(start + offset));
-                offset += BLOCK_BYTES;
-            }
-        } else {
-            target(0).write64(ring.block::<8>(start).load(0));
-        }
-        barrier::write_combining();
-        self.turn.store(turn ^ self.half, Relaxed);
+        self.register.write(ring, start, segments, alone);
     }
 }
 
@@ -142,9 +125,7 @@ impl Page {
             let offset = uar * UAR_BYTES + UAR_BLUEFLAME + within * register_bytes;
             doorbells.push(CachePadded::new(Doorbell {
                 // SAFETY: the doorbells are kept together with their mapping.
-                register: unsafe { mapping.register(offset, register_bytes.max(8)) }?,
-                half: register_bytes as u32 / 2,
-                turn: AtomicU32::new(0),
+                register: unsafe { BlueFlame::new(&mapping, offset, register_bytes) }?,
                 needs_lock: matches!(sharing, Sharing::Shared | Sharing::ThreadDomain),
                 lock: QueueLock::new(()),
                 uar: first_uar.wrapping_add(uar as u32),
@@ -163,9 +144,7 @@ impl Doorbells {
     ) -> Result<Self> {
         let register_bytes = if no_blueflame { 0 } else { limits.bf_reg_size as usize };
         let uars_per_page = limits.num_uars_per_page.max(1) as usize;
-        if !register_bytes.is_multiple_of(2 * BLOCK_BYTES)
-            || uars_per_page > crate::hw::page_size() / UAR_BYTES
-        {
+        if uars_per_page > crate::hw::page_size() / UAR_BYTES {
             return Err(Error::BAD_ANSWER);
         }
         let uncached = Page::new(device, Sharing::Uncached, uars_per_page, 0)?;

@@ -11,6 +11,7 @@ use super::{Mlx5, window};
 use crate::heap::SlotsView;
 use crate::hw::{Record, Ring, barrier};
 use crate::nic::SendQueue;
+use crate::nic::connectx::{OPERATIONS, atomic_segments, data_pointer, remote_address};
 use crate::queue::{Entry, Ledger, Opcodes, Origin, Payload, Refusal, Request, Transport};
 
 const SEGMENTS_PER_BLOCK: u32 = (BLOCK_BYTES / SEGMENT_BYTES) as u32;
@@ -32,32 +33,6 @@ impl Note {
         (done.wrapping_sub(ledger.retired()) as i32 > 0).then_some(done)
     }
 }
-
-/// How an operation is encoded. A table, because real traffic mixes opcodes.
-#[derive(Clone, Copy)]
-#[repr(C, align(8))]
-struct Operation {
-    /// Keeps the request's immediate data, or drops it.
-    immediate_mask: u32,
-    opcode: u8,
-    has_remote_address: bool,
-}
-
-static OPERATIONS: [Operation; 16] = {
-    const fn operation(opcode: u8, has_remote_address: bool, has_immediate: bool) -> Operation {
-        Operation { immediate_mask: if has_immediate { u32::MAX } else { 0 }, opcode, has_remote_address }
-    }
-    let mut table = [operation(opcode::NOP, false, false); 16];
-    table[IBV_WR_SEND as usize] = operation(opcode::SEND, false, false);
-    table[IBV_WR_SEND_WITH_IMM as usize] = operation(opcode::SEND_IMMEDIATE, false, true);
-    table[IBV_WR_SEND_WITH_INV as usize] = operation(opcode::SEND_INVALIDATE, false, true);
-    table[IBV_WR_RDMA_WRITE as usize] = operation(opcode::WRITE, true, false);
-    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = operation(opcode::WRITE_IMMEDIATE, true, true);
-    table[IBV_WR_RDMA_READ as usize] = operation(opcode::READ, true, false);
-    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = operation(opcode::COMPARE_SWAP, true, false);
-    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = operation(opcode::FETCH_ADD, true, false);
-    table
-};
 
 /// The three `IBV_SEND_*` bits that become control flags, and two conditions of the queue above them.
 const REQUEST_FLAGS: u32 = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
@@ -182,27 +157,14 @@ impl Sends {
                 return self.write_payload(start, SEGMENTS_PER_BLOCK, payload, false);
             }
         };
-        let remote = |address: u64, rkey: u32| RemoteAddress {
-            address: address.into(),
-            rkey: rkey.into(),
-            reserved: 0.into(),
-        };
         if Opcodes::ATOMIC.has(request.opcode()) {
-            let atomic = request.atomic();
-            let (swap_or_add, compare) = match request.opcode() {
-                IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
-                _ => (atomic.compare_add, 0),
-            };
-            block.put(header * 16, remote(atomic.remote_addr, atomic.rkey));
-            block.put(
-                header * 16 + 16,
-                AtomicOperands { swap_or_add: swap_or_add.into(), compare: compare.into() },
-            );
+            let (target, operands) = atomic_segments(request);
+            block.put(header * 16, target);
+            block.put(header * 16 + 16, operands);
             return self.write_payload(start, header as u32 + 2, payload, true);
         }
         // Written whatever the opcode, to save a branch: a SEND's data goes on top of it.
-        let (address, rkey) = request.remote();
-        block.put(header * 16, remote(address, rkey));
+        block.put(header * 16, remote_address(request.remote()));
         let has_remote_address = OPERATIONS[request.opcode() as usize].has_remote_address;
         self.write_payload(start, header as u32 + u32::from(has_remote_address), payload, false)
     }
@@ -215,11 +177,6 @@ impl Sends {
         change.write(self.ring, start, self.qpn);
         Ok((change.segments(), change.key()))
     }
-}
-
-#[inline(always)]
-pub fn data_pointer(sge: &ibv_sge) -> DataPointer {
-    DataPointer { length: sge.length.into(), lkey: sge.lkey.into(), address: sge.addr.into() }
 }
 
 impl SendQueue<Mlx5> for Sends {
@@ -251,10 +208,7 @@ impl SendQueue<Mlx5> for Sends {
             (segments, opcode::UMR, key)
         } else {
             let operation = OPERATIONS[request.opcode() as usize];
-            let value = request.immediate() & operation.immediate_mask;
-            let immediate =
-                if request.opcode() == IBV_WR_SEND_WITH_INV { value } else { u32::from_be(value) };
-            (self.write_transfer(start, request, payload)?, operation.opcode, immediate)
+            (self.write_transfer(start, request, payload)?, operation.opcode, operation.immediate(request))
         };
         let control = Control {
             index: (batch.next as u16).into(),

@@ -18,13 +18,11 @@ use ferroce_kernel_abi::uverbs::{RDMA_DRIVER_MLX5, UVERBS_OBJECT_PD};
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, ENOMEM, EOPNOTSUPP};
 
+use super::connectx::{self, MELLANOX};
 use super::*;
 use crate::hw::Purpose;
-use crate::queue::Shared;
 use crate::verbs::Queues;
 use crate::{refuse, settings};
-
-const MELLANOX: u16 = 0x15b3;
 
 /// The values of `MLX5DV_RES_TYPE_*`, which programs' allocators know.
 const fn purpose(kind: u64) -> Purpose {
@@ -115,9 +113,9 @@ impl Nic for Mlx5 {
     type Qp = qp::Qp;
     type SendNote = encode::Note;
     type SendQueue = encode::Sends;
-    type ReceiveQueue = receive::Receives;
+    type ReceiveQueue = connectx::Receives;
     type Srq = receive::Srq;
-    type SharedQueue = receive::SharedReceives;
+    type SharedQueue = connectx::SharedReceives;
 
     fn open(device: &'static Device) -> Result<(Self, Session)> {
         let request = mlx5_ib_alloc_ucontext_req_v2 {
@@ -260,5 +258,3 @@ impl Nic for Mlx5 {
             .ok_or(UNSUPPORTED)
     }
 }
-
-type SharedSrq = Shared<Mlx5>;

@@ -6,21 +6,19 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 use libc::EINVAL;
 
-use super::decode::SgeList;
 use super::doorbell::Lease;
 use super::encode::Sends;
-use super::receive::{NO_USER_INDEX, ReceiveRing, Receives};
+use super::receive::NO_USER_INDEX;
 use super::{Mlx5, QP_RINGS, RECORD, window};
 use crate::hw::{DmaBuffer, Record, Ring};
+use crate::nic::connectx::{ReceiveRing, Receives, SgeList, check_size};
 use crate::nic::{NewQp, QpSpec};
 use crate::queue::{Opcodes, Transport};
 use crate::uverbs::{DriverData, ModifyQp};
-use crate::{Result, decline, refuse, settings};
+use crate::{Result, refuse, settings};
 
 const SEGMENT: u32 = SEGMENT_BYTES as u32;
 const BLOCK: u32 = BLOCK_BYTES as u32;
-/// A control segment counts a WQE's segments in six bits.
-const MOST_SEGMENTS: u32 = 63;
 /// Asks the firmware for the first version of enhanced connection establishment.
 const ECE_VERSION_1: u32 = 1 << 28;
 
@@ -126,17 +124,6 @@ fn header_bytes(transport: Transport, operations: Opcodes) -> u32 {
         }
 }
 
-fn check_cap(nic: &Mlx5, field: &str, wanted: u32, most: u32) -> Result<()> {
-    if wanted > most {
-        return Err(decline!(
-            nic.device,
-            EINVAL,
-            "a QP's {field} is {wanted}, and the most for this QP is {most}."
-        ));
-    }
-    Ok(())
-}
-
 /// Sizes the send queue, and raises `sizes` to what it then holds.
 fn shape_sends(nic: &Mlx5, sizes: &mut ibv_qp_cap, header: u32) -> Result<Shape> {
     if sizes.max_send_wr == 0 {
@@ -145,12 +132,12 @@ fn shape_sends(nic: &Mlx5, sizes: &mut ibv_qp_cap, header: u32) -> Result<Shape>
     // A bind has the largest header but no data, and no WQE with data has more than a block of header.
     let countable = MOST_SEGMENTS * SEGMENT - header.min(BLOCK);
     let room = u32::from(nic.limits.max_sq_desc_sz).saturating_sub(header).min(countable);
-    check_cap(nic, "max_send_sge", sizes.max_send_sge, room / SEGMENT)?;
-    check_cap(nic, "max_inline_data", sizes.max_inline_data, room.saturating_sub(4))?;
+    check_size(nic.device, "a QP's max_send_sge", sizes.max_send_sge, room / SEGMENT)?;
+    check_size(nic.device, "a QP's max_inline_data", sizes.max_inline_data, room.saturating_sub(4))?;
     let inline = if sizes.max_inline_data == 0 { 0 } else { sizes.max_inline_data + 4 };
     let wqe_bytes = (header + inline.max(sizes.max_send_sge * SEGMENT)).next_multiple_of(BLOCK);
     let most_blocks = 1 << nic.limits.max_send_wqebb.clamp(1, 1 << 16).ilog2();
-    check_cap(nic, "max_send_wr", sizes.max_send_wr, most_blocks * BLOCK / wqe_bytes)?;
+    check_size(nic.device, "a QP's max_send_wr", sizes.max_send_wr, most_blocks * BLOCK / wqe_bytes)?;
     let bytes = (sizes.max_send_wr * wqe_bytes).next_power_of_two();
     sizes.max_inline_data = (wqe_bytes - header).min(room).saturating_sub(4);
     Ok(Shape { bytes, wqe_bytes, requests: bytes / wqe_bytes })
@@ -160,8 +147,13 @@ fn shape_receives(nic: &Mlx5, sizes: &ibv_qp_cap) -> Result<Shape> {
     if sizes.max_recv_wr == 0 {
         return Ok(Shape::default());
     }
-    check_cap(nic, "max_recv_wr", sizes.max_recv_wr, nic.limits.max_recv_wr.min(1 << 15))?;
-    check_cap(nic, "max_recv_sge", sizes.max_recv_sge, u32::from(nic.limits.max_rq_desc_sz) / SEGMENT)?;
+    check_size(nic.device, "a QP's max_recv_wr", sizes.max_recv_wr, nic.limits.max_recv_wr.min(1 << 15))?;
+    check_size(
+        nic.device,
+        "a QP's max_recv_sge",
+        sizes.max_recv_sge,
+        u32::from(nic.limits.max_rq_desc_sz) / SEGMENT,
+    )?;
     let wqe_bytes = sizes.max_recv_sge.next_power_of_two() * SEGMENT;
     let bytes = (sizes.max_recv_wr.next_power_of_two() * wqe_bytes).max(BLOCK);
     Ok(Shape { bytes, wqe_bytes, requests: bytes / wqe_bytes })
@@ -211,7 +203,7 @@ pub fn create(nic: &'static Mlx5, spec: QpSpec<'_, Mlx5>) -> Result<NewQp<Mlx5>>
     let most_segments = (sends.wqe_bytes / SEGMENT).min(MOST_SEGMENTS);
     Ok(NewQp {
         send: Sends::new(send_ring, record, doorbell, created.number, most_segments, spec.signal_all),
-        receive: Receives { ring: receive_ring, record },
+        receive: Receives { ring: receive_ring, record, mask: receives.requests.saturating_sub(1) },
         ledger_places: (request.sq_wqe_count, request.rq_wqe_count),
         created,
         qp: Qp {

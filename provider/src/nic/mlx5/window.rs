@@ -4,8 +4,8 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx5;
-use super::encode::data_pointer;
 use crate::hw::Ring;
+use crate::nic::connectx::data_pointer;
 use crate::queue::{Bind, Refusal, Request};
 
 /// A translation entry has 31 bits of length, in which zero means 2 GiB.

@@ -1,5 +1,6 @@
 //! What differs between NICs. A model is a folder with a [`Model`] and a [`Driver`].
 
+mod connectx;
 mod cx5;
 
 use std::sync::Arc;

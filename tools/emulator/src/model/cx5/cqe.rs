@@ -3,9 +3,10 @@
 use ferroce_kernel_abi::mlx5::{self, *};
 use zerocopy::IntoBytes;
 
-use super::{LOW_24_BITS, QueueContext, cycles};
-use crate::engine::{self, Completion, Extra, Failure, Header, Work};
+use super::QueueContext;
+use crate::engine::{self, Completion, Extra, Header, Work};
 use crate::fabric::{Cq, Qp, Srq, Transport};
+use crate::model::connectx::{cycles, syndromes};
 
 /// In `kind_owner`: the message was solicited, or the request failed. No provider reads it.
 const SOLICITED: u8 = 2;
@@ -21,23 +22,6 @@ pub(super) fn room(qp: &Qp, cq: &Cq, receiving: bool) -> usize {
         _ => false,
     };
     if applies && flags & MLX5_QP_FLAG_SCATTER_CQE != 0 { cq.ring.stride as usize / 2 } else { 0 }
-}
-
-/// The syndrome, after the vendor's code. That is 0 where no real card's code is on record.
-fn syndromes(failure: Failure) -> [u8; 2] {
-    match failure {
-        Failure::LocalLength => [0, syndrome::LOCAL_LENGTH],
-        Failure::LocalOperation => [0, syndrome::LOCAL_QP_OPERATION],
-        Failure::LocalProtection => [0x52, syndrome::LOCAL_PROTECTION],
-        Failure::Flushed => [0xf9, syndrome::FLUSHED],
-        Failure::WindowBind => [0, syndrome::WINDOW_BIND],
-        Failure::LocalAccess => [0, syndrome::LOCAL_ACCESS],
-        Failure::RemoteInvalidRequest => [0x8a, syndrome::REMOTE_INVALID_REQUEST],
-        Failure::RemoteAccess => [0x88, syndrome::REMOTE_ACCESS],
-        Failure::RemoteOperation => [0, syndrome::REMOTE_OPERATION],
-        Failure::RetriesExceeded => [0x81, syndrome::RETRIES_EXCEEDED],
-        Failure::RnrRetriesExceeded => [0, syndrome::RNR_RETRIES_EXCEEDED],
-    }
 }
 
 pub(super) fn encode(cq: &Cq, qp: &Qp, srq: Option<&Srq>, completion: &Completion) -> engine::Cqe {

@@ -3,32 +3,23 @@
 //! A provider never reads these registers, so we clear each doorbell that we have seen.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_kernel_abi::mlx5::*;
 use zerocopy::IntoBytes;
 
-use super::{BLUEFLAME_BYTES, CqContext, LOW_24_BITS, record, wqe};
+use super::{BLUEFLAME_BYTES, wqe};
 use crate::engine::{Malformed, Overlap};
-use crate::fabric::{Armed, Cq, Qp};
+use crate::fabric::{Cq, Qp};
 use crate::kernel::pages::registers;
 use crate::memory::Memory;
+use crate::model::connectx::{self, record, take, unreadable};
 
 const HALF_WORDS: usize = BLUEFLAME_BYTES / 2 / 8;
 
 fn uar<'a>(address: u64) -> &'a [AtomicU64] {
     // SAFETY: a queue keeps the pages of its UAR, and doorbells are read only in the queue's owner.
     unsafe { registers(address, UAR_BYTES / 8) }
-}
-
-fn unreadable(_: crate::Errno) -> Malformed {
-    Malformed::new("ring or doorbell record", "cannot be read")
-}
-
-/// Clears a register that holds a doorbell of the queue `is_ours` accepts, and gives that doorbell.
-fn take(register: &AtomicU64, is_ours: impl Fn(u64) -> bool) -> Option<u64> {
-    let ours = |word: u64| is_ours(u64::from_be(word)).then_some(0);
-    register.fetch_update(SeqCst, SeqCst, ours).ok().map(u64::from_be)
 }
 
 pub(super) fn send(qpn: u32, qp: &mut Qp, memory: &Memory, overlap: &Overlap) -> Result<(), Malformed> {
@@ -92,21 +83,5 @@ fn check_rung(
 
 pub(super) fn arm(cqn: u32, cq: &mut Cq, memory: &Memory, overlap: &Overlap) -> Result<(), Malformed> {
     let rung = take(&uar(cq.doorbell)[UAR_CQ_DOORBELL / 8], |word| word as u32 == cqn);
-    let request = record(memory, cq.record, RECORD_ARM).map_err(unreadable)?;
-    let last: CqContext = cq.nic.get();
-    match rung {
-        // All that tells a CQ that was never armed from one armed at 0 is the doorbell.
-        None if request == 0 && overlap.is_assumed() => return Ok(()),
-        _ if overlap.happened() => {}
-        None => return Err(Malformed::new("CQ doorbell", "is missing, or names another CQ")),
-        Some(doorbell) => Malformed::expect("arming record", request, (doorbell >> 32) as u32)?,
-    }
-    // Each event uses up a sequence number, and the NIC ignores a request that repeats the one used.
-    let sequence = |request: u32| request >> ARM_SEQUENCE_SHIFT & 3;
-    if cq.events != last.events && sequence(request) == sequence(last.arming) {
-        return Ok(());
-    }
-    cq.nic.set(CqContext { arming: request, events: cq.events });
-    cq.arm(if request & ARM_SOLICITED == 0 { Armed::Any } else { Armed::Solicited }, request, LOW_24_BITS);
-    Ok(())
+    connectx::arm(cq, rung.map(|doorbell| (doorbell >> 32) as u32), memory, overlap)
 }

@@ -11,6 +11,7 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_kernel_abi::uverbs::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::connectx::{self, NANOSECONDS_PER_CYCLE, cycles};
 use super::{Driver, Identity, Model, Rate, ReceiveQueue};
 use crate::Result;
 use crate::engine::{Completion, Cqe, Malformed, Overlap, Receive, Wqe};
@@ -33,15 +34,6 @@ const BLUEFLAME_BYTES: usize = 512;
 const DEVICE_MEMORY_BYTES: u64 = 128 << 10;
 /// `dump_fill_mkey`.
 const NULL_KEY: u32 = 0x700;
-/// The clock runs at 125 MHz, so that its cycles convert to nanoseconds exactly.
-const NANOSECONDS_PER_CYCLE: u64 = 8;
-/// QP numbers, CQ counters and user indexes have 24 bits.
-const LOW_24_BITS: u32 = 0xff_ffff;
-
-fn cycles() -> u64 {
-    crate::now() / NANOSECONDS_PER_CYCLE
-}
-
 /// What the NIC keeps of a QP or SRQ, in [`crate::fabric::Private`].
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -52,16 +44,6 @@ struct QueueContext {
     user_index: u32,
     /// The register that the kernel chose, plus one, or 0.
     register: u32,
-}
-
-/// What the NIC keeps of a CQ.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct CqContext {
-    /// The last arming request, or 0.
-    arming: u32,
-    /// [`Cq::events`] when it came.
-    events: u32,
 }
 
 pub(super) struct ConnectX5;
@@ -189,7 +171,8 @@ impl Model for ConnectX5 {
     }
 
     fn next_receive(&self, queue: ReceiveQueue, memory: &Memory) -> Result<Option<Receive>> {
-        wqe::next_receive(queue, memory)
+        let signed = matches!(queue, ReceiveQueue::Own(qp) if qp.nic.get::<QueueContext>().flags & MLX5_QP_FLAG_SIGNATURE != 0);
+        connectx::next_receive(queue, signed, memory)
     }
 
     fn room_in_cqe(&self, qp: &Qp, cq: &Cq, receiving: bool) -> usize {
@@ -201,11 +184,6 @@ impl Model for ConnectX5 {
     }
 
     fn unpolled(&self, cq: &Cq, memory: &Memory) -> Result<u32> {
-        Ok(cq.produced.wrapping_sub(record(memory, cq.record, RECORD_CONSUMER)?) & LOW_24_BITS)
+        connectx::unpolled(cq, memory)
     }
-}
-
-/// A word of a doorbell record.
-fn record(memory: &Memory, address: u64, word: usize) -> Result<u32> {
-    memory.get(address + 4 * word as u64).map(u32::from_be)
 }

@@ -74,7 +74,7 @@ pub(super) fn create_cq(
 
 /// `mlx5_ib_resize_cq`. The NIC ends the old ring with an entry that says so.
 pub(super) fn resize_cq(call: &mut Call, number: u32, entries: u32) -> Result<u32> {
-    let (old, me) = (call.machine.fabric.cqs[number], call.machine.me);
+    let old = call.machine.fabric.cqs[number];
     require((1..MAX_CQ_ENTRIES).contains(&entries), Errno::INVAL)?;
     if (entries + 1).next_power_of_two() == old.ring.entries {
         return Ok(old.ring.entries - 1);
@@ -82,12 +82,7 @@ pub(super) fn resize_cq(call: &mut Call, number: u32, entries: u32) -> Result<u3
     let request: mlx5_ib_resize_cq = call.arguments.whole_driver_request()?;
     require(request.reserved0 == 0 && request.reserved1 == 0, Errno::INVAL)?;
     let ring = cq_ring(call, request.buf_addr, entries, request.cqe_size.into())?;
-    let memory = call.machine.memory(me)?;
-    let unpolled = ConnectX5.unpolled(&old, &memory)?;
-    require(unpolled < ring.entries.min(old.ring.entries) && !old.overrun, Errno::INVAL)?;
-    cqe::resized(&old).write(&memory, old.ring.entry(old.produced), old.ring.stride as usize)?;
-    let consumed = old.produced.wrapping_sub(unpolled).wrapping_add(1);
-    call.machine.fabric.cqs[number] = Cq { ring, produced: old.produced.wrapping_add(1), consumed, ..old };
+    connectx::resize(call, number, ring, cqe::resized(&old))?;
     Ok(ring.entries - 1)
 }
 
@@ -108,12 +103,9 @@ pub(super) fn create_srq(context: &Context, call: &mut Call, number: u32, srq: &
             user_index(context, request.uidx, bytes.len() >= offset_of!(mlx5_ib_create_srq, reserved1))?;
         srq.nic.set(QueueContext { user_index, ..Default::default() });
     }
-    let stride = ((srq.max_pieces + 1) * SEGMENT_BYTES as u32).next_power_of_two().max(32);
-    srq.queue.ring =
-        Ring { address: request.buf_addr, entries: (srq.max_requests + 1).next_power_of_two(), stride };
+    connectx::lay_out_srq(srq, request.buf_addr);
     pin_ring(call, request.buf_addr, srq.queue.ring.bytes(), false)?;
     srq.queue.record = pin_record(call, request.db_addr, 4)?;
-    srq.max_requests = srq.queue.ring.entries - 1;
     call.arguments.driver_respond(&mlx5_ib_create_srq_resp { srqn: number, reserved: 0 });
     Ok(())
 }
@@ -214,15 +206,9 @@ pub(super) fn modify_qp(call: &mut Call, qp: &Qp, change: Change) -> Result<()> 
     Ok(())
 }
 
-/// `mlx5_ib_query_qp`. The NIC keeps read depths as powers of two, and the driver knows no send limits.
+/// `mlx5_ib_query_qp`.
 pub(super) fn query_qp(qp: &Qp, response: &mut ib_uverbs_query_qp_resp) {
     let signature = qp.nic.get::<QueueContext>().flags & MLX5_QP_FLAG_SIGNATURE;
-    response.max_recv_wr = qp.receive.ring.entries;
-    response.max_recv_sge = (qp.receive.ring.stride / SEGMENT_BYTES as u32).saturating_sub(signature);
-    (response.max_send_wr, response.max_send_sge, response.max_inline_data) = (0, 0, 0);
-    response.max_rd_atomic = response.max_rd_atomic.next_power_of_two();
-    response.max_dest_rd_atomic = response.max_dest_rd_atomic.next_power_of_two();
-    if qp.transport == Transport::Ud {
-        response.path_mtu = 5;
-    }
+    connectx::query_qp(qp, response);
+    response.max_recv_sge = response.max_recv_sge.saturating_sub(signature);
 }

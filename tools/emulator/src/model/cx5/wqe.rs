@@ -1,17 +1,13 @@
 //! Reading WQEs.
 
 use ferroce_kernel_abi::mlx5::*;
-use zerocopy::big_endian::U32;
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::FromZeros;
 
-use super::{LOW_24_BITS, QueueContext};
 use crate::Result;
-use crate::engine::{
-    Atomic, Bind, Datagram, Extra, Malformed, Operation, Piece, Receive, Remote, Request, Sge, Wqe,
-};
+use crate::engine::{Bind, Datagram, Malformed, Operation, Request, Sge, Wqe};
 use crate::fabric::{Access, Cursor, Path, Qp, Ring, Transport};
 use crate::memory::Memory;
-use crate::model::ReceiveQueue;
+use crate::model::connectx::{Segments, sge};
 
 /// The QP number in the key of a window that belongs to no QP.
 const NO_QP: u32 = LOW_24_BITS;
@@ -59,46 +55,6 @@ fn check_control(control: &Control, qpn: u32, counter: u32, posted_bytes: usize)
     Ok(())
 }
 
-/// The part of a WQE that has not been read yet.
-struct Segments<'a>(&'a [u8]);
-
-impl Segments<'_> {
-    fn take<T: FromBytes>(&mut self, name: &'static str) -> Result<T, Malformed> {
-        let (segment, rest) =
-            T::read_from_prefix(self.0).map_err(|_| Malformed::new(name, "lies beyond the WQE's size"))?;
-        self.0 = rest;
-        Ok(segment)
-    }
-
-    fn remote(&mut self) -> Result<Remote, Malformed> {
-        let segment: RemoteAddress = self.take("RemoteAddress")?;
-        Malformed::expect("RemoteAddress.reserved", segment.reserved.get(), 0)?;
-        Ok(Remote { address: segment.address.get(), rkey: segment.rkey.get() })
-    }
-
-    fn data(mut self) -> Result<Vec<Piece>, Malformed> {
-        let mut pieces = Vec::new();
-        while let Ok((word, after)) = U32::read_from_prefix(self.0) {
-            if word.get() & INLINE_DATA == 0 {
-                pieces.push(Piece::Pointer(sge(self.take("DataPointer")?)));
-                continue;
-            }
-            let length = (word.get() & !INLINE_DATA) as usize;
-            let beyond =
-                || Malformed::new("inline length", format!("is {length}, which is beyond the WQE's size"));
-            pieces.push(Piece::Inline(after.get(..length).ok_or_else(beyond)?.to_vec()));
-            self.0 = &self.0[(4 + length).next_multiple_of(SEGMENT_BYTES)..];
-        }
-        Ok(pieces)
-    }
-}
-
-/// A length of 0 stands for 2 GiB, which is why providers leave empty SGEs out.
-fn sge(pointer: DataPointer) -> Sge {
-    let length = if pointer.length.get() == 0 { 1 << 31 } else { pointer.length.get().into() };
-    Sge { address: pointer.address.get(), length, key: pointer.lkey.get() }
-}
-
 fn decode(control: &Control, qpn: u32, qp: &Qp, bytes: &[u8]) -> Result<Request, Malformed> {
     let mut segments = Segments(&bytes[SEGMENT_BYTES..]);
     let (mut xrc_srq, mut datagram) = (0, None);
@@ -110,29 +66,8 @@ fn decode(control: &Control, qpn: u32, qp: &Qp, bytes: &[u8]) -> Result<Request,
     }
     let immediate = control.immediate.get();
     let operation = match control.opcode {
-        opcode::NOP => Operation::Nop,
-        opcode::SEND => Operation::Send(Extra::None),
-        opcode::SEND_IMMEDIATE => Operation::Send(Extra::Immediate(immediate)),
-        opcode::SEND_INVALIDATE => Operation::Send(Extra::Invalidate(immediate)),
-        opcode::WRITE => Operation::Write(segments.remote()?, Extra::None),
-        opcode::WRITE_IMMEDIATE => Operation::Write(segments.remote()?, Extra::Immediate(immediate)),
-        opcode::READ => Operation::Read(segments.remote()?),
-        opcode::COMPARE_SWAP | opcode::FETCH_ADD => {
-            let (remote, operands) = (segments.remote()?, segments.take::<AtomicOperands>("AtomicOperands")?);
-            let (swap, compare) = (operands.swap_or_add.get(), operands.compare.get());
-            let adding = control.opcode == opcode::FETCH_ADD;
-            Operation::Atomic(
-                remote,
-                if adding { Atomic::FetchAdd(swap) } else { Atomic::CompareSwap { compare, swap } },
-            )
-        }
         opcode::UMR => change_key(&mut segments, qpn, immediate)?,
-        other => {
-            return Err(Malformed::new(
-                "Control.opcode",
-                format!("is {other:#x}, which the NIC does not have"),
-            ));
-        }
+        other => segments.operation(other, immediate)?,
     };
     Ok(Request {
         operation,
@@ -214,37 +149,4 @@ fn change_key(segments: &mut Segments, qpn: u32, window: u32) -> Result<Operatio
         start: key.start.get(),
         region,
     }))
-}
-
-pub(super) fn next_receive(source: ReceiveQueue, memory: &Memory) -> Result<Option<Receive>> {
-    let (queue, linked, signed) = match source {
-        ReceiveQueue::Own(qp) => {
-            (&qp.receive, false, qp.nic.get::<QueueContext>().flags & MLX5_QP_FLAG_SIGNATURE != 0)
-        }
-        ReceiveQueue::Shared(srq) => (&srq.queue, true, false),
-    };
-    let Cursor { taken, link } = queue.cursor;
-    let index = if linked { link } else { taken };
-    let (mut counter, mut bytes) = (U32::ZERO, vec![0; queue.ring.stride as usize]);
-    let record = queue.record + 4 * RECORD_RECEIVE as u64;
-    memory.read_in_order(&mut [(record, counter.as_mut_bytes()), (queue.ring.entry(index), &mut bytes)])?;
-    let posted = u32::from((counter.get() as u16).wrapping_sub(taken as u16));
-    if posted == 0 {
-        return Ok(None);
-    }
-    let link = SrqLink::read_from_prefix(&bytes)
-        .ok()
-        .filter(|_| linked)
-        .map_or(0, |(first, _)| first.next.get().into());
-    let pointers =
-        bytes.chunks(SEGMENT_BYTES).skip((linked || signed).into()).flat_map(DataPointer::read_from_bytes);
-    let scatter = if posted > queue.ring.entries {
-        Err(Malformed::new("receive record", format!("is {:#x}: more than a ring ahead", counter.get())))
-    } else if link >= queue.ring.entries {
-        Err(Malformed::new("SrqLink.next", format!("is {link}, in a ring of {}", queue.ring.entries)))
-    } else {
-        Ok(pointers.take_while(|pointer| pointer.lkey.get() != TERMINATOR_LKEY).map(sge).collect())
-    };
-    let next = Cursor { taken: taken.wrapping_add(1), link };
-    Ok(Some(Receive { index, next, remaining: posted - 1, bytes, scatter }))
 }

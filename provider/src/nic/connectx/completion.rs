@@ -1,0 +1,164 @@
+//! A CQ's doorbell record, and the parts of decoding that do not depend on a CQE's layout.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use ferroce_kernel_abi::connectx::*;
+use ferroce_verbs_abi::*;
+
+use crate::device::Device;
+use crate::hw::{DmaBuffer, Record, barrier};
+use crate::nic::Nic;
+use crate::queue::{Origin, Shared, Sources};
+use crate::{Result, decline};
+
+/// The size of the ring for `wanted` completions. One more entry is for the marker of a resize.
+pub fn cq_entries(device: &Device, wanted: u32) -> Result<u32> {
+    match wanted {
+        ..=LOW_24_BITS => Ok((wanted + 1).next_power_of_two()),
+        _ => Err(decline!(device, libc::EINVAL, "a CQ of {wanted} entries is larger than any ConnectX has.")),
+    }
+}
+
+/// The doorbell record of a CQ.
+pub struct CqRecord {
+    record: Record,
+    /// Tells the NIC which event an arming request follows.
+    sequence: AtomicU32,
+    buffer: DmaBuffer,
+}
+
+/// The poller's word of a [`CqRecord`].
+pub struct ConsumerIndex(Record);
+
+impl CqRecord {
+    pub fn new(buffer: DmaBuffer, first_sequence: u32) -> Self {
+        // SAFETY: the record is kept together with its buffer.
+        Self { record: unsafe { buffer.as_record() }, sequence: AtomicU32::new(first_sequence), buffer }
+    }
+
+    /// The address to give the kernel.
+    pub fn address(&self) -> u64 {
+        self.buffer.address()
+    }
+
+    /// # Safety
+    /// It may be used only while `self` lives.
+    pub unsafe fn consumer(&self) -> ConsumerIndex {
+        ConsumerIndex(self.record)
+    }
+
+    /// Records an arming request, and returns it for the doorbell.
+    #[inline(always)]
+    pub fn request_event(&self, command: u32) -> u32 {
+        // The record has the consumer index, so arming needs no lock.
+        let consumed = u32::from_be(self.record.load(RECORD_CONSUMER));
+        let request = (self.sequence.load(Relaxed) & 3) << ARM_SEQUENCE_SHIFT | command | consumed;
+        self.record.store(RECORD_ARM, request.to_be());
+        request
+    }
+
+    pub fn count_event(&self) {
+        self.sequence.fetch_add(1, Relaxed);
+    }
+}
+
+impl ConsumerIndex {
+    #[inline(always)]
+    pub fn publish(&self, consumed: u32) {
+        // The entries must have been read before the NIC may write them again.
+        barrier::from_device();
+        self.0.store(RECORD_CONSUMER, (consumed & LOW_24_BITS).to_be());
+    }
+}
+
+/// The status for a syndrome.
+pub fn status(syndrome: u8) -> ibv_wc_status {
+    match syndrome {
+        syndrome::LOCAL_LENGTH => IBV_WC_LOC_LEN_ERR,
+        syndrome::LOCAL_QP_OPERATION => IBV_WC_LOC_QP_OP_ERR,
+        syndrome::LOCAL_PROTECTION => IBV_WC_LOC_PROT_ERR,
+        syndrome::FLUSHED => IBV_WC_WR_FLUSH_ERR,
+        syndrome::WINDOW_BIND => IBV_WC_MW_BIND_ERR,
+        syndrome::BAD_RESPONSE => IBV_WC_BAD_RESP_ERR,
+        syndrome::LOCAL_ACCESS => IBV_WC_LOC_ACCESS_ERR,
+        syndrome::REMOTE_INVALID_REQUEST => IBV_WC_REM_INV_REQ_ERR,
+        syndrome::REMOTE_ACCESS => IBV_WC_REM_ACCESS_ERR,
+        syndrome::REMOTE_OPERATION => IBV_WC_REM_OP_ERR,
+        syndrome::RETRIES_EXCEEDED => IBV_WC_RETRY_EXC_ERR,
+        syndrome::RNR_RETRIES_EXCEEDED => IBV_WC_RNR_RETRY_EXC_ERR,
+        syndrome::REMOTE_ABORTED => IBV_WC_REM_ABORT_ERR,
+        _ => IBV_WC_GENERAL_ERR,
+    }
+}
+
+/// What a completed send request tells the program. A table, because real traffic mixes opcodes.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub struct Sent {
+    /// Keeps the CQE's byte count for a read, and drops it otherwise.
+    pub length_mask: u32,
+    pub fixed_length: u8,
+    pub opcode: u8,
+    pub flags: u8,
+}
+
+pub static SENT: [Sent; 32] = {
+    const fn sent(opcode: u32, flags: u32, fixed_length: u8) -> Sent {
+        Sent { length_mask: 0, fixed_length, opcode: opcode as u8, flags: flags as u8 }
+    }
+    let mut table = [sent(IBV_WC_SEND, 0, 0); 32];
+    table[opcode::SEND_IMMEDIATE as usize] = sent(IBV_WC_SEND, IBV_WC_WITH_IMM, 0);
+    table[opcode::WRITE as usize] = sent(IBV_WC_RDMA_WRITE, 0, 0);
+    table[opcode::WRITE_IMMEDIATE as usize] = sent(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM, 0);
+    table[opcode::READ as usize] = Sent { length_mask: u32::MAX, ..sent(IBV_WC_RDMA_READ, 0, 0) };
+    table[opcode::COMPARE_SWAP as usize] = sent(IBV_WC_COMP_SWAP, 0, 8);
+    table[opcode::FETCH_ADD as usize] = sent(IBV_WC_FETCH_ADD, 0, 8);
+    table[opcode::BIND as usize] = sent(IBV_WC_BIND_MW, 0, 0);
+    table[opcode::LOCAL_INVALIDATE as usize] = sent(IBV_WC_LOCAL_INV, 0, 0);
+    table
+};
+
+/// The queue that a receive came from.
+pub enum Receiver<N: Nic> {
+    Own(&'static Origin<N>),
+    Shared(&'static Shared<N>),
+}
+
+impl<N: Nic> Clone for Receiver<N> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<N: Nic> Copy for Receiver<N> {}
+
+impl<N: Nic> Receiver<N> {
+    /// That of the QP, if it is one of ours, and otherwise the XRC SRQ with this key.
+    #[inline(always)]
+    pub fn of(sources: &Sources<N>, qp: u32, xrc_key: u32) -> Option<Self> {
+        match sources.qps.get(qp) {
+            Some(origin) => Some(origin.shared.map_or(Self::Own(origin), Self::Shared)),
+            None => sources.xrc_srqs.get(xrc_key).map(Self::Shared),
+        }
+    }
+
+    /// The `wr_id` of the request at `place`, if a CQE may name that place.
+    #[inline(always)]
+    pub fn id(self, place: u32) -> Option<u64> {
+        match self {
+            Self::Own(Origin { receive, .. }) => {
+                let is_oldest = (place ^ receive.retired()) & receive.entries.mask() == 0;
+                is_oldest.then(|| receive.entries.at(place).id())
+            }
+            Self::Shared(srq) => srq.slots.id(place),
+        }
+    }
+
+    #[inline(always)]
+    pub fn retire(self, place: u32) {
+        match self {
+            Self::Own(Origin { receive, .. }) => receive.retire(receive.retired().wrapping_add(1)),
+            Self::Shared(srq) => srq.slots.release(place),
+        }
+    }
+}

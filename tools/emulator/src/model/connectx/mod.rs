@@ -1,0 +1,58 @@
+//! What the models of all ConnectX generations share.
+
+mod cq;
+mod wqe;
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+pub use cq::*;
+use ferroce_kernel_abi::connectx::SEGMENT_BYTES;
+use ferroce_kernel_abi::uverbs::ib_uverbs_query_qp_resp;
+pub use wqe::*;
+
+use crate::Result;
+use crate::engine::Malformed;
+use crate::fabric::{Qp, Ring, Srq, Transport};
+use crate::memory::Memory;
+
+/// The clock runs at 125 MHz, so that its cycles convert to nanoseconds exactly.
+pub const NANOSECONDS_PER_CYCLE: u64 = 8;
+
+pub fn cycles() -> u64 {
+    crate::now() / NANOSECONDS_PER_CYCLE
+}
+
+/// A word of a doorbell record.
+pub fn record(memory: &Memory, address: u64, word: usize) -> Result<u32> {
+    memory.get(address + 4 * word as u64).map(u32::from_be)
+}
+
+pub fn unreadable(_: crate::Errno) -> Malformed {
+    Malformed::new("ring or doorbell record", "cannot be read")
+}
+
+/// Clears a register that holds a doorbell of the queue `is_ours` accepts, and gives that doorbell.
+pub fn take(register: &AtomicU64, is_ours: impl Fn(u64) -> bool) -> Option<u64> {
+    let ours = |word: u64| is_ours(u64::from_be(word)).then_some(0);
+    register.fetch_update(SeqCst, SeqCst, ours).ok().map(u64::from_be)
+}
+
+/// The drivers derive the shape of an SRQ's ring from its sizes. One slot always stays free.
+pub fn lay_out_srq(srq: &mut Srq, address: u64) {
+    let stride = ((srq.max_pieces + 1) * SEGMENT_BYTES as u32).next_power_of_two().max(32);
+    srq.queue.ring = Ring { address, entries: (srq.max_requests + 1).next_power_of_two(), stride };
+    srq.max_requests = srq.queue.ring.entries - 1;
+}
+
+/// The NIC keeps read depths as powers of two, and the drivers know no send limits.
+pub fn query_qp(qp: &Qp, response: &mut ib_uverbs_query_qp_resp) {
+    response.max_recv_wr = qp.receive.ring.entries;
+    response.max_recv_sge = qp.receive.ring.stride / SEGMENT_BYTES as u32;
+    (response.max_send_wr, response.max_send_sge, response.max_inline_data) = (0, 0, 0);
+    response.max_rd_atomic = response.max_rd_atomic.next_power_of_two();
+    response.max_dest_rd_atomic = response.max_dest_rd_atomic.next_power_of_two();
+    if qp.transport == Transport::Ud {
+        response.path_mtu = 5;
+    }
+}
