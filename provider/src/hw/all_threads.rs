@@ -46,6 +46,14 @@ pub(super) fn barrier() -> bool {
     preempt_every_thread().is_ok()
 }
 
+/// Makes other threads' earlier stores visible here, and this thread's to their later loads. Where the system
+/// allows no barrier, it waits for far longer than any store stays in a CPU's buffer. No lock may rest on that.
+pub fn fence_all_threads() {
+    if !barrier() {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+}
+
 /// Runs on each CPU that a thread of ours may be on. A thread that is switched out passes a full barrier.
 fn preempt_every_thread() -> io::Result<()> {
     let own = Cpus::of(0)?;

@@ -8,7 +8,7 @@ mod lock;
 mod pool;
 mod ring;
 
-pub use all_threads::{enable_bias, this_thread};
+pub use all_threads::{enable_bias, fence_all_threads, this_thread};
 pub use bar::{Access, Mapping, Register};
 pub use dma::{Allocator, DmaBuffer, DmaSource, Purpose};
 pub use lock::{Guard, Held, QueueLock};

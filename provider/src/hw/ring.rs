@@ -86,6 +86,17 @@ impl Ring {
         self.write_bytes(0, rest);
     }
 
+    /// Copies `length` bytes from `offset` to a buffer of the program's, or as many as the ring has from there.
+    ///
+    /// # Safety
+    /// `to` must be writable for `length` bytes.
+    #[inline(always)]
+    pub unsafe fn copy_to(self, offset: usize, to: *mut u8, length: usize) {
+        let offset = offset & self.mask;
+        // SAFETY: the source is inside the ring, and the caller vouches for the destination.
+        unsafe { copy(self.base.add(offset).as_ptr(), to, length.min(self.bytes() - offset)) }
+    }
+
     /// Zeroes the ring.
     pub fn clear(self) {
         // SAFETY: this is exactly the ring's memory.

@@ -69,6 +69,12 @@ impl<F: CqeFormat> CqeRing<F> {
         self.ring.block(index.wrapping_mul(self.stride).wrapping_add(offset) as usize)
     }
 
+    /// Where `offset` in an entry is.
+    #[inline(always)]
+    pub fn place(&self, index: u32, offset: u32) -> (Ring, usize) {
+        (self.ring, index.wrapping_mul(self.stride).wrapping_add(offset) as usize)
+    }
+
     /// The `N` bytes of an entry that hold its owner bit, and with it the fields that all sizes have.
     #[inline(always)]
     pub fn fields<const N: usize>(&self, index: u32) -> Block<N> {

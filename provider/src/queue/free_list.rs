@@ -36,6 +36,12 @@ impl FreeList {
         Some(self.current)
     }
 
+    /// A free slot, for a NIC that needs none kept in reserve. With none, the queue is full.
+    #[inline(always)]
+    pub fn any(&mut self, ledger: &SlotLedger) -> Option<u16> {
+        if ledger.is_free(self.current.into()) { Some(self.current) } else { self.advance(ledger) }
+    }
+
     /// Makes the first free slot the one after the current one.
     #[inline(never)]
     fn bring_forward(&mut self, ledger: &SlotLedger) -> Option<u16> {

@@ -130,3 +130,56 @@ pub struct Sources<N: Nic> {
     /// XRC SRQs, by the key that the NIC gave each. Their CQEs name a QP of some other process.
     pub xrc_srqs: Table<Shared<N>>,
 }
+
+/// The queue that a receive came from.
+#[allow(missing_docs)]
+pub enum Receiver<N: Nic> {
+    Own(&'static Origin<N>),
+    Shared(&'static Shared<N>),
+}
+
+impl<N: Nic> Clone for Receiver<N> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<N: Nic> Copy for Receiver<N> {}
+
+impl<N: Nic> Receiver<N> {
+    /// That of the QP, if it is one of ours, and otherwise the XRC SRQ with this key.
+    #[inline(always)]
+    pub fn of(sources: &Sources<N>, qp: u32, xrc_key: u32) -> Option<Self> {
+        Self::of_origin(sources, sources.qps.get(qp), xrc_key)
+    }
+
+    /// The same, for a caller that has looked the QP up.
+    #[inline(always)]
+    pub fn of_origin(sources: &Sources<N>, origin: Option<&'static Origin<N>>, xrc_key: u32) -> Option<Self> {
+        match origin {
+            Some(origin) => Some(origin.shared.map_or(Self::Own(origin), Self::Shared)),
+            None => sources.xrc_srqs.get(xrc_key).map(Self::Shared),
+        }
+    }
+
+    /// The `wr_id` of the request at `place`, if a CQE may name that place.
+    #[inline(always)]
+    pub fn id(self, place: u32) -> Option<u64> {
+        match self {
+            Self::Own(Origin { receive, .. }) => {
+                let is_oldest = (place ^ receive.retired()) & receive.entries.mask() == 0;
+                is_oldest.then(|| receive.entries.at(place).id())
+            }
+            Self::Shared(srq) => srq.slots.id(place),
+        }
+    }
+
+    /// Gives the place back to the poster. Call it last.
+    #[inline(always)]
+    pub fn retire(self, place: u32) {
+        match self {
+            Self::Own(Origin { receive, .. }) => receive.retire(receive.retired().wrapping_add(1)),
+            Self::Shared(srq) => srq.slots.release(place),
+        }
+    }
+}

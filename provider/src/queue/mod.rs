@@ -9,7 +9,7 @@ mod window;
 
 pub use cqe_ring::{CqeFormat, CqeRing};
 pub use free_list::FreeList;
-pub use ledger::{Entry, Ledger, Origin, Shared, SlotLedger, Sources};
+pub use ledger::{Entry, Ledger, Origin, Receiver, Shared, SlotLedger, Sources};
 pub use request::{Api, Bind, Inline, Opcodes, Payload, Refusal, Request, SendLimits, Transport};
 pub use table::Table;
 pub use window::Window;

@@ -55,6 +55,21 @@ impl Kernel {
             &ib_uverbs_ex_query_device::default(),
             driver,
         )
+        .or_else(|error| match error {
+            // Up to Linux 5.10, a driver has the extended command only if it asks for it.
+            crate::Error(libc::EOPNOTSUPP) => self
+                .command(
+                    IB_USER_VERBS_CMD_QUERY_DEVICE,
+                    &ib_uverbs_query_device::default(),
+                    DriverData::default(),
+                )
+                .map(|base: ib_uverbs_query_device_resp| ib_uverbs_ex_query_device_resp {
+                    base,
+                    device_cap_flags_ex: base.device_cap_flags.into(),
+                    ..Default::default()
+                }),
+            other => Err(other),
+        })
     }
 
     /// A port's attributes.

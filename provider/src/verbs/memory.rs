@@ -213,8 +213,12 @@ impl<N: Nic> Mw<N> {
             return Err(refuse!(context.device, EINVAL, "a memory window is of type 1 or 2, not {kind}."));
         }
         let place = Place::new()?;
-        let made =
-            context.if_supported("memory windows", context.device.kernel.alloc_mw(pd.handle, kind as u8))?;
+        // A kernel driver may make windows that no request of ours can bind.
+        let made = match context.nic.missing_operations().has(IBV_WR_BIND_MW) {
+            true => Err(crate::nic::UNSUPPORTED),
+            false => context.device.kernel.alloc_mw(pd.handle, kind as u8),
+        };
+        let made = context.if_supported("memory windows", made)?;
         let handle = made.mw_handle;
         let public =
             ibv_mw { context: context.as_ptr(), pd: pd.as_ptr(), rkey: made.rkey, handle, type_: kind };

@@ -7,8 +7,6 @@ use ferroce_verbs_abi::*;
 
 use crate::device::Device;
 use crate::hw::{DmaBuffer, Record, barrier};
-use crate::nic::Nic;
-use crate::queue::{Origin, Shared, Sources};
 use crate::{Result, decline};
 
 /// The size of the ring for `wanted` completions. One more entry is for the marker of a resize.
@@ -117,48 +115,3 @@ pub static SENT: [Sent; 32] = {
     table[opcode::LOCAL_INVALIDATE as usize] = sent(IBV_WC_LOCAL_INV, 0, 0);
     table
 };
-
-/// The queue that a receive came from.
-pub enum Receiver<N: Nic> {
-    Own(&'static Origin<N>),
-    Shared(&'static Shared<N>),
-}
-
-impl<N: Nic> Clone for Receiver<N> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<N: Nic> Copy for Receiver<N> {}
-
-impl<N: Nic> Receiver<N> {
-    /// That of the QP, if it is one of ours, and otherwise the XRC SRQ with this key.
-    #[inline(always)]
-    pub fn of(sources: &Sources<N>, qp: u32, xrc_key: u32) -> Option<Self> {
-        match sources.qps.get(qp) {
-            Some(origin) => Some(origin.shared.map_or(Self::Own(origin), Self::Shared)),
-            None => sources.xrc_srqs.get(xrc_key).map(Self::Shared),
-        }
-    }
-
-    /// The `wr_id` of the request at `place`, if a CQE may name that place.
-    #[inline(always)]
-    pub fn id(self, place: u32) -> Option<u64> {
-        match self {
-            Self::Own(Origin { receive, .. }) => {
-                let is_oldest = (place ^ receive.retired()) & receive.entries.mask() == 0;
-                is_oldest.then(|| receive.entries.at(place).id())
-            }
-            Self::Shared(srq) => srq.slots.id(place),
-        }
-    }
-
-    #[inline(always)]
-    pub fn retire(self, place: u32) {
-        match self {
-            Self::Own(Origin { receive, .. }) => receive.retire(receive.retired().wrapping_add(1)),
-            Self::Shared(srq) => srq.slots.release(place),
-        }
-    }
-}

@@ -11,25 +11,14 @@ use ferroce_verbs_abi::*;
 pub use receive::*;
 pub use send::*;
 
+use crate::Result;
 use crate::device::Device;
 use crate::hw::{Access, Mapping, page_size};
-use crate::{Result, decline};
+pub use crate::nic::check_size;
+pub use crate::queue::Receiver;
 
 /// The PCI vendor.
 pub const MELLANOX: u16 = 0x15b3;
-
-/// Refuses a size that is more than the device has.
-#[track_caller]
-pub fn check_size(device: &Device, field: &str, wanted: u32, most: u32) -> Result<()> {
-    if wanted > most {
-        return Err(decline!(
-            device,
-            libc::EINVAL,
-            "{field} is {wanted}, and the most that it can be is {most}."
-        ));
-    }
-    Ok(())
-}
 
 /// The NIC knows the first nine rates, in `verbs.h`'s order from 7 up. Others round up to one of those.
 pub fn static_rate(rate: u8) -> u8 {
