@@ -1,0 +1,175 @@
+//! A receiver that starts its own senders, and checks every message that it gets from them.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use ferroce_verbs::abi::*;
+use ferroce_verbs::*;
+
+const SLOTS: u64 = 64;
+const SLOT_BYTES: usize = 8192;
+
+/// The message with this number. Some are short enough to travel inside a CQE.
+fn message(number: u64) -> Vec<u8> {
+    number.to_le_bytes().repeat([1, 4, 9, SLOT_BYTES / 8][number as usize % 4])
+}
+
+struct End {
+    cq: Cq,
+    qp: Qp,
+    memory: Mr,
+    path: Path,
+}
+
+impl End {
+    fn new(context: &Context) -> io::Result<Self> {
+        let (pd, cq) = (context.alloc_pd()?, context.create_cq(2 * SLOTS as i32, None)?);
+        let qp = pd.create_qp(&QpSpec::new(IBV_QPT_RC, &cq))?;
+        let memory = pd.register_new(SLOTS as usize * SLOT_BYTES, ALL_ACCESS)?;
+        Ok(Self { cq, qp, memory, path: Path { timeout: 8, ..context.local_path(1)? } })
+    }
+
+    /// Swaps QP numbers with the other end, and connects.
+    fn meet(&self, mut from: impl BufRead, mut to: impl Write) -> io::Result<()> {
+        writeln!(to, "{}", self.qp.number())?;
+        let mut line = String::new();
+        from.read_line(&mut line)?;
+        self.qp.connect(&self.path, line.trim().parse().map_err(io::Error::other)?)?;
+        writeln!(to, "connected")?;
+        from.read_line(&mut line).map(drop)
+    }
+
+    fn offer(&self, number: u64) -> io::Result<()> {
+        let slot = self.memory.sge((number % SLOTS) as usize * SLOT_BYTES, SLOT_BYTES);
+        Ok(self.qp.post_recv(&mut RecvWr::new(number, &[slot]))?)
+    }
+}
+
+fn send_for_ever() -> io::Result<()> {
+    let end = End::new(&Context::open_first()?)?;
+    end.meet(io::stdin().lock(), io::stdout())?;
+    for number in 0.. {
+        let bytes = message(number);
+        end.memory.write(0, &bytes);
+        end.qp.post_send(&mut SendWr::new(number, Op::Send, &[end.memory.sge(0, bytes.len())]))?;
+        assert_eq!(end.cq.wait(1)?[0].status, IBV_WC_SUCCESS);
+    }
+    Ok(())
+}
+
+/// A sender, and our end of its connection.
+struct Peer {
+    process: Child,
+    end: End,
+    received: u64,
+}
+
+impl Peer {
+    fn start(context: &Context) -> io::Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        let process = command.arg("send").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut peer = Self { process, end: End::new(context)?, received: 0 };
+        let (from, to) =
+            (peer.process.stdout.as_mut().expect("a pipe"), peer.process.stdin.as_mut().expect("a pipe"));
+        peer.end.meet(BufReader::new(from), to)?;
+        (0..SLOTS).try_for_each(|number| peer.end.offer(number)).map(|()| peer)
+    }
+
+    /// Checks and replaces the receives that have completed.
+    fn listen(&mut self) -> io::Result<()> {
+        let mut completions = [ibv_wc::default(); SLOTS as usize];
+        let count = self.end.cq.poll(&mut completions)?;
+        for wc in &completions[..count] {
+            let bytes = self.end.memory.read((wc.wr_id % SLOTS) as usize * SLOT_BYTES, wc.byte_len as usize);
+            assert_eq!((wc.status, wc.wr_id, bytes), (IBV_WC_SUCCESS, self.received, message(self.received)));
+            self.end.offer(self.received + SLOTS)?;
+            self.received += 1;
+        }
+        Ok(())
+    }
+
+    /// Kills the sender. A request must then time out, and each receive complete once, in order.
+    fn outlive(mut self) -> io::Result<()> {
+        self.process.kill()?;
+        self.process.wait()?;
+        self.end.qp.post_send(&mut SendWr::new(u64::MAX, Op::Send, &[]))?;
+        let (sends, receives): (Vec<ibv_wc>, _) =
+            self.end.cq.wait(SLOTS as usize + 1)?.iter().partition(|wc| wc.wr_id == u64::MAX);
+        assert_eq!(sends[0].status, IBV_WC_RETRY_EXC_ERR);
+        for (number, wc) in (self.received..).zip(&receives) {
+            let bytes = || self.end.memory.read((number % SLOTS) as usize * SLOT_BYTES, wc.byte_len as usize);
+            assert!(
+                wc.wr_id == number && (wc.status == IBV_WC_WR_FLUSH_ERR || bytes() == message(number)),
+                "{number}"
+            );
+        }
+        assert_eq!(self.end.cq.poll(&mut [ibv_wc::default()])?, 0);
+        Ok(())
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
+
+fn survive() -> io::Result<()> {
+    const PEERS: u64 = 40;
+    let context = Context::open_first()?;
+    for round in 0..PEERS {
+        let mut peer = Peer::start(&context)?;
+        while peer.received < 20 {
+            peer.listen()?;
+        }
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_micros(round * 37) {
+            peer.listen()?;
+        }
+        peer.outlive()?;
+    }
+    println!("survived {PEERS} peers");
+    Ok(())
+}
+
+fn crowd() -> io::Result<()> {
+    let context = Context::open_first()?;
+    let mut peers = (0..16).map(|_| Peer::start(&context)).collect::<io::Result<Vec<_>>>()?;
+    while peers.iter().any(|peer| peer.received < 1000) {
+        peers.iter_mut().try_for_each(Peer::listen)?;
+    }
+    println!("heard {} peers", peers.len());
+    Ok(())
+}
+
+/// Has the `process_vm` calls fail here and in our children, as some container profiles do.
+fn confine() {
+    let step = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 2, libc::SYS_process_vm_readv as u32),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_process_vm_writev as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the program outlives the call, and only takes rights away from us.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
+    }
+}
+
+fn main() -> io::Result<()> {
+    match std::env::args().nth(1).unwrap_or_default().as_str() {
+        "send" => send_for_ever(),
+        "survive" => survive(),
+        "survive-confined" => {
+            confine();
+            survive()
+        }
+        "crowd" => crowd(),
+        _ => Err(io::Error::other("usage: ferroce-peers survive|survive-confined|crowd")),
+    }
+}
