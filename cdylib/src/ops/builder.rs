@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 
+use ferroce_provider::Error;
 use ferroce_provider::device::Device;
 use ferroce_provider::nic::Nic;
 use ferroce_provider::queue::{Opcodes, Refusal, Transport};
@@ -10,7 +11,7 @@ use ferroce_provider::verbs::{Builder, Qp};
 use ferroce_provider::{Result, decline};
 use ferroce_verbs_abi::*;
 
-use super::{assign, code};
+use super::assign;
 use crate::host::{Host, QP_IS_EXTENDED};
 
 /// Refuses operations whose pointer would lie on top of an older libibverbs' own field.
@@ -73,10 +74,6 @@ fn add_setters<N: Nic, const TRANSPORT: u8>(public: *mut ibv_qp_ex) {
     }
 }
 
-const fn transport(number: u8) -> Transport {
-    [Transport::Connected, Transport::Datagram, Transport::Xrc][number as usize]
-}
-
 /// A QP between `ibv_wr_start` and the end of its list.
 #[repr(transparent)]
 struct Started<N: Nic>(&'static Qp<N>);
@@ -94,12 +91,13 @@ fn remote(wr: &mut ibv_send_wr, rkey: u32, remote_addr: u64) {
     (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey) = (remote_addr, rkey);
 }
 
-extern "C" fn start<N: Nic>(qp: &Qp<N>) {
-    qp.start_list();
+unsafe extern "C" fn start<N: Nic>(qp: &Qp<N>) {
+    // SAFETY: only a QP that was created has this function.
+    unsafe { qp.start_list() }
 }
 
 extern "C" fn complete<N: Nic>(qp: Started<N>) -> c_int {
-    code(qp.builder().complete())
+    Error::code(qp.builder().complete())
 }
 
 extern "C" fn abort<N: Nic>(qp: Started<N>) {
@@ -187,8 +185,7 @@ extern "C" fn set_xrc_srqn<N: Nic>(qp: Started<N>, number: u32) {
 }
 
 extern "C" fn set_sge<N: Nic, const TRANSPORT: u8>(qp: Started<N>, lkey: u32, addr: u64, length: u32) {
-    // SAFETY: the list is this one SGE.
-    unsafe { qp.builder().set_gather(transport(TRANSPORT), &ibv_sge { addr, length, lkey }, 1) }
+    qp.builder().set_sge(Transport::numbered(TRANSPORT), lkey, addr, length);
 }
 
 unsafe extern "C" fn set_sge_list<N: Nic, const TRANSPORT: u8>(
@@ -197,7 +194,7 @@ unsafe extern "C" fn set_sge_list<N: Nic, const TRANSPORT: u8>(
     list: *const ibv_sge,
 ) {
     // SAFETY: the program passes that many.
-    unsafe { qp.builder().set_gather(transport(TRANSPORT), list, count) }
+    unsafe { qp.builder().set_gather(Transport::numbered(TRANSPORT), count, list) }
 }
 
 unsafe extern "C" fn set_inline_data<N: Nic, const TRANSPORT: u8>(
@@ -206,7 +203,7 @@ unsafe extern "C" fn set_inline_data<N: Nic, const TRANSPORT: u8>(
     length: usize,
 ) {
     // SAFETY: the program passes that many bytes.
-    unsafe { qp.builder().set_inline(transport(TRANSPORT), &[ibv_data_buf { addr, length }]) }
+    unsafe { qp.builder().set_inline(Transport::numbered(TRANSPORT), addr, length) }
 }
 
 unsafe extern "C" fn set_inline_data_list<N: Nic, const TRANSPORT: u8>(
@@ -214,13 +211,12 @@ unsafe extern "C" fn set_inline_data_list<N: Nic, const TRANSPORT: u8>(
     count: usize,
     list: *const ibv_data_buf,
 ) {
+    let list = if count == 0 { std::ptr::dangling() } else { list };
+    if list.is_null() || count > c_int::MAX as usize {
+        return qp.builder().refuse(if list.is_null() { Refusal::NullPointer } else { Refusal::TooManySges });
+    }
     // SAFETY: the program passes that many pieces, each of readable bytes.
     unsafe {
-        match count {
-            0 => qp.builder().set_inline(transport(TRANSPORT), &[]),
-            _ if list.is_null() => qp.builder().refuse(Refusal::NullPointer),
-            _ if count > c_int::MAX as usize => qp.builder().refuse(Refusal::InlineTooLong),
-            _ => qp.builder().set_inline(transport(TRANSPORT), std::slice::from_raw_parts(list, count)),
-        }
+        qp.builder().set_inline_list(Transport::numbered(TRANSPORT), std::slice::from_raw_parts(list, count))
     }
 }

@@ -3,11 +3,12 @@
 use std::ffi::c_int;
 use std::slice;
 
+use ferroce_provider::Error;
 use ferroce_provider::nic::Nic;
 use ferroce_provider::verbs::Cq;
 use ferroce_verbs_abi::*;
 
-use super::{Doomed, assign, code, install, ours, pointer, status};
+use super::{Doomed, assign, install, ours, pointer, status};
 use crate::device::Open;
 use crate::slots::Operations;
 
@@ -59,7 +60,7 @@ extern "C" fn destroy_cq<N: Nic>(cq: Doomed<Cq<N>>) -> c_int {
 }
 
 extern "C" fn req_notify_cq<N: Nic>(cq: &Cq<N>, solicited_only: c_int) -> c_int {
-    code(cq.arm(solicited_only != 0))
+    Error::code(cq.arm(solicited_only != 0))
 }
 
 extern "C" fn cq_event<N: Nic>(cq: &Cq<N>) {
@@ -75,12 +76,12 @@ unsafe extern "C" fn poll_cq<N: Nic>(cq: &Cq<N>, room: c_int, completions: *mut 
 }
 
 extern "C" fn start_poll<N: Nic>(cq: &Cq<N>, options: Option<&ibv_poll_cq_attr>) -> c_int {
-    if options.is_some_and(|options| options.comp_mask != 0) { libc::EINVAL } else { code(cq.start_poll()) }
+    if options.is_some_and(|options| options.comp_mask != 0) { libc::EINVAL } else { cq.start_poll() }
 }
 
 unsafe extern "C" fn next_poll<N: Nic>(cq: &Cq<N>) -> c_int {
     // SAFETY: verbs allows this call only between `ibv_start_poll` and `ibv_end_poll`.
-    code(unsafe { cq.next_poll() })
+    unsafe { cq.next_poll() }
 }
 
 unsafe extern "C" fn end_poll<N: Nic>(cq: &Cq<N>) {

@@ -72,12 +72,6 @@ fn status(outcome: Result<()>) -> c_int {
     outcome.map_or_else(set_errno, |()| 0)
 }
 
-/// The result of a verb on the data path, which leaves errno alone.
-#[inline(always)]
-fn code(outcome: Result<()>) -> c_int {
-    outcome.map_or_else(|error| error.0, |()| 0)
-}
-
 /// An object that the program is giving up.
 #[repr(transparent)]
 struct Doomed<T>(NonNull<T>);

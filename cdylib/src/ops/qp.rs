@@ -10,7 +10,7 @@ use ferroce_provider::{Result, refuse};
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
-use super::{Doomed, builder, code, install, ours, pointer, status, write_prefix};
+use super::{Doomed, builder, install, ours, pointer, status, write_prefix};
 use crate::device::Open;
 use crate::slots::Operations;
 
@@ -133,7 +133,7 @@ unsafe extern "C" fn post_send<N: Nic>(
     refused: Option<&mut *mut ibv_send_wr>,
 ) -> c_int {
     // SAFETY: the program passes a valid list.
-    code(unsafe { qp.post_send(first, refused) })
+    unsafe { qp.post_send(first, refused) }
 }
 
 unsafe extern "C" fn post_recv<N: Nic>(
@@ -142,7 +142,7 @@ unsafe extern "C" fn post_recv<N: Nic>(
     refused: Option<&mut *mut ibv_recv_wr>,
 ) -> c_int {
     // SAFETY: the program passes a valid list.
-    code(unsafe { qp.post_receive(first, refused) })
+    unsafe { qp.post_receive(first, refused) }
 }
 
 extern "C" fn attach_mcast<N: Nic>(qp: &Qp<N>, gid: &[u8; 16], lid: u16) -> c_int {

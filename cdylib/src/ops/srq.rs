@@ -7,7 +7,7 @@ use ferroce_provider::verbs::{Pd, Srq};
 use ferroce_provider::{decline, refuse};
 use ferroce_verbs_abi::*;
 
-use super::{Doomed, code, install, ours, pointer, status};
+use super::{Doomed, install, ours, pointer, status};
 use crate::device::Open;
 use crate::slots::Operations;
 
@@ -74,5 +74,5 @@ unsafe extern "C" fn post_srq_recv<N: Nic>(
     refused: Option<&mut *mut ibv_recv_wr>,
 ) -> c_int {
     // SAFETY: the program passes a valid list.
-    code(unsafe { srq.post_receive(first, refused) })
+    unsafe { srq.post_receive(first, refused) }
 }

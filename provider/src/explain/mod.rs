@@ -22,6 +22,12 @@ impl Error {
     /// The kernel's answer makes no sense.
     pub const BAD_ANSWER: Self = Self(libc::EPROTO);
 
+    /// The errno of an outcome, or zero.
+    #[inline(always)]
+    pub fn code(outcome: Result<()>) -> i32 {
+        outcome.map_or_else(|error| error.0, |()| 0)
+    }
+
     /// The error of the system call that has just failed.
     pub fn last() -> Self {
         io::Error::last_os_error().into()

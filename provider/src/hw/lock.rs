@@ -53,12 +53,13 @@ unsafe impl<T: Send> Sync for QueueLock<T> {}
 /// Access to the state. Dropping it unlocks.
 pub struct Guard<'a, T> {
     lock: &'a QueueLock<T>,
-    flag: &'a AtomicBool,
+    /// Which of the lock's flags this thread has raised.
+    flag: usize,
 }
 
 /// A lock that stays held from one verbs call to a later one.
 #[derive(Clone, Copy, Default)]
-pub struct Held(u8);
+pub struct Held(usize);
 
 impl<T> QueueLock<T> {
     /// An open lock without an owner.
@@ -79,7 +80,7 @@ impl<T> QueueLock<T> {
     pub fn lock(&self) -> Guard<'_, T> {
         self.lock_if_owner().unwrap_or_else(|| {
             self.lock_plainly();
-            Guard { lock: self, flag: &self.flags[PLAIN] }
+            Guard { lock: self, flag: PLAIN }
         })
     }
 
@@ -87,8 +88,8 @@ impl<T> QueueLock<T> {
     #[inline(always)]
     pub fn lock_if_owner(&self) -> Option<Guard<'_, T>> {
         let bias = self.bias.load(Relaxed);
-        let flag = self.flags[..OWNERS].get(bias ^ this_thread())?;
-        flag.store(true, Relaxed);
+        let flag = bias ^ this_thread();
+        self.flags[..OWNERS].get(flag)?.store(true, Relaxed);
         // The barrier that `withdraw` puts on this thread makes this a full fence when it matters.
         compiler_fence(SeqCst);
         let guard = Guard { lock: self, flag };
@@ -153,13 +154,13 @@ impl<T> QueueLock<T> {
         unsafe { &mut *self.state.get() }
     }
 
-    /// Ends what [`Guard::keep`] began.
+    /// Takes up again a lock that [`Guard::keep`] left held.
     ///
     /// # Safety
-    /// `held` must be this lock's, and the state may not be used afterwards.
+    /// `held` must be from this lock's last `keep`, and is spent. There may be no other reference to the state.
     #[inline(always)]
-    pub unsafe fn release(&self, held: Held) {
-        drop(Guard { lock: self, flag: &self.flags[usize::from(held.0) % self.flags.len()] });
+    pub unsafe fn resume(&self, held: Held) -> Guard<'_, T> {
+        Guard { lock: self, flag: held.0 }
     }
 }
 
@@ -186,13 +187,12 @@ impl History {
 }
 
 impl<'a, T> Guard<'a, T> {
-    /// Leaves the lock held, until [`QueueLock::release`].
+    /// Leaves the lock held, until [`QueueLock::resume`].
     #[inline(always)]
     pub fn keep(self) -> (&'a mut T, Held) {
         let this = std::mem::ManuallyDrop::new(self);
-        let flag = std::ptr::from_ref(this.flag).addr() - this.lock.flags.as_ptr().addr();
         // SAFETY: the lock is held, and the guard that gave access is gone.
-        (unsafe { this.lock.kept() }, Held(flag as u8))
+        (unsafe { this.lock.kept() }, Held(this.flag))
     }
 }
 
@@ -217,8 +217,8 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        // Release: the next holder sees this one's writes.
-        self.flag.store(false, Release);
+        // SAFETY: a guard is made only with the index of a flag. Release: the next holder sees this one's writes.
+        unsafe { self.lock.flags.get_unchecked(self.flag) }.store(false, Release);
     }
 }
 

@@ -102,6 +102,13 @@ pub trait CompletionQueue<N: Nic>: Send {
     /// Fills every field of `completion`, and retires the request.
     fn decode(&self, cqe: Self::Cqe, sources: &Sources<N>, completion: &mut ibv_wc) -> Decoded;
 
+    /// Does what [`Self::decode`] does for a success that needs no call, such as a copy. For any other CQE it
+    /// returns false and retires nothing. Without calls, the polling loop keeps its state in registers.
+    #[inline(always)]
+    fn decode_plain(&self, _: Self::Cqe, _: &Sources<N>, _: &mut ibv_wc) -> bool {
+        false
+    }
+
     /// When the request completed, on the NIC's clock.
     #[inline(always)]
     fn timestamp(&self, _: Self::Cqe) -> u64 {

@@ -88,8 +88,8 @@ impl<F: CqeFormat> CqeRing<F> {
 
     /// Whether the NIC has written an entry. If it has, the entry may be read.
     #[inline(always)]
-    fn is_ready(&self, index: u32) -> bool {
-        let ready = F::is_written(self.owner_byte(index).load(0), index & self.entries != 0);
+    fn is_ready(&self, owner_byte: u8, index: u32) -> bool {
+        let ready = F::is_written(owner_byte, index & self.entries != 0);
         if ready {
             barrier::from_device();
         }
@@ -100,7 +100,14 @@ impl<F: CqeFormat> CqeRing<F> {
     #[inline(always)]
     pub fn peek(&self) -> Option<u32> {
         let index = self.consumed;
-        self.is_ready(index).then_some(index)
+        self.is_ready(self.owner_byte(index).load(0), index).then_some(index)
+    }
+
+    /// The [`Self::fields`] of the next entry, if the NIC has written it. The address is worked out only once.
+    #[inline(always)]
+    pub fn peek_fields<const N: usize>(&self) -> Option<Block<N>> {
+        let fields = self.fields::<N>(self.consumed);
+        self.is_ready(fields.load(F::owner_offset(N)), self.consumed).then_some(fields)
     }
 
     /// Passes the next entry.
@@ -112,7 +119,7 @@ impl<F: CqeFormat> CqeRing<F> {
     fn ready(&self) -> impl Iterator<Item = u32> {
         (0..self.entries)
             .map(|ahead| self.consumed.wrapping_add(ahead))
-            .take_while(|&index| self.is_ready(index))
+            .take_while(|&index| self.is_ready(self.owner_byte(index).load(0), index))
     }
 
     /// Copies entry `from` of `source` to `to` here, with the owner bit of its new lap.

@@ -19,6 +19,13 @@ pub enum Transport {
     Xrc,
 }
 
+impl Transport {
+    /// The transport that is `number as u8`: a function's generic parameter cannot be an enumeration.
+    pub const fn numbered(number: u8) -> Self {
+        [Self::Connected, Self::Datagram, Self::Xrc][number as usize]
+    }
+}
+
 /// The call that a request came through. Stock providers give different errors for the same mistake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -128,6 +135,11 @@ impl Opcodes {
         Self(self.0 | other.0)
     }
 
+    /// The intersection.
+    pub const fn among(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
     /// The difference.
     pub const fn without(self, other: Self) -> Self {
         Self(self.0 & !other.0)
@@ -183,6 +195,13 @@ impl<'a> Inline<'a> {
             length if length <= limit.into() => Ok(Self { pieces, length: length as u32 }),
             _ => Err(Refusal::InlineTooLong),
         }
+    }
+
+    /// # Safety
+    /// Each piece must be readable memory, and `length` their sum.
+    #[inline(always)]
+    pub unsafe fn summed(pieces: &'a [ibv_sge], length: u32) -> Self {
+        Self { pieces, length }
     }
 
     /// The sum of the pieces.

@@ -1,13 +1,14 @@
 //! `ibv_wr_*`. The calls fill in an `ibv_send_wr`, and the one that completes it runs the encoder of
 //! `ibv_post_send`, so the two APIs cannot drift apart.
 
+use std::ffi::c_void;
 use std::slice;
 
 use ferroce_verbs_abi::*;
 
 use super::Qp;
 use super::send::{List, Sender, sges};
-use crate::hw::Held;
+use crate::hw::{Guard, Held, QueueLock};
 use crate::nic::{Nic, SendQueue};
 use crate::queue::{Api, Inline, Origin, Payload, Refusal, Transport};
 use crate::{Error, Result};
@@ -16,10 +17,10 @@ use crate::{Error, Result};
 const DATA: u8 = 1;
 const TARGET: u8 = 2;
 
-/// The list between `ibv_wr_start` and `ibv_wr_complete`.
+/// The list between `ibv_wr_start` and `ibv_wr_complete`, or one that `ibv_post_send` is handing over.
 #[repr(C)]
 pub(super) struct Staged<N: Nic> {
-    list: List<N>,
+    pub list: List<N>,
     /// The setters that the request in `wr` still waits for.
     awaited: u8,
     /// Those that each request of this QP needs.
@@ -53,12 +54,23 @@ pub struct Builder<'a, N: Nic> {
 
 impl<N: Nic> Qp<N> {
     /// `ibv_wr_start`.
+    ///
+    /// # Safety
+    /// The QP must have been created, and not opened.
     #[inline(always)]
-    pub fn start_list(&self) {
-        if let Some(queues) = &self.queues {
-            let (sender, held) = queues.sender.lock().keep();
+    pub unsafe fn start_list(&self) {
+        #[inline(never)]
+        fn without_bias<N: Nic>(lock: &QueueLock<Sender<N>>) {
+            start(lock.lock());
+        }
+        #[inline(always)]
+        fn start<N: Nic>(sender: Guard<'_, Sender<N>>) {
+            let (sender, held) = sender.keep();
             (sender.staged.list, sender.staged.held) = (sender.begin(), held);
         }
+        // SAFETY: the caller's promise.
+        let lock = &unsafe { self.queues.as_ref().unwrap_unchecked() }.sender;
+        lock.lock_if_owner().map_or_else(|| without_bias(lock), start);
     }
 
     /// The list that [`Self::start_list`] began.
@@ -117,18 +129,15 @@ impl<N: Nic> Builder<'_, N> {
         // SAFETY: the caller is a builder of this QP, and has no further use for its own references.
         let mut this = unsafe { qp.builder() };
         match std::mem::take(&mut this.sender.staged.awaited) {
-            DATA => this.append(this.sender.transport, Payload::Gather(&[])),
+            DATA => this.append(Payload::Gather(&[])),
             _ => Self::fail(qp, Refusal::Misordered, 0),
         }
     }
 
-    #[inline(always)]
-    fn append(&mut self, transport: Transport, payload: Payload<'_>) {
-        let mut list = self.sender.staged.list;
+    fn append(&mut self, payload: Payload<'_>) {
         // SAFETY: `builder` was promised that the handles given to it are valid.
-        match unsafe { self.sender.append(self.origin, &mut list, transport, None, payload) } {
-            Ok(()) => self.sender.staged.list = list,
-            Err(refusal) => Self::fail(self.qp, refusal, payload.bytes()),
+        if let Err(refusal) = unsafe { self.sender.append(self.origin, None, payload) } {
+            Self::fail(self.qp, refusal, payload.bytes());
         }
     }
 
@@ -141,14 +150,25 @@ impl<N: Nic> Builder<'_, N> {
         staged.failure.get_or_insert_with(|| qp.explain(limits, &staged.wr, bytes, refusal, Api::Builder));
     }
 
+    /// Ends the request with its data, if all is as it commonly is.
     #[inline(always)]
-    fn set_data(mut self, transport: Transport, payload: Payload<'_>) {
-        if self.sender.staged.awaited == DATA {
-            self.sender.staged.awaited = 0;
-            self.append(transport, payload);
-        } else {
-            Self::stash(self.qp, payload);
+    fn set_common_data(self, transport: Transport, payload: Payload<'_>) -> bool {
+        let mut list = self.sender.staged.list;
+        // SAFETY: `builder` was promised that the handles given to it are valid.
+        let done = self.sender.staged.awaited == DATA
+            && unsafe { self.sender.append_common(self.origin, &mut list, transport, None, payload) };
+        if done {
+            (self.sender.staged.list, self.sender.staged.awaited) = (list, 0);
         }
+        done
+    }
+
+    fn set_data(mut self, payload: Payload<'_>) {
+        if self.sender.staged.awaited != DATA {
+            return Self::stash(self.qp, payload);
+        }
+        self.sender.staged.awaited = 0;
+        self.append(payload);
     }
 
     /// Keeps data until its target is known. The program may reuse its own copy at once.
@@ -206,42 +226,104 @@ impl<N: Nic> Builder<'_, N> {
         let (stash, (count, inline)) = (std::mem::take(&mut staged.stash), staged.stashed);
         // SAFETY: an inline stash points at its own bytes.
         let inline = inline.then(|| unsafe { Inline::new(&stash[..count], u32::MAX) }.ok()).flatten();
-        this.append(this.sender.transport, inline.map_or(Payload::Gather(&stash[..count]), Payload::Inline));
+        this.append(inline.map_or(Payload::Gather(&stash[..count]), Payload::Inline));
         this.sender.staged.stash = stash;
     }
 
-    /// `ibv_wr_set_sge` and `ibv_wr_set_sge_list`.
+    /// `ibv_wr_set_sge`.
+    #[inline(always)]
+    pub fn set_sge(self, transport: Transport, lkey: u32, addr: u64, length: u32) {
+        #[inline(never)]
+        fn uncommon<N: Nic>(qp: &Qp<N>, lkey: u32, addr: u64, length: u32) {
+            // SAFETY: as in `finish_without_data`. The list is this one SGE.
+            unsafe { Builder::set_any_gather(qp, 1, &ibv_sge { addr, length, lkey }) }
+        }
+        let qp = self.qp;
+        if self.sender.limits.sges == 0
+            || !self.set_common_data(transport, Payload::Gather(&[ibv_sge { addr, length, lkey }]))
+        {
+            uncommon(qp, lkey, addr, length);
+        }
+    }
+
+    /// `ibv_wr_set_sge_list`.
     ///
     /// # Safety
     /// `list` must be null or point at `count` SGEs.
     #[inline(always)]
-    pub unsafe fn set_gather(self, transport: Transport, list: *const ibv_sge, count: usize) {
+    pub unsafe fn set_gather(self, transport: Transport, count: usize, list: *const ibv_sge) {
+        let (qp, most) = (self.qp, self.sender.limits.sges);
         // SAFETY: the caller's promise.
-        match unsafe { sges(list, count, self.sender.limits.sges) } {
-            Ok(pieces) => self.set_data(transport, Payload::Gather(pieces)),
-            Err(refusal) => {
-                self.sender.staged.wr.num_sge = count.try_into().unwrap_or(i32::MAX);
-                Self::fail(self.qp, refusal, 0);
+        unsafe {
+            if !sges(list, count, most)
+                .is_ok_and(|pieces| self.set_common_data(transport, Payload::Gather(pieces)))
+            {
+                Self::set_any_gather(qp, count, list);
             }
         }
     }
 
-    /// `ibv_wr_set_inline_data` and `ibv_wr_set_inline_data_list`.
+    #[inline(never)]
+    unsafe fn set_any_gather(qp: &Qp<N>, count: usize, list: *const ibv_sge) {
+        // SAFETY: as in `finish_without_data`.
+        let this = unsafe { qp.builder() };
+        // SAFETY: both callers were promised a valid list.
+        match unsafe { sges(list, count, this.sender.limits.sges) } {
+            Ok(pieces) => this.set_data(Payload::Gather(pieces)),
+            Err(refusal) => {
+                this.sender.staged.wr.num_sge = count.try_into().unwrap_or(i32::MAX);
+                Self::fail(qp, refusal, 0);
+            }
+        }
+    }
+
+    /// `ibv_wr_set_inline_data`.
+    ///
+    /// # Safety
+    /// The bytes must be readable.
+    #[inline(always)]
+    pub unsafe fn set_inline(self, transport: Transport, addr: *mut c_void, length: usize) {
+        #[inline(never)]
+        unsafe fn uncommon<N: Nic>(qp: &Qp<N>, addr: *mut c_void, length: usize) {
+            // SAFETY: as in `finish_without_data`, and the caller's promise.
+            unsafe { Builder::set_any_inline(qp, &[ibv_data_buf { addr, length }]) }
+        }
+        let (qp, most) = (self.qp, self.sender.limits.inline);
+        let piece = [ibv_sge { addr: addr as u64, length: length as u32, lkey: 0 }];
+        // SAFETY: the caller's promise.
+        unsafe {
+            let inline = Payload::Inline(Inline::summed(&piece, length as u32));
+            if length > most as usize || !self.set_common_data(transport, inline) {
+                uncommon(qp, addr, length);
+            }
+        }
+    }
+
+    /// `ibv_wr_set_inline_data_list`.
     ///
     /// # Safety
     /// Each piece must be readable memory.
     #[inline(always)]
-    pub unsafe fn set_inline(self, transport: Transport, pieces: &[ibv_data_buf]) {
-        let bytes = pieces.iter().fold(0u64, |sum, piece| sum.saturating_add(piece.length as u64));
-        if bytes > self.sender.limits.inline.into() {
-            return Self::fail(self.qp, Refusal::InlineTooLong, bytes);
-        }
-        // SAFETY: with lengths below 4 GiB, the two structures are the same bytes on a little-endian CPU.
-        let pieces = unsafe { slice::from_raw_parts(pieces.as_ptr().cast::<ibv_sge>(), pieces.len()) };
+    pub unsafe fn set_inline_list(self, transport: Transport, pieces: &[ibv_data_buf]) {
+        let (qp, most) = (self.qp, self.sender.limits.inline);
         // SAFETY: the caller's promise.
-        match unsafe { Inline::new(pieces, u32::MAX) } {
-            Ok(inline) => self.set_data(transport, Payload::Inline(inline)),
-            Err(refusal) => Self::fail(self.qp, refusal, bytes),
+        unsafe {
+            if !inline_pieces(pieces, most)
+                .is_ok_and(|inline| self.set_common_data(transport, Payload::Inline(inline)))
+            {
+                Self::set_any_inline(qp, pieces);
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn set_any_inline(qp: &Qp<N>, pieces: &[ibv_data_buf]) {
+        // SAFETY: as in `finish_without_data`.
+        let this = unsafe { qp.builder() };
+        // SAFETY: both callers were promised readable pieces.
+        match unsafe { inline_pieces(pieces, this.sender.limits.inline) } {
+            Ok(inline) => this.set_data(Payload::Inline(inline)),
+            Err(bytes) => Self::fail(qp, Refusal::InlineTooLong, bytes),
         }
     }
 
@@ -286,6 +368,20 @@ impl<N: Nic> Builder<'_, N> {
     fn unlock(self) {
         let held = self.sender.staged.held;
         // SAFETY: a builder's QP has queues, and `start_list` kept their lock and noted how.
-        unsafe { self.qp.queues.as_ref().unwrap_unchecked().sender.release(held) }
+        drop(unsafe { self.qp.queues.as_ref().unwrap_unchecked().sender.resume(held) });
     }
+}
+
+/// The pieces as inline data, or their length if that is over `limit`.
+///
+/// # Safety
+/// Each piece must be readable memory.
+#[inline(always)]
+unsafe fn inline_pieces(pieces: &[ibv_data_buf], limit: u32) -> std::result::Result<Inline<'_>, u64> {
+    let bytes = pieces.iter().fold(0u64, |sum, piece| sum.saturating_add(piece.length as u64));
+    if bytes > limit.into() {
+        return Err(bytes);
+    }
+    // SAFETY: with lengths below 4 GiB, the two structures are the same bytes on a little-endian CPU.
+    Ok(unsafe { Inline::summed(slice::from_raw_parts(pieces.as_ptr().cast(), pieces.len()), bytes as u32) })
 }

@@ -11,6 +11,7 @@ mod cq;
 mod domain;
 mod memory;
 mod poll;
+mod post_send;
 mod public;
 mod qp;
 mod qp_create;

@@ -6,9 +6,11 @@ use ferroce_verbs_abi::ibv_wc;
 
 use super::Cq;
 use super::cq::Poller;
-use crate::hw::this_thread;
+use crate::hw::{Guard, Held, this_thread};
 use crate::nic::{CompletionQueue, Decoded, Nic, Notifier};
-use crate::{Error, Result, explain};
+use crate::{Error, explain};
+
+type Cqe<N> = <<N as Nic>::CompletionQueue as CompletionQueue<N>>::Cqe;
 
 const EMPTY: Error = Error(libc::ENOENT);
 /// What all stock providers return for a CQE that they cannot place, through both APIs.
@@ -18,10 +20,51 @@ impl<N: Nic> Cq<N> {
     /// `ibv_poll_cq`: how many of `completions` were filled, or a negative number.
     #[inline(always)]
     pub fn poll(&self, completions: &mut [ibv_wc]) -> i32 {
-        let Poller { queue, sources, .. } = &mut *self.polling.poller.lock();
-        let Some(mut cqe) = queue.peek() else { return 0 };
+        let Some(poller) = self.polling.poller.lock_if_owner() else {
+            return self.poll_without_bias(completions);
+        };
+        let Some(cqe) = poller.queue.peek() else { return 0 };
+        // SAFETY: the lock is kept.
+        unsafe { self.poll_plain(completions, poller.keep().1, cqe) }
+    }
+
+    /// Takes plain successes, which need no call, and hands over at anything else.
+    #[inline(never)]
+    unsafe fn poll_plain(&self, completions: &mut [ibv_wc], held: Held, mut cqe: Cqe<N>) -> i32 {
+        // SAFETY: the caller keeps the lock.
+        let mut poller = unsafe { self.polling.poller.resume(held) };
         let mut count = 0;
         while let Some(completion) = completions.get_mut(count) {
+            if !poller.queue.decode_plain(cqe, &poller.sources, completion) {
+                // SAFETY: the lock is kept.
+                return unsafe { self.poll_rest(completions, poller.keep().1, count) };
+            }
+            poller.queue.advance();
+            count += 1;
+            match (count < completions.len()).then(|| poller.queue.peek()).flatten() {
+                Some(next) => cqe = next,
+                None => break,
+            }
+        }
+        poller.queue.release();
+        count as i32
+    }
+
+    #[inline(never)]
+    fn poll_without_bias(&self, completions: &mut [ibv_wc]) -> i32 {
+        let poller = self.polling.poller.lock();
+        // SAFETY: the lock is kept.
+        poller.queue.peek().map_or(0, |cqe| unsafe { self.poll_plain(completions, poller.keep().1, cqe) })
+    }
+
+    /// Fills the completions behind the first `count`, and unlocks.
+    #[inline(never)]
+    unsafe fn poll_rest(&self, completions: &mut [ibv_wc], held: Held, mut count: usize) -> i32 {
+        // SAFETY: the caller keeps the lock.
+        let Poller { queue, sources, .. } = &mut *unsafe { self.polling.poller.resume(held) };
+        while let Some(completion) = completions.get_mut(count)
+            && let Some(cqe) = queue.peek()
+        {
             match queue.decode(cqe, sources, completion) {
                 Decoded::Success => count += 1,
                 Decoded::Failure => {
@@ -34,10 +77,6 @@ impl<N: Nic> Cq<N> {
                 Decoded::Unknown => return self.pass_unknown(queue).0,
             }
             queue.advance();
-            match (count < completions.len()).then(|| queue.peek()).flatten() {
-                Some(next) => cqe = next,
-                None => break,
-            }
         }
         queue.release();
         count as i32
@@ -52,51 +91,86 @@ impl<N: Nic> Cq<N> {
         UNKNOWN_CQE
     }
 
-    /// Makes the next completion the current one.
+    /// Makes a decoded CQE the current completion, and passes it.
     #[inline(always)]
-    fn step(&self, poller: &mut Poller<N>) -> Result<()> {
-        let Poller { queue, sources, current, timestamp, .. } = poller;
-        loop {
-            let cqe = queue.peek().ok_or(EMPTY)?;
-            match queue.decode(cqe, sources, current) {
-                Decoded::Success => {}
-                Decoded::Failure => explain::completion::failed(self.context.device, current),
-                Decoded::Internal => {
-                    queue.advance();
-                    queue.release();
-                    continue;
-                }
-                Decoded::Unknown => return Err(self.pass_unknown(queue)),
-            }
-            *timestamp = queue.timestamp(cqe);
-            queue.advance();
-            // SAFETY: these fields are for the thread that polls, which holds the lock.
-            unsafe {
-                ((*self.public.get()).wr_id, (*self.public.get()).status) = (current.wr_id, current.status)
-            };
-            return Ok(());
-        }
+    fn present(&self, poller: &mut Poller<N>, cqe: Cqe<N>) {
+        let public = self.public.get();
+        // SAFETY: these fields are for the thread that polls, which holds the lock.
+        unsafe { ((*public).wr_id, (*public).status) = (poller.current.wr_id, poller.current.status) };
+        poller.timestamp = poller.queue.timestamp(cqe);
+        poller.queue.advance();
     }
 
-    /// `ibv_start_poll`. Only success keeps the lock.
+    /// Makes the next completion the current one. If that fails at the `START` of a session, it ends the session.
+    #[inline(never)]
+    fn step_plain<const START: bool>(&self, cqe: Cqe<N>) -> i32 {
+        // SAFETY: the callers are in a session.
+        let poller = unsafe { self.polling.poller.kept() };
+        if !poller.queue.decode_plain(cqe, &poller.sources, &mut poller.current) {
+            return self.step(START);
+        }
+        self.present(poller, cqe);
+        0
+    }
+
+    #[inline(never)]
+    fn step(&self, start: bool) -> i32 {
+        // SAFETY: the caller is in a session.
+        let poller = unsafe { self.polling.poller.kept() };
+        let error = loop {
+            let Some(cqe) = poller.queue.peek() else { break EMPTY };
+            match poller.queue.decode(cqe, &poller.sources, &mut poller.current) {
+                Decoded::Success => {}
+                Decoded::Failure => explain::completion::failed(self.context.device, &poller.current),
+                Decoded::Internal => {
+                    poller.queue.advance();
+                    continue;
+                }
+                Decoded::Unknown => break self.pass_unknown(&mut poller.queue),
+            }
+            self.present(poller, cqe);
+            return 0;
+        };
+        if start {
+            // SAFETY: the session is this thread's.
+            unsafe { self.end_poll() };
+        }
+        error.0
+    }
+
+    /// `ibv_start_poll`, which returns an errno. Only success keeps the lock.
     #[inline(always)]
-    pub fn start_poll(&self) -> Result<()> {
-        let mut poller = self.polling.poller.lock();
-        self.step(&mut poller)?;
+    pub fn start_poll(&self) -> i32 {
+        #[inline(never)]
+        fn without_bias<N: Nic>(cq: &Cq<N>) -> i32 {
+            cq.start_session(cq.polling.poller.lock())
+        }
+        self.polling
+            .poller
+            .lock_if_owner()
+            .map_or_else(|| without_bias(self), |poller| self.start_session(poller))
+    }
+
+    #[inline(always)]
+    fn start_session(&self, poller: Guard<'_, Poller<N>>) -> i32 {
+        let Some(cqe) = poller.queue.peek() else { return EMPTY.0 };
         let (poller, held) = poller.keep();
         poller.held = held;
         self.polling.thread.store(this_thread(), Relaxed);
-        Ok(())
+        self.step_plain::<true>(cqe)
     }
 
-    /// `ibv_next_poll`.
+    /// `ibv_next_poll`, which returns an errno.
     ///
     /// # Safety
     /// The thread must be between a [`Self::start_poll`] that succeeded and its [`Self::end_poll`].
     #[inline(always)]
-    pub unsafe fn next_poll(&self) -> Result<()> {
+    pub unsafe fn next_poll(&self) -> i32 {
         // SAFETY: `start_poll` kept the lock.
-        self.step(unsafe { self.polling.poller.kept() })
+        unsafe { self.polling.poller.kept() }
+            .queue
+            .peek()
+            .map_or(EMPTY.0, |cqe| self.step_plain::<false>(cqe))
     }
 
     /// `ibv_end_poll`.
@@ -111,11 +185,7 @@ impl<N: Nic> Cq<N> {
         }
         self.polling.thread.store(0, Relaxed);
         // SAFETY: `start_poll` kept the lock, and noted how.
-        unsafe {
-            let poller = self.polling.poller.kept();
-            poller.queue.release();
-            self.polling.poller.release(poller.held);
-        }
+        unsafe { self.polling.poller.resume(self.polling.poller.kept().held) }.queue.release();
     }
 
     /// The completion that the `ibv_wc_read_*` calls are about, and its timestamp.

@@ -4,12 +4,13 @@ use crossbeam_utils::CachePadded;
 use ferroce_verbs_abi::*;
 
 use super::domain::Use;
+use super::post_send::Paths;
 use super::public::await_acknowledgements;
 use super::receive::Receiver;
 use super::send::Sender;
 use super::{Context, Cq, Public};
 use crate::hw::QueueLock;
-use crate::nic::{Nic, ReceiveQueue, SendQueue, UNSUPPORTED};
+use crate::nic::{Nic, SendQueue, UNSUPPORTED};
 use crate::queue::Origin;
 use crate::uverbs::{Kind, ModifyQp};
 use crate::{Result, address};
@@ -25,6 +26,7 @@ pub struct Qp<N: Nic> {
     pub context: &'static Context<N>,
     pub(super) handle: u32,
     pub(super) number: u32,
+    pub(super) send_paths: Paths<N>,
     /// A QP that was only opened, in an XRC domain, has none.
     pub(super) queues: Option<Queues<N>>,
     pub(super) _parent: Option<Use>,
@@ -54,9 +56,7 @@ impl<N: Nic> Queues<N> {
             sender.queue.reset();
             sender.window.reset();
             self.origin.send.retire(0);
-            let receiver = &mut *self.receiver.lock();
-            receiver.queue.reset();
-            receiver.window.reset();
+            self.receiver.lock().reset();
             self.origin.receive.retire(0);
         }
         let (receives, sends) = N::takes_requests(state);

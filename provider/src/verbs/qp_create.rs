@@ -8,6 +8,7 @@ use ferroce_kernel_abi::uverbs::IB_UVERBS_QP_CREATE_SQ_SIG_ALL;
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
+use super::post_send::Paths;
 use super::receive::Receiver;
 use super::send::Sender;
 use super::{Context, Cq, Pd, Public, Qp, Queues, Srq, Xrcd};
@@ -161,8 +162,11 @@ impl<N: Nic> Qp<N> {
             qp_type: kind,
             ..Default::default()
         };
-        let this =
-            place.fill(Self { _parent: pd.and_then(Pd::hold), ..Self::new(context, public, Some(queues)) });
+        let this = place.fill(Self {
+            _parent: pd.and_then(Pd::hold),
+            send_paths: Paths::new(Some(transport)),
+            ..Self::new(context, public, Some(queues))
+        });
         let attach = |queues: &'static Queues<N>| queues.cqs().try_for_each(|cq| cq.attach(&queues.origin));
         if let Some(Err(error)) = this.queues.as_ref().map(attach) {
             drop(new.created.object);
@@ -196,6 +200,7 @@ impl<N: Nic> Qp<N> {
             context,
             handle: public.handle,
             number: public.qp_num,
+            send_paths: Paths::new(None),
             queues,
             _parent: None,
         }

@@ -2,17 +2,21 @@
 
 use ferroce_verbs_abi::{ibv_qp_cap, ibv_recv_wr, ibv_sge};
 
+use super::post_send::{Refused, note_refused};
 use super::send::sges;
-use super::{Qp, Srq};
+use super::{Qp, Queues, Srq};
 use crate::device::Device;
 use crate::heap::SlotsView;
+use crate::hw::{Held, QueueLock};
 use crate::nic::{Nic, ReceiveQueue, SharedQueue};
-use crate::queue::{Api, Entry, Refusal, Window};
+use crate::queue::{Api, Entry, Origin, Refusal, Window};
 use crate::{Error, Result, explain};
 
 /// The state behind a QP's receive lock.
 pub(crate) struct Receiver<N: Nic> {
     pub window: Window,
+    /// How many requests are written. Between calls, that is how many are published.
+    written: u32,
     most_sges: u32,
     ledger: SlotsView<Entry<()>>,
     pub queue: N::ReceiveQueue,
@@ -20,76 +24,234 @@ pub(crate) struct Receiver<N: Nic> {
 
 impl<N: Nic> Receiver<N> {
     pub(super) fn new(queue: N::ReceiveQueue, ledger: SlotsView<Entry<()>>, sizes: &ibv_qp_cap) -> Self {
-        Self { window: Window::new(sizes.max_recv_wr), most_sges: sizes.max_recv_sge, ledger, queue }
+        Self {
+            window: Window::new(sizes.max_recv_wr),
+            written: 0,
+            most_sges: sizes.max_recv_sge,
+            ledger,
+            queue,
+        }
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.queue.reset();
+        self.window.reset();
+        self.written = 0;
     }
 }
 
-/// Gives each request of a list to `write`, up to the first that is refused.
-///
-/// # Safety
-/// `next` must be null or start a valid list.
-#[inline(always)]
-unsafe fn for_each<'a>(
-    mut next: *mut ibv_recv_wr,
-    most_sges: u32,
-    mut write: impl FnMut(u64, &[ibv_sge]) -> std::result::Result<(), Refusal>,
-) -> std::result::Result<(), (&'a ibv_recv_wr, Refusal)> {
-    // SAFETY: the caller's promise.
-    while let Some(wr) = unsafe { next.as_ref() } {
+/// A queue that takes receives, with its lock held.
+trait Receiving {
+    fn most_sges(&self) -> u32;
+    fn write(&mut self, id: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal>;
+    /// Publishes what was written, which is something.
+    fn publish(&mut self) -> Result<()>;
+
+    /// Writes requests of `count` SGEs, or of any number, from `wr` on. Returns the first that it does not take.
+    ///
+    /// # Safety
+    /// `wr` must start a valid list.
+    #[inline(always)]
+    unsafe fn write_list<'a>(
+        &mut self,
+        mut wr: &'a ibv_recv_wr,
+        count: Option<i32>,
+    ) -> Option<(&'a ibv_recv_wr, Refusal)> {
+        loop {
+            if count.is_some_and(|count| wr.num_sge != count) {
+                return Some((wr, Refusal::TooManySges));
+            }
+            // SAFETY: the caller's promise.
+            let scatter = unsafe { sges(wr.sg_list, count.unwrap_or(wr.num_sge) as usize, self.most_sges()) };
+            if let Err(refusal) = scatter.and_then(|scatter| self.write(wr.wr_id, scatter)) {
+                return Some((wr, refusal));
+            }
+            // SAFETY: the caller's promise.
+            wr = unsafe { wr.next.as_ref() }?;
+        }
+    }
+}
+
+/// A QP or an SRQ.
+trait Target: Sized {
+    type Nic: Nic;
+    type State;
+
+    fn lock(&self) -> &QueueLock<Self::State>;
+    fn receiving<'a>(&'a self, state: &'a mut Self::State) -> impl Receiving;
+    /// The device, and the QP's number.
+    fn name(&self) -> (&Device, Option<u32>);
+
+    /// Posts a list. Requests of one SGE, the commonest, need no call and no saved register.
+    ///
+    /// # Safety
+    /// `first` must start a valid list.
+    #[inline(always)]
+    unsafe fn post(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
         // SAFETY: the caller's promise.
-        let scatter = unsafe { sges(wr.sg_list, wr.num_sge as usize, most_sges) };
-        scatter.and_then(|scatter| write(wr.wr_id, scatter)).map_err(|refusal| (wr, refusal))?;
-        next = wr.next;
+        unsafe {
+            let Some(mut state) = self.lock().lock_if_owner() else {
+                return self.post_without_bias(first, refused);
+            };
+            let mut queue = self.receiving(&mut state);
+            let Some((stop, _)) = queue.write_list(first, Some(1)) else {
+                return Error::code(queue.publish());
+            };
+            drop(queue);
+            self.post_rest(stop, refused, first, state.keep().1)
+        }
     }
-    Ok(())
+
+    #[inline(never)]
+    unsafe fn post_without_bias(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
+        // SAFETY: `post` was promised a valid list.
+        unsafe { self.post_rest(first, refused, first, self.lock().lock().keep().1) }
+    }
+
+    /// Writes the requests from `next` on, publishes all from `first` on, and unlocks.
+    #[inline(never)]
+    unsafe fn post_rest(
+        &self,
+        next: &ibv_recv_wr,
+        refused: Refused<'_, ibv_recv_wr>,
+        first: &ibv_recv_wr,
+        held: Held,
+    ) -> i32 {
+        // SAFETY: both callers keep the lock.
+        let mut state = unsafe { self.lock().resume(held) };
+        let mut queue = self.receiving(&mut state);
+        // SAFETY: `post` was promised a valid list.
+        let Some((wr, refusal)) = (unsafe { queue.write_list(next, None) }) else {
+            return Error::code(queue.publish());
+        };
+        note_refused(wr, refused);
+        let published = if std::ptr::eq(wr, first) { Ok(()) } else { queue.publish() };
+        let ((device, qp), errno) = (self.name(), Self::Nic::errno(refusal, Api::PostReceive));
+        Error::code(published.and(Err(explain::post::receive(
+            device,
+            qp,
+            wr.num_sge,
+            queue.most_sges(),
+            refusal,
+            errno,
+        ))))
+    }
 }
 
-#[cold]
-#[inline(never)]
-fn explain<N: Nic>(
-    device: &Device,
-    qp: Option<u32>,
-    most_sges: u32,
-    (wr, refusal): (&ibv_recv_wr, Refusal),
-    refused: Option<&mut *mut ibv_recv_wr>,
-) -> Error {
-    if let Some(refused) = refused {
-        *refused = std::ptr::from_ref(wr).cast_mut();
+impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
+    #[inline(always)]
+    fn most_sges(&self) -> u32 {
+        self.0.most_sges
     }
-    explain::post::receive(device, qp, wr.num_sge, most_sges, refusal, N::errno(refusal, Api::PostReceive))
+
+    #[inline(always)]
+    fn write(&mut self, id: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
+        let (Receiver { window, ledger, queue, written, .. }, origin) = self;
+        let (ordinal, published) = (*written, window.head);
+        window.admit(ordinal, || queue.retired(origin, published))?;
+        queue.write(ordinal, id, scatter)?;
+        ledger.at(ordinal).set_id(id);
+        *written = ordinal.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn publish(&mut self) -> Result<()> {
+        self.0.window.head = self.0.written;
+        self.0.queue.ring(self.0.written, self.1)
+    }
+}
+
+/// A QP that has queues.
+#[repr(transparent)]
+struct WithQueues<N: Nic>(Qp<N>);
+
+impl<N: Nic> WithQueues<N> {
+    #[inline(always)]
+    fn of(qp: &Qp<N>) -> Option<&Self> {
+        // SAFETY: the two types are the same memory.
+        qp.queues.is_some().then(|| unsafe { &*std::ptr::from_ref(qp).cast() })
+    }
+
+    #[inline(always)]
+    fn queues(&self) -> &Queues<N> {
+        // SAFETY: `of` has checked.
+        unsafe { self.0.queues.as_ref().unwrap_unchecked() }
+    }
+}
+
+impl<N: Nic> Target for WithQueues<N> {
+    type Nic = N;
+    type State = Receiver<N>;
+
+    #[inline(always)]
+    fn lock(&self) -> &QueueLock<Receiver<N>> {
+        &self.queues().receiver
+    }
+
+    #[inline(always)]
+    fn receiving<'a>(&'a self, state: &'a mut Receiver<N>) -> impl Receiving {
+        (state, &self.queues().origin)
+    }
+
+    fn name(&self) -> (&Device, Option<u32>) {
+        (self.0.context.device, Some(self.0.number))
+    }
+}
+
+impl<N: Nic> Receiving for (&mut N::SharedQueue, &Srq<N>) {
+    #[inline(always)]
+    fn most_sges(&self) -> u32 {
+        self.1.most_sges
+    }
+
+    #[inline(always)]
+    fn write(&mut self, id: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
+        self.0.write(&self.1.shared.slots, id, scatter)
+    }
+
+    #[inline(always)]
+    fn publish(&mut self) -> Result<()> {
+        self.0.ring();
+        Ok(())
+    }
+}
+
+impl<N: Nic> Target for Srq<N> {
+    type Nic = N;
+    type State = N::SharedQueue;
+
+    #[inline(always)]
+    fn lock(&self) -> &QueueLock<N::SharedQueue> {
+        &self.shared.queue
+    }
+
+    #[inline(always)]
+    fn receiving<'a>(&'a self, state: &'a mut N::SharedQueue) -> impl Receiving {
+        (state, self)
+    }
+
+    fn name(&self) -> (&Device, Option<u32>) {
+        (self.context.device, None)
+    }
 }
 
 impl<N: Nic> Qp<N> {
-    /// `ibv_post_recv`. A failure leaves the request that it is about in `refused`; those before it are posted.
+    /// `ibv_post_recv`, which returns an errno. A failure leaves the request that it is about in `refused`;
+    /// those before it are posted.
     ///
     /// # Safety
     /// `first` must be null or start a valid list.
     #[inline(always)]
-    pub unsafe fn post_receive(
-        &self,
-        first: *mut ibv_recv_wr,
-        refused: Option<&mut *mut ibv_recv_wr>,
-    ) -> Result<()> {
-        let Some(queues) = &self.queues else { return Err(self.no_queues(first, refused)) };
-        let (Receiver { window, most_sges, ledger, queue }, origin) =
-            (&mut *queues.receiver.lock(), &queues.origin);
-        let published = window.head;
-        let mut next = published;
-        let write = |id, scatter: &[ibv_sge]| {
-            window.admit(next, || queue.retired(origin, published))?;
-            queue.write(next, id, scatter)?;
-            ledger.at(next).set_id(id);
-            next = next.wrapping_add(1);
-            Ok(())
-        };
+    pub unsafe fn post_receive(&self, first: *mut ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
         // SAFETY: the caller's promise.
-        let outcome = unsafe { for_each(first, *most_sges, write) };
-        if next != published {
-            window.head = next;
-            queue.ring(next, origin)?;
+        unsafe {
+            match (first.as_ref(), WithQueues::of(self)) {
+                (Some(first), Some(qp)) => qp.post(first, refused),
+                (Some(first), None) => self.no_queues(first, refused),
+                (None, _) => 0,
+            }
         }
-        outcome
-            .map_err(|stop| explain::<N>(self.context.device, Some(self.number), *most_sges, stop, refused))
     }
 }
 
@@ -99,19 +261,8 @@ impl<N: Nic> Srq<N> {
     /// # Safety
     /// `first` must be null or start a valid list.
     #[inline(always)]
-    pub unsafe fn post_receive(
-        &self,
-        first: *mut ibv_recv_wr,
-        refused: Option<&mut *mut ibv_recv_wr>,
-    ) -> Result<()> {
-        let mut queue = self.shared.queue.lock();
+    pub unsafe fn post_receive(&self, first: *mut ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
         // SAFETY: the caller's promise.
-        let outcome = unsafe {
-            for_each(first, self.most_sges, |id, scatter| queue.write(&self.shared.slots, id, scatter))
-        };
-        if !first.is_null() && !outcome.is_err_and(|(wr, _)| std::ptr::eq(wr, first)) {
-            queue.ring();
-        }
-        outcome.map_err(|stop| explain::<N>(self.context.device, None, self.most_sges, stop, refused))
+        unsafe { first.as_ref().map_or(0, |first| self.post(first, refused)) }
     }
 }

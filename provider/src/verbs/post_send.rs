@@ -1,0 +1,219 @@
+//! `ibv_post_send`.
+//!
+//! Most lists are a run of requests of one common shape. Each transport and shape has a small function of its
+//! own, picked when the QP is made, which hands over to the general one at the first thing that is out of the way.
+
+use ferroce_verbs_abi::*;
+
+use super::send::sges;
+use super::{Mr, Qp};
+use crate::hw::Held;
+use crate::nic::Nic;
+use crate::queue::{Api, Inline, Payload, Refusal, SendLimits, Transport};
+use crate::{Error, Result, explain, refuse};
+
+/// Where to note the request that a failure is about.
+pub(super) type Refused<'a, Wr> = Option<&'a mut *mut Wr>;
+
+/// Posts a list. It returns an errno, so that a hand-over is a jump.
+type Path<N> = unsafe fn(&Qp<N>, &ibv_send_wr, Refused<'_, ibv_send_wr>) -> i32;
+
+/// The path for each shape.
+pub(super) struct Paths<N: Nic>([Path<N>; 4]);
+
+const ONE_SGE: usize = 0;
+const ONE_INLINE: usize = 1;
+const SGES: usize = 2;
+const INLINE: usize = 3;
+
+#[inline(always)]
+fn shape(wr: &ibv_send_wr) -> usize {
+    usize::from(wr.send_flags & IBV_SEND_INLINE != 0) + 2 * usize::from(wr.num_sge != 1)
+}
+
+impl<N: Nic> Paths<N> {
+    /// For a QP of this transport, or for one without queues.
+    pub fn new(transport: Option<Transport>) -> Self {
+        match transport {
+            Some(Transport::Connected) => Self::of::<{ Transport::Connected as u8 }>(),
+            Some(Transport::Datagram) => Self::of::<{ Transport::Datagram as u8 }>(),
+            Some(Transport::Xrc) => Self::of::<{ Transport::Xrc as u8 }>(),
+            None => Self([Qp::post_any; _]),
+        }
+    }
+
+    fn of<const T: u8>() -> Self {
+        Self([
+            Qp::post_run::<T, ONE_SGE>,
+            Qp::post_run::<T, ONE_INLINE>,
+            Qp::post_run::<T, SGES>,
+            Qp::post_run::<T, INLINE>,
+        ])
+    }
+}
+
+/// The data of a request of this `shape`.
+///
+/// # Safety
+/// The request's SGEs, and any inline data that they name, must be valid.
+#[inline(always)]
+unsafe fn payload<'a>(
+    wr: &'a ibv_send_wr,
+    shape: usize,
+    limits: &SendLimits,
+) -> std::result::Result<Payload<'a>, Refusal> {
+    let count = if matches!(shape, ONE_SGE | ONE_INLINE) { 1 } else { wr.num_sge as usize };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match sges(wr.sg_list, count, limits.sges)? {
+            pieces if matches!(shape, ONE_SGE | SGES) || pieces.is_empty() => Ok(Payload::Gather(pieces)),
+            pieces => Inline::new(pieces, limits.inline).map(Payload::Inline),
+        }
+    }
+}
+
+impl<N: Nic> Qp<N> {
+    /// `ibv_post_send`, which returns an errno. A failure leaves the request that it is about in `refused`;
+    /// those before it are posted.
+    ///
+    /// # Safety
+    /// `first` must be null or start a valid list.
+    #[inline(always)]
+    pub unsafe fn post_send(&self, first: *mut ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+        // SAFETY: the caller's promise.
+        unsafe { first.as_ref().map_or(0, |first| self.send_paths.0[shape(first)](self, first, refused)) }
+    }
+
+    unsafe fn post_run<const TRANSPORT: u8, const SHAPE: usize>(
+        &self,
+        mut wr: &ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+    ) -> i32 {
+        // SAFETY: only a QP with queues has this path, and `post_send` was promised a valid list.
+        unsafe {
+            let queues = self.queues.as_ref().unwrap_unchecked();
+            let Some(mut sender) = queues.sender.lock_if_owner() else { return self.post_any(wr, refused) };
+            let (transport, mut list) = (const { Transport::numbered(TRANSPORT) }, sender.begin());
+            while let Ok(payload) = payload(wr, SHAPE, &sender.limits)
+                && sender.append_common(&queues.origin, &mut list, transport, Some(wr), payload)
+            {
+                let Some(next) = wr.next.as_ref() else {
+                    return Error::code(sender.publish(&queues.origin, list));
+                };
+                wr = next;
+                if shape(wr) != SHAPE {
+                    break;
+                }
+            }
+            sender.staged.list = list;
+            self.post_rest(wr, refused, sender.keep().1)
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn post_any(&self, first: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+        let Some(queues) = &self.queues else { return self.no_queues(first, refused) };
+        let (sender, held) = queues.sender.lock().keep();
+        sender.staged.list = sender.begin();
+        // SAFETY: the lock is kept, and the list is begun.
+        unsafe { self.post_rest(first, refused, held) }
+    }
+
+    /// Adds the requests from `wr` on to the staged list, publishes it and unlocks.
+    #[inline(never)]
+    unsafe fn post_rest(&self, mut wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>, held: Held) -> i32 {
+        // SAFETY: both callers keep the lock of a QP with queues, and were promised a valid list.
+        unsafe {
+            let queues = self.queues.as_ref().unwrap_unchecked();
+            let mut sender = queues.sender.resume(held);
+            let outcome = loop {
+                let payload = payload(wr, shape(wr), &sender.limits);
+                if let Err(refusal) =
+                    payload.and_then(|payload| sender.append(&queues.origin, Some(wr), payload))
+                {
+                    note_refused(wr, refused);
+                    let pieces =
+                        sges(wr.sg_list, wr.num_sge as usize, sender.limits.sges).unwrap_or_default();
+                    break Err(self.explain(
+                        &sender.limits,
+                        wr,
+                        Payload::Gather(pieces).bytes(),
+                        refusal,
+                        Api::PostSend,
+                    ));
+                }
+                match wr.next.as_ref() {
+                    Some(next) => wr = next,
+                    None => break Ok(()),
+                }
+            };
+            let list = sender.staged.list;
+            Error::code(sender.publish(&queues.origin, list).and(outcome))
+        }
+    }
+
+    #[cold]
+    pub(super) fn explain(
+        &self,
+        limits: &SendLimits,
+        wr: &ibv_send_wr,
+        bytes: u64,
+        refusal: Refusal,
+        api: Api,
+    ) -> Error {
+        explain::post::send(
+            self.context.device,
+            self.number,
+            limits,
+            wr,
+            bytes,
+            refusal,
+            N::errno(refusal, api),
+        )
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn no_queues<Wr>(&self, first: &Wr, refused: Refused<'_, Wr>) -> i32 {
+        note_refused(first, refused);
+        let number = self.number;
+        refuse!(
+            self.context.device,
+            libc::EINVAL,
+            "QP {number:#x} is an XRC target, and has no queue to post to."
+        )
+        .0
+    }
+
+    /// `ibv_bind_mw`: binds a window of type 1, under its next key.
+    ///
+    /// # Safety
+    /// The region in `bind` must be null or one of this NIC's.
+    pub unsafe fn bind_window(&self, window: &mut ibv_mw, bind: &ibv_mw_bind) -> Result<()> {
+        if bind.bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED != 0 {
+            return Err(refuse!(
+                self.context.device,
+                libc::EINVAL,
+                "a window of type 1 cannot be zero-based."
+            ));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { bind.bind_info.mr.cast::<Mr<N>>().as_ref() }.map(Mr::check_bindable).transpose()?;
+        let rkey = window.rkey & !0xff | window.rkey.wrapping_add(1) & 0xff;
+        let mut wr = convert!(bind => ibv_send_wr { wr_id, send_flags; opcode: IBV_WR_BIND_MW, });
+        wr.__bindgen_anon_2.bind_mw =
+            ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw: window, rkey, bind_info: bind.bind_info };
+        // SAFETY: the list is one request, whose window and region are live.
+        match unsafe { self.post_send(&mut wr, None) } {
+            0 => window.rkey = rkey,
+            errno => return Err(Error(errno)),
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn note_refused<Wr>(wr: &Wr, refused: Refused<'_, Wr>) {
+    if let Some(refused) = refused {
+        *refused = std::ptr::from_ref(wr).cast_mut();
+    }
+}
