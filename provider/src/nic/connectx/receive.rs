@@ -51,9 +51,11 @@ impl SgeList {
         let segment = |index: usize| self.ring.block::<16>(self.start + index * SEGMENT_BYTES);
         let mut count = 0;
         // To the NIC, a length of zero means 2 GiB.
-        for piece in pieces.iter().filter(|piece| piece.length != 0) {
-            segment(count).put(0, data_pointer(piece));
-            count += 1;
+        for piece in pieces {
+            if piece.length != 0 {
+                segment(count).put(0, data_pointer(piece));
+                count += 1;
+            }
         }
         if count < self.count {
             segment(count).put(0, DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() });

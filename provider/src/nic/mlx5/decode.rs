@@ -6,6 +6,7 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx5;
+use crate::hw::Block;
 use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, SgeList, status};
 use crate::nic::{CompletionQueue, Decoded, Owner};
 use crate::queue::{CqeFormat, CqeRing, Sources};
@@ -42,13 +43,13 @@ fn receiver(cqe: &Cqe, sources: &Sources<Mlx5>) -> Option<Receiver<Mlx5>> {
 
 impl Completions {
     #[inline(always)]
-    fn cqe(&self, index: u32) -> Cqe {
-        self.ring.fields::<64>(index).get(0)
-    }
-
-    #[inline(always)]
-    fn sent(&self, index: u32, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> Option<Decoded> {
-        let cqe = self.cqe(index);
+    fn sent<const PLAIN: bool>(
+        &self,
+        fields: Block<64>,
+        sources: &Sources<Mlx5>,
+        completion: &mut ibv_wc,
+    ) -> Option<Decoded> {
+        let cqe: Cqe = fields.get(0);
         let (operation, qp_num) = ((cqe.opcode_qpn.get() >> 24) as u8, cqe.opcode_qpn.get() & NUMBER);
         let origin = sources.qps.get(qp_num)?;
         let entry = origin.send.entries.at(cqe.wqe_counter.get().into());
@@ -61,16 +62,22 @@ impl Completions {
         if operation == opcode::UMR {
             std::hint::cold_path();
             completion.opcode = entry.note.window_opcode.load(Relaxed);
-        } else if cqe.kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
-            decoded = self.scatter(index, origin.nic.gather_list(cqe.wqe_counter.get())?, completion)?;
+        } else if !PLAIN && cqe.kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
+            decoded =
+                self.scatter(cqe.kind_owner, origin.nic.gather_list(cqe.wqe_counter.get())?, completion)?;
         }
         origin.send.retire(done);
         Some(decoded)
     }
 
     #[inline(always)]
-    fn received(&self, index: u32, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> Option<Decoded> {
-        let cqe = self.cqe(index);
+    fn received<const PLAIN: bool>(
+        &self,
+        fields: Block<64>,
+        sources: &Sources<Mlx5>,
+        completion: &mut ibv_wc,
+    ) -> Option<Decoded> {
+        let cqe: Cqe = fields.get(0);
         let (receiver, place) = (receiver(&cqe, sources)?, cqe.wqe_counter.get().into());
         let (kind, immediate, source) =
             (cqe.kind_owner >> 4, cqe.immediate.get(), cqe.flags_source_qpn.get());
@@ -95,12 +102,12 @@ impl Completions {
             dlid_path_bits: cqe.destination_path_bits & 0x7f,
         };
         let mut decoded = Decoded::Success;
-        if cqe.kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
+        if !PLAIN && cqe.kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
             let list = match receiver {
                 Receiver::Own(origin) => origin.nic.scatter_list(origin.receive.retired())?,
                 Receiver::Shared(srq) => srq.nic.scatter_list(place),
             };
-            decoded = self.scatter(index, list, completion)?;
+            decoded = self.scatter(cqe.kind_owner, list, completion)?;
         }
         receiver.retire(place);
         Some(decoded)
@@ -108,12 +115,13 @@ impl Completions {
 
     /// Copies data that the NIC left in the CQE to the buffers of its request.
     #[inline(always)]
-    fn scatter(&self, index: u32, list: SgeList, completion: &mut ibv_wc) -> Option<Decoded> {
-        let (offset, room) = match self.cqe(index).kind_owner & CQE_HOLDS_32 {
+    fn scatter(&self, kind_owner: u8, list: SgeList, completion: &mut ibv_wc) -> Option<Decoded> {
+        let (offset, room) = match kind_owner & CQE_HOLDS_32 {
             0 => (0, self.ring.stride() - 64),
             _ => (self.ring.stride() - 64, 32),
         };
-        let (data, length) = (self.ring.part::<64>(index, offset), completion.byte_len as usize);
+        let (data, length) =
+            (self.ring.part::<64>(self.ring.consumed(), offset), completion.byte_len as usize);
         if length > room as usize {
             return None;
         }
@@ -138,8 +146,8 @@ impl Completions {
 
     #[cold]
     #[inline(never)]
-    fn failed(&self, index: u32, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> Option<Decoded> {
-        let cqe = self.cqe(index);
+    fn failed(&self, fields: Block<64>, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> Option<Decoded> {
+        let cqe: Cqe = fields.get(0);
         let (qp_num, place) = (cqe.opcode_qpn.get() & NUMBER, u32::from(cqe.wqe_counter.get()));
         let [.., vendor_err, syndrome] = cqe.timestamp.to_bytes();
         *completion =
@@ -169,28 +177,42 @@ impl Completions {
 }
 
 impl CompletionQueue<Mlx5> for Completions {
-    type Cqe = u32;
+    type Cqe = Block<64>;
 
     #[inline(always)]
-    fn peek(&self) -> Option<u32> {
-        self.ring.peek()
+    fn peek(&self) -> Option<Block<64>> {
+        self.ring.peek_fields()
     }
 
     #[inline(always)]
-    fn decode(&self, index: u32, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> Decoded {
-        match self.cqe(index).kind_owner >> 4 {
-            cqe_kind::SENT => self.sent(index, sources, completion),
+    fn decode(&self, fields: Block<64>, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> Decoded {
+        match fields.get::<Cqe>(0).kind_owner >> 4 {
+            cqe_kind::SENT => self.sent::<false>(fields, sources, completion),
             cqe_kind::WRITE_IMMEDIATE..=cqe_kind::RECEIVED_INVALIDATE => {
-                self.received(index, sources, completion)
+                self.received::<false>(fields, sources, completion)
             }
-            _ => self.failed(index, sources, completion),
+            _ => self.failed(fields, sources, completion),
         }
         .unwrap_or(Decoded::Unknown)
     }
 
     #[inline(always)]
-    fn timestamp(&self, index: u32) -> u64 {
-        self.cqe(index).timestamp.get()
+    fn decode_plain(&self, fields: Block<64>, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> bool {
+        let kind_owner = fields.get::<Cqe>(0).kind_owner;
+        let decoded = match kind_owner >> 4 {
+            _ if kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 => None,
+            cqe_kind::SENT => self.sent::<true>(fields, sources, completion),
+            cqe_kind::WRITE_IMMEDIATE..=cqe_kind::RECEIVED_INVALIDATE => {
+                self.received::<true>(fields, sources, completion)
+            }
+            _ => None,
+        };
+        decoded.is_some()
+    }
+
+    #[inline(always)]
+    fn timestamp(&self, fields: Block<64>) -> u64 {
+        fields.get::<Cqe>(0).timestamp.get()
     }
 
     #[inline(always)]

@@ -51,7 +51,16 @@ impl Doorbell {
     #[inline(always)]
     pub fn ring(&self, ring: Ring, start: usize, segments: u32, alone: bool) {
         // The closing barrier comes before the unlock, or the next writer's stores could mix with these.
-        let _guard = self.needs_lock.then(|| self.lock.lock());
+        let _guard = match self.needs_lock.then(|| self.lock.lock_if_owner()) {
+            Some(None) => return self.ring_without_bias(ring, start, segments, alone),
+            guard => guard,
+        };
+        self.register.write(ring, start, segments, alone);
+    }
+
+    #[inline(never)]
+    fn ring_without_bias(&self, ring: Ring, start: usize, segments: u32, alone: bool) {
+        let _guard = self.lock.lock();
         self.register.write(ring, start, segments, alone);
     }
 }

@@ -98,7 +98,7 @@ impl Sends {
     #[inline(always)]
     fn write_payload(
         &self,
-        start: usize,
+        (ring, start): (Ring, usize),
         mut segments: u32,
         payload: Payload<'_>,
         atomic: bool,
@@ -108,12 +108,13 @@ impl Sends {
             Payload::Gather(pieces) => {
                 self.check_size(segments + pieces.len() as u32)?;
                 // To the NIC, a length of zero means 2 GiB.
-                for piece in pieces.iter().filter(|piece| piece.length != 0) {
-                    let length = if atomic { 8 } else { piece.length };
-                    self.ring
-                        .block::<16>(offset(segments))
-                        .put(0, data_pointer(&ibv_sge { length, ..*piece }));
-                    segments += 1;
+                for piece in pieces {
+                    if piece.length != 0 {
+                        let length = if atomic { 8 } else { piece.length };
+                        ring.block::<16>(offset(segments))
+                            .put(0, data_pointer(&ibv_sge { length, ..*piece }));
+                        segments += 1;
+                    }
                 }
                 Ok(segments)
             }
@@ -121,11 +122,11 @@ impl Sends {
             Payload::Inline(inline) => {
                 let total = segments + (inline.length() + 4).div_ceil(SEGMENT_BYTES as u32);
                 self.check_size(total)?;
-                self.ring.block::<16>(offset(total - 1)).put(0, [0u64; 2]);
-                self.ring.block::<4>(offset(segments)).store(0, (INLINE_DATA | inline.length()).to_be());
+                ring.block::<16>(offset(total - 1)).put(0, [0u64; 2]);
+                ring.block::<4>(offset(segments)).store(0, (INLINE_DATA | inline.length()).to_be());
                 let mut at = offset(segments) + 4;
                 for piece in inline.pieces() {
-                    self.ring.write_bytes(at, piece);
+                    ring.write_bytes(at, piece);
                     at += piece.len();
                 }
                 Ok(total)
@@ -137,11 +138,11 @@ impl Sends {
     #[inline(always)]
     fn write_transfer(
         &self,
-        start: usize,
+        (ring, start): (Ring, usize),
         request: Request<'_, Mlx5>,
         payload: Payload<'_>,
     ) -> Result<u32, Refusal> {
-        let block = self.ring.block::<64>(start);
+        let block = ring.block::<64>(start);
         let header = match request.transport {
             Transport::Connected => 1,
             Transport::Xrc => {
@@ -154,19 +155,19 @@ impl Sends {
                     16,
                     AddressVector { qkey: qkey.into(), remote_qpn: (qpn | EXTENDED_AV).into(), ..*vector },
                 );
-                return self.write_payload(start, SEGMENTS_PER_BLOCK, payload, false);
+                return self.write_payload((ring, start), SEGMENTS_PER_BLOCK, payload, false);
             }
         };
         if Opcodes::ATOMIC.has(request.opcode()) {
             let (target, operands) = atomic_segments(request);
             block.put(header * 16, target);
             block.put(header * 16 + 16, operands);
-            return self.write_payload(start, header as u32 + 2, payload, true);
+            return self.write_payload((ring, start), header as u32 + 2, payload, true);
         }
         // Written whatever the opcode, to save a branch: a SEND's data goes on top of it.
         block.put(header * 16, remote_address(request.remote()));
         let has_remote_address = OPERATIONS[request.opcode() as usize].has_remote_address;
-        self.write_payload(start, header as u32 + u32::from(has_remote_address), payload, false)
+        self.write_payload((ring, start), header as u32 + u32::from(has_remote_address), payload, false)
     }
 
     #[cold]
@@ -195,7 +196,7 @@ impl SendQueue<Mlx5> for Sends {
         request: Request<'_, Mlx5>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let (start, entry) = (batch.next as usize * BLOCK_BYTES, ledger.at(batch.next));
+        let (ring, start) = (self.ring, batch.next as usize * BLOCK_BYTES);
         let flags = CONTROL_FLAGS
             [(request.flags() & REQUEST_FLAGS | batch.conditions) as usize % CONTROL_FLAGS.len()];
         let mut conditions = batch.conditions & !AFTER_KEY_CHANGE;
@@ -203,12 +204,16 @@ impl SendQueue<Mlx5> for Sends {
             let (segments, key) = self.write_key_change(start, request)?;
             let completes_as =
                 if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
-            entry.note.window_opcode.store(completes_as, Relaxed);
+            ledger.at(batch.next).note.window_opcode.store(completes_as, Relaxed);
             conditions |= AFTER_KEY_CHANGE;
             (segments, opcode::UMR, key)
         } else {
             let operation = OPERATIONS[request.opcode() as usize];
-            (self.write_transfer(start, request, payload)?, operation.opcode, operation.immediate(request))
+            (
+                self.write_transfer((ring, start), request, payload)?,
+                operation.opcode,
+                operation.immediate(request),
+            )
         };
         let control = Control {
             index: (batch.next as u16).into(),
@@ -218,7 +223,8 @@ impl SendQueue<Mlx5> for Sends {
             immediate: immediate.into(),
             ..Default::default()
         };
-        self.ring.block::<64>(start).put(0, control);
+        ring.block::<64>(start).put(0, control);
+        let entry = ledger.at(batch.next);
         entry.set_id(request.id());
         entry.note.done.store(request.ordinal.wrapping_add(1), Relaxed);
         let next = batch.next.wrapping_add(segments.div_ceil(SEGMENTS_PER_BLOCK));
