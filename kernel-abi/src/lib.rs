@@ -6,6 +6,7 @@
 macro_rules! zeroed_default {
     ($name:ident) => {
         impl Default for $name {
+            #[inline]
             fn default() -> Self {
                 zerocopy::FromZeros::new_zeroed()
             }

@@ -35,6 +35,7 @@ pub union ib_uverbs_flow_action_esp_encap__bindgen_ty_1 {
     pub val_ptr_data_u64: __u64,
 }
 impl Default for ib_uverbs_flow_action_esp_encap__bindgen_ty_1 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -50,6 +51,7 @@ pub union ib_uverbs_flow_action_esp_encap__bindgen_ty_2 {
     pub next_ptr_data_u64: __u64,
 }
 impl Default for ib_uverbs_flow_action_esp_encap__bindgen_ty_2 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -59,6 +61,7 @@ impl Default for ib_uverbs_flow_action_esp_encap__bindgen_ty_2 {
     }
 }
 impl Default for ib_uverbs_flow_action_esp_encap {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -93,6 +96,7 @@ pub struct ibv_gid__bindgen_ty_1 {
     pub interface_id: __be64,
 }
 impl Default for ibv_gid {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -115,6 +119,7 @@ pub struct ibv_gid_entry {
     pub ndev_ifindex: u32,
 }
 impl Default for ibv_gid_entry {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -205,6 +210,7 @@ pub struct ibv_dm {
     pub handle: u32,
 }
 impl Default for ibv_dm {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -258,6 +264,7 @@ pub struct ibv_device_attr {
     pub phys_port_cnt: u8,
 }
 impl Default for ibv_device_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -386,6 +393,7 @@ pub struct ibv_device_attr_ex {
     pub phys_port_cnt_ex: u32,
 }
 impl Default for ibv_device_attr_ex {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -473,6 +481,7 @@ pub struct ibv_port_attr {
     pub active_speed_ex: u32,
 }
 impl Default for ibv_port_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -519,6 +528,7 @@ pub union ibv_async_event__bindgen_ty_1 {
     pub port_num: core::ffi::c_int,
 }
 impl Default for ibv_async_event__bindgen_ty_1 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -528,6 +538,7 @@ impl Default for ibv_async_event__bindgen_ty_1 {
     }
 }
 impl Default for ibv_async_event {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -633,6 +644,7 @@ pub union ibv_wc__bindgen_ty_1 {
     pub invalidated_rkey: u32,
 }
 impl Default for ibv_wc__bindgen_ty_1 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -642,6 +654,7 @@ impl Default for ibv_wc__bindgen_ty_1 {
     }
 }
 impl Default for ibv_wc {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -671,6 +684,7 @@ pub struct ibv_mw_bind_info {
     pub mw_access_flags: core::ffi::c_uint,
 }
 impl Default for ibv_mw_bind_info {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -685,6 +699,7 @@ pub struct ibv_dmah {
     pub context: *mut ibv_context,
 }
 impl Default for ibv_dmah {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -705,6 +720,7 @@ pub struct ibv_pd {
     pub handle: u32,
 }
 impl Default for ibv_pd {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -724,6 +740,7 @@ pub struct ibv_td {
     pub context: *mut ibv_context,
 }
 impl Default for ibv_td {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -749,6 +766,7 @@ pub struct ibv_xrcd {
     pub context: *mut ibv_context,
 }
 impl Default for ibv_xrcd {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -774,6 +792,7 @@ pub struct ibv_mr {
     pub rkey: u32,
 }
 impl Default for ibv_mr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -803,6 +822,7 @@ pub struct ibv_mr_init_attr {
     pub buf: *mut ibv_buf,
 }
 impl Default for ibv_mr_init_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -824,6 +844,7 @@ pub struct ibv_mw {
     pub type_: ibv_mw_type,
 }
 impl Default for ibv_mw {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -842,6 +863,7 @@ pub struct ibv_global_route {
     pub traffic_class: u8,
 }
 impl Default for ibv_global_route {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -861,6 +883,7 @@ pub struct ibv_grh {
     pub dgid: ibv_gid,
 }
 impl Default for ibv_grh {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -906,6 +929,7 @@ pub struct ibv_ah_attr {
     pub port_num: u8,
 }
 impl Default for ibv_ah_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -931,6 +955,7 @@ pub struct ibv_srq_init_attr {
     pub attr: ibv_srq_attr,
 }
 impl Default for ibv_srq_init_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -969,6 +994,7 @@ pub struct ibv_srq_init_attr_ex {
     pub tm_cap: ibv_tm_cap,
 }
 impl Default for ibv_srq_init_attr_ex {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1001,6 +1027,7 @@ pub struct ibv_wq_init_attr {
     pub create_flags: u32,
 }
 impl Default for ibv_wq_init_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1029,6 +1056,7 @@ pub struct ibv_wq_attr {
     pub flags_mask: u32,
 }
 impl Default for ibv_wq_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1046,6 +1074,7 @@ pub struct ibv_rwq_ind_table {
     pub comp_mask: u32,
 }
 impl Default for ibv_rwq_ind_table {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1064,6 +1093,7 @@ pub struct ibv_rwq_ind_table_init_attr {
     pub comp_mask: u32,
 }
 impl Default for ibv_rwq_ind_table_init_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1101,6 +1131,7 @@ pub struct ibv_qp_init_attr {
     pub sq_sig_all: core::ffi::c_int,
 }
 impl Default for ibv_qp_init_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1146,6 +1177,7 @@ pub struct ibv_rx_hash_conf {
     pub rx_hash_fields_mask: u64,
 }
 impl Default for ibv_rx_hash_conf {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1175,6 +1207,7 @@ pub struct ibv_qp_init_attr_ex {
     pub send_ops_flags: u64,
 }
 impl Default for ibv_qp_init_attr_ex {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1199,6 +1232,7 @@ pub struct ibv_qp_open_attr {
     pub qp_type: ibv_qp_type,
 }
 impl Default for ibv_qp_open_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1280,6 +1314,7 @@ pub struct ibv_qp_attr {
     pub rate_limit: u32,
 }
 impl Default for ibv_qp_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1330,6 +1365,7 @@ pub struct ibv_data_buf {
     pub length: usize,
 }
 impl Default for ibv_data_buf {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1352,6 +1388,7 @@ pub struct ibv_fd_arr {
     pub count: u32,
 }
 impl Default for ibv_fd_arr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1381,6 +1418,7 @@ pub union ibv_send_wr__bindgen_ty_1 {
     pub invalidate_rkey: u32,
 }
 impl Default for ibv_send_wr__bindgen_ty_1 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1418,6 +1456,7 @@ pub struct ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
     pub remote_qkey: u32,
 }
 impl Default for ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1427,6 +1466,7 @@ impl Default for ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
     }
 }
 impl Default for ibv_send_wr__bindgen_ty_2 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1446,6 +1486,7 @@ pub struct ibv_send_wr__bindgen_ty_3__bindgen_ty_1 {
     pub remote_srqn: u32,
 }
 impl Default for ibv_send_wr__bindgen_ty_3 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1468,6 +1509,7 @@ pub struct ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
     pub bind_info: ibv_mw_bind_info,
 }
 impl Default for ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1484,6 +1526,7 @@ pub struct ibv_send_wr__bindgen_ty_4__bindgen_ty_2 {
     pub mss: u16,
 }
 impl Default for ibv_send_wr__bindgen_ty_4__bindgen_ty_2 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1493,6 +1536,7 @@ impl Default for ibv_send_wr__bindgen_ty_4__bindgen_ty_2 {
     }
 }
 impl Default for ibv_send_wr__bindgen_ty_4 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1502,6 +1546,7 @@ impl Default for ibv_send_wr__bindgen_ty_4 {
     }
 }
 impl Default for ibv_send_wr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1519,6 +1564,7 @@ pub struct ibv_recv_wr {
     pub num_sge: core::ffi::c_int,
 }
 impl Default for ibv_recv_wr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1560,6 +1606,7 @@ pub struct ibv_ops_wr__bindgen_ty_1__bindgen_ty_1 {
     pub mask: u64,
 }
 impl Default for ibv_ops_wr__bindgen_ty_1__bindgen_ty_1 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1569,6 +1616,7 @@ impl Default for ibv_ops_wr__bindgen_ty_1__bindgen_ty_1 {
     }
 }
 impl Default for ibv_ops_wr__bindgen_ty_1 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1578,6 +1626,7 @@ impl Default for ibv_ops_wr__bindgen_ty_1 {
     }
 }
 impl Default for ibv_ops_wr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1594,6 +1643,7 @@ pub struct ibv_mw_bind {
     pub bind_info: ibv_mw_bind_info,
 }
 impl Default for ibv_mw_bind {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1613,6 +1663,7 @@ pub struct ibv_srq {
     pub events_completed: u32,
 }
 impl Default for ibv_srq {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1644,6 +1695,7 @@ pub struct ibv_wq {
     pub comp_mask: u32,
 }
 impl Default for ibv_wq {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1669,6 +1721,7 @@ pub struct ibv_qp {
     pub events_completed: u32,
 }
 impl Default for ibv_qp {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1749,6 +1802,7 @@ pub struct ibv_qp_ex {
     >,
 }
 impl Default for ibv_qp_ex {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1772,6 +1826,7 @@ pub struct ibv_comp_channel {
     pub refcnt: core::ffi::c_int,
 }
 impl Default for ibv_comp_channel {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1793,6 +1848,7 @@ pub struct ibv_cq {
     pub async_events_completed: u32,
 }
 impl Default for ibv_cq {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1851,6 +1907,7 @@ pub struct ibv_cq_ex {
         ::core::option::Option<unsafe extern "C" fn(current: *mut ibv_cq_ex) -> u64>,
 }
 impl Default for ibv_cq_ex {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1882,6 +1939,7 @@ pub struct ibv_ah {
     pub handle: u32,
 }
 impl Default for ibv_ah {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1931,6 +1989,7 @@ pub struct ibv_flow_spec_eth {
     pub mask: ibv_flow_eth_filter,
 }
 impl Default for ibv_flow_spec_eth {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1954,6 +2013,7 @@ pub struct ibv_flow_spec_ipv4 {
     pub mask: ibv_flow_ipv4_filter,
 }
 impl Default for ibv_flow_spec_ipv4 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1981,6 +2041,7 @@ pub struct ibv_flow_spec_ipv4_ext {
     pub mask: ibv_flow_ipv4_ext_filter,
 }
 impl Default for ibv_flow_spec_ipv4_ext {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2008,6 +2069,7 @@ pub struct ibv_flow_spec_ipv6 {
     pub mask: ibv_flow_ipv6_filter,
 }
 impl Default for ibv_flow_spec_ipv6 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2031,6 +2093,7 @@ pub struct ibv_flow_spec_esp {
     pub mask: ibv_flow_esp_filter,
 }
 impl Default for ibv_flow_spec_esp {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2054,6 +2117,7 @@ pub struct ibv_flow_spec_tcp_udp {
     pub mask: ibv_flow_tcp_udp_filter,
 }
 impl Default for ibv_flow_spec_tcp_udp {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2078,6 +2142,7 @@ pub struct ibv_flow_spec_gre {
     pub mask: ibv_flow_gre_filter,
 }
 impl Default for ibv_flow_spec_gre {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2100,6 +2165,7 @@ pub struct ibv_flow_spec_mpls {
     pub mask: ibv_flow_mpls_filter,
 }
 impl Default for ibv_flow_spec_mpls {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2122,6 +2188,7 @@ pub struct ibv_flow_spec_tunnel {
     pub mask: ibv_flow_tunnel_filter,
 }
 impl Default for ibv_flow_spec_tunnel {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2138,6 +2205,7 @@ pub struct ibv_flow_spec_action_tag {
     pub tag_id: u32,
 }
 impl Default for ibv_flow_spec_action_tag {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2153,6 +2221,7 @@ pub struct ibv_flow_spec_action_drop {
     pub size: u16,
 }
 impl Default for ibv_flow_spec_action_drop {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2169,6 +2238,7 @@ pub struct ibv_flow_spec_action_handle {
     pub action: *const ibv_flow_action,
 }
 impl Default for ibv_flow_spec_action_handle {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2185,6 +2255,7 @@ pub struct ibv_flow_spec_counter_action {
     pub counters: *mut ibv_counters,
 }
 impl Default for ibv_flow_spec_counter_action {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2223,6 +2294,7 @@ pub struct ibv_flow_spec__bindgen_ty_1__bindgen_ty_1 {
     pub size: u16,
 }
 impl Default for ibv_flow_spec__bindgen_ty_1__bindgen_ty_1 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2232,6 +2304,7 @@ impl Default for ibv_flow_spec__bindgen_ty_1__bindgen_ty_1 {
     }
 }
 impl Default for ibv_flow_spec__bindgen_ty_1 {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2241,6 +2314,7 @@ impl Default for ibv_flow_spec__bindgen_ty_1 {
     }
 }
 impl Default for ibv_flow_spec {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2261,6 +2335,7 @@ pub struct ibv_flow_attr {
     pub flags: u32,
 }
 impl Default for ibv_flow_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2277,6 +2352,7 @@ pub struct ibv_flow {
     pub handle: u32,
 }
 impl Default for ibv_flow {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2291,6 +2367,7 @@ pub struct ibv_flow_action {
     pub context: *mut ibv_context,
 }
 impl Default for ibv_flow_action {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2316,6 +2393,7 @@ pub struct ibv_flow_action_esp_attr {
     pub esn: u32,
 }
 impl Default for ibv_flow_action_esp_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2347,6 +2425,7 @@ pub struct ibv_device {
     pub ibdev_path: [core::ffi::c_char; 256usize],
 }
 impl Default for ibv_device {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2447,6 +2526,7 @@ pub struct ibv_context {
     pub abi_compat: *mut core::ffi::c_void,
 }
 impl Default for ibv_context {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2474,6 +2554,7 @@ pub struct ibv_cq_init_attr_ex {
     pub parent_domain: *mut ibv_pd,
 }
 impl Default for ibv_cq_init_attr_ex {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2503,6 +2584,7 @@ pub struct ibv_comp_cntr {
     pub handle: u32,
 }
 impl Default for ibv_comp_cntr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2522,6 +2604,7 @@ pub struct ibv_comp_cntr_init_attr {
     pub flags: u32,
 }
 impl Default for ibv_comp_cntr_init_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2566,6 +2649,7 @@ pub struct ibv_parent_domain_init_attr {
     pub pd_context: *mut core::ffi::c_void,
 }
 impl Default for ibv_parent_domain_init_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2600,6 +2684,7 @@ pub struct ibv_counters {
     pub context: *mut ibv_context,
 }
 impl Default for ibv_counters {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2619,6 +2704,7 @@ pub struct ibv_counter_attach_attr {
     pub comp_mask: u32,
 }
 impl Default for ibv_counter_attach_attr {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2638,6 +2724,7 @@ pub struct ibv_values_ex {
     pub raw_clock: timespec,
 }
 impl Default for ibv_values_ex {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -2823,6 +2910,7 @@ pub struct verbs_context {
     pub context: ibv_context,
 }
 impl Default for verbs_context {
+    #[inline]
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

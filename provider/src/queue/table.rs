@@ -45,10 +45,12 @@ impl<T> Table<T> {
     pub fn get(&self, key: u32) -> Option<&'static T> {
         let mut index = self.home(key);
         loop {
-            match *self.places.get(index)? {
-                (found, queue) if found == key || found == VACANT => return queue,
-                _ => std::hint::cold_path(),
+            let (found, queue) = *self.places.get(index)?;
+            if found == key {
+                return queue;
             }
+            std::hint::cold_path();
+            queue?;
             index = (index + 1) & (self.places.len() - 1);
         }
     }

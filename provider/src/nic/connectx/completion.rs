@@ -100,7 +100,7 @@ pub struct Sent {
     pub flags: u8,
 }
 
-pub static SENT: [Sent; 32] = {
+pub const SENT: [Sent; 32] = {
     const fn sent(opcode: u32, flags: u32, fixed_length: u8) -> Sent {
         Sent { length_mask: 0, fixed_length, opcode: opcode as u8, flags: flags as u8 }
     }

@@ -20,7 +20,7 @@ pub struct Operation {
     pub has_remote_address: bool,
 }
 
-pub static OPERATIONS: [Operation; 16] = {
+pub const OPERATIONS: [Operation; 16] = {
     const fn operation(opcode: u8, has_remote_address: bool, has_immediate: bool) -> Operation {
         Operation { immediate_mask: if has_immediate { u32::MAX } else { 0 }, opcode, has_remote_address }
     }

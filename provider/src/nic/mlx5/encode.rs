@@ -40,7 +40,7 @@ const SIGNAL_ALL: u32 = IBV_SEND_SIGNALED;
 /// A request that follows a change of a memory key waits for it.
 const AFTER_KEY_CHANGE: u32 = REQUEST_FLAGS + 1;
 
-static CONTROL_FLAGS: [u8; 16] = {
+const CONTROL_FLAGS: [u8; 16] = {
     let (mut table, mut bits) = ([0; 16], 0);
     while bits < table.len() as u32 {
         let fence = if bits & AFTER_KEY_CHANGE != 0 { control::SMALL_FENCE } else { 0 };
