@@ -83,6 +83,18 @@ impl Loaded {
         }
     }
 
+    /// The function as the dynamic linker would bind it for a provider that imports it.
+    ///
+    /// # Safety
+    /// As for [`Self::function`].
+    unsafe fn imported<F>(self, name: &CStr) -> Option<F> {
+        // SAFETY: a null name opens the program, which is loaded. The caller vouches for the type.
+        unsafe {
+            let program = NonNull::new(libc::dlopen(std::ptr::null(), libc::RTLD_LAZY)).map(Self);
+            program.and_then(|program| program.function(name)).or_else(|| self.function(name))
+        }
+    }
+
     fn has(self, name: &CStr) -> bool {
         // SAFETY: the address is not called.
         unsafe { self.function::<NonNull<c_void>>(name) }.is_some()
@@ -167,7 +179,7 @@ impl Host {
                         keep: library.function(c"ibv_dontfork_range")?,
                         release: library.function(c"ibv_dofork_range")?,
                     },
-                    resolve_neighbour: library.function(c"ibv_resolve_eth_l2_from_gid")?,
+                    resolve_neighbour: library.imported(c"ibv_resolve_eth_l2_from_gid")?,
                 },
                 context_prefix: 0,
                 qp_mask_offset: 0,

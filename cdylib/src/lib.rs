@@ -5,8 +5,8 @@
 
 mod backends;
 mod device;
+mod direct;
 mod host;
-mod mlx5dv;
 mod ops;
 mod register;
 mod slots;

@@ -69,6 +69,7 @@ impl Device {
             (self.library.resolve_neighbour)(self.public.get(), &mut address, &mut mac, &mut vlan)
         } {
             0 => Ok((mac, (vlan <= 0xfff).then_some(vlan))),
+            code if code < -1 => Err(Error(-code)),
             _ => Err(Error::last()),
         }
     }

@@ -122,6 +122,11 @@ impl<F: CqeFormat> CqeRing<F> {
             .take_while(|&index| self.is_ready(self.owner_byte(index).load(0), index))
     }
 
+    /// How many entries the NIC has written and we have not passed.
+    pub fn waiting(&self) -> u32 {
+        self.ready().count() as u32
+    }
+
     /// Copies entry `from` of `source` to `to` here, with the owner bit of its new lap.
     fn copy_entry(&self, to: u32, source: &Self, from: u32) {
         for offset in (0..self.stride).step_by(8) {
@@ -137,7 +142,7 @@ impl<F: CqeFormat> CqeRing<F> {
     /// NIC's end, so the freed places are at ours: the caller publishes the new consumer index, if any was removed.
     pub fn remove(&mut self, mut unwanted: impl FnMut(&Self, u32) -> bool) -> bool {
         let mut removed = 0;
-        for index in (0..self.ready().count() as u32).rev().map(|ahead| self.consumed.wrapping_add(ahead)) {
+        for index in (0..self.waiting()).rev().map(|ahead| self.consumed.wrapping_add(ahead)) {
             if unwanted(self, index) {
                 removed += 1;
             } else if removed != 0 {

@@ -59,6 +59,11 @@ impl<N: Nic> Queues<N> {
             self.receiver.lock().reset();
             self.origin.receive.retire(0);
         }
+        self.open(state);
+    }
+
+    /// Opens the queues that take requests in `state`.
+    pub(super) fn open(&self, state: ibv_qp_state) {
         let (receives, sends) = N::takes_requests(state);
         if receives {
             self.receiver.lock().window.open();

@@ -149,6 +149,7 @@ impl<N: Nic> Qp<N> {
             sizes,
             cqs: [send_cq, receive_cq.filter(|&cq| !send_cq.is_some_and(|send_cq| ptr::eq(cq, send_cq)))],
         };
+        queues.open(IBV_QPS_RESET);
         let public_cq = |cq: Option<&Cq<N>>| cq.map_or(ptr::null_mut(), |cq| cq.public.get().cast());
         let public = ibv_qp {
             qp_context: wanted.qp_context,

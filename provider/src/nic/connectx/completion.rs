@@ -5,17 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::*;
 
-use crate::device::Device;
 use crate::hw::{DmaBuffer, Record, barrier};
-use crate::{Result, decline};
-
-/// The size of the ring for `wanted` completions. One more entry is for the marker of a resize.
-pub fn cq_entries(device: &Device, wanted: u32) -> Result<u32> {
-    match wanted {
-        ..=LOW_24_BITS => Ok((wanted + 1).next_power_of_two()),
-        _ => Err(decline!(device, libc::EINVAL, "a CQ of {wanted} entries is larger than any ConnectX has.")),
-    }
-}
 
 /// The doorbell record of a CQ.
 pub struct CqRecord {

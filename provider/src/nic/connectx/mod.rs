@@ -20,6 +20,11 @@ pub use crate::queue::Receiver;
 /// The PCI vendor.
 pub const MELLANOX: u16 = 0x15b3;
 
+/// The size of the ring for `wanted` completions. One more entry is for the marker of a resize.
+pub fn cq_entries(device: &Device, wanted: u32, most: u32) -> Result<u32> {
+    check_size(device, "a CQ's size", wanted, most).map(|()| (wanted + 1).next_power_of_two())
+}
+
 /// The NIC knows the first nine rates, in `verbs.h`'s order from 7 up. Others round up to one of those.
 pub fn static_rate(rate: u8) -> u8 {
     let known = match u32::from(rate) {

@@ -41,7 +41,7 @@ pub fn create(nic: &'static Mlx5, mut spec: CqSpec) -> Result<NewCq<Mlx5>> {
     // The NIC stamps every CQE, asked or not.
     spec.command.flags &= !ferroce_kernel_abi::uverbs::IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION;
 
-    let ring = new_ring(spec.memory, cq_entries(nic.device, spec.entries)?, stride)?;
+    let ring = new_ring(spec.memory, cq_entries(nic.device, spec.entries, LOW_24_BITS)?, stride)?;
     let record = CqRecord::new(spec.memory.record(RECORD)?, 0);
     let (doorbell, uar) = nic.doorbells.for_cq()?;
     // The index outgrew its field in the command, so later kernels take it as an attribute.
@@ -70,7 +70,7 @@ pub fn resize(
     nic: &Mlx5,
     ResizeCq { handle, queue, entries, memory, .. }: ResizeCq<'_, Mlx5>,
 ) -> Result<u32> {
-    let entries = cq_entries(nic.device, entries)?;
+    let entries = cq_entries(nic.device, entries, LOW_24_BITS)?;
     if entries == queue.ring.entries() {
         return Ok(entries - 1);
     }

@@ -1,0 +1,42 @@
+//! Address vectors, which a datagram's WQE carries whole. The kernel has no part in them.
+
+use ferroce_kernel_abi::mlx4::*;
+use ferroce_verbs_abi::ibv_ah_attr;
+
+use crate::address::{self, FLOW_LABEL_MASK, Gid};
+use crate::device::{Device, Link};
+use crate::nic::connectx::static_rate;
+use crate::{Error, Result};
+
+pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<AddressVector> {
+    let (route, roce) = (&wanted.grh, device.link(wanted.port_num)? == Link::Roce);
+    let mut vector = AddressVector {
+        port_pd: (u32::from(wanted.port_num) << 24 | pd).into(),
+        static_rate: static_rate(wanted.static_rate),
+        level_class_flow: (u32::from(wanted.sl) << if roce { 29 } else { 28 }).into(),
+        ..Default::default()
+    };
+    if wanted.is_global != 0 {
+        (vector.grh_path_bits, vector.gid_index) = (AV_HAS_GRH, route.sgid_index);
+        (vector.hop_limit, vector.remote_gid) = (route.hop_limit, address::destination(route));
+        vector.level_class_flow |= u32::from(route.traffic_class) << 20 | route.flow_label & FLOW_LABEL_MASK;
+    }
+    if !roce {
+        vector.grh_path_bits |= wanted.src_path_bits & !AV_HAS_GRH;
+        vector.remote_lid.set(wanted.dlid);
+        return Ok(vector);
+    }
+    // These are the refusals that Linux makes for the drivers whose address handles it sees.
+    let source = Gid::query(device, wanted.port_num, route.sgid_index.into())?.address;
+    let destination = std::net::Ipv6Addr::from(vector.remote_gid).to_canonical();
+    if !destination.is_multicast() && destination.is_ipv4() != source.to_canonical().is_ipv4() {
+        return Err(Error(libc::EINVAL));
+    }
+    let (mac, vlan) = device.resolve_neighbour(*wanted)?;
+    vector.remote_mac = mac;
+    if let Some(vlan) = vlan {
+        vector.port_pd |= AV_HAS_VLAN;
+        vector.vlan.set(u16::from(wanted.sl) << 13 | vlan);
+    }
+    Ok(vector)
+}

@@ -1,0 +1,94 @@
+//! Making, resizing and arming a CQ.
+
+use ferroce_kernel_abi::mlx4::*;
+use ferroce_kernel_abi::uverbs::IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
+use ferroce_verbs_abi::{IBV_WC_EX_WITH_COMPLETION_TIMESTAMP, IBV_WC_EX_WITH_SL, IBV_WC_EX_WITH_SLID};
+use libc::{EINVAL, EOPNOTSUPP};
+
+use super::decode::{Completions, Format, cqe};
+use super::{BUFFER, Mlx4};
+use crate::hw::{DmaSource, Register, barrier};
+use crate::nic::connectx::{CqRecord, cq_entries};
+use crate::nic::{CompletionQueue, CqSpec, NewCq, Notifier, ResizeCq};
+use crate::queue::CqeRing;
+use crate::uverbs::DriverData;
+use crate::{Error, Result, decline, refuse};
+
+const MOST_COMPLETIONS: u32 = (1 << 22) - 1;
+
+pub struct Cq {
+    record: CqRecord,
+    doorbell: Register,
+    number: u32,
+}
+
+/// The firmware sets the owner bits when it is given the ring.
+fn new_ring(nic: &Mlx4, memory: DmaSource, entries: u32) -> Result<CqeRing<Format>> {
+    let buffer = memory.pages(entries as usize * nic.cqe_bytes as usize, BUFFER)?;
+    Ok(CqeRing::new(buffer, entries, nic.cqe_bytes, 0))
+}
+
+pub fn create(nic: &'static Mlx4, spec: CqSpec) -> Result<NewCq<Mlx4>> {
+    if spec.fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0
+        && spec.fields & (IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL) != 0
+    {
+        return Err(decline!(
+            nic.device,
+            EOPNOTSUPP,
+            "this NIC puts a timestamp where the source LID and the SL would be: ask for one or the others."
+        ));
+    }
+    if spec.command.flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN != 0 {
+        return Err(decline!(nic.device, EOPNOTSUPP, "this NIC cannot ignore the overrun of a CQ."));
+    }
+    let ring = new_ring(nic, spec.memory, cq_entries(nic.device, spec.entries, MOST_COMPLETIONS)?)?;
+    let record = CqRecord::new(spec.memory.record(BUFFER)?, 1);
+    let request = mlx4_ib_create_cq { buf_addr: ring.address(), db_addr: record.address() };
+    let (mut answer, entries) = (mlx4_ib_create_cq_resp::default(), ring.entries() - 1);
+    let (object, _) = spec.command.submit(entries, DriverData::new(&request, &mut answer))?;
+    // SAFETY: the two halves of the CQ are dropped together.
+    let queue = Completions { ring, record: unsafe { record.consumer() } };
+    Ok(NewCq { object, entries, cq: Cq { record, doorbell: nic.cq_doorbell, number: answer.cqn }, queue })
+}
+
+pub fn resize(
+    nic: &Mlx4,
+    ResizeCq { handle, queue, entries, memory, .. }: ResizeCq<'_, Mlx4>,
+) -> Result<u32> {
+    let (room, waiting) = (cq_entries(nic.device, entries, MOST_COMPLETIONS)? - 1, queue.ring.waiting());
+    if room == queue.ring.entries() - 1 {
+        return Ok(room);
+    }
+    // The kernel leaves this check to us.
+    if waiting > room {
+        return Err(refuse!(
+            nic.device,
+            EINVAL,
+            "a CQ in which {waiting} completions wait cannot shrink to {entries}."
+        ));
+    }
+    queue.release();
+    let ring = new_ring(nic, memory, room + 1)?;
+    let request = mlx4_ib_resize_cq { buf_addr: ring.address() };
+    nic.device.kernel.resize_cq(handle, room, DriverData::new(&request, &mut ()))?;
+    let moved = queue
+        .ring
+        .move_to(ring, |ring, index| cqe(ring, index).owner_kind & cqe_kind::MASK == cqe_kind::RESIZED);
+    queue.release();
+    if moved { Ok(room) } else { Err(Error::BAD_ANSWER) }
+}
+
+impl Notifier for Cq {
+    #[inline(always)]
+    fn arm(&self, solicited_only: bool) -> Result<()> {
+        let request = self.record.request_event(if solicited_only { ARM_SOLICITED } else { ARM_ANY });
+        let (command, consumed) = (request & !LOW_24_BITS, request & LOW_24_BITS);
+        barrier::to_device();
+        self.doorbell.write64((u64::from(command | self.number) << 32 | u64::from(consumed)).to_be());
+        Ok(())
+    }
+
+    fn event(&self) {
+        self.record.count_event();
+    }
+}
