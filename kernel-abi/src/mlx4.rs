@@ -34,12 +34,16 @@ pub const AV_HAS_GRH: u8 = 0x80;
 /// In [`Cqe::source`]: the packet had a GRH.
 pub const CQE_HAS_GRH: u32 = 1 << 31;
 
+/// How many slots of a send queue stay free, so that the NIC's prefetching meets only stamped ones.
+pub const fn headroom(stride: u32) -> u32 {
+    PREFETCH_BYTES / stride + 1
+}
+
 /// Bits of [`Control::srq_flags`].
 #[allow(missing_docs)]
 pub mod control {
     pub const SOLICITED: u32 = 1 << 1;
     pub const SIGNALED: u32 = 3 << 2;
-    pub const CHECKSUMS: u32 = 3 << 4;
     pub const STRONG_ORDER: u32 = 1 << 7;
 }
 

@@ -48,6 +48,9 @@ pub struct Options {
     #[arg(long, value_name = "BYTES", requires = "emulate")]
     #[arg(value_parser = PossibleValuesParser::new(["64", "128"]).try_map(|bytes| bytes.parse::<u32>()))]
     pub cache_line: Option<u32>,
+    /// Run requests that have their owner bit before any doorbell, as cx3 and the hns models may
+    #[arg(long, requires = "emulate")]
+    pub read_ahead: bool,
     #[command(flatten)]
     pub shape: crate::topology::Flags,
 }
@@ -81,6 +84,7 @@ impl Options {
             linux: self.kernel.unwrap_or(base.linux),
             memlock: self.memlock.unwrap_or(base.memlock),
             cache_line: self.cache_line.unwrap_or(base.cache_line),
+            read_ahead: self.read_ahead || base.read_ahead,
         }
     }
 
@@ -107,7 +111,7 @@ impl Options {
         let running = machine.fabric.settings;
         ensure!(
             self.settings(running) == running,
-            "fabric {name} is running with another --kernel, --memlock or --cache-line"
+            "fabric {name} is running with another --kernel, --memlock, --cache-line or --read-ahead"
         );
         Ok(())
     }

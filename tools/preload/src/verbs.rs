@@ -17,7 +17,7 @@ use ferroce_emulator::kernel::descriptors;
 use ferroce_emulator::memory::Memory;
 use ferroce_emulator::trace::report;
 use ferroce_emulator::uverbs::UverbsFile;
-use ferroce_verbs_abi::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, verbs_context};
+use ferroce_verbs_abi::{ibv_ah_attr, ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, verbs_context};
 
 /// A thread that finds this many empty CQs in a row lets others run, since it may be waiting for them.
 const EMPTY_POLLS_PER_YIELD: u32 = 32;
@@ -145,6 +145,7 @@ fn ringing(posted: Posted, run: impl FnOnce() -> usize) -> usize {
 
 fn polling(result: usize, empty: c_int) -> usize {
     thread_local!(static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) });
+    Kernel::current().inspect(|kernel| kernel.read_ahead());
     let run = if result as c_int == empty { EMPTY_POLLS.get() + 1 } else { 0 };
     EMPTY_POLLS.set(run % EMPTY_POLLS_PER_YIELD);
     if run == EMPTY_POLLS_PER_YIELD {
@@ -223,4 +224,37 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut c_void) -> *mut ibv_contex
         }
         context
     }
+}
+
+/// Providers whose kernel driver makes no address handles ask this for a peer's MAC. libibverbs would ask the
+/// machine's own neighbour table, and send a probe.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_resolve_eth_l2_from_gid(
+    context: *mut ibv_context,
+    address: *mut ibv_ah_attr,
+    mac: *mut [u8; 6],
+    vlan: *mut u16,
+) -> c_int {
+    type Resolve = unsafe extern "C" fn(*mut ibv_context, *mut ibv_ah_attr, *mut [u8; 6], *mut u16) -> c_int;
+    // SAFETY: the provider's own call, with an open context and an optional place for the VLAN.
+    unsafe {
+        let Some(file) = descriptors::get_as::<UverbsFile>((*context).cmd_fd) else {
+            let real = libibverbs_function(c"ibv_resolve_eth_l2_from_gid");
+            return real.map_or(-libc::ENOSYS, |real| {
+                std::mem::transmute::<Function, Resolve>(real)(context, address, mac, vlan)
+            });
+        };
+        let ibv_ah_attr { port_num, grh, .. } = *address;
+        match file.neighbour(port_num, grh.sgid_index, grh.dgid.raw) {
+            Ok(found) => *mac = found,
+            Err(error) => {
+                crate::errno().set(error.raw_os_error());
+                return -error.raw_os_error();
+            }
+        }
+        if let Some(vlan) = vlan.as_mut() {
+            *vlan = u16::MAX;
+        }
+    }
+    0
 }

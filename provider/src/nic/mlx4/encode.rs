@@ -19,11 +19,6 @@ use crate::queue::{Entry, Inline, Opcodes, Origin, Payload, Refusal, Request, Tr
 /// The word before each block's share of inline data.
 pub const INLINE_HEADER: usize = 4;
 
-/// How many slots of a ring stay free, so that the NIC's prefetching meets only stamped ones.
-pub fn headroom(stride: u32) -> u32 {
-    PREFETCH_BYTES / stride + 1
-}
-
 /// Where inline data ends that starts, with its first header, at `at`.
 #[inline(always)]
 pub fn inline_end(at: usize, length: usize) -> usize {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
-use super::encode::{INLINE_HEADER, Sends, headroom, inline_end};
+use super::encode::{INLINE_HEADER, Sends, inline_end};
 use super::{BUFFER, Mlx4};
 use crate::Result;
 use crate::device::{Device, Link};

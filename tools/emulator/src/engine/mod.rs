@@ -102,6 +102,21 @@ impl Kernel {
         }
     }
 
+    /// Lets a device that [reads ahead](crate::fabric::Settings::read_ahead) do so.
+    pub fn read_ahead(&'static self) {
+        if self.reads_ahead.load(Relaxed) {
+            let _ = self.run_sends();
+        }
+    }
+
+    fn run_sends(&'static self) -> Result<()> {
+        let mut machine = self.lock()?;
+        for qpn in machine.fabric.qps.owned_by(machine.me) {
+            machine.notice(Posted::Send(qpn), &Overlap::ASSUMED);
+        }
+        Ok(())
+    }
+
     /// Runs every queue of this process as if all its doorbells had been rung.
     pub fn run_all(&'static self) -> Result<()> {
         let mut machine = self.lock()?;

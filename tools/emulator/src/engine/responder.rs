@@ -83,7 +83,7 @@ impl Machine {
     /// The peer, if the request gets there and, on a reliable transport, an answer can get back.
     fn find_peer(&self, message: &Message) -> Option<Target> {
         let (fabric, qp) = (&*self.fabric, &self.fabric.qps[message.qpn]);
-        let qpn = qp.attributes.dest_qp_num;
+        let qpn = fabric.qp_named(qp.attributes.dest_qp_num);
         let transport = if qp.transport == Transport::XrcSend { Transport::XrcReceive } else { qp.transport };
         let peer = fabric.qps.get(qpn).filter(|peer| peer.transport == transport && peer.state.receives())?;
         let link_mtu = fabric.route(qp.device, &qp.path, (peer.device, peer.attributes.port_num))?;

@@ -44,11 +44,13 @@ pub struct Settings {
     pub memlock: u64,
     /// The CPU's cache line, from which drivers choose the size of a CQE.
     pub cache_line: u32,
+    /// The NIC looks at its rings whenever a CQ is polled, and runs what is its own without a doorbell.
+    pub read_ahead: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { linux: Linux::default(), memlock: u64::MAX, cache_line: 64 }
+        Self { linux: Linux::default(), memlock: u64::MAX, cache_line: 64, read_ahead: false }
     }
 }
 

@@ -144,6 +144,20 @@ pub struct Qp {
     pub nic: Private,
 }
 
+impl super::State {
+    /// The number by which programs know a QP.
+    pub fn public_qpn(&self, number: u32) -> u32 {
+        let target = self.qps.get(number).filter(|qp| qp.transport == Transport::XrcReceive);
+        number | target.map_or(0, |qp| self.device(qp.device).model().xrc_target_mark())
+    }
+
+    /// The number of the record that a program's QP number stands for.
+    pub fn qp_named(&self, qpn: u32) -> u32 {
+        let number = qpn % super::MAX_QUEUES as u32;
+        if self.public_qpn(number) == qpn { number } else { qpn }
+    }
+}
+
 /// Which completions raise a CQ's next event.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, FromZeros)]
 #[repr(u8)]
@@ -224,6 +238,13 @@ bitflags::bitflags! {
     }
 }
 
+impl Access {
+    /// `ib_access_writable`.
+    pub fn needs_writable_pages(self) -> bool {
+        self.intersects(Self::LOCAL_WRITE | Self::REMOTE_WRITE | Self::REMOTE_ATOMIC | Self::BIND)
+    }
+}
+
 /// What a memory key stands for.
 #[derive(Clone, Copy, Debug, PartialEq, FromZeros)]
 #[repr(u8)]
@@ -244,6 +265,8 @@ pub struct Key {
     pub tag: u8,
     pub pd: u32,
     pub access: Access,
+    /// The rights that it had when it got its pages needed them writable.
+    pub pinned_for_writing: bool,
     /// The address by which requests name the first byte.
     pub start: u64,
     pub length: u64,

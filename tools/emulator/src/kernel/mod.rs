@@ -35,6 +35,8 @@ pub struct Kernel {
     pub(crate) seat: AtomicUsize,
     /// An open device has to see each posted receive.
     pub(crate) receive_doorbells: AtomicBool,
+    /// A copy of the fabric's setting, which a poll can read without the lock.
+    pub(crate) reads_ahead: AtomicBool,
     /// The device runs only when the program asks.
     pub null_nic: bool,
 }
@@ -48,6 +50,7 @@ impl Kernel {
             local: Mutex::new(Local::new(link)),
             seat: AtomicUsize::new(0),
             receive_doorbells: AtomicBool::new(false),
+            reads_ahead: AtomicBool::new(false),
             null_nic: std::env::var_os(NULL_NIC_VARIABLE).is_some_and(|value| value == "1"),
         }))
     }

@@ -1,6 +1,7 @@
 //! What differs between NICs. A model is a folder with a [`Model`] and a [`Driver`].
 
 mod connectx;
+mod cx3;
 mod cx5;
 
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use crate::{Errno, Result};
 /// Every model.
 pub static MODELS: &[&dyn Model] = &[
     &cx5::ConnectX5, //
+    &cx3::ConnectX3,
 ];
 
 /// The model with this name, in any letter case.
@@ -89,6 +91,11 @@ pub trait Model: Sync {
     /// How many ports one of its devices can have.
     fn most_ports(&self) -> u8 {
         2
+    }
+
+    /// Bits that its driver adds to the number of an XRC receive QP, and that the NIC ignores.
+    fn xrc_target_mark(&self) -> u32 {
+        0
     }
 
     /// Its driver's own `ioctl` methods and attributes.
@@ -176,6 +183,11 @@ pub trait Driver: Send {
 
     /// A region or window is being created, or registered again.
     fn create_key(&mut self, call: &mut Call, key: &mut Key) -> Result<()> {
+        Ok(())
+    }
+
+    /// Judges a `REREG_MR` that sets the rights. `moved` says that the region gets other pages.
+    fn change_key(&mut self, call: &mut Call, old: &Key, new: &Key, moved: bool) -> Result<()> {
         Ok(())
     }
 

@@ -56,6 +56,18 @@ pub(super) fn resolve(call: &Call, mut path: Path) -> Result<Path> {
     Ok(path)
 }
 
+impl super::UverbsFile {
+    /// The MAC of a peer, as the kernel's neighbour table would give it to libibverbs. A source that no
+    /// interface has is EINVAL, and a peer that cannot be found EHOSTUNREACH.
+    pub fn neighbour(&self, port_num: u8, sgid_index: u8, dgid: [u8; 16]) -> Result<[u8; 6]> {
+        let address = ib_uverbs_qp_dest { port_num, sgid_index, dgid, is_global: 1, ..Default::default() };
+        self.call(|call, _| {
+            let path = check(call, &address).map_err(|_| Errno::INVAL)?;
+            resolve(call, path).map(|path| path.destination_mac).map_err(|_| Errno::HOSTUNREACH)
+        })
+    }
+}
+
 pub(super) fn create_ah(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     let ib_uverbs_create_ah { pd_handle, attr, .. } = call.arguments.request()?;
     call.nic().port(attr.port_num)?;

@@ -47,11 +47,10 @@ fn same_page_offset(address: u64, start: u64) -> Result<()> {
 }
 
 /// Checks the memory of a region, as `ib_umem_get` or `ib_umem_odp_get` would.
-fn back(call: &mut Call, key: &Key) -> Result<()> {
+fn back(call: &mut Call, key: &mut Key) -> Result<()> {
     if !key.access.contains(Access::ON_DEMAND) {
-        // `ib_access_writable`.
-        let writing = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC | Access::BIND;
-        call.pin(key.target, key.length, key.access.intersects(writing))
+        key.pinned_for_writing = key.access.needs_writable_pages();
+        call.pin(key.target, key.length, key.pinned_for_writing)
     } else if (key.target, key.length) == (0, u64::MAX) {
         let implicit = call.model().attributes().odp_caps.general_caps & IMPLICIT_ON_DEMAND_PAGING != 0;
         require(implicit && key.start == 0 && !key.access.contains(Access::HUGE_PAGES), Errno::INVAL)
@@ -76,8 +75,8 @@ pub(super) fn register(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
         call.arguments.request()?;
     same_page_offset(target, start)?;
     let (access, pd) = (access(call, access_flags)?, call.parent(UVERBS_OBJECT_PD, pd_handle)?);
-    let key = Key { pd, access, start, length, target, ..Key::new_zeroed() };
-    back(call, &key)?;
+    let mut key = Key { pd, access, start, length, target, ..Key::new_zeroed() };
+    back(call, &mut key)?;
     let (mr_handle, value) = insert(call, driver, key)?;
     call.arguments.respond(ib_uverbs_reg_mr_resp { mr_handle, lkey: value, rkey: value, driver_data: [] })
 }
@@ -103,9 +102,12 @@ pub(super) fn reregister(call: &mut Call, driver: &mut dyn Driver) -> Result<()>
         same_page_offset(request.start, request.hca_va)?;
         (key.kind, key.target, key.start, key.length) =
             (KeyKind::Region, request.start, request.hca_va, request.length);
-        back(call, &key)?;
+        back(call, &mut key)?;
     } else {
         require(!(key.access ^ old.access).contains(Access::ON_DEMAND), Errno::OPNOTSUPP)?;
+    }
+    if request.flags & ACCESS != 0 {
+        driver.change_key(call, &old, &key, request.flags & TRANSLATION != 0)?;
     }
     driver.create_key(call, &mut key)?;
     call.machine.fabric.keys[number] = key;
@@ -133,7 +135,10 @@ pub(super) fn query(call: &mut Call, _: &mut dyn Driver) -> Result<()> {
 }
 
 pub(super) fn alloc_window(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
-    require(call.model().attributes().base.max_mw > 0, Errno::OPNOTSUPP)?;
+    require(
+        call.model().attributes().device_cap_flags_ex & IB_UVERBS_DEVICE_MEM_WINDOW != 0,
+        Errno::OPNOTSUPP,
+    )?;
     let ib_uverbs_alloc_mw { pd_handle, mw_type, .. } = call.arguments.request()?;
     let pd = call.parent(UVERBS_OBJECT_PD, pd_handle)?;
     let kind = match mw_type {

@@ -67,6 +67,7 @@ impl UverbsFile {
         kernel
             .receive_doorbells
             .fetch_or(machine.fabric.device(device).model().rings_for_receives(), Relaxed);
+        kernel.reads_ahead.store(machine.fabric.settings.read_ahead, Relaxed);
         Ok(Self { kernel, device, context: Mutex::default() })
     }
 

@@ -71,6 +71,7 @@ fn create(call: &mut Call, driver: &mut dyn Driver, wanted: Wanted) -> Result<ib
     }
     let ib_uverbs_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
         qp.capacity;
+    let qpn = call.machine.fabric.public_qpn(qpn);
     let response =
         ib_uverbs_create_qp_resp { qp_handle, qpn, max_send_wr, max_send_sge, ..Default::default() };
     Ok(ib_uverbs_create_qp_resp { max_recv_wr, max_recv_sge, max_inline_data, ..response })
@@ -173,8 +174,8 @@ pub(super) fn create_method(call: &mut Call, driver: &mut dyn Driver) -> Result<
     };
     let response = create(call, driver, wanted)?;
     call.arguments.put_created(UVERBS_ATTR_CREATE_QP_HANDLE, response.qp_handle);
-    call.arguments
-        .put_padded(UVERBS_ATTR_CREATE_QP_RESP_CAP, &call.machine.fabric.qps[response.qpn].capacity);
+    let number = call.machine.fabric.qp_named(response.qpn);
+    call.arguments.put_padded(UVERBS_ATTR_CREATE_QP_RESP_CAP, &call.machine.fabric.qps[number].capacity);
     call.arguments.put(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, &response.qpn);
     Ok(())
 }

@@ -75,10 +75,11 @@ pub(super) fn open_qp(call: &mut Call, _: &mut dyn Driver) -> Result<()> {
     require_support(call)?;
     let ib_uverbs_open_qp { user_handle, pd_handle, qpn, qp_type, .. } = call.arguments.request()?;
     let domain = call.parent(UVERBS_OBJECT_XRCD, pd_handle)?;
-    let in_domain = call.machine.fabric.qps.get(qpn).is_some_and(|qp| qp.xrc_domain == domain);
+    let number = call.machine.fabric.qp_named(qpn);
+    let in_domain = call.machine.fabric.qps.get(number).is_some_and(|qp| qp.xrc_domain == domain);
     require(u32::from(qp_type) == IB_UVERBS_QPT_XRC_TGT && in_domain, Errno::INVAL)?;
     let share = call.machine.fabric.shares.vacant()?;
-    let qp_handle = call.insert_queue(UVERBS_OBJECT_QP, qpn, Events::to_default_file(user_handle))?;
+    let qp_handle = call.insert_queue(UVERBS_OBJECT_QP, number, Events::to_default_file(user_handle))?;
     hold(call, share, UVERBS_OBJECT_QP, qp_handle)?;
     call.arguments.respond(ib_uverbs_create_qp_resp { qp_handle, qpn, ..Default::default() })
 }

@@ -4,7 +4,7 @@ mod cq;
 mod wqe;
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub use cq::*;
 use ferroce_kernel_abi::connectx::SEGMENT_BYTES;
@@ -36,6 +36,19 @@ pub fn unreadable(_: crate::Errno) -> Malformed {
 pub fn take(register: &AtomicU64, is_ours: impl Fn(u64) -> bool) -> Option<u64> {
     let ours = |word: u64| is_ours(u64::from_be(word)).then_some(0);
     register.fetch_update(SeqCst, SeqCst, ours).ok().map(u64::from_be)
+}
+
+/// Clears the halves of BlueFlame registers that hold a WQE of this QP, and gives the words of one.
+pub fn take_blueflame(registers: &[AtomicU64], register_bytes: usize, qpn: u32) -> Vec<u64> {
+    let mut written = Vec::new();
+    for half in registers.chunks(register_bytes / 2 / 8) {
+        if let Some(first) = take(&half[0], |word| word as u32 >> 8 == qpn) {
+            written = vec![first.to_be()];
+            written.extend(half[1..].iter().map(|word| word.load(Relaxed)));
+            half[1..].iter().for_each(|word| word.store(0, Relaxed));
+        }
+    }
+    written
 }
 
 /// The drivers derive the shape of an SRQ's ring from its sizes. One slot always stays free.

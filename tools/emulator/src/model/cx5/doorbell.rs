@@ -3,7 +3,6 @@
 //! A provider never reads these registers, so we clear each doorbell that we have seen.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_kernel_abi::mlx5::*;
 use zerocopy::IntoBytes;
@@ -13,9 +12,7 @@ use crate::engine::{Malformed, Overlap};
 use crate::fabric::{Cq, Qp};
 use crate::kernel::pages::registers;
 use crate::memory::Memory;
-use crate::model::connectx::{self, record, take, unreadable};
-
-const HALF_WORDS: usize = BLUEFLAME_BYTES / 2 / 8;
+use crate::model::connectx::{self, record, take, take_blueflame, unreadable};
 
 fn uar<'a>(address: u64) -> &'a [AtomicU64] {
     // SAFETY: a queue keeps the pages of its UAR, and doorbells are read only in the queue's owner.
@@ -26,14 +23,7 @@ pub(super) fn send(qpn: u32, qp: &mut Qp, memory: &Memory, overlap: &Overlap) ->
     if qp.send.ring.entries == 0 {
         return Ok(());
     }
-    let mut written = Vec::new();
-    for half in uar(qp.send.doorbell)[UAR_BLUEFLAME / 8..].chunks(HALF_WORDS) {
-        if let Some(first) = take(&half[0], |word| word as u32 >> 8 == qpn) {
-            written = vec![first.to_be()];
-            written.extend(half[1..].iter().map(|word| word.load(Relaxed)));
-            half[1..].iter().for_each(|word| word.store(0, Relaxed));
-        }
-    }
+    let written = take_blueflame(&uar(qp.send.doorbell)[UAR_BLUEFLAME / 8..], BLUEFLAME_BYTES, qpn);
     let counter = record(memory, qp.send.record, RECORD_SEND).map_err(unreadable)?;
     let new = u32::from((counter as u16).wrapping_sub(qp.send.rung as u16));
     let end = qp.send.rung.wrapping_add(new);
