@@ -28,6 +28,8 @@ unsafe impl Send for Ring {}
 // SAFETY: as above.
 unsafe impl Sync for Ring {}
 // SAFETY: as above.
+unsafe impl<const N: usize> Send for Block<N> {}
+// SAFETY: as above.
 unsafe impl Send for Record {}
 // SAFETY: as above.
 unsafe impl Sync for Record {}
@@ -65,6 +67,12 @@ impl Ring {
         const { assert!(N.is_power_of_two() && N <= BLOCK_MAX) };
         // SAFETY: the offset is wrapped and aligned, and a ring is a whole number of blocks.
         Block(unsafe { self.base.add(offset & !(N - 1) & self.mask) })
+    }
+
+    /// Where a block of this ring is.
+    #[inline(always)]
+    pub fn offset_of<const N: usize>(self, block: Block<N>) -> usize {
+        block.0.addr().get().wrapping_sub(self.base.addr().get())
     }
 
     /// Copies `bytes` to `offset`, continuing at the ring's start if they pass its end.
@@ -132,6 +140,19 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
 }
 
 impl<const N: usize> Block<N> {
+    /// Starts to bring the block into the cache. A doorbell's fence waits for every store before it, so a miss
+    /// on a WQE costs its whole latency. This is only a hint to the CPU: no device can see it.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        // SAFETY: a prefetch cannot fault, and changes nothing.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.0.as_ptr().cast());
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) self.0.as_ptr(), options(nostack, readonly, preserves_flags));
+        }
+    }
+
     /// Stores a layout at `at`, eight bytes at a time and in order.
     #[inline(always)]
     pub fn put<T: IntoBytes + Immutable>(self, at: usize, layout: T) {

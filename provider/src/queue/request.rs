@@ -21,6 +21,7 @@ pub enum Transport {
 
 impl Transport {
     /// The transport that is `number as u8`: a function's generic parameter cannot be an enumeration.
+    #[inline(always)]
     pub const fn numbered(number: u8) -> Self {
         [Self::Connected, Self::Datagram, Self::Xrc][number as usize]
     }
@@ -135,11 +136,6 @@ impl Opcodes {
         Self(self.0 | other.0)
     }
 
-    /// The intersection.
-    pub const fn among(self, other: Self) -> Self {
-        Self(self.0 & other.0)
-    }
-
     /// The difference.
     pub const fn without(self, other: Self) -> Self {
         Self(self.0 & !other.0)
@@ -210,14 +206,14 @@ impl<'a> Inline<'a> {
         self.length
     }
 
-    /// The pieces that are not empty.
+    /// The pieces, some of which may be empty.
     #[inline(always)]
     pub fn pieces(self) -> impl Iterator<Item = &'a [u8]> {
-        // SAFETY: `new` was promised that the pieces are readable.
-        let bytes = |piece: &ibv_sge| unsafe {
-            slice::from_raw_parts(piece.addr as *const u8, piece.length as usize)
-        };
-        self.pieces.iter().filter(|piece| piece.length != 0).map(bytes)
+        self.pieces.iter().map(|piece| {
+            let start = if piece.length == 0 { std::ptr::dangling() } else { piece.addr as *const u8 };
+            // SAFETY: `new` was promised that the pieces are readable.
+            unsafe { slice::from_raw_parts(start, piece.length as usize) }
+        })
     }
 }
 
@@ -249,6 +245,10 @@ pub struct Bind {
 /// A request whose opcode the queue supports. Each accessor says which opcodes it has a meaning for.
 pub struct Request<'a, N> {
     wr: &'a ibv_send_wr,
+    /// Loaded once: after each store to a ring, the compiler would load it again.
+    opcode: ibv_wr_opcode,
+    /// A constant, true where the caller has dealt with requests that move no data.
+    moves_data: bool,
     /// A constant wherever an encoder is inlined.
     pub transport: Transport,
     /// How many requests the queue took before this one, since its last reset.
@@ -268,8 +268,8 @@ impl<'a, N: Nic> Request<'a, N> {
     /// # Safety
     /// The handles in `wr` that its opcode and `transport` give a meaning must be null, or live and of this NIC.
     #[inline(always)]
-    pub unsafe fn new(wr: &'a ibv_send_wr, transport: Transport, ordinal: u32) -> Self {
-        Self { wr, transport, ordinal, nic: PhantomData }
+    pub unsafe fn new(wr: &'a ibv_send_wr, transport: Transport, ordinal: u32, moves_data: bool) -> Self {
+        Self { wr, opcode: wr.opcode, moves_data, transport, ordinal, nic: PhantomData }
     }
 
     /// The program's name for the request.
@@ -281,7 +281,13 @@ impl<'a, N: Nic> Request<'a, N> {
     /// One of `IBV_WR_*`, all of which are below 16.
     #[inline(always)]
     pub fn opcode(self) -> ibv_wr_opcode {
-        self.wr.opcode % 16
+        self.opcode % 16
+    }
+
+    /// Whether it is a bind or an invalidation. On the common paths the compiler knows that it is not.
+    #[inline(always)]
+    pub fn changes_key(self) -> bool {
+        !self.moves_data && Opcodes::WINDOW.has(self.opcode)
     }
 
     /// `IBV_SEND_*` bits. [`Payload`] says whether the data is inline, whatever they do.

@@ -34,15 +34,15 @@ impl Window {
         *self = Self::new(self.capacity);
     }
 
-    /// Checks that request number `ordinal` fits, where `retired` tells how many have left the queue.
+    /// Checks that request number `ordinal` fits, where `retired` tells how many of those published have left the queue.
     #[inline(always)]
-    pub fn admit(&mut self, ordinal: u32, retired: impl FnOnce() -> u32) -> Result<(), Refusal> {
+    pub fn admit(&mut self, ordinal: u32, retired: impl FnOnce(u32) -> u32) -> Result<(), Refusal> {
         if ordinal == self.limit {
             std::hint::cold_path();
             if !self.open {
                 return Err(Refusal::NotReady);
             }
-            let retired = retired();
+            let retired = retired(self.head);
             if ordinal.wrapping_sub(retired) >= self.capacity {
                 return Err(Refusal::QueueFull);
             }
@@ -60,13 +60,13 @@ mod tests {
     fn a_window_holds_its_capacity_across_the_counters_wrap() {
         let start = u32::MAX - 1;
         let mut window = Window { head: start, limit: start, ..Window::new(3) };
-        assert_eq!(window.admit(start, || start), Err(Refusal::NotReady));
+        assert_eq!(window.admit(start, |_| start), Err(Refusal::NotReady));
         window.open();
         for ordinal in [start, u32::MAX, 0] {
-            assert_eq!(window.admit(ordinal, || start), Ok(()));
+            assert_eq!(window.admit(ordinal, |_| start), Ok(()));
         }
-        assert_eq!(window.admit(1, || start), Err(Refusal::QueueFull));
-        assert_eq!(window.admit(1, || u32::MAX), Ok(()));
-        assert_eq!(window.admit(2, || u32::MAX), Err(Refusal::QueueFull));
+        assert_eq!(window.admit(1, |_| start), Err(Refusal::QueueFull));
+        assert_eq!(window.admit(1, |_| u32::MAX), Ok(()));
+        assert_eq!(window.admit(2, |_| u32::MAX), Err(Refusal::QueueFull));
     }
 }

@@ -153,12 +153,11 @@ impl<N: Nic> Builder<'_, N> {
     /// Ends the request with its data, if all is as it commonly is.
     #[inline(always)]
     fn set_common_data(self, transport: Transport, payload: Payload<'_>) -> bool {
-        let mut list = self.sender.staged.list;
+        let last_setter = self.sender.staged.awaited == DATA;
         // SAFETY: `builder` was promised that the handles given to it are valid.
-        let done = self.sender.staged.awaited == DATA
-            && unsafe { self.sender.append_common(self.origin, &mut list, transport, None, payload) };
+        let done = last_setter && unsafe { self.sender.append_common(self.origin, transport, None, payload) };
         if done {
-            (self.sender.staged.list, self.sender.staged.awaited) = (list, 0);
+            self.sender.staged.awaited = 0;
         }
         done
     }
@@ -239,9 +238,7 @@ impl<N: Nic> Builder<'_, N> {
             unsafe { Builder::set_any_gather(qp, 1, &ibv_sge { addr, length, lkey }) }
         }
         let qp = self.qp;
-        if self.sender.limits.sges == 0
-            || !self.set_common_data(transport, Payload::Gather(&[ibv_sge { addr, length, lkey }]))
-        {
+        if !self.set_common_data(transport, Payload::Gather(&[ibv_sge { addr, length, lkey }])) {
             uncommon(qp, lkey, addr, length);
         }
     }

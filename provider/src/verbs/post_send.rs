@@ -1,15 +1,15 @@
 //! `ibv_post_send`.
 //!
-//! Most lists are a run of requests of one common shape. Each transport and shape has a small function of its
-//! own, picked when the QP is made, which hands over to the general one at the first thing that is out of the way.
+//! Each transport has small functions for the commonest lists, picked when the QP is made. They hand over to
+//! a more general one at the first thing that is out of their way.
 
 use ferroce_verbs_abi::*;
 
-use super::send::sges;
-use super::{Mr, Qp};
+use super::send::{List, Sender, sges};
+use super::{Mr, Qp, Queues};
 use crate::hw::Held;
 use crate::nic::Nic;
-use crate::queue::{Api, Inline, Payload, Refusal, SendLimits, Transport};
+use crate::queue::{Api, Inline, Origin, Payload, Refusal, SendLimits, Transport};
 use crate::{Error, Result, explain, refuse};
 
 /// Where to note the request that a failure is about.
@@ -18,17 +18,19 @@ pub(super) type Refused<'a, Wr> = Option<&'a mut *mut Wr>;
 /// Posts a list. It returns an errno, so that a hand-over is a jump.
 type Path<N> = unsafe fn(&Qp<N>, &ibv_send_wr, Refused<'_, ibv_send_wr>) -> i32;
 
-/// The path for each shape.
-pub(super) struct Paths<N: Nic>([Path<N>; 4]);
-
-const ONE_SGE: usize = 0;
-const ONE_INLINE: usize = 1;
-const SGES: usize = 2;
-const INLINE: usize = 3;
+/// The paths of a QP.
+#[repr(C)]
+pub(super) struct Paths<N: Nic> {
+    /// For one request of one SGE, without and with inline data.
+    single: [Path<N>; 2],
+    /// For a list that starts with a request of one SGE that is not inline.
+    run: Path<N>,
+    mixed: Path<N>,
+}
 
 #[inline(always)]
-fn shape(wr: &ibv_send_wr) -> usize {
-    usize::from(wr.send_flags & IBV_SEND_INLINE != 0) + 2 * usize::from(wr.num_sge != 1)
+fn is_inline(wr: &ibv_send_wr) -> bool {
+    wr.send_flags & IBV_SEND_INLINE != 0
 }
 
 impl<N: Nic> Paths<N> {
@@ -38,36 +40,67 @@ impl<N: Nic> Paths<N> {
             Some(Transport::Connected) => Self::of::<{ Transport::Connected as u8 }>(),
             Some(Transport::Datagram) => Self::of::<{ Transport::Datagram as u8 }>(),
             Some(Transport::Xrc) => Self::of::<{ Transport::Xrc as u8 }>(),
-            None => Self([Qp::post_any; _]),
+            None => Self { single: [Qp::post_any; _], run: Qp::post_any, mixed: Qp::post_any },
         }
     }
 
     fn of<const T: u8>() -> Self {
-        Self([
-            Qp::post_run::<T, ONE_SGE>,
-            Qp::post_run::<T, ONE_INLINE>,
-            Qp::post_run::<T, SGES>,
-            Qp::post_run::<T, INLINE>,
-        ])
+        Self {
+            single: [Qp::post_one::<T, false>, Qp::post_one::<T, true>],
+            run: Qp::post_list::<T, true>,
+            mixed: Qp::post_list::<T, false>,
+        }
+    }
+
+    #[inline(always)]
+    fn pick(&self, first: &ibv_send_wr) -> Path<N> {
+        match (first.num_sge, first.next.is_null()) {
+            (1, true) => self.single[usize::from(is_inline(first))],
+            (1, false) if !is_inline(first) => self.run,
+            _ => self.mixed,
+        }
     }
 }
 
-/// The data of a request of this `shape`.
+/// The data of a request.
 ///
 /// # Safety
 /// The request's SGEs, and any inline data that they name, must be valid.
 #[inline(always)]
-unsafe fn payload<'a>(
-    wr: &'a ibv_send_wr,
-    shape: usize,
-    limits: &SendLimits,
-) -> std::result::Result<Payload<'a>, Refusal> {
-    let count = if matches!(shape, ONE_SGE | ONE_INLINE) { 1 } else { wr.num_sge as usize };
+unsafe fn payload<'a>(wr: &'a ibv_send_wr, limits: &SendLimits) -> std::result::Result<Payload<'a>, Refusal> {
     // SAFETY: the caller's promise.
     unsafe {
-        match sges(wr.sg_list, count, limits.sges)? {
-            pieces if matches!(shape, ONE_SGE | SGES) || pieces.is_empty() => Ok(Payload::Gather(pieces)),
+        match sges(wr.sg_list, wr.num_sge as usize, limits.sges)? {
+            pieces if !is_inline(wr) || pieces.is_empty() => Ok(Payload::Gather(pieces)),
             pieces => Inline::new(pieces, limits.inline).map(Payload::Inline),
+        }
+    }
+}
+
+impl<N: Nic> Sender<N> {
+    /// Adds a request of one SGE to a list, if it is of a common kind.
+    ///
+    /// # Safety
+    /// The request must be valid.
+    #[inline(always)]
+    unsafe fn append_single(
+        &mut self,
+        origin: &Origin<N>,
+        transport: Transport,
+        list: &mut List<N>,
+        wr: &ibv_send_wr,
+        inline: bool,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Some(piece) = wr.sg_list.as_ref().map(std::slice::from_ref) else { return false };
+            let payload = if inline {
+                Inline::new(piece, self.limits.inline).map(Payload::Inline)
+            } else {
+                Ok(Payload::Gather(piece))
+            };
+            let Ok(payload) = payload else { return false };
+            self.append_common(origin, transport, Some((list, wr)), payload)
         }
     }
 }
@@ -81,32 +114,63 @@ impl<N: Nic> Qp<N> {
     #[inline(always)]
     pub unsafe fn post_send(&self, first: *mut ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
         // SAFETY: the caller's promise.
-        unsafe { first.as_ref().map_or(0, |first| self.send_paths.0[shape(first)](self, first, refused)) }
+        unsafe { first.as_ref().map_or(0, |first| self.send_paths.pick(first)(self, first, refused)) }
     }
 
-    unsafe fn post_run<const TRANSPORT: u8, const SHAPE: usize>(
+    unsafe fn post_one<const TRANSPORT: u8, const INLINE: bool>(
+        &self,
+        wr: &ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+    ) -> i32 {
+        // SAFETY: only a QP with queues has this path, and `post_send` was promised a valid request.
+        unsafe {
+            let queues = self.queues.as_ref().unwrap_unchecked();
+            if let Some(mut sender) = queues.sender.lock_if_owner() {
+                let mut list = sender.begin();
+                if sender.append_single(&queues.origin, Transport::numbered(TRANSPORT), &mut list, wr, INLINE)
+                {
+                    return Error::code(sender.publish_counted(&queues.origin, list, 1));
+                }
+            }
+            self.post_any(wr, refused)
+        }
+    }
+
+    /// With `ONE_SGE`, takes only requests of one SGE that are not inline.
+    unsafe fn post_list<const TRANSPORT: u8, const ONE_SGE: bool>(
         &self,
         mut wr: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
     ) -> i32 {
         // SAFETY: only a QP with queues has this path, and `post_send` was promised a valid list.
         unsafe {
-            let queues = self.queues.as_ref().unwrap_unchecked();
-            let Some(mut sender) = queues.sender.lock_if_owner() else { return self.post_any(wr, refused) };
-            let (transport, mut list) = (const { Transport::numbered(TRANSPORT) }, sender.begin());
-            while let Ok(payload) = payload(wr, SHAPE, &sender.limits)
-                && sender.append_common(&queues.origin, &mut list, transport, Some(wr), payload)
-            {
-                let Some(next) = wr.next.as_ref() else {
-                    return Error::code(sender.publish(&queues.origin, list));
+            let Queues { sender, origin, .. } = self.queues.as_ref().unwrap_unchecked();
+            let Some(mut sender) = sender.lock_if_owner() else { return self.post_any(wr, refused) };
+            let (transport, mut list) = (Transport::numbered(TRANSPORT), sender.begin());
+            loop {
+                let appended = match payload(wr, &sender.limits) {
+                    _ if ONE_SGE => {
+                        wr.num_sge == 1
+                            && !is_inline(wr)
+                            && sender.append_single(origin, transport, &mut list, wr, false)
+                    }
+                    Ok(gather @ Payload::Gather(_)) => {
+                        sender.append_common(origin, transport, Some((&mut list, wr)), gather)
+                    }
+                    Ok(inline @ Payload::Inline(_)) => {
+                        sender.append_common(origin, transport, Some((&mut list, wr)), inline)
+                    }
+                    Err(_) => false,
                 };
-                wr = next;
-                if shape(wr) != SHAPE {
-                    break;
+                if !appended {
+                    sender.staged.list = list;
+                    return self.post_rest(wr, refused, sender.keep().1);
+                }
+                match wr.next.as_ref() {
+                    Some(next) => wr = next,
+                    None => return Error::code(sender.publish(origin, list)),
                 }
             }
-            sender.staged.list = list;
-            self.post_rest(wr, refused, sender.keep().1)
         }
     }
 
@@ -127,7 +191,7 @@ impl<N: Nic> Qp<N> {
             let queues = self.queues.as_ref().unwrap_unchecked();
             let mut sender = queues.sender.resume(held);
             let outcome = loop {
-                let payload = payload(wr, shape(wr), &sender.limits);
+                let payload = payload(wr, &sender.limits);
                 if let Err(refusal) =
                     payload.and_then(|payload| sender.append(&queues.origin, Some(wr), payload))
                 {

@@ -147,8 +147,8 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
     #[inline(always)]
     fn write(&mut self, id: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
         let (Receiver { window, ledger, queue, written, .. }, origin) = self;
-        let (ordinal, published) = (*written, window.head);
-        window.admit(ordinal, || queue.retired(origin, published))?;
+        let ordinal = *written;
+        window.admit(ordinal, |published| queue.retired(origin, published))?;
         queue.write(ordinal, id, scatter)?;
         ledger.at(ordinal).set_id(id);
         *written = ordinal.wrapping_add(1);

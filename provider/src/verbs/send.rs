@@ -10,16 +10,16 @@ use crate::heap::{self, SlotsView};
 use crate::nic::{Nic, SendQueue};
 use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SendLimits, Transport, Window};
 
-/// The operations that move data.
-const COMMON: Opcodes = Opcodes::INLINE.and(Opcodes::READ).and(Opcodes::ATOMIC);
+/// Bits of [`Sender::common`]. A queue that takes no SGEs has neither.
+const GATHER: u8 = 1;
+const INLINE: u8 = 2;
 
 /// The state behind a QP's send lock.
 #[repr(C)]
 pub(crate) struct Sender<N: Nic> {
     pub window: Window,
-    /// Those of the queue's operations that are common, and those that can be inline.
-    common_gather: Opcodes,
-    common_inline: Opcodes,
+    /// By opcode: the kinds of payload with which it needs no further check.
+    common: [u8; 16],
     pub(super) limits: SendLimits,
     transport: Transport,
     ledger: SlotsView<Entry<N::SendNote>>,
@@ -70,18 +70,14 @@ impl<N: Nic> Sender<N> {
         stash: Box<[ibv_sge]>,
     ) -> Self {
         let staged = Staged::new(List { batch: queue.begin(), next: 0 }, transport, stash);
-        let (common_gather, common_inline) =
-            (limits.opcodes.among(COMMON), limits.opcodes.among(Opcodes::INLINE));
-        Self {
-            window: Window::new(limits.requests),
-            common_gather,
-            common_inline,
-            limits,
-            transport,
-            ledger,
-            queue,
-            staged,
-        }
+        let bit = |bit: u8, opcodes: Opcodes, opcode: u32| {
+            if limits.sges != 0 && limits.opcodes.has(opcode) && opcodes.has(opcode) { bit } else { 0 }
+        };
+        let transfers = Opcodes::INLINE.and(Opcodes::READ).and(Opcodes::ATOMIC);
+        let common = std::array::from_fn(|opcode| {
+            bit(GATHER, transfers, opcode as u32) | bit(INLINE, Opcodes::INLINE, opcode as u32)
+        });
+        Self { window: Window::new(limits.requests), common, limits, transport, ledger, queue, staged }
     }
 
     /// Room for the data of a request whose target `ibv_wr_*` gives only afterwards.
@@ -100,8 +96,9 @@ impl<N: Nic> Sender<N> {
         List { batch: self.queue.begin(), next: self.window.head }
     }
 
-    /// Adds a request of a common kind to a list: `wr`, or without one the request that `ibv_wr_*` has staged.
-    /// Anything else is left to [`Self::append`], so that the callers of this make no calls and save no registers.
+    /// Adds a request of a common kind to a list: the one given, or else the staged request to the staged list.
+    /// Anything else is left to [`Self::append`], so that the callers of this make no calls and save few registers.
+    /// One SGE is always within the limit.
     ///
     /// # Safety
     /// As for [`Request::new`].
@@ -109,26 +106,22 @@ impl<N: Nic> Sender<N> {
     pub(super) unsafe fn append_common(
         &mut self,
         origin: &Origin<N>,
-        list: &mut List<N>,
         transport: Transport,
-        wr: Option<&ibv_send_wr>,
+        given: Option<(&mut List<N>, &ibv_send_wr)>,
         payload: Payload<'_>,
     ) -> bool {
-        let opcode = wr.unwrap_or(&self.staged.wr).opcode;
-        let (here, anywhere) = match payload {
-            Payload::Gather(_) => (self.common_gather, COMMON),
-            Payload::Inline(_) => (self.common_inline, Opcodes::INLINE),
-        };
-        if !here.has(opcode) {
+        let Self { window, common, ledger, queue, staged, .. } = self;
+        let (list, wr) = given.unwrap_or((&mut staged.list, &staged.wr));
+        let kind = if matches!(payload, Payload::Gather(_)) { GATHER } else { INLINE };
+        if common.get(wr.opcode as usize).is_none_or(|kinds| kinds & kind == 0) {
             return false;
         }
-        // SAFETY: `new` made the one set part of the other. The encoder's branches for the rest then fall away.
-        unsafe { std::hint::assert_unchecked(anywhere.has(opcode)) };
         // SAFETY: the caller's promise.
-        unsafe { self.encode(origin, list, transport, wr, payload) }.is_ok()
+        let request = unsafe { Request::new(wr, transport, list.next, true) };
+        list.push(window, queue, ledger, origin, request, payload).is_ok()
     }
 
-    /// Adds any request to a list, or says which rule it breaks.
+    /// Adds any request to the staged list, or says which rule it breaks. Without `wr`, it is the staged request.
     ///
     /// # Safety
     /// As for [`Request::new`].
@@ -139,43 +132,50 @@ impl<N: Nic> Sender<N> {
         wr: Option<&ibv_send_wr>,
         payload: Payload<'_>,
     ) -> std::result::Result<(), Refusal> {
-        let opcode = wr.unwrap_or(&self.staged.wr).opcode;
-        if !self.limits.opcodes.has(opcode) {
+        let Self { window, limits, transport, ledger, queue, staged, .. } = self;
+        let wr = wr.unwrap_or(&staged.wr);
+        if !limits.opcodes.has(wr.opcode) {
             return Err(Refusal::Opcode);
         }
-        if matches!(payload, Payload::Inline(_)) && !Opcodes::INLINE.has(opcode) {
+        if matches!(payload, Payload::Inline(_)) && !Opcodes::INLINE.has(wr.opcode) {
             return Err(Refusal::CannotInline);
         }
-        let mut list = self.staged.list;
         // SAFETY: the caller's promise.
-        unsafe { self.encode(origin, &mut list, self.transport, wr, payload) }
-            .map(|()| self.staged.list = list)
-    }
-
-    #[inline(always)]
-    unsafe fn encode(
-        &mut self,
-        origin: &Origin<N>,
-        list: &mut List<N>,
-        transport: Transport,
-        wr: Option<&ibv_send_wr>,
-        payload: Payload<'_>,
-    ) -> std::result::Result<(), Refusal> {
-        // SAFETY: both callers were promised this.
-        let request = unsafe { Request::new(wr.unwrap_or(&self.staged.wr), transport, list.next) };
-        let published = self.window.head;
-        self.window.admit(list.next, || self.queue.retired(origin, published))?;
-        self.queue.write(&mut list.batch, &self.ledger, request, payload)?;
-        list.next = list.next.wrapping_add(1);
-        Ok(())
+        let request = unsafe { Request::new(wr, *transport, staged.list.next, false) };
+        staged.list.push(window, queue, ledger, origin, request, payload)
     }
 
     /// Hands a list to the NIC.
     #[inline(always)]
     pub(super) fn publish(&mut self, origin: &Origin<N>, list: List<N>) -> Result<()> {
-        match list.next.wrapping_sub(std::mem::replace(&mut self.window.head, list.next)) {
+        match list.next.wrapping_sub(self.window.head) {
             0 => Ok(()),
-            count => self.queue.ring(list.batch, count, origin),
+            count => self.publish_counted(origin, list, count),
         }
+    }
+
+    /// The same for a list that is known to have `count` requests, at least one.
+    #[inline(always)]
+    pub(super) fn publish_counted(&mut self, origin: &Origin<N>, list: List<N>, count: u32) -> Result<()> {
+        self.window.head = list.next;
+        self.queue.ring(list.batch, count, origin)
+    }
+}
+
+impl<N: Nic> List<N> {
+    #[inline(always)]
+    fn push(
+        &mut self,
+        window: &mut Window,
+        queue: &mut N::SendQueue,
+        ledger: &SlotsView<Entry<N::SendNote>>,
+        origin: &Origin<N>,
+        request: Request<'_, N>,
+        payload: Payload<'_>,
+    ) -> std::result::Result<(), Refusal> {
+        window.admit(request.ordinal, |published| queue.retired(origin, published))?;
+        queue.write(&mut self.batch, ledger, request, payload)?;
+        self.next = request.ordinal.wrapping_add(1);
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::*;
 
-use crate::hw::{Mapping, Register, Ring, barrier};
+use crate::hw::{Block, Mapping, Register, Ring, barrier};
 use crate::nic::Nic;
 use crate::queue::Request;
 use crate::{Error, Result};
@@ -41,7 +41,11 @@ impl Operation {
     #[inline(always)]
     pub fn immediate<N: Nic>(self, request: Request<'_, N>) -> u32 {
         let value = request.immediate() & self.immediate_mask;
-        if request.opcode() == IBV_WR_SEND_WITH_INV { value } else { u32::from_be(value) }
+        if request.opcode() == IBV_WR_SEND_WITH_INV {
+            std::hint::cold_path();
+            return value;
+        }
+        u32::from_be(value)
     }
 }
 
@@ -94,23 +98,26 @@ impl BlueFlame {
         segments > 1 && segments as usize * SEGMENT_BYTES <= self.half as usize
     }
 
-    /// Writes the first eight bytes of the WQE at `start`, or if it fits and `whole` says so, all of it.
+    /// Writes the first eight bytes of the WQE that starts in `first`, or if it fits and `whole` says so, all of it.
     #[inline(always)]
-    pub fn write(&self, ring: Ring, start: usize, segments: u32, whole: bool) {
-        let (turn, bytes) = (self.turn.load(Relaxed), segments as usize * SEGMENT_BYTES);
+    pub fn write(&self, ring: &Ring, first: Block<64>, segments: u32, whole: bool) {
+        let (register, half, turn) = (self.register, self.half, self.turn.load(Relaxed));
         // SAFETY: the register is two halves long, and no copy is longer than one.
-        let target = |offset: usize| unsafe { self.register.at(turn as usize + offset) };
+        let target = |offset: usize| unsafe { register.at(turn as usize + offset) };
+        let whole = whole && self.takes(segments);
         barrier::write_combining();
-        if whole && self.takes(segments) {
-            let mut offset = 0;
-            while offset < bytes {
-                target(offset).write_block(ring.block(start + offset));
+        if whole {
+            target(0).write_block(first);
+            let mut offset = BLOCK_BYTES;
+            while offset < segments as usize * SEGMENT_BYTES {
+                target(offset).write_block(ring.block(ring.offset_of(first) + offset));
                 offset += BLOCK_BYTES;
             }
         } else {
-            target(0).write64(ring.block::<8>(start).load(0));
+            std::hint::cold_path();
+            target(0).write64(first.load(0));
         }
         barrier::write_combining();
-        self.turn.store(turn ^ self.half, Relaxed);
+        self.turn.store(turn ^ half, Relaxed);
     }
 }

@@ -8,7 +8,7 @@ use ferroce_kernel_abi::mlx5::*;
 
 use crate::device::Device;
 use crate::heap::Place;
-use crate::hw::{Access, Mapping, QueueLock, Register, Ring};
+use crate::hw::{Access, Block, Mapping, QueueLock, Register, Ring};
 use crate::nic::connectx::BlueFlame;
 use crate::uverbs::{Kind, Owned};
 use crate::{Error, Result};
@@ -46,22 +46,30 @@ pub struct Doorbell {
 }
 
 impl Doorbell {
-    /// Tells the NIC of the WQE at `start` in `ring`. If it is the only new one and fits, the NIC gets
+    /// Tells the NIC of the WQE that starts in `first`. If it is the only new one and fits, the NIC gets
     /// all of it through BlueFlame, and need not fetch it.
     #[inline(always)]
-    pub fn ring(&self, ring: Ring, start: usize, segments: u32, alone: bool) {
-        // The closing barrier comes before the unlock, or the next writer's stores could mix with these.
-        let _guard = match self.needs_lock.then(|| self.lock.lock_if_owner()) {
-            Some(None) => return self.ring_without_bias(ring, start, segments, alone),
-            guard => guard,
-        };
-        self.register.write(ring, start, segments, alone);
+    pub fn ring(&self, ring: &Ring, first: Block<64>, segments: u32, alone: bool) {
+        if self.needs_lock {
+            return self.ring_shared(ring, first, segments, alone);
+        }
+        self.register.write(ring, first, segments, alone);
     }
 
+    /// The closing barrier comes before the unlock, or the next writer's stores could mix with these.
+    #[inline(always)]
+    fn ring_shared(&self, ring: &Ring, first: Block<64>, segments: u32, alone: bool) {
+        match self.lock.lock_if_owner() {
+            Some(_guard) => self.register.write(ring, first, segments, alone),
+            None => self.ring_without_bias(ring, first, segments, alone),
+        }
+    }
+
+    #[cold]
     #[inline(never)]
-    fn ring_without_bias(&self, ring: Ring, start: usize, segments: u32, alone: bool) {
+    fn ring_without_bias(&self, ring: &Ring, first: Block<64>, segments: u32, alone: bool) {
         let _guard = self.lock.lock();
-        self.register.write(ring, start, segments, alone);
+        self.register.write(ring, first, segments, alone);
     }
 }
 

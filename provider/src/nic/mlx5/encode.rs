@@ -1,5 +1,6 @@
 //! The send WQE encoder.
 
+use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferroce_kernel_abi::mlx5::*;
@@ -9,7 +10,7 @@ use zerocopy::FromZeros;
 use super::doorbell::Doorbell;
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
-use crate::hw::{Record, Ring, barrier};
+use crate::hw::{Block, Record, Ring, barrier};
 use crate::nic::SendQueue;
 use crate::nic::connectx::{OPERATIONS, atomic_segments, data_pointer, remote_address};
 use crate::queue::{Entry, Ledger, Opcodes, Origin, Payload, Refusal, Request, Transport};
@@ -40,13 +41,15 @@ const SIGNAL_ALL: u32 = IBV_SEND_SIGNALED;
 /// A request that follows a change of a memory key waits for it.
 const AFTER_KEY_CHANGE: u32 = REQUEST_FLAGS + 1;
 
-const CONTROL_FLAGS: [u8; 16] = {
+/// By those bits: the third 32-bit word of a control segment, as it lies in memory.
+const CONTROL_FLAGS: [u32; 16] = {
     let (mut table, mut bits) = ([0; 16], 0);
     while bits < table.len() as u32 {
         let fence = if bits & AFTER_KEY_CHANGE != 0 { control::SMALL_FENCE } else { 0 };
-        table[bits as usize] = if bits & IBV_SEND_FENCE != 0 { control::FENCE } else { fence }
+        let flags = if bits & IBV_SEND_FENCE != 0 { control::FENCE } else { fence }
             | if bits & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
             | if bits & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 };
+        table[bits as usize] = u32::from_ne_bytes([0, 0, 0, flags]);
         bits += 1;
     }
     table
@@ -70,8 +73,10 @@ pub struct Sends {
 #[derive(Clone, Copy)]
 pub struct Batch {
     next: u32,
-    last: u32,
     conditions: u32,
+    /// The first block of the last WQE, and that WQE's size.
+    last: Block<64>,
+    segments: u32,
 }
 
 impl Sends {
@@ -94,42 +99,50 @@ impl Sends {
         if fits { Ok(()) } else { Err(Refusal::LargerThanWqe) }
     }
 
-    /// Writes the data behind the `segments` that the WQE at `start` has, and returns how many it has then.
+    /// Writes the data behind the `header` segments of the WQE in `block`, and returns how many it has then.
     #[inline(always)]
     fn write_payload(
         &self,
-        (ring, start): (Ring, usize),
-        mut segments: u32,
+        block: Block<64>,
+        header: usize,
         payload: Payload<'_>,
         atomic: bool,
     ) -> Result<u32, Refusal> {
-        let offset = |segment: u32| start + segment as usize * SEGMENT_BYTES;
+        let pointer = |piece: &ibv_sge| {
+            data_pointer(&ibv_sge { length: if atomic { 8 } else { piece.length }, ..*piece })
+        };
+        let (ring, data) = (self.ring, self.ring.offset_of(block) + header * SEGMENT_BYTES);
+        let in_block = header < SEGMENTS_PER_BLOCK as usize;
+        // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
         match payload {
-            Payload::Gather(pieces) => {
-                self.check_size(segments + pieces.len() as u32)?;
-                // To the NIC, a length of zero means 2 GiB.
-                for piece in pieces {
-                    if piece.length != 0 {
-                        let length = if atomic { 8 } else { piece.length };
-                        ring.block::<16>(offset(segments))
-                            .put(0, data_pointer(&ibv_sge { length, ..*piece }));
-                        segments += 1;
-                    }
-                }
+            Payload::Gather([piece]) if in_block => {
+                let segments = header as u32 + u32::from(piece.length != 0);
+                block.put(header * SEGMENT_BYTES, pointer(piece));
                 Ok(segments)
             }
-            Payload::Inline(inline) if inline.length() == 0 => Ok(segments),
+            Payload::Gather(pieces) => {
+                self.check_size((header + pieces.len()) as u32)?;
+                let mut end = data;
+                for piece in pieces {
+                    let step = if piece.length != 0 { SEGMENT_BYTES } else { 0 };
+                    ring.block::<16>(end).put(0, pointer(piece));
+                    end += step;
+                }
+                Ok((header + (end - data) / SEGMENT_BYTES) as u32)
+            }
+            Payload::Inline(inline) if inline.length() == 0 => Ok(header as u32),
             Payload::Inline(inline) => {
-                let total = segments + (inline.length() + 4).div_ceil(SEGMENT_BYTES as u32);
-                self.check_size(total)?;
-                ring.block::<16>(offset(total - 1)).put(0, [0u64; 2]);
-                ring.block::<4>(offset(segments)).store(0, (INLINE_DATA | inline.length()).to_be());
-                let mut at = offset(segments) + 4;
+                // The length takes the first four bytes.
+                let last = (inline.length() as usize + 3) / SEGMENT_BYTES;
+                self.check_size((header + last + 1) as u32)?;
+                ring.block::<16>(data + last * SEGMENT_BYTES).put(0, [0u64; 2]);
+                ring.block::<4>(data).store(0, (INLINE_DATA | inline.length()).to_be());
+                let mut at = data + 4;
                 for piece in inline.pieces() {
                     ring.write_bytes(at, piece);
                     at += piece.len();
                 }
-                Ok(total)
+                Ok((header + last + 1) as u32)
             }
         }
     }
@@ -138,11 +151,10 @@ impl Sends {
     #[inline(always)]
     fn write_transfer(
         &self,
-        (ring, start): (Ring, usize),
+        block: Block<64>,
         request: Request<'_, Mlx5>,
         payload: Payload<'_>,
     ) -> Result<u32, Refusal> {
-        let block = ring.block::<64>(start);
         let header = match request.transport {
             Transport::Connected => 1,
             Transport::Xrc => {
@@ -151,32 +163,74 @@ impl Sends {
             }
             Transport::Datagram => {
                 let (vector, qpn, qkey) = request.destination()?;
-                block.put(
-                    16,
-                    AddressVector { qkey: qkey.into(), remote_qpn: (qpn | EXTENDED_AV).into(), ..*vector },
-                );
-                return self.write_payload((ring, start), SEGMENTS_PER_BLOCK, payload, false);
+                let mut words: [u64; 6] = zerocopy::transmute!(*vector);
+                // Both fields start a word, and are zero in the handle.
+                words[offset_of!(AddressVector, qkey) / 8] |= u64::from(qkey.to_be());
+                words[offset_of!(AddressVector, remote_qpn) / 8] |= u64::from((qpn | EXTENDED_AV).to_be());
+                block.put(16, words);
+                return self.write_payload(block, SEGMENTS_PER_BLOCK as usize, payload, false);
             }
         };
-        if Opcodes::ATOMIC.has(request.opcode()) {
+        if let (Payload::Gather(_), IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD) =
+            (payload, request.opcode())
+        {
             let (target, operands) = atomic_segments(request);
             block.put(header * 16, target);
             block.put(header * 16 + 16, operands);
-            return self.write_payload((ring, start), header as u32 + 2, payload, true);
+            return self.write_payload(block, header + 2, payload, true);
         }
         // Written whatever the opcode, to save a branch: a SEND's data goes on top of it.
         block.put(header * 16, remote_address(request.remote()));
         let has_remote_address = OPERATIONS[request.opcode() as usize].has_remote_address;
-        self.write_payload((ring, start), header as u32 + u32::from(has_remote_address), payload, false)
+        self.write_payload(block, header + usize::from(has_remote_address), payload, false)
     }
 
-    #[cold]
+    /// Writes the control segment of a WQE whose other `segments` are in place, and notes the request.
+    #[inline(always)]
+    fn finish(
+        &self,
+        batch: &mut Batch,
+        ledger: &SlotsView<Entry<Note>>,
+        request: Request<'_, Mlx5>,
+        (block, segments): (Block<64>, u32),
+        (opcode, immediate): (u8, u32),
+    ) {
+        let (position, conditions) = (batch.next, batch.conditions);
+        // The two words of a `Control`, which the compiler would otherwise put together byte by byte.
+        let identity =
+            u64::from((position & 0xffff) << 8 | u32::from(opcode)) << 32 | u64::from(self.qpn | segments);
+        block.store(0, identity.to_be());
+        let flags =
+            CONTROL_FLAGS[(request.flags() & REQUEST_FLAGS | conditions) as usize % CONTROL_FLAGS.len()];
+        block.store(8, u64::from(immediate.to_be()) << 32 | u64::from(flags));
+        let entry = ledger.at(position);
+        entry.set_id(request.id());
+        entry.note.done.store(request.ordinal.wrapping_add(1), Relaxed);
+        let next = position.wrapping_add((segments + (SEGMENTS_PER_BLOCK - 1)) >> SEGMENTS_PER_BLOCK.ilog2());
+        *batch = Batch { next, conditions: conditions & SIGNAL_ALL, last: block, segments };
+    }
+
     #[inline(never)]
-    fn write_key_change(&self, start: usize, request: Request<'_, Mlx5>) -> Result<(u32, u32), Refusal> {
-        let change = window::KeyChange::of(request)?;
+    fn write_key_change(
+        &self,
+        batch: &mut Batch,
+        ledger: &SlotsView<Entry<Note>>,
+        request: Request<'_, Mlx5>,
+    ) -> Result<(), Refusal> {
+        let (change, start) = (window::KeyChange::of(request)?, batch.next as usize * BLOCK_BYTES);
         self.check_size(change.segments())?;
         change.write(self.ring, start, self.qpn);
-        Ok((change.segments(), change.key()))
+        let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
+        ledger.at(batch.next).note.window_opcode.store(completes_as, Relaxed);
+        self.finish(
+            batch,
+            ledger,
+            request,
+            (self.ring.block(start), change.segments()),
+            (opcode::UMR, change.key()),
+        );
+        batch.conditions |= AFTER_KEY_CHANGE;
+        Ok(())
     }
 }
 
@@ -185,7 +239,7 @@ impl SendQueue<Mlx5> for Sends {
 
     #[inline(always)]
     fn begin(&self) -> Batch {
-        Batch { next: self.next, last: self.next, conditions: self.conditions }
+        Batch { next: self.next, conditions: self.conditions, last: self.ring.block(0), segments: 0 }
     }
 
     #[inline(always)]
@@ -196,50 +250,29 @@ impl SendQueue<Mlx5> for Sends {
         request: Request<'_, Mlx5>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let (ring, start) = (self.ring, batch.next as usize * BLOCK_BYTES);
-        let flags = CONTROL_FLAGS
-            [(request.flags() & REQUEST_FLAGS | batch.conditions) as usize % CONTROL_FLAGS.len()];
-        let mut conditions = batch.conditions & !AFTER_KEY_CHANGE;
-        let (segments, opcode, immediate) = if Opcodes::WINDOW.has(request.opcode()) {
-            let (segments, key) = self.write_key_change(start, request)?;
-            let completes_as =
-                if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
-            ledger.at(batch.next).note.window_opcode.store(completes_as, Relaxed);
-            conditions |= AFTER_KEY_CHANGE;
-            (segments, opcode::UMR, key)
-        } else {
-            let operation = OPERATIONS[request.opcode() as usize];
-            (
-                self.write_transfer((ring, start), request, payload)?,
-                operation.opcode,
-                operation.immediate(request),
-            )
-        };
-        let control = Control {
-            index: (batch.next as u16).into(),
-            opcode,
-            qpn_segments: (self.qpn | segments).into(),
-            flags,
-            immediate: immediate.into(),
-            ..Default::default()
-        };
-        ring.block::<64>(start).put(0, control);
-        let entry = ledger.at(batch.next);
-        entry.set_id(request.id());
-        entry.note.done.store(request.ordinal.wrapping_add(1), Relaxed);
-        let next = batch.next.wrapping_add(segments.div_ceil(SEGMENTS_PER_BLOCK));
-        *batch = Batch { next, last: batch.next, conditions };
+        if request.changes_key() {
+            return self.write_key_change(batch, ledger, request);
+        }
+        let block = self.ring.block(batch.next as usize * BLOCK_BYTES);
+        let segments = self.write_transfer(block, request, payload)?;
+        let operation = &OPERATIONS[request.opcode() as usize];
+        self.finish(
+            batch,
+            ledger,
+            request,
+            (block, segments),
+            (operation.opcode, operation.immediate(request)),
+        );
         Ok(())
     }
 
     #[inline(always)]
     fn ring(&mut self, batch: Batch, count: u32, _: &Origin<Mlx5>) -> crate::Result<()> {
         (self.next, self.conditions) = (batch.next, batch.conditions);
-        let start = batch.last as usize * BLOCK_BYTES;
-        let segments = self.ring.block::<16>(start).get::<Control>(0).qpn_segments.get() & 0xff;
+        self.ring.block::<64>(batch.next as usize * BLOCK_BYTES).prefetch();
         barrier::to_device();
         self.record.store(RECORD_SEND, (batch.next & 0xffff).to_be());
-        self.doorbell.ring(self.ring, start, segments, count == 1);
+        self.doorbell.ring(&self.ring, batch.last, batch.segments, count == 1);
         Ok(())
     }
 
