@@ -254,13 +254,12 @@ impl SendQueue<Mlx4> for Sends {
             flags |= request.target_srq() << 8;
         }
         let (start, operation) = (self.start(ordinal), OPERATIONS[request.opcode() as usize]);
-        let (opcode, bytes) =
-            if request.transport != Transport::Datagram && Opcodes::WINDOW.has(request.opcode()) {
-                flags |= control::STRONG_ORDER;
-                (self.write_key_change(start, request)?, size_of::<(Control, BindWindow)>())
-            } else {
-                (operation.opcode, self.write_transfer(start, request, payload)?)
-            };
+        let (opcode, bytes) = if request.transport != Transport::Datagram && request.changes_key() {
+            flags |= control::STRONG_ORDER;
+            (self.write_key_change(start, request)?, size_of::<(Control, BindWindow)>())
+        } else {
+            (operation.opcode, self.write_transfer(start, request, payload)?)
+        };
         if bytes > BLOCK_BYTES {
             self.largest = self.largest.max(bytes as u32);
         }
@@ -304,7 +303,7 @@ impl SendQueue<Mlx4> for Sends {
         let register = self.blueflame.filter(|_| self_contained && count == 1).map(QueueLock::lock);
         if let Some(register) = register.filter(|register| register.takes(segments())) {
             self.hand_over(last, u64::from(last as u16) << 40 | u64::from(self.qpn));
-            register.write(self.ring, self.start(last), segments(), true);
+            register.write(&self.ring, self.ring.block(self.start(last)), segments(), true);
         } else {
             self.hand_over(last, 0);
             barrier::to_device();

@@ -20,6 +20,7 @@ pub struct Format;
 impl CqeFormat for Format {
     const OWNER: u8 = CQE_OWNER;
 
+    #[inline(always)]
     fn owner_offset(stride: usize) -> usize {
         stride - 1
     }

@@ -13,7 +13,7 @@ use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, barrier};
 use crate::nic::SendQueue;
 use crate::nic::connectx::{OPERATIONS, atomic_segments, data_pointer, remote_address};
-use crate::queue::{Entry, Ledger, Opcodes, Origin, Payload, Refusal, Request, Transport};
+use crate::queue::{Entry, Ledger, Origin, Payload, Refusal, Request, Transport};
 
 const SEGMENTS_PER_BLOCK: u32 = (BLOCK_BYTES / SEGMENT_BYTES) as u32;
 
