@@ -40,6 +40,8 @@ pub enum Api {
 
 /// The rule that a work request breaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// As wide as the values that it shares a `Result` with, or the two get packed into one register.
+#[repr(u32)]
 #[allow(missing_docs)]
 pub enum Refusal {
     NotReady,
@@ -242,7 +244,8 @@ pub struct Bind {
     pub access: u32,
 }
 
-/// A request whose opcode the queue supports. Each accessor says which opcodes it has a meaning for.
+/// A request whose opcode the queue supports. Pass it only to inlined functions: once it is in memory, the compiler
+/// no longer knows its constants. Each accessor says which opcodes it has a meaning for.
 pub struct Request<'a, N> {
     wr: &'a ibv_send_wr,
     /// Loaded once: after each store to a ring, the compiler would load it again.
@@ -337,6 +340,7 @@ impl<'a, N: Nic> Request<'a, N> {
     }
 
     /// For `IBV_WR_BIND_MW`.
+    #[inline(always)]
     pub fn bind(self) -> Result<Bind, Refusal> {
         if self.opcode() != IBV_WR_BIND_MW {
             return Err(Refusal::Opcode);

@@ -172,8 +172,7 @@ impl Sends {
     }
 
     /// Writes the segment of a bind or an invalidation, and returns the NIC's opcode.
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     fn write_key_change(&self, start: usize, request: Request<'_, Mlx4>) -> Result<u8, Refusal> {
         let block = self.ring.block::<64>(start);
         if request.opcode() == IBV_WR_LOCAL_INV {

@@ -210,7 +210,7 @@ impl Sends {
         *batch = Batch { next, conditions: conditions & SIGNAL_ALL, last: block, segments };
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn write_key_change(
         &self,
         batch: &mut Batch,

@@ -19,6 +19,7 @@ pub const BIND_BYTES: u32 = 3 * BLOCK_BYTES as u32;
 pub struct KeyChange(Bind);
 
 impl KeyChange {
+    #[inline(always)]
     pub fn of(request: Request<'_, Mlx5>) -> Result<Self, Refusal> {
         let bind = match request.opcode() {
             IBV_WR_BIND_MW => request.bind()?,
@@ -28,16 +29,19 @@ impl KeyChange {
     }
 
     /// The key to change.
+    #[inline(always)]
     pub fn key(&self) -> u32 {
         self.0.old_rkey
     }
 
+    #[inline(always)]
     pub fn segments(&self) -> u32 {
         let bytes = if self.0.length == 0 { BIND_BYTES - BLOCK_BYTES as u32 } else { BIND_BYTES };
         bytes / SEGMENT_BYTES as u32
     }
 
     /// Writes all but the control segment. `qpn` is shifted up by a byte.
+    #[inline(always)]
     pub fn write(&self, ring: Ring, start: usize, qpn: u32) {
         let bind = &self.0;
         let per_qp = bind.window_type == IBV_MW_TYPE_2;
