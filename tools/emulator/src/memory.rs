@@ -70,13 +70,15 @@ struct Piece {
 #[derive(Clone, Copy)]
 pub struct Memory {
     route: Route,
+    /// Copies that stand in for the space, in a [`Snapshot`].
+    copies: Option<[Piece; 2]>,
     /// The space is ours, and `read` and `write` are given only rings that [`check_mapped`] passed.
     direct: bool,
 }
 
 impl Memory {
     pub(crate) fn new(route: Route, own: bool) -> Self {
-        Self { route, direct: own }
+        Self { route, copies: None, direct: own }
     }
 
     /// Whether Yama and seccomp allow the `process_vm` calls on `pid`.
@@ -146,14 +148,23 @@ impl Memory {
 
     fn copy_ring(&self, pieces: impl Iterator<Item = Piece>, direction: Direction) -> Result<()> {
         let pieces = pieces.filter(|piece| piece.length > 0);
-        if !self.direct {
+        if !self.direct && self.copies.is_none() {
             return self.copy(&pieces.collect::<Vec<_>>(), direction);
         }
-        for Piece { here, there, length } in pieces {
+        for Piece { here, mut there, length } in pieces {
+            if let Some(copies) = self.copies {
+                let holds = |copy: &&Piece| {
+                    there >= copy.there && there - copy.there + length as u64 <= copy.length as u64
+                };
+                let copy =
+                    copies.iter().find(holds).filter(|_| direction == Direction::Pull).ok_or(Errno::FAULT)?;
+                there = there - copy.there + copy.here;
+            }
             let (from, to) = if direction == Direction::Push { (here, there) } else { (there, here) };
             fence(Ordering::AcqRel);
             // SAFETY: one side is the caller's slice. The other is in a ring or record that was mapped
-            // when its queue was created, and that the provider keeps until the queue is destroyed.
+            // when its queue was created, and that the provider keeps until the queue is destroyed, or
+            // it is within a snapshot that `Snapshot::with` has borrowed.
             unsafe {
                 match length {
                     // A record changes while we read it, so it must be one load.
@@ -222,6 +233,30 @@ impl Memory {
                 }
             }
         }
+    }
+}
+
+/// A doorbell record, and a stretch of its ring that was read after it.
+pub(crate) struct Snapshot {
+    memory: Memory,
+    parts: [(u64, Vec<u8>); 2],
+}
+
+impl Snapshot {
+    pub fn take(memory: Memory, record: Span, ring: Span) -> Result<Self> {
+        let mut parts = [record, ring].map(|span| (span.address, vec![0; span.length]));
+        memory.read_in_order(&mut parts.each_mut().map(|(address, bytes)| (*address, &mut bytes[..])))?;
+        Ok(Self { memory, parts })
+    }
+
+    /// Runs `reader` on the snapshot. Any other address gives EFAULT.
+    pub fn with<T>(&self, reader: impl FnOnce(&Memory) -> T) -> T {
+        let copies = self.parts.each_ref().map(|(there, bytes)| Piece {
+            here: bytes.as_ptr() as u64,
+            there: *there,
+            length: bytes.len(),
+        });
+        reader(&Memory { copies: Some(copies), ..self.memory })
     }
 }
 

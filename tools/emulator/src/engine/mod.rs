@@ -7,6 +7,7 @@ mod completion;
 mod datagram;
 mod keys;
 mod null;
+mod prefetch;
 mod requester;
 mod responder;
 mod work;
@@ -15,6 +16,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 pub(crate) use completion::Delivery;
+pub(crate) use prefetch::Prefetched;
 pub use work::*;
 
 use crate::fabric::{Event, Notice, ProcessId, QpState, Subject};

@@ -210,6 +210,9 @@ impl Machine {
     }
 
     fn take_receive(&mut self, target: Target) -> Result<(Receive, Memory), Refusal> {
+        if let Some(found) = self.prefetched_receive(target.qpn) {
+            return Ok(found);
+        }
         let (receive, memory) = self.next_receive(target.qpn, target.srq).map_err(|_| Refusal::Silence)?;
         let timer = self.fabric.qps[target.qpn].attributes.min_rnr_timer;
         Ok((receive.ok_or(Refusal::NotReady { timer })?, memory))

@@ -136,6 +136,8 @@ pub struct Qp {
     pub capacity: ib_uverbs_qp_cap,
     pub attributes: ib_uverbs_query_qp_resp,
     pub path: Path,
+    /// When it last left the reset state, which tells it from every QP that had its number before.
+    pub started: u64,
     /// A packet has arrived since the QP was last reset.
     pub established: bool,
     pub retries: Retries,

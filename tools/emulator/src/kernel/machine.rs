@@ -49,6 +49,7 @@ pub struct Local {
     /// Backs BAR pages and device memory.
     pub pages: PagePool,
     pub(crate) pinned: Arc<AtomicU64>,
+    pub(crate) prefetched: Option<crate::engine::Prefetched>,
 }
 
 impl Local {
@@ -63,6 +64,7 @@ impl Local {
             cm: Default::default(),
             pages: PagePool::default(),
             pinned: Arc::default(),
+            prefetched: None,
         }
     }
 }

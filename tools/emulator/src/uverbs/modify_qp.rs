@@ -207,6 +207,9 @@ fn modify(
             (queue.rung, queue.cursor) = (0, Cursor::new_zeroed());
         }
     }
+    if from == QpState::Reset {
+        qp.started = crate::now();
+    }
     qp.commanded = to;
     call.machine.fabric.qps[qpn] = qp;
     call.machine.change_state(qpn, to);
