@@ -315,3 +315,9 @@ pub fn check_mapped(pages: Span, writable: bool) -> Result<()> {
     }
     Ok(())
 }
+
+/// Gives pages of this process memory of their own, as pinning does, where the kernel can.
+pub fn populate(pages: Span) {
+    // SAFETY: it changes neither the contents nor the layout of memory.
+    let _ = unsafe { madvise(pages.address as _, pages.length, Advice::LinuxPopulateWrite) };
+}

@@ -86,6 +86,11 @@ impl Drop for Overlap {
     }
 }
 
+/// The CPU that we run on, plus one.
+fn this_cpu() -> u32 {
+    rustix::thread::sched_getcpu() as u32 + 1
+}
+
 impl Kernel {
     /// Runs the device after a call into the provider.
     pub fn notice(&'static self, posted: Posted, overlap: &Overlap) {
@@ -99,8 +104,17 @@ impl Kernel {
                 return;
             }
         }
-        if let Ok(mut machine) = self.lock() {
-            machine.notice(posted, overlap);
+        let Ok(mut machine) = self.lock() else { return };
+        machine.notice(posted, overlap);
+        let seat = machine.me.seat();
+        let answers = matches!(posted, Posted::Send(_));
+        let written_from =
+            if answers { std::mem::take(&mut machine.fabric.processes[seat].written_from) } else { 0 };
+        drop(machine);
+        // A peer that wrote from this CPU may be spinning on its memory for our answer, as `ib_write_lat`
+        // does. It cannot see the answer while we run, and we may be about to spin too.
+        if written_from != 0 && written_from == this_cpu() {
+            rustix::thread::sched_yield();
         }
     }
 

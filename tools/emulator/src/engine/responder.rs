@@ -4,7 +4,7 @@ use zerocopy::IntoBytes;
 
 use super::requester::Message;
 use super::{Atomic, Completion, Extra, Failure, Operation, Origin, Receive, Remote, Sge, Work};
-use crate::fabric::{Access, Event, QpState, Transport, mtu_bytes};
+use crate::fabric::{Access, Event, ProcessId, QpState, Transport, mtu_bytes};
 use crate::memory::{Memory, Span};
 use crate::{Errno, Machine};
 
@@ -169,6 +169,11 @@ impl Machine {
         let (memory, sink) = self.reach(message, target, remote, Access::REMOTE_WRITE)?;
         let receive = (extra != Extra::None).then(|| self.take_receive(target)).transpose()?;
         memory.push(&message.local, &[sink]).map_err(|error| self.blame_access(message, target, error))?;
+        if let Some(owner) =
+            self.fabric.qps.owner(target.qpn).filter(|&owner| owner != self.me && owner != ProcessId::FABRIC)
+        {
+            self.fabric.processes[owner.seat()].written_from = super::this_cpu();
+        }
         if let Some((receive, _)) = receive {
             let work = Work::Received { written: true, extra, origin: target.origin, srq: target.srq };
             let (length, solicited) = (message.length as u32, message.request.solicited);

@@ -123,6 +123,8 @@ pub struct Process {
     pub id: ProcessId,
     /// It has opened a device, so it may own records and it serves its notices.
     pub active: bool,
+    /// The CPU, plus one, from which a peer has written to its memory since it last posted, or 0.
+    pub(crate) written_from: u32,
     pub(crate) notice_count: u32,
     pub(crate) notices: [Notice; MAX_NOTICES],
 }

@@ -50,7 +50,7 @@ fn same_page_offset(address: u64, start: u64) -> Result<()> {
 fn back(call: &mut Call, key: &mut Key) -> Result<()> {
     if !key.access.contains(Access::ON_DEMAND) {
         key.pinned_for_writing = key.access.needs_writable_pages();
-        call.pin(key.target, key.length, key.pinned_for_writing)
+        call.pin_region(key.target, key.length, key.pinned_for_writing)
     } else if (key.target, key.length) == (0, u64::MAX) {
         let implicit = call.model().attributes().odp_caps.general_caps & IMPLICIT_ON_DEMAND_PAGING != 0;
         require(implicit && key.start == 0 && !key.access.contains(Access::HUGE_PAGES), Errno::INVAL)

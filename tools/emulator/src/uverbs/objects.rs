@@ -13,7 +13,7 @@ use super::Bundle;
 use crate::fabric::{Device, Linux, Membership, ProcessId, Subject};
 use crate::kernel::descriptors;
 use crate::kernel::events::EventFile;
-use crate::memory::{Span, check_mapped, pages_of};
+use crate::memory::{Span, check_mapped, pages_of, populate};
 use crate::model::{Driver, Model};
 use crate::{Errno, Machine, Result, require};
 
@@ -147,8 +147,14 @@ impl<'a> Call<'a> {
         self.resources.push(resource);
     }
 
-    /// `ib_umem_get` in core/umem.c, for the object in the making. It checks and counts, but pins nothing.
+    /// `ib_umem_get` in core/umem.c, for a ring of the object in the making. It faults the pages in.
     pub fn pin(&mut self, address: u64, length: u64, writable: bool) -> Result<()> {
+        self.pin_region(address, length, writable)?;
+        pages_of(address, length).map(populate)
+    }
+
+    /// The same for a memory region, which may be huge and sparse. It only checks and counts.
+    pub(super) fn pin_region(&mut self, address: u64, length: u64, writable: bool) -> Result<()> {
         let pinned = self.pin_pages(pages_of(address, length)?, writable)?;
         self.keep(pinned);
         Ok(())
@@ -158,7 +164,7 @@ impl<'a> Call<'a> {
     pub fn pin_record(&mut self, address: u64) -> Result<()> {
         let page = pages_of(address, 1)?;
         let known = self.objects.record_pages.get(&page.address).and_then(Weak::upgrade);
-        let pinned = known.map_or_else(|| self.pin_pages(page, false), Ok)?;
+        let pinned = known.map_or_else(|| self.pin_pages(page, false).inspect(|_| populate(page)), Ok)?;
         self.objects.record_pages.insert(page.address, Arc::downgrade(&pinned));
         self.keep(pinned);
         Ok(())
