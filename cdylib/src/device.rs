@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::ptr::{self, NonNull};
 
 use ferroce_provider::device::Device;
-use ferroce_provider::explain::{Level, log};
+use ferroce_provider::explain::{Level, conclude, log};
 use ferroce_provider::heap::{self, Place};
 use ferroce_provider::nic::Nic;
 use ferroce_provider::uverbs::Kernel;
@@ -95,7 +95,7 @@ pub extern "C" fn match_device(found: &SysfsDevice) -> bool {
 }
 
 pub extern "C" fn alloc_device(found: &SysfsDevice) -> *const VerbsDevice {
-    ops::pointer(Place::new().map(|place| place.fill(VerbsDevice::new(found.backend(), 0))))
+    Place::new().map_or(ptr::null(), |place| place.fill(VerbsDevice::new(found.backend(), 0)))
 }
 
 pub unsafe extern "C" fn uninit_device(device: *mut VerbsDevice) {
@@ -113,7 +113,10 @@ pub struct Opening {
 fn dispatch(opening: Opening) -> *mut c_void {
     // SAFETY: libibverbs passes a device of `alloc_device`, and holds a reference to it.
     let backend = unsafe { (*opening.device).backend }.ok_or(Error(libc::ENODEV));
-    backend.and_then(|backend| (backend.open)(opening)).unwrap_or_else(|error| {
+    let verb = if opening.import { "import_device" } else { "open_device" };
+    let outcome = backend.and_then(|backend| (backend.open)(opening));
+    conclude(verb, outcome.map(|context| Some(context.cast_const().cast())));
+    outcome.unwrap_or_else(|error| {
         ops::set_errno(error);
         ptr::null_mut()
     })
@@ -179,6 +182,7 @@ pub fn open<N: Nic>(Opening { device: listed, file, import }: Opening) -> Result
     let (nic, session) = if import { N::import(device) } else { N::open(device) }?;
     // libibverbs opens the event file of an imported context itself.
     let events = if import { -1 } else { device.kernel.open_events()? };
+    device.gids_at_open();
     let operations = ops::of::<N>().for_release(host.release);
     // SAFETY: these fields are the provider's to set, and no other thread knows the context yet. The table has
     // this release's layout, and each function in it the ABI of its slot's prototype.

@@ -1,7 +1,7 @@
 //! The rules for addresses, and the GID table that they refer to.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use ferroce_kernel_abi::uverbs::{
     IB_UVERBS_GID_TYPE_ROCE_V1, IB_UVERBS_GID_TYPE_ROCE_V2, ib_uverbs_gid_entry,
@@ -10,7 +10,7 @@ use ferroce_verbs_abi::{IBV_QP_ALT_PATH, IBV_QP_AV, ibv_ah_attr, ibv_global_rout
 use libc::EINVAL;
 
 use crate::device::{Device, Link};
-use crate::{Result, refuse};
+use crate::{Result, explain, heap, refuse};
 
 /// The flow label has 20 bits.
 pub const FLOW_LABEL_MASK: u32 = 0xf_ffff;
@@ -26,7 +26,17 @@ pub enum GidKind {
     RoceV2,
 }
 
-/// An entry of a port's GID table. Entries move when addresses change, so none is ever cached.
+impl fmt::Display for GidKind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::RoceV1 => "RoCE v1",
+            Self::RoceV2 => "RoCE v2",
+        })
+    }
+}
+
+/// An entry of a port's GID table. Entries move when addresses change, so no packet is ever built from a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Gid {
@@ -36,43 +46,76 @@ pub struct Gid {
     pub netdev_index: u32,
 }
 
-impl Gid {
-    /// Reads one entry. An empty one is ENODATA.
-    pub fn query(device: &Device, port: u8, index: u32) -> Result<Self> {
-        let ib_uverbs_gid_entry { gid, gid_type, netdev_ifindex, .. } =
-            device.kernel.query_gid(port, index)?;
-        let kind = match gid_type {
+impl From<&ib_uverbs_gid_entry> for Gid {
+    fn from(entry: &ib_uverbs_gid_entry) -> Self {
+        let kind = match entry.gid_type {
             IB_UVERBS_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
             IB_UVERBS_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
             _ => GidKind::InfiniBand,
         };
-        let octets: [u8; 16] = zerocopy::transmute!(gid);
-        Ok(Self { index, address: octets.into(), kind, netdev_index: netdev_ifindex })
+        let octets: [u8; 16] = zerocopy::transmute!(entry.gid);
+        Self { index: entry.gid_index, address: octets.into(), kind, netdev_index: entry.netdev_ifindex }
     }
+}
 
-    /// The entries of a port that are in use.
-    pub fn table(device: &Device, port: u8) -> impl Iterator<Item = Self> {
-        let length = device.kernel.query_port(port).map_or(0, |port| port.gid_tbl_len as u32);
-        (0..length).filter_map(move |index| Self::query(device, port, index).ok())
+impl Gid {
+    /// Reads one entry. An empty one is ENODATA.
+    pub fn query(device: &Device, port: u8, index: u32) -> Result<Self> {
+        device.kernel.query_gid(port, index).map(|entry| Self::from(&entry))
     }
 
     /// The entry most likely to reach a peer: RoCE v2, which routers pass, with IPv4 first and link-local last.
     pub fn best(table: impl Iterator<Item = Self>) -> Option<Self> {
         table.max_by_key(|gid| {
-            let routable = !gid.address.is_unicast_link_local();
-            (gid.kind, routable, gid.address.to_ipv4_mapped().is_some(), std::cmp::Reverse(gid.index))
+            let ip = gid.address.to_canonical();
+            let routable =
+                !gid.address.is_unicast_link_local() && !matches!(ip, IpAddr::V4(ip) if ip.is_link_local());
+            (gid.kind, routable, !ip.is_loopback(), ip.is_ipv4(), std::cmp::Reverse(gid.index))
         })
+    }
+
+    /// Whether it has the family and the scope of `peer`.
+    pub fn suits(&self, peer: Ipv6Addr) -> bool {
+        let class = |ip: Ipv6Addr| (ip.to_ipv4_mapped().is_some(), ip.is_unicast_link_local());
+        !peer.is_unspecified() && class(self.address) == class(peer)
+    }
+
+    /// Whether the two differ at most in their place.
+    pub fn is_same(&self, other: &Self) -> bool {
+        (self.address, self.kind) == (other.address, other.kind)
     }
 }
 
 impl fmt::Display for Gid {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.kind {
-            GidKind::InfiniBand => "InfiniBand",
-            GidKind::RoceV1 => "RoCE v1",
-            GidKind::RoceV2 => "RoCE v2",
+        write!(out, "{} ({}, {})", self.index, self.address.to_canonical(), self.kind)
+    }
+}
+
+/// The entries that were in use at one time, on all ports of a device.
+#[derive(Default)]
+pub struct GidTable(Box<[ib_uverbs_gid_entry]>);
+
+impl GidTable {
+    /// One system call, unless the device has hundreds of addresses.
+    pub fn read(device: &Device) -> Result<Self> {
+        let with_room = |room| {
+            let mut entries = heap::zeroed(room)?;
+            let count = device.kernel.query_gid_table(&mut entries)?;
+            heap::collect(entries.iter().take(count).copied()).map(Self)
         };
-        write!(out, "{} ({}, {kind})", self.index, self.address.to_canonical())
+        // An attribute's length has 16 bits.
+        with_room(128).or_else(|_| with_room(usize::from(u16::MAX) / size_of::<ib_uverbs_gid_entry>()))
+    }
+
+    /// Those of one port.
+    pub fn of_port(&self, port: u8) -> impl Iterator<Item = Gid> + Clone {
+        self.0.iter().filter(move |entry| entry.port_num == port.into()).map(Gid::from)
+    }
+
+    /// One entry, if it was in use.
+    pub fn get(&self, port: u8, index: u32) -> Option<Gid> {
+        self.of_port(port).find(|gid| gid.index == index)
     }
 }
 
@@ -102,48 +145,28 @@ pub fn require_grh(
     if address.is_global != 0 {
         return Ok(());
     }
-    let port = address.port_num;
-    let needs = match device.link(port)? {
-        Link::InfiniBand => return Ok(()),
-        Link::Roce => "is RoCE, where every address needs one",
-        Link::InfiniBandWithGrh => "requires one (IBV_QPF_GRH_REQUIRED)",
-    };
-    let advice = fmt::from_fn(|out| match Gid::best(Gid::table(device, port)) {
-        Some(gid) => {
-            write!(out, "GID index {gid} would work: pass -g {} to the rdma-core examples.", gid.index)
-        }
-        None => write!(out, "The port has no GID yet: give its network interface an IP address."),
-    });
-    Err(refuse!(
-        device,
-        EINVAL,
-        "{subject}: the address has no GRH, and port {port} {needs}. Set {field}.is_global = 1, \
-         with grh.dgid and grh.sgid_index. {advice}"
-    ))
+    match device.link(address.port_num)? {
+        Link::InfiniBand => Ok(()),
+        link => Err(explain::path::no_grh(device, subject, field, address.port_num, link)),
+    }
 }
 
 /// Checks the addresses that a change of QP `qp` sets.
 pub fn check_paths(device: &Device, qp: u32, attributes: &ibv_qp_attr, mask: u32) -> Result<()> {
+    let subject = explain::transition::subject(qp, attributes, mask);
     if mask & IBV_QP_AV != 0 {
-        require_grh(
-            device,
-            format_args!("QP {qp:#x} cannot take this path"),
-            "ah_attr",
-            &attributes.ah_attr,
-        )?;
+        require_grh(device, format_args!("{subject}"), "ah_attr", &attributes.ah_attr)?;
     }
     if mask & IBV_QP_ALT_PATH != 0 {
         let alternate = &attributes.alt_ah_attr;
-        let subject = format_args!("QP {qp:#x} cannot take an alternate path");
-        let port = alternate.port_num.max(1);
-        if device.link(port)? == Link::Roce {
+        if device.link(alternate.port_num.max(1))? == Link::Roce {
             return Err(refuse!(
                 device,
                 EINVAL,
-                "{subject}: port {port} is RoCE, and RoCE has none. Leave IBV_QP_ALT_PATH out of attr_mask."
+                "{subject}: RoCE has no alternate paths. Leave IBV_QP_ALT_PATH out of attr_mask."
             ));
         }
-        require_grh(device, subject, "alt_ah_attr", alternate)?;
+        require_grh(device, format_args!("{subject}"), "alt_ah_attr", alternate)?;
     }
     Ok(())
 }

@@ -6,10 +6,12 @@ use std::sync::OnceLock;
 use ferroce_kernel_abi::uverbs::IB_UVERBS_QPF_GRH_REQUIRED;
 use ferroce_verbs_abi::{IBV_LINK_LAYER_ETHERNET, ibv_ah_attr, ibv_context};
 
+use crate::address::GidTable;
+use crate::explain::{self, Census};
 use crate::hw::{DmaSource, ForkGuard, PagePool};
 use crate::uverbs::Kernel;
 use crate::verbs::Public;
-use crate::{Error, Result, refuse};
+use crate::{Error, Result};
 
 /// Ports up to this number have their [`Link`] cached.
 const CACHED_PORTS: usize = 8;
@@ -32,6 +34,9 @@ pub struct Device {
     pub kernel: Kernel,
     /// What programs know it as. libibverbs allocates this itself.
     pub public: &'static Public<ibv_context>,
+    /// Its regions, QPs and SRQs, for explanations.
+    pub census: Census,
+    gids_at_open: OnceLock<GidTable>,
     library: Library,
     pool: PagePool,
     links: [OnceLock<Link>; CACHED_PORTS + 1],
@@ -55,6 +60,8 @@ impl Device {
             name,
             kernel,
             public,
+            census: Census::default(),
+            gids_at_open: OnceLock::new(),
             library,
             pool: PagePool::new(library.fork_guard),
             links: Default::default(),
@@ -79,6 +86,17 @@ impl Device {
         DmaSource { pool: &self.pool, allocator: None }
     }
 
+    /// The GID table at the first call, which is when the device is opened. Programs look their index up without
+    /// passing through a provider, so this is the only record of what an index held before it moved.
+    pub fn gids_at_open(&self) -> &GidTable {
+        self.gids_at_open.get_or_init(|| GidTable::read(self).unwrap_or_default())
+    }
+
+    /// The size of the rings that this thread last asked for, unless another has asked since.
+    pub(crate) fn take_last_ring(&self) -> Option<u64> {
+        self.pool.take_last_ring()
+    }
+
     /// The kind of link that `port` is on.
     pub fn link(&self, port: u8) -> Result<Link> {
         let cache = self.links.get(usize::from(port));
@@ -87,7 +105,7 @@ impl Device {
         }
         let attributes = self.kernel.query_port(port).map_err(|error| match error {
             Error(libc::EINVAL) => {
-                refuse!(self, libc::EINVAL, "there is no port {port}. Ports count from 1.")
+                explain::path::no_port(self, format_args!("cannot use this address"), port)
             }
             other => other,
         })?;

@@ -1,9 +1,25 @@
 //! Settings from the environment.
 
-/// The variable's value, trimmed and in lower case. A set-uid process has no settings.
-pub fn text(name: &str) -> Option<String> {
+use std::ffi::CStr;
+
+/// A set-uid process has no settings.
+fn is_privileged() -> bool {
     // SAFETY: getauxval only reads the process's auxiliary vector.
-    if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
+/// The variable's value as it is, without an allocation.
+pub fn raw(name: &CStr) -> Option<&'static CStr> {
+    // SAFETY: the answer is null or a C string, and the C library never frees a value that it has set.
+    unsafe {
+        let value = libc::getenv(name.as_ptr());
+        (!value.is_null() && !is_privileged()).then(|| CStr::from_ptr(value))
+    }
+}
+
+/// The variable's value, trimmed and in lower case.
+pub fn text(name: &str) -> Option<String> {
+    if is_privileged() {
         return None;
     }
     Some(std::env::var_os(name)?.to_string_lossy().trim().to_ascii_lowercase())

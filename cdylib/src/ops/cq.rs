@@ -23,7 +23,7 @@ extern "C" fn create_cq<N: Nic>(
     vector: u32,
 ) -> *const Cq<N> {
     let wanted = ibv_cq_init_attr_ex { cqe: entries, comp_vector: vector, ..Default::default() };
-    pointer(Cq::create(context, &wanted, channel.map(|channel| channel.fd), None))
+    pointer("create_cq", Cq::create(context, &wanted, channel.map(|channel| channel.fd), None))
 }
 
 unsafe extern "C" fn create_cq_ex<N: Nic>(
@@ -34,29 +34,33 @@ unsafe extern "C" fn create_cq_ex<N: Nic>(
     // SAFETY: the program names a channel and a domain of this context.
     let (channel, parent) =
         unsafe { (wanted.channel.as_ref(), has_parent.then(|| ours(wanted.parent_domain)).flatten()) };
-    pointer(Cq::create(context, wanted, channel.map(|channel| channel.fd), parent).inspect(|cq| {
-        let public = cq.public.get();
-        assign! { public:
-            start_poll = start_poll::<N>,
-            next_poll = next_poll::<N>,
-            end_poll = end_poll::<N>,
-            read_completion_ts = read_completion_ts::<N>,
-            read_completion_wallclock_ns = read_completion_wallclock_ns::<N>,
-        }
-        add_readers::<N>(public);
-    }))
+    pointer(
+        "create_cq_ex",
+        Cq::create(context, wanted, channel.map(|channel| channel.fd), parent).inspect(|cq| {
+            let public = cq.public.get();
+            assign! { public:
+                start_poll = start_poll::<N>,
+                next_poll = next_poll::<N>,
+                end_poll = end_poll::<N>,
+                read_completion_ts = read_completion_ts::<N>,
+                read_completion_wallclock_ns = read_completion_wallclock_ns::<N>,
+            }
+            add_readers::<N>(public);
+            super::traced::watch_cq(cq);
+        }),
+    )
 }
 
 extern "C" fn resize_cq<N: Nic>(cq: &Cq<N>, entries: c_int) -> c_int {
-    status(cq.resize(entries))
+    status("resize_cq", cq.resize(entries))
 }
 
 extern "C" fn modify_cq<N: Nic>(cq: &Cq<N>, change: &ibv_modify_cq_attr) -> c_int {
-    status(cq.modify(change))
+    status("modify_cq", cq.modify(change))
 }
 
 extern "C" fn destroy_cq<N: Nic>(cq: Doomed<Cq<N>>) -> c_int {
-    cq.after(Cq::destroy)
+    cq.after("destroy_cq", Cq::destroy)
 }
 
 extern "C" fn req_notify_cq<N: Nic>(cq: &Cq<N>, solicited_only: c_int) -> c_int {
@@ -67,7 +71,8 @@ extern "C" fn cq_event<N: Nic>(cq: &Cq<N>) {
     cq.event();
 }
 
-unsafe extern "C" fn poll_cq<N: Nic>(cq: &Cq<N>, room: c_int, completions: *mut ibv_wc) -> c_int {
+#[inline(never)]
+pub(super) unsafe extern "C" fn poll_cq<N: Nic>(cq: &Cq<N>, room: c_int, completions: *mut ibv_wc) -> c_int {
     if room <= 0 || completions.is_null() {
         return if room <= 0 { 0 } else { -libc::EINVAL };
     }
@@ -75,11 +80,13 @@ unsafe extern "C" fn poll_cq<N: Nic>(cq: &Cq<N>, room: c_int, completions: *mut 
     cq.poll(unsafe { slice::from_raw_parts_mut(completions, room as usize) })
 }
 
-extern "C" fn start_poll<N: Nic>(cq: &Cq<N>, options: Option<&ibv_poll_cq_attr>) -> c_int {
+#[inline(never)]
+pub(super) extern "C" fn start_poll<N: Nic>(cq: &Cq<N>, options: Option<&ibv_poll_cq_attr>) -> c_int {
     if options.is_some_and(|options| options.comp_mask != 0) { libc::EINVAL } else { cq.start_poll() }
 }
 
-unsafe extern "C" fn next_poll<N: Nic>(cq: &Cq<N>) -> c_int {
+#[inline(never)]
+pub(super) unsafe extern "C" fn next_poll<N: Nic>(cq: &Cq<N>) -> c_int {
     // SAFETY: verbs allows this call only between `ibv_start_poll` and `ibv_end_poll`.
     unsafe { cq.next_poll() }
 }

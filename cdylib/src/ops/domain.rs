@@ -17,19 +17,19 @@ pub fn add<N: Nic>(operations: &mut Operations) {
 }
 
 extern "C" fn alloc_pd<N: Nic>(context: &'static Open<N>) -> *const Pd<N> {
-    pointer(Pd::alloc(context))
+    pointer("alloc_pd", Pd::alloc(context))
 }
 
 extern "C" fn dealloc_pd<N: Nic>(pd: Doomed<Pd<N>>) -> c_int {
-    pd.after(Pd::destroy)
+    pd.after("dealloc_pd", Pd::destroy)
 }
 
 extern "C" fn import_pd<N: Nic>(context: &'static Open<N>, handle: u32) -> *const Pd<N> {
-    pointer(Pd::import(context, handle))
+    pointer("import_pd", Pd::import(context, handle))
 }
 
 extern "C" fn unimport_pd<N: Nic>(pd: Doomed<Pd<N>>) {
-    pd.after(Pd::unimport);
+    pd.after("unimport_pd", Pd::unimport);
 }
 
 unsafe extern "C" fn alloc_parent_domain<N: Nic>(
@@ -40,29 +40,29 @@ unsafe extern "C" fn alloc_parent_domain<N: Nic>(
     let (pd, thread) = unsafe { (ours::<Pd<N>, _>(wanted.pd), ours(wanted.td)) };
     let pd =
         pd.ok_or_else(|| refuse!(context.device, libc::EINVAL, "a parent domain needs a protection domain."));
-    pointer(pd.and_then(|pd| pd.alloc_parent(thread, wanted)))
+    pointer("alloc_parent_domain", pd.and_then(|pd| pd.alloc_parent(thread, wanted)))
 }
 
 extern "C" fn alloc_td<N: Nic>(context: &'static Open<N>, wanted: &ibv_td_init_attr) -> *const Td<N> {
-    pointer(Td::alloc(context, wanted))
+    pointer("alloc_td", Td::alloc(context, wanted))
 }
 
 extern "C" fn dealloc_td<N: Nic>(td: Doomed<Td<N>>) -> c_int {
-    td.after(Td::destroy)
+    td.after("dealloc_td", Td::destroy)
 }
 
 extern "C" fn open_xrcd<N: Nic>(context: &'static Open<N>, wanted: &ibv_xrcd_init_attr) -> *const Xrcd<N> {
-    pointer(Xrcd::open(context, wanted))
+    pointer("open_xrcd", Xrcd::open(context, wanted))
 }
 
 extern "C" fn close_xrcd<N: Nic>(xrcd: Doomed<Xrcd<N>>) -> c_int {
-    xrcd.after(Xrcd::destroy)
+    xrcd.after("close_xrcd", Xrcd::destroy)
 }
 
 extern "C" fn create_ah<N: Nic>(pd: &'static Pd<N>, wanted: &ibv_ah_attr) -> *const Ah<N> {
-    pointer(Ah::create(pd, wanted))
+    pointer("create_ah", Ah::create(pd, wanted))
 }
 
 extern "C" fn destroy_ah<N: Nic>(ah: Doomed<Ah<N>>) -> c_int {
-    ah.after(Ah::destroy)
+    ah.after("destroy_ah", Ah::destroy)
 }

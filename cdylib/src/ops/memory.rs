@@ -24,7 +24,7 @@ extern "C" fn reg_mr<N: Nic>(
     iova: u64,
     access: u32,
 ) -> *const Mr<N> {
-    pointer(Mr::register(pd, start, length, iova, access))
+    pointer("reg_mr", Mr::register(pd, start, length, iova, access))
 }
 
 extern "C" fn reg_dmabuf_mr<N: Nic>(
@@ -35,7 +35,7 @@ extern "C" fn reg_dmabuf_mr<N: Nic>(
     file: c_int,
     access: u32,
 ) -> *const Mr<N> {
-    pointer(Mr::register_dmabuf(pd, (file, offset), length, iova, access))
+    pointer("reg_dmabuf_mr", Mr::register_dmabuf(pd, (file, offset), length, iova, access))
 }
 
 extern "C" fn reg_mr_ex<N: Nic>(pd: &'static Pd<N>, wanted: &ibv_mr_init_attr) -> *const Mr<N> {
@@ -48,16 +48,19 @@ extern "C" fn reg_mr_ex<N: Nic>(pd: &'static Pd<N>, wanted: &ibv_mr_init_attr) -
         wanted.comp_mask,
         FROM_FILE | RENAMED,
     );
-    pointer(known.and_then(|()| match wanted.comp_mask as u32 {
-        IBV_REG_MR_MASK_ADDR => Mr::register(pd, wanted.addr as u64, length, wanted.addr as u64, access),
-        RENAMED => Mr::register(pd, wanted.addr as u64, length, wanted.iova, access),
-        FROM_FILE => Mr::register_dmabuf(pd, (wanted.fd, wanted.fd_offset), length, wanted.iova, access),
-        _ => Err(refuse!(
-            context.device,
-            libc::EINVAL,
-            "ibv_reg_mr_ex needs either addr, or all of fd, fd_offset and iova."
-        )),
-    }))
+    pointer(
+        "reg_mr_ex",
+        known.and_then(|()| match wanted.comp_mask as u32 {
+            IBV_REG_MR_MASK_ADDR => Mr::register(pd, wanted.addr as u64, length, wanted.addr as u64, access),
+            RENAMED => Mr::register(pd, wanted.addr as u64, length, wanted.iova, access),
+            FROM_FILE => Mr::register_dmabuf(pd, (wanted.fd, wanted.fd_offset), length, wanted.iova, access),
+            _ => Err(refuse!(
+                context.device,
+                libc::EINVAL,
+                "ibv_reg_mr_ex needs either addr, or all of fd, fd_offset and iova."
+            )),
+        }),
+    )
 }
 
 extern "C" fn reg_dm_mr<N: Nic>(
@@ -67,11 +70,11 @@ extern "C" fn reg_dm_mr<N: Nic>(
     length: usize,
     access: u32,
 ) -> *const Mr<N> {
-    pointer(Mr::register_device_memory(pd, memory, offset, length, access))
+    pointer("reg_dm_mr", Mr::register_device_memory(pd, memory, offset, length, access))
 }
 
 extern "C" fn alloc_null_mr<N: Nic>(pd: &'static Pd<N>) -> *const Mr<N> {
-    pointer(Mr::null(pd))
+    pointer("alloc_null_mr", Mr::null(pd))
 }
 
 extern "C" fn rereg_mr<N: Nic>(
@@ -82,11 +85,11 @@ extern "C" fn rereg_mr<N: Nic>(
     length: usize,
     access: u32,
 ) -> c_int {
-    status(mr.reregister(flags, pd, start, length, access))
+    status("rereg_mr", mr.reregister(flags, pd, start, length, access))
 }
 
 extern "C" fn dereg_mr<N: Nic>(mr: Doomed<Mr<N>>) -> c_int {
-    mr.after(Mr::destroy)
+    mr.after("dereg_mr", Mr::destroy)
 }
 
 unsafe extern "C" fn advise_mr<N: Nic>(
@@ -98,51 +101,54 @@ unsafe extern "C" fn advise_mr<N: Nic>(
 ) -> c_int {
     // SAFETY: the program passes that many.
     let ranges = unsafe { &*c_array(ranges, count as usize) };
-    status(pd.advise(advice, flags, ranges))
+    status("advise_mr", pd.advise(advice, flags, ranges))
 }
 
 extern "C" fn import_mr<N: Nic>(pd: &'static Pd<N>, handle: u32) -> *const Mr<N> {
-    pointer(Mr::import(pd, handle))
+    pointer("import_mr", Mr::import(pd, handle))
 }
 
 extern "C" fn unimport_mr<N: Nic>(mr: Doomed<Mr<N>>) {
-    mr.after(|_| Ok(()));
+    mr.after("unimport_mr", |_| Ok(()));
 }
 
 extern "C" fn alloc_mw<N: Nic>(pd: &'static Pd<N>, kind: ibv_mw_type) -> *const Mw<N> {
-    pointer(Mw::alloc(pd, kind))
+    pointer("alloc_mw", Mw::alloc(pd, kind))
 }
 
 unsafe extern "C" fn bind_mw<N: Nic>(qp: &Qp<N>, window: &mut ibv_mw, bind: &ibv_mw_bind) -> c_int {
     // SAFETY: the program names a region of this context.
-    status(unsafe { qp.bind_window(window, bind) })
+    status("bind_mw", unsafe { qp.bind_window(window, bind) })
 }
 
 extern "C" fn dealloc_mw<N: Nic>(mw: Doomed<Mw<N>>) -> c_int {
-    mw.after(Mw::destroy)
+    mw.after("dealloc_mw", Mw::destroy)
 }
 
-fn with_copying<N: Nic>(memory: Result<&Dm<N>>) -> *const Dm<N> {
-    pointer(memory.inspect(|memory| {
-        let public = memory.public.get();
-        assign!(public: memcpy_to_dm = memcpy_to_dm::<N>, memcpy_from_dm = memcpy_from_dm::<N>,);
-    }))
+fn with_copying<N: Nic>(verb: &str, memory: Result<&Dm<N>>) -> *const Dm<N> {
+    pointer(
+        verb,
+        memory.inspect(|memory| {
+            let public = memory.public.get();
+            assign!(public: memcpy_to_dm = memcpy_to_dm::<N>, memcpy_from_dm = memcpy_from_dm::<N>,);
+        }),
+    )
 }
 
 extern "C" fn alloc_dm<N: Nic>(context: &'static Open<N>, wanted: &ibv_alloc_dm_attr) -> *const Dm<N> {
-    with_copying(Dm::alloc(context, wanted))
+    with_copying("alloc_dm", Dm::alloc(context, wanted))
 }
 
 extern "C" fn import_dm<N: Nic>(context: &'static Open<N>, handle: u32) -> *const Dm<N> {
-    with_copying(Dm::import(context, handle))
+    with_copying("import_dm", Dm::import(context, handle))
 }
 
 extern "C" fn free_dm<N: Nic>(memory: Doomed<Dm<N>>) -> c_int {
-    memory.after(Dm::destroy)
+    memory.after("free_dm", Dm::destroy)
 }
 
 extern "C" fn unimport_dm<N: Nic>(memory: Doomed<Dm<N>>) {
-    memory.after(|_| Ok(()));
+    memory.after("unimport_dm", |_| Ok(()));
 }
 
 unsafe extern "C" fn memcpy_to_dm<N: Nic>(
@@ -152,7 +158,7 @@ unsafe extern "C" fn memcpy_to_dm<N: Nic>(
     length: usize,
 ) -> c_int {
     // SAFETY: the program passes that many bytes.
-    status(memory.write(offset, unsafe { &*c_array(from, length) }))
+    status("memcpy_to_dm", memory.write(offset, unsafe { &*c_array(from, length) }))
 }
 
 unsafe extern "C" fn memcpy_from_dm<N: Nic>(
@@ -162,11 +168,11 @@ unsafe extern "C" fn memcpy_from_dm<N: Nic>(
     length: usize,
 ) -> c_int {
     // SAFETY: the program passes room for that many bytes.
-    status(memory.read(offset, unsafe { &mut *c_array(to, length) }))
+    status("memcpy_from_dm", memory.read(offset, unsafe { &mut *c_array(to, length) }))
 }
 
 /// An array of the program's, which may be NULL when it is empty.
-fn c_array<T>(first: *const T, count: usize) -> *mut [T] {
+pub(super) fn c_array<T>(first: *const T, count: usize) -> *mut [T] {
     let (first, count) = if first.is_null() { (ptr::dangling(), 0) } else { (first, count) };
     ptr::slice_from_raw_parts_mut(first.cast_mut(), count)
 }

@@ -10,13 +10,14 @@ mod memory;
 mod qp;
 mod query;
 mod srq;
+mod traced;
 mod unsupported;
 
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
 use ferroce_provider::nic::Nic;
-use ferroce_provider::{Error, Result, heap};
+use ferroce_provider::{Error, Result, explain, heap};
 
 use crate::slots::Operations;
 
@@ -50,6 +51,7 @@ pub fn of<N: Nic>() -> Operations {
         query::add::<N>,
         srq::add::<N>,
         unsupported::add::<N>,
+        traced::add::<N>,
     ];
     parts.iter().for_each(|add| add(&mut operations));
     operations
@@ -62,13 +64,15 @@ pub fn set_errno(error: Error) -> c_int {
     error.0
 }
 
-/// The result of a verb that makes an object.
-pub fn pointer<T>(outcome: Result<&T>) -> *const T {
+/// The result of a verb that makes an object. Verbs are named without their `ibv_`.
+pub fn pointer<T>(verb: &str, outcome: Result<&T>) -> *const T {
+    explain::conclude(verb, outcome.map(|object| Some(ptr::from_ref(object).cast())));
     outcome.map_err(set_errno).map_or(ptr::null(), ptr::from_ref)
 }
 
 /// The result of a verb on the control path. Some callers read the return value and others errno.
-fn status(outcome: Result<()>) -> c_int {
+fn status(verb: &str, outcome: Result<()>) -> c_int {
+    explain::conclude(verb, outcome.map(|()| None));
     outcome.map_or_else(set_errno, |()| 0)
 }
 
@@ -78,9 +82,9 @@ struct Doomed<T>(NonNull<T>);
 
 impl<T> Doomed<T> {
     /// Frees the object if `destroy` succeeds.
-    fn after(self, destroy: impl FnOnce(&T) -> Result<()>) -> c_int {
+    fn after(self, verb: &str, destroy: impl FnOnce(&T) -> Result<()>) -> c_int {
         // SAFETY: only C makes a `Doomed`, by passing an object of ours to the verb that ends its life.
-        status(destroy(unsafe { self.0.as_ref() }).map(|()| unsafe { heap::free(self.0.as_ptr()) }))
+        status(verb, destroy(unsafe { self.0.as_ref() }).map(|()| unsafe { heap::free(self.0.as_ptr()) }))
     }
 }
 

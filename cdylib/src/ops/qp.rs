@@ -57,7 +57,7 @@ fn create<N: Nic>(
 
 unsafe extern "C" fn create_qp<N: Nic>(pd: &'static Pd<N>, wanted: &mut ibv_qp_init_attr) -> *const Qp<N> {
     // SAFETY: the program names objects of this context.
-    pointer(create(pd.context, unsafe { basics(wanted, Some(pd)) }, &mut wanted.cap))
+    pointer("create_qp", create(pd.context, unsafe { basics(wanted, Some(pd)) }, &mut wanted.cap))
 }
 
 unsafe extern "C" fn create_qp_ex<N: Nic>(
@@ -88,8 +88,9 @@ unsafe extern "C" fn create_qp_ex<N: Nic>(
         .and_then(|()| create(context, wanted, &mut attributes.cap));
     if let (Ok(qp), Some(_)) = (qp, declared) {
         builder::add(qp, kind);
+        super::traced::watch_qp(qp);
     }
-    pointer(qp)
+    pointer("create_qp_ex", qp)
 }
 
 unsafe extern "C" fn open_qp<N: Nic>(context: &'static Open<N>, wanted: &ibv_qp_open_attr) -> *const Qp<N> {
@@ -103,11 +104,11 @@ unsafe extern "C" fn open_qp<N: Nic>(context: &'static Open<N>, wanted: &ibv_qp_
         wanted.comp_mask,
         IBV_QP_OPEN_ATTR_RESERVED - 1,
     );
-    pointer(known.and_then(|()| Qp::open(context, xrcd.ok_or_else(incomplete)?, wanted)))
+    pointer("open_qp", known.and_then(|()| Qp::open(context, xrcd.ok_or_else(incomplete)?, wanted)))
 }
 
 extern "C" fn modify_qp<N: Nic>(qp: &Qp<N>, attributes: &ibv_qp_attr, mask: u32) -> c_int {
-    status(qp.modify(attributes, mask))
+    status("modify_qp", qp.modify(attributes, mask))
 }
 
 unsafe extern "C" fn query_qp<N: Nic>(
@@ -116,18 +117,22 @@ unsafe extern "C" fn query_qp<N: Nic>(
     mask: u32,
     creation: &mut ibv_qp_init_attr,
 ) -> c_int {
-    status(qp.query(mask).map(|answer| {
-        // SAFETY: every program's structure has this much. The kernel does not report the rest.
-        unsafe { write_prefix(attributes, offset_of!(ibv_qp_attr, rate_limit), &answer.0) };
-        *creation = answer.1;
-    }))
+    status(
+        "query_qp",
+        qp.query(mask).map(|answer| {
+            // SAFETY: every program's structure has this much. The kernel does not report the rest.
+            unsafe { write_prefix(attributes, offset_of!(ibv_qp_attr, rate_limit), &answer.0) };
+            *creation = answer.1;
+        }),
+    )
 }
 
 extern "C" fn destroy_qp<N: Nic>(qp: Doomed<Qp<N>>) -> c_int {
-    qp.after(Qp::destroy)
+    qp.after("destroy_qp", Qp::destroy)
 }
 
-unsafe extern "C" fn post_send<N: Nic>(
+#[inline(never)]
+pub(super) unsafe extern "C" fn post_send<N: Nic>(
     qp: &Qp<N>,
     first: *mut ibv_send_wr,
     refused: Option<&mut *mut ibv_send_wr>,
@@ -136,7 +141,8 @@ unsafe extern "C" fn post_send<N: Nic>(
     unsafe { qp.post_send(first, refused) }
 }
 
-unsafe extern "C" fn post_recv<N: Nic>(
+#[inline(never)]
+pub(super) unsafe extern "C" fn post_recv<N: Nic>(
     qp: &Qp<N>,
     first: *mut ibv_recv_wr,
     refused: Option<&mut *mut ibv_recv_wr>,
@@ -146,21 +152,21 @@ unsafe extern "C" fn post_recv<N: Nic>(
 }
 
 extern "C" fn attach_mcast<N: Nic>(qp: &Qp<N>, gid: &[u8; 16], lid: u16) -> c_int {
-    status(qp.set_multicast(*gid, lid, true))
+    status("attach_mcast", qp.set_multicast(*gid, lid, true))
 }
 
 extern "C" fn detach_mcast<N: Nic>(qp: &Qp<N>, gid: &[u8; 16], lid: u16) -> c_int {
-    status(qp.set_multicast(*gid, lid, false))
+    status("detach_mcast", qp.set_multicast(*gid, lid, false))
 }
 
 extern "C" fn modify_qp_rate_limit<N: Nic>(qp: &Qp<N>, limit: &ibv_qp_rate_limit_attr) -> c_int {
-    status(qp.limit_rate(limit))
+    status("modify_qp_rate_limit", qp.limit_rate(limit))
 }
 
 extern "C" fn query_ece<N: Nic>(qp: &Qp<N>, answer: &mut ibv_ece) -> c_int {
-    status(qp.query_ece().map(|options| *answer = options))
+    status("query_ece", qp.query_ece().map(|options| *answer = options))
 }
 
 extern "C" fn set_ece<N: Nic>(qp: &Qp<N>, options: &ibv_ece) -> c_int {
-    status(qp.set_ece(options))
+    status("set_ece", qp.set_ece(options))
 }

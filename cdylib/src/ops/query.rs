@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use ferroce_provider::nic::Nic;
-use ferroce_provider::refuse;
+use ferroce_provider::{explain, refuse};
 use ferroce_verbs_abi::*;
 
 use super::{install, status, write_prefix};
@@ -12,7 +12,13 @@ use crate::host::Host;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
-    install!(operations: query_device query_device_ex query_port query_rt_values);
+    install!(operations: query_device query_device_ex query_port query_rt_values async_event);
+}
+
+/// libibverbs shows us each event on its way to the program.
+unsafe extern "C" fn async_event<N: Nic>(context: &Open<N>, event: &ibv_async_event) {
+    // SAFETY: the program has not acknowledged it yet.
+    unsafe { explain::event::happened(context.device, event) }
 }
 
 unsafe extern "C" fn query_device<N: Nic>(context: &Open<N>, answer: *mut ibv_device_attr) -> c_int {
@@ -27,20 +33,27 @@ unsafe extern "C" fn query_device_ex<N: Nic>(
     room: usize,
 ) -> c_int {
     if room < size_of::<ibv_device_attr>() || input.is_some_and(|input| input.comp_mask != 0) {
-        return status(Err(refuse!(
-            context.device,
-            libc::EINVAL,
-            "ibv_query_device_ex needs a comp_mask of 0, and room for its answer."
-        )));
+        return status(
+            "query_device_ex",
+            Err(refuse!(
+                context.device,
+                libc::EINVAL,
+                "ibv_query_device_ex needs a comp_mask of 0, and room for its answer."
+            )),
+        );
     }
     // SAFETY: the caller gives the size of its structure.
-    status(context.query_device().map(|attributes| unsafe { write_prefix(answer, room, &attributes) }))
+    status(
+        "query_device_ex",
+        context.query_device().map(|attributes| unsafe { write_prefix(answer, room, &attributes) }),
+    )
 }
 
 unsafe extern "C" fn query_port<N: Nic>(context: &Open<N>, port: u8, answer: *mut ibv_port_attr) -> c_int {
     let room = Host::get().port_attr_bytes();
     // SAFETY: libibverbs passes a structure of its own release's size.
     status(
+        "query_port",
         context
             .device
             .kernel
@@ -50,5 +63,5 @@ unsafe extern "C" fn query_port<N: Nic>(context: &Open<N>, port: u8, answer: *mu
 }
 
 extern "C" fn query_rt_values<N: Nic>(context: &Open<N>, values: &mut ibv_values_ex) -> c_int {
-    status(context.query_clock(values))
+    status("query_rt_values", context.query_clock(values))
 }

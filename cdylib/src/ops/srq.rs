@@ -16,7 +16,7 @@ pub fn add<N: Nic>(operations: &mut Operations) {
 }
 
 extern "C" fn create_srq<N: Nic>(pd: &'static Pd<N>, wanted: &mut ibv_srq_init_attr) -> *const Srq<N> {
-    pointer(Srq::create(pd, wanted.srq_context, &mut wanted.attr, None))
+    pointer("create_srq", Srq::create(pd, wanted.srq_context, &mut wanted.attr, None))
 }
 
 unsafe extern "C" fn create_srq_ex<N: Nic>(
@@ -40,35 +40,41 @@ unsafe extern "C" fn create_srq_ex<N: Nic>(
         mask,
         IBV_SRQ_INIT_ATTR_RESERVED - 1,
     );
-    pointer(known.and_then(|()| match (kind, pd, xrcd.zip(cq)) {
-        (IBV_SRQT_TM, ..) => Err(decline!(device, libc::EOPNOTSUPP, "ferroce has no tag matching.")),
-        (IBV_SRQT_BASIC, Some(pd), _) => Srq::create(pd, wanted.srq_context, &mut wanted.attr, None),
-        (IBV_SRQT_XRC, Some(pd), xrc @ Some(_)) => Srq::create(pd, wanted.srq_context, &mut wanted.attr, xrc),
-        _ => Err(refuse!(
-            device,
-            libc::EINVAL,
-            "an SRQ needs a known srq_type and its pd; one for XRC, its xrcd and cq too."
-        )),
-    }))
+    pointer(
+        "create_srq_ex",
+        known.and_then(|()| match (kind, pd, xrcd.zip(cq)) {
+            (IBV_SRQT_TM, ..) => Err(decline!(device, libc::EOPNOTSUPP, "ferroce has no tag matching.")),
+            (IBV_SRQT_BASIC, Some(pd), _) => Srq::create(pd, wanted.srq_context, &mut wanted.attr, None),
+            (IBV_SRQT_XRC, Some(pd), xrc @ Some(_)) => {
+                Srq::create(pd, wanted.srq_context, &mut wanted.attr, xrc)
+            }
+            _ => Err(refuse!(
+                device,
+                libc::EINVAL,
+                "an SRQ needs a known srq_type and its pd; one for XRC, its xrcd and cq too."
+            )),
+        }),
+    )
 }
 
 extern "C" fn get_srq_num<N: Nic>(srq: &Srq<N>, answer: &mut u32) -> c_int {
-    status(srq.number().map(|number| *answer = number))
+    status("get_srq_num", srq.number().map(|number| *answer = number))
 }
 
 extern "C" fn modify_srq<N: Nic>(srq: &Srq<N>, change: &ibv_srq_attr, mask: u32) -> c_int {
-    status(srq.modify(change, mask))
+    status("modify_srq", srq.modify(change, mask))
 }
 
 extern "C" fn query_srq<N: Nic>(srq: &Srq<N>, answer: &mut ibv_srq_attr) -> c_int {
-    status(srq.query().map(|attributes| *answer = attributes))
+    status("query_srq", srq.query().map(|attributes| *answer = attributes))
 }
 
 extern "C" fn destroy_srq<N: Nic>(srq: Doomed<Srq<N>>) -> c_int {
-    srq.after(Srq::destroy)
+    srq.after("destroy_srq", Srq::destroy)
 }
 
-unsafe extern "C" fn post_srq_recv<N: Nic>(
+#[inline(never)]
+pub(super) unsafe extern "C" fn post_srq_recv<N: Nic>(
     srq: &Srq<N>,
     first: *mut ibv_recv_wr,
     refused: Option<&mut *mut ibv_recv_wr>,

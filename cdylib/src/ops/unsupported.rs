@@ -13,7 +13,7 @@ use crate::slots::Operations;
 macro_rules! unsupported {
     ($($name:ident($object:ident: $type:ident) on $device:expr, $feature:literal;)*) => {
         $(extern "C" fn $name<N: Nic>($object: &$type<N>) -> *const c_void {
-            pointer(Err(decline!($device, libc::EOPNOTSUPP, "ibv_{}: ferroce has no {}.", stringify!($name), $feature)))
+            pointer(stringify!($name), Err(decline!($device, libc::EOPNOTSUPP, "ibv_{}: ferroce has no {}.", stringify!($name), $feature)))
         })*
 
         pub fn add<N: Nic>(operations: &mut Operations) {

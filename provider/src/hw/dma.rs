@@ -59,6 +59,7 @@ impl DmaSource {
     /// Whole pages for `bytes` of rings.
     pub fn pages(self, bytes: usize, purpose: Purpose) -> Result<DmaBuffer> {
         let bytes = bytes.max(1).next_multiple_of(page_size());
+        self.pool.note_ring(bytes);
         self.buffer(bytes, page_size(), bytes, purpose)
     }
 

@@ -28,6 +28,8 @@ pub struct ForkGuard {
 pub struct PagePool {
     fork_guard: ForkGuard,
     classes: Mutex<Vec<SizeClass>>,
+    /// A thread, and the bytes of rings that it asked for: what the kernel may refuse to pin.
+    last_ring: Mutex<(usize, u64)>,
 }
 
 /// Names a buffer to the pool that gave it out.
@@ -105,7 +107,17 @@ impl SizeClass {
 impl PagePool {
     /// An empty pool.
     pub fn new(fork_guard: ForkGuard) -> Self {
-        Self { fork_guard, classes: Mutex::default() }
+        Self { fork_guard, classes: Mutex::default(), last_ring: Mutex::default() }
+    }
+
+    pub(super) fn note_ring(&self, bytes: usize) {
+        *self.last_ring.lock().unwrap_or_else(PoisonError::into_inner) = (super::this_thread(), bytes as u64);
+    }
+
+    pub(crate) fn take_last_ring(&self) -> Option<u64> {
+        let (thread, bytes) =
+            std::mem::take(&mut *self.last_ring.lock().unwrap_or_else(PoisonError::into_inner));
+        (thread == super::this_thread()).then_some(bytes)
     }
 
     fn classes(&self) -> MutexGuard<'_, Vec<SizeClass>> {

@@ -4,6 +4,7 @@ mod connectx;
 pub mod mlx4;
 pub mod mlx5;
 mod queues;
+mod recall;
 pub mod rxe;
 mod spec;
 
@@ -11,6 +12,7 @@ use std::ops::RangeInclusive;
 
 use ferroce_verbs_abi::*;
 pub use queues::*;
+pub use recall::*;
 pub use spec::*;
 use zerocopy::FromZeros;
 
@@ -50,7 +52,7 @@ pub struct DeviceMemory {
 pub const UNSUPPORTED: Error = Error(libc::EOPNOTSUPP);
 
 /// An open NIC. Methods with a body are for features that not every NIC has.
-pub trait Nic: Sized + Send + Sync + 'static {
+pub trait Nic: Recall + Send + Sync + 'static {
     /// Which devices this back end drives.
     const DRIVER: Driver;
     /// The `IBV_WC_EX_WITH_*` fields that its CQEs have.

@@ -111,6 +111,8 @@ pub struct Origin<N: Nic> {
     pub number: u32,
     /// The NIC's own part.
     pub nic: N::Qp,
+    /// For explanations.
+    pub facts: crate::explain::QpFacts,
 }
 
 /// An SRQ, as the CQs that it completes on know it.

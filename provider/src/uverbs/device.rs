@@ -101,6 +101,17 @@ impl Kernel {
         Ok(entry)
     }
 
+    /// The GID entries in use on all ports, and their number. More than fit are EINVAL.
+    pub fn query_gid_table(&self, entries: &mut [ib_uverbs_gid_entry]) -> Result<usize> {
+        let mut count = 0u64;
+        self.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE)
+            .value(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE, size_of::<ib_uverbs_gid_entry>() as u64)
+            .output(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, entries)
+            .output(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, &mut count)
+            .call()?;
+        Ok(count as usize)
+    }
+
     /// Makes a protection domain.
     pub fn alloc_pd(&self, driver: DriverData<'_>) -> Result<u32> {
         self.command(IB_USER_VERBS_CMD_ALLOC_PD, &ib_uverbs_alloc_pd::default(), driver)

@@ -9,6 +9,7 @@ use super::{DriverData, Kernel, Kind, Owned, extended};
 use crate::{Result, address};
 
 /// The parts of a new QP that no driver has a say in.
+#[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub struct CreateQp {
     pub kernel: &'static Kernel,

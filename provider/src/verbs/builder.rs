@@ -145,9 +145,10 @@ impl<N: Nic> Builder<'_, N> {
     #[inline(never)]
     fn fail(qp: &Qp<N>, refusal: Refusal, bytes: u64) {
         // SAFETY: as in `finish_without_data`.
-        let Sender { staged, limits, .. } = unsafe { qp.builder() }.sender;
-        staged.awaited = 0;
-        staged.failure.get_or_insert_with(|| qp.explain(limits, &staged.wr, bytes, refusal, Api::Builder));
+        let Builder { sender, origin, .. } = unsafe { qp.builder() };
+        let explain = || qp.explain(sender, origin, &sender.staged.wr, bytes, refusal, Api::Builder);
+        (sender.staged.failure, sender.staged.awaited) =
+            (Some(sender.staged.failure.unwrap_or_else(explain)), 0);
     }
 
     /// Ends the request with its data, if all is as it commonly is.

@@ -12,11 +12,12 @@ use libc::{EINVAL, EOPNOTSUPP};
 use super::domain::Use;
 use super::public::await_acknowledgements;
 use super::{Context, Pd, Public};
+use crate::explain::{self, limits::Queue};
 use crate::heap::Place;
 use crate::hw::{DmaSource, Held, QueueLock, this_thread};
 use crate::nic::{CompletionQueue, CqSpec, NewCq, Nic, Notifier, ResizeCq};
 use crate::queue::{Origin, Shared, Sources};
-use crate::uverbs::CreateCq;
+use crate::uverbs::{CreateCq, Kind};
 use crate::{Result, refuse};
 
 const TIMESTAMPS: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -94,7 +95,11 @@ impl<N: Nic> Cq<N> {
         };
         let memory = parent.map_or(context.device.memory(), Pd::memory);
         let NewCq { object, entries, cq, queue } =
-            context.nic.create_cq(CqSpec { command, entries, fields, memory })?;
+            context.nic.create_cq(CqSpec { command, entries, fields, memory }).map_err(|error| {
+                let queue = Queue::Cq { entries, vector: wanted.comp_vector };
+                explain::limits::refused(context.device, queue, error)
+            })?;
+        explain::trace::cq(context.device, entries);
 
         let handle = object.keep();
         let public =
@@ -139,7 +144,10 @@ impl<N: Nic> Cq<N> {
         let entries = Self::check_size(self.context, entries)?;
         self.with_poller(|Poller { queue, .. }| {
             let resize = ResizeCq { handle: self.handle, cq: &self.nic, queue, entries, memory: self.memory };
-            let entries = self.context.if_supported("resizing of CQs", self.context.nic.resize_cq(resize))?;
+            let entries =
+                self.context.if_supported("resizing of CQs", self.context.nic.resize_cq(resize)).map_err(
+                    |error| explain::limits::refused(self.context.device, Queue::Resized(entries), error),
+                )?;
             // SAFETY: the field is the provider's to set, and the lock keeps two resizes apart.
             unsafe { (*self.public.get()).cqe = entries as i32 };
             Ok(())
@@ -170,7 +178,9 @@ impl<N: Nic> Cq<N> {
 
     /// `ibv_destroy_cq`.
     pub fn destroy(&self) -> Result<()> {
-        if let Some(given) = self.context.device.kernel.destroy_cq(self.handle)? {
+        let device = self.context.device;
+        let in_use = |error| explain::in_use(device, Kind::CQ, self.handle, error);
+        if let Some(given) = device.kernel.destroy_cq(self.handle).map_err(in_use)? {
             let cq = self.public.get();
             // SAFETY: these are the fields of a live CQ.
             unsafe {

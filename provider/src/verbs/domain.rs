@@ -11,7 +11,7 @@ use crate::heap::Place;
 use crate::hw::{Allocator, DmaSource};
 use crate::nic::Nic;
 use crate::uverbs::Kind;
-use crate::{Result, refuse};
+use crate::{Result, explain, refuse};
 
 /// Counts the users of a domain that the kernel does not know of, and so cannot keep from being freed.
 #[derive(Default)]
@@ -111,7 +111,14 @@ impl<N: Nic> Pd<N> {
     /// `ibv_dealloc_pd`.
     pub fn destroy(&self) -> Result<()> {
         self.unimport()?;
-        if self.is_parent() { Ok(()) } else { self.context.device.kernel.destroy(Kind::PD, self.handle) }
+        if self.is_parent() {
+            return Ok(());
+        }
+        let device = self.context.device;
+        device
+            .kernel
+            .destroy(Kind::PD, self.handle)
+            .map_err(|error| explain::in_use(device, Kind::PD, self.handle, error))
     }
 
     /// `ibv_unimport_pd`.

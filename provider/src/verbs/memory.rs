@@ -7,6 +7,7 @@ use ferroce_verbs_abi::*;
 use libc::{EFAULT, EINVAL};
 
 use super::{Context, Pd, Public};
+use crate::explain::{self, Listed, Object, Region};
 use crate::heap::Place;
 use crate::nic::{DeviceMemory, Nic, UNSUPPORTED};
 use crate::uverbs::{Keys, Kind};
@@ -30,17 +31,29 @@ pub struct Mr<N: 'static> {
     access: Public<u32>,
     context: &'static Context<N>,
     handle: u32,
+    listed: Listed,
 }
 
 impl<N: Nic> Mr<N> {
+    /// `iova` is what requests call its first byte, if that is known.
     fn new(
         pd: &'static Pd<N>,
         kind: RegionKind,
         access: u32,
+        iova: Option<u64>,
         register: impl FnOnce() -> Result<(Keys, usize)>,
     ) -> Result<&'static Self> {
         let (place, context) = (Place::new()?, pd.context);
         let (Keys { handle, lkey, rkey }, length) = register()?;
+        let region = Region {
+            start: iova.unwrap_or(0),
+            length: length as u64,
+            lkey,
+            rkey,
+            access,
+            pd: iova.and(Some(pd.handle)),
+        };
+        explain::trace::region(context.device, &region);
         let public = ibv_mr {
             context: context.as_ptr(),
             pd: pd.as_ptr(),
@@ -56,6 +69,7 @@ impl<N: Nic> Mr<N> {
             access: Public::new(access),
             context,
             handle,
+            listed: context.device.census.add(Object::Region(region)),
         }))
     }
 
@@ -75,8 +89,12 @@ impl<N: Nic> Mr<N> {
                 "an on-demand region of the whole address space must start at NULL."
             ));
         }
-        Self::new(pd, RegionKind::Ordinary, access, || {
-            Ok((device.kernel.reg_mr(pd.handle, start, length as u64, iova, access)?, length))
+        Self::new(pd, RegionKind::Ordinary, access, Some(iova), || {
+            let refused = |error| explain::memory::refused(device, start, length as u64, access, error);
+            Ok((
+                device.kernel.reg_mr(pd.handle, start, length as u64, iova, access).map_err(refused)?,
+                length,
+            ))
         })
     }
 
@@ -88,7 +106,7 @@ impl<N: Nic> Mr<N> {
         iova: u64,
         access: u32,
     ) -> Result<&'static Self> {
-        Self::new(pd, RegionKind::DmaBuf, access, || {
+        Self::new(pd, RegionKind::DmaBuf, access, Some(iova), || {
             let keys =
                 pd.context.device.kernel.reg_dmabuf_mr(pd.handle, file, offset, length as u64, iova, access);
             Ok((pd.context.if_supported("dma-buf regions", keys)?, length))
@@ -107,7 +125,7 @@ impl<N: Nic> Mr<N> {
         if access & IBV_ACCESS_ZERO_BASED == 0 {
             return Err(refuse!(device, EINVAL, "a region of device memory needs IBV_ACCESS_ZERO_BASED."));
         }
-        Self::new(pd, RegionKind::Ordinary, access, || {
+        Self::new(pd, RegionKind::Ordinary, access, Some(0), || {
             Ok((device.kernel.reg_dm_mr(pd.handle, memory.handle, offset, length as u64, access)?, length))
         })
     }
@@ -115,12 +133,12 @@ impl<N: Nic> Mr<N> {
     /// `ibv_alloc_null_mr`.
     pub fn null(pd: &'static Pd<N>) -> Result<&'static Self> {
         let lkey = pd.context.if_supported("null region", pd.context.nic.null_lkey().ok_or(UNSUPPORTED))?;
-        Self::new(pd, RegionKind::Null, 0, || Ok((Keys { lkey, ..Default::default() }, usize::MAX)))
+        Self::new(pd, RegionKind::Null, 0, None, || Ok((Keys { lkey, ..Default::default() }, usize::MAX)))
     }
 
     /// `ibv_import_mr`.
     pub fn import(pd: &'static Pd<N>, handle: u32) -> Result<&'static Self> {
-        Self::new(pd, RegionKind::Imported, 0, || {
+        Self::new(pd, RegionKind::Imported, 0, None, || {
             pd.context.device.kernel.query_mr(handle).map(|(keys, length)| (keys, length as usize))
         })
     }
@@ -149,8 +167,29 @@ impl<N: Nic> Mr<N> {
             access_flags: access,
             ..Default::default()
         };
-        let keys =
-            self.context.if_supported("re-registration", self.context.device.kernel.rereg_mr(&request))?;
+        let (device, changes) = (self.context.device, |what: u32| flags & what != 0);
+        let keys = self.context.if_supported("re-registration", device.kernel.rereg_mr(&request)).map_err(
+            |error| {
+                // SAFETY: as below.
+                let (old, old_access) = unsafe { (&*self.public.get(), *self.access.get()) };
+                let moves = changes(IBV_REREG_MR_CHANGE_TRANSLATION);
+                let (start, length) = if moves { (start, length) } else { (old.addr as u64, old.length) };
+                let access = if changes(IBV_REREG_MR_CHANGE_ACCESS) { access } else { old_access };
+                explain::memory::refused(device, start, length as u64, access, error)
+            },
+        )?;
+        self.listed.update(|region| {
+            (region.lkey, region.rkey) = (keys.lkey, keys.rkey);
+            if changes(IBV_REREG_MR_CHANGE_TRANSLATION) {
+                (region.start, region.length) = (start, length as u64);
+            }
+            if changes(IBV_REREG_MR_CHANGE_PD) {
+                region.pd = Some(pd_handle);
+            }
+            if changes(IBV_REREG_MR_CHANGE_ACCESS) {
+                region.access = access;
+            }
+        });
         // SAFETY: the program does not use a region while it registers it anew.
         unsafe {
             ((*self.public.get()).lkey, (*self.public.get()).rkey) = (keys.lkey, keys.rkey);

@@ -7,10 +7,8 @@ use ferroce_verbs_abi::ibv_wc;
 use super::Cq;
 use super::cq::Poller;
 use crate::hw::{Guard, Held, this_thread};
-use crate::nic::{CompletionQueue, Decoded, Nic, Notifier};
+use crate::nic::{CompletionQueue, CqeOf as Cqe, Decoded, Nic, Notifier};
 use crate::{Error, explain};
-
-type Cqe<N> = <<N as Nic>::CompletionQueue as CompletionQueue<N>>::Cqe;
 
 const EMPTY: Error = Error(libc::ENOENT);
 /// What all stock providers return for a CQE that they cannot place, through both APIs.
@@ -68,7 +66,7 @@ impl<N: Nic> Cq<N> {
             match queue.decode(cqe, sources, completion) {
                 Decoded::Success => count += 1,
                 Decoded::Failure => {
-                    explain::completion::failed(self.context.device, completion);
+                    explain::completion::failed(self.context.device, queue, cqe, sources, completion);
                     count += 1;
                 }
                 Decoded::Internal => {}
@@ -121,7 +119,13 @@ impl<N: Nic> Cq<N> {
             let Some(cqe) = poller.queue.peek() else { break EMPTY };
             match poller.queue.decode(cqe, &poller.sources, &mut poller.current) {
                 Decoded::Success => {}
-                Decoded::Failure => explain::completion::failed(self.context.device, &poller.current),
+                Decoded::Failure => explain::completion::failed(
+                    self.context.device,
+                    &poller.queue,
+                    cqe,
+                    &poller.sources,
+                    &poller.current,
+                ),
                 Decoded::Internal => {
                     poller.queue.advance();
                     continue;

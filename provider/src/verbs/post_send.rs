@@ -7,6 +7,7 @@ use ferroce_verbs_abi::*;
 
 use super::send::{List, Sender, sges};
 use super::{Mr, Qp, Queues};
+use crate::explain::post::Backlog;
 use crate::hw::Held;
 use crate::nic::Nic;
 use crate::queue::{Api, Inline, Origin, Payload, Refusal, SendLimits, Transport};
@@ -190,63 +191,67 @@ impl<N: Nic> Qp<N> {
         unsafe {
             let queues = self.queues.as_ref().unwrap_unchecked();
             let mut sender = queues.sender.resume(held);
-            let outcome = loop {
+            let refusal = loop {
                 let payload = payload(wr, &sender.limits);
                 if let Err(refusal) =
                     payload.and_then(|payload| sender.append(&queues.origin, Some(wr), payload))
                 {
                     note_refused(wr, refused);
-                    let pieces =
-                        sges(wr.sg_list, wr.num_sge as usize, sender.limits.sges).unwrap_or_default();
-                    break Err(self.explain(
-                        &sender.limits,
-                        wr,
-                        Payload::Gather(pieces).bytes(),
-                        refusal,
-                        Api::PostSend,
-                    ));
+                    break Some(refusal);
                 }
                 match wr.next.as_ref() {
                     Some(next) => wr = next,
-                    None => break Ok(()),
+                    None => break None,
                 }
             };
             let list = sender.staged.list;
-            Error::code(sender.publish(&queues.origin, list).and(outcome))
+            let published = sender.publish(&queues.origin, list);
+            let Some(refusal) = refusal else { return Error::code(published) };
+            let pieces = sges(wr.sg_list, wr.num_sge as usize, sender.limits.sges).unwrap_or_default();
+            let bytes = Payload::Gather(pieces).bytes();
+            Error::code(published.and(Err(self.explain(
+                &sender,
+                &queues.origin,
+                wr,
+                bytes,
+                refusal,
+                Api::PostSend,
+            ))))
         }
     }
 
     #[cold]
+    #[inline(never)]
     pub(super) fn explain(
         &self,
-        limits: &SendLimits,
-        wr: &ibv_send_wr,
+        sender: &Sender<N>,
+        origin: &Origin<N>,
+        request: &ibv_send_wr,
         bytes: u64,
         refusal: Refusal,
         api: Api,
     ) -> Error {
-        explain::post::send(
-            self.context.device,
-            self.number,
-            limits,
-            wr,
-            bytes,
-            refusal,
-            N::errno(refusal, api),
-        )
+        let backlog = match refusal {
+            Refusal::QueueFull => Backlog::of(&sender.queue, origin, sender.window.head),
+            _ => Backlog::default(),
+        };
+        let (qp, facts, limits) = (self.number, &origin.facts, &sender.limits);
+        let refused = explain::post::Send { qp, facts, limits, request, bytes, backlog };
+        explain::post::send(self.context.device, &refused, refusal);
+        Error(N::errno(refusal, api))
     }
 
     #[cold]
     #[inline(never)]
     pub(super) fn no_queues<Wr>(&self, first: &Wr, refused: Refused<'_, Wr>) -> i32 {
         note_refused(first, refused);
-        let number = self.number;
-        refuse!(
-            self.context.device,
-            libc::EINVAL,
-            "QP {number:#x} is an XRC target, and has no queue to post to."
-        )
-        .0
+        explain::post::no_queues(self.context.device, self.number);
+        libc::EINVAL
+    }
+
+    /// For `FERROCE_LOG=debug`: shows what has been posted since the last call.
+    pub fn trace_sends(&self) {
+        self.queues.as_ref().inspect(|queues| explain::trace::sent(self.context.device, queues));
     }
 
     /// `ibv_bind_mw`: binds a window of type 1, under its next key.
@@ -270,7 +275,10 @@ impl<N: Nic> Qp<N> {
         // SAFETY: the list is one request, whose window and region are live.
         match unsafe { self.post_send(&mut wr, None) } {
             0 => window.rkey = rkey,
-            errno => return Err(Error(errno)),
+            errno => {
+                explain::adopt();
+                return Err(Error(errno));
+            }
         }
         Ok(())
     }

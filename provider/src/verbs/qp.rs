@@ -13,7 +13,7 @@ use crate::hw::QueueLock;
 use crate::nic::{Nic, SendQueue, UNSUPPORTED};
 use crate::queue::Origin;
 use crate::uverbs::{Kind, ModifyQp};
-use crate::{Result, address};
+use crate::{Result, address, explain};
 
 /// A queue pair.
 #[repr(C)]
@@ -78,10 +78,16 @@ impl<N: Nic> Qp<N> {
     /// `ibv_modify_qp`.
     pub fn modify(&self, attributes: &ibv_qp_attr, mask: u32) -> Result<()> {
         let device = self.context.device;
+        explain::trace::change(device, self.number, attributes, mask);
         address::check_paths(device, self.number, attributes, mask)?;
         let change = ModifyQp { kernel: &device.kernel, handle: self.handle, attributes, mask };
-        let Some(queues) = &self.queues else { return change.submit(Default::default()) };
-        self.context.nic.modify_qp(queues, &change)?;
+        let refused = |error| {
+            // SAFETY: libibverbs writes the state only after this call, and the rest does not change.
+            explain::transition::refused(device, unsafe { &(*self.public.get()).qp_base }, &change, error)
+        };
+        let Some(queues) = &self.queues else { return change.submit(Default::default()).map_err(refused) };
+        queues.origin.facts.follow(attributes, mask);
+        self.context.nic.modify_qp(queues, &change).map_err(refused)?;
         if let Some(state) = change.new_state() {
             queues.enter(state);
         }

@@ -12,6 +12,8 @@ use super::post_send::Paths;
 use super::receive::Receiver;
 use super::send::Sender;
 use super::{Context, Cq, Pd, Public, Qp, Queues, Srq, Xrcd};
+use crate::explain::limits::Queue;
+use crate::explain::{self, QpFacts};
 use crate::heap::{self, Place};
 use crate::hw::QueueLock;
 use crate::nic::{NewQp, Nic, QpSpec};
@@ -118,16 +120,21 @@ impl<N: Nic> Qp<N> {
             flags: wanted.flags | if signal_all { IB_UVERBS_QP_CREATE_SQ_SIG_ALL } else { 0 },
             events: context.events(),
         };
-        let new: NewQp<N> = context.nic.create_qp(QpSpec {
-            command,
-            sizes: wanted.sizes,
-            transport,
-            declared,
-            signal_all,
-            pd: pd.map(|pd| pd.nic).unwrap_or_default(),
-            thread_domain: pd.and_then(Pd::thread_domain),
-            memory: pd.map_or(context.device.memory(), Pd::memory),
-        })?;
+        let new: NewQp<N> = context
+            .nic
+            .create_qp(QpSpec {
+                command,
+                sizes: wanted.sizes,
+                transport,
+                declared,
+                signal_all,
+                pd: pd.map(|pd| pd.nic).unwrap_or_default(),
+                thread_domain: pd.and_then(Pd::thread_domain),
+                memory: pd.map_or(context.device.memory(), Pd::memory),
+            })
+            .map_err(|error| explain::limits::refused(context.device, Queue::Qp(wanted.sizes), error))?;
+        explain::trace::qp(context.device, new.created.number, kind, &new.created.sizes);
+        let facts = QpFacts::new(context.device, &command, &new.created);
         let (sizes, number, handle) = (new.created.sizes, new.created.number, new.created.object.handle());
         let limits = SendLimits {
             requests: sizes.max_send_wr,
@@ -145,7 +152,7 @@ impl<N: Nic> Qp<N> {
                 new.send, views.0, transport, limits, stash,
             ))),
             receiver: CachePadded::new(QueueLock::new(Receiver::new(new.receive, views.1, &sizes))),
-            origin: Origin { send, receive, shared: srq.map(|srq| &srq.shared), number, nic: new.qp },
+            origin: Origin { send, receive, shared: srq.map(|srq| &srq.shared), number, nic: new.qp, facts },
             sizes,
             cqs: [send_cq, receive_cq.filter(|&cq| !send_cq.is_some_and(|send_cq| ptr::eq(cq, send_cq)))],
         };

@@ -1,6 +1,6 @@
 //! `ibv_post_recv` and `ibv_post_srq_recv`.
 
-use ferroce_verbs_abi::{ibv_qp_cap, ibv_recv_wr, ibv_sge};
+use ferroce_verbs_abi::{ibv_qp, ibv_qp_cap, ibv_recv_wr, ibv_sge};
 
 use super::post_send::{Refused, note_refused};
 use super::send::sges;
@@ -79,8 +79,8 @@ trait Target: Sized {
 
     fn lock(&self) -> &QueueLock<Self::State>;
     fn receiving<'a>(&'a self, state: &'a mut Self::State) -> impl Receiving;
-    /// The device, and the QP's number.
-    fn name(&self) -> (&Device, Option<u32>);
+    /// The device, and the QP.
+    fn name(&self) -> (&Device, Option<&ibv_qp>);
 
     /// Posts a list. Requests of one SGE, the commonest, need no call and no saved register.
     ///
@@ -127,14 +127,8 @@ trait Target: Sized {
         note_refused(wr, refused);
         let published = if std::ptr::eq(wr, first) { Ok(()) } else { queue.publish() };
         let ((device, qp), errno) = (self.name(), Self::Nic::errno(refusal, Api::PostReceive));
-        Error::code(published.and(Err(explain::post::receive(
-            device,
-            qp,
-            wr.num_sge,
-            queue.most_sges(),
-            refusal,
-            errno,
-        ))))
+        explain::post::receive(device, qp, wr, queue.most_sges(), refusal);
+        Error::code(published.and(Err(Error(errno))))
     }
 }
 
@@ -194,8 +188,9 @@ impl<N: Nic> Target for WithQueues<N> {
         (state, &self.queues().origin)
     }
 
-    fn name(&self) -> (&Device, Option<u32>) {
-        (self.0.context.device, Some(self.0.number))
+    fn name(&self) -> (&Device, Option<&ibv_qp>) {
+        // SAFETY: the fields that an explanation reads do not change.
+        (self.0.context.device, Some(unsafe { &(*self.0.public.get()).qp_base }))
     }
 }
 
@@ -231,7 +226,7 @@ impl<N: Nic> Target for Srq<N> {
         (state, self)
     }
 
-    fn name(&self) -> (&Device, Option<u32>) {
+    fn name(&self) -> (&Device, Option<&ibv_qp>) {
         (self.context.device, None)
     }
 }

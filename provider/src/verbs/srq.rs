@@ -6,6 +6,7 @@ use ferroce_verbs_abi::*;
 use super::domain::Use;
 use super::public::await_acknowledgements;
 use super::{Context, Cq, Pd, Public, Xrcd};
+use crate::explain::{self, Listed, Object, limits::Queue};
 use crate::heap::{self, Place};
 use crate::hw::QueueLock;
 use crate::nic::{ModifySrq, NewSrq, Nic, SrqSpec};
@@ -17,12 +18,14 @@ use crate::{Result, refuse};
 #[repr(C)]
 pub struct Srq<N: Nic> {
     public: Public<ibv_srq>,
-    pub(super) context: &'static Context<N>,
+    /// The context that it belongs to.
+    pub context: &'static Context<N>,
     pub(super) handle: u32,
     pub(super) most_sges: u32,
     xrc: Option<Xrc<N>>,
     pub(super) shared: Shared<N>,
     _parent: Option<Use>,
+    _listed: Listed,
 }
 
 struct Xrc<N: Nic> {
@@ -47,8 +50,10 @@ impl<N: Nic> Srq<N> {
             xrc: xrc.map(|(domain, cq)| (domain.handle, cq.handle)),
             events: context.events(),
         };
-        let new: NewSrq<N> =
-            context.nic.create_srq(SrqSpec { command, sizes: *sizes, memory: pd.memory() })?;
+        let new: NewSrq<N> = context
+            .nic
+            .create_srq(SrqSpec { command, sizes: *sizes, memory: pd.memory() })
+            .map_err(|error| explain::limits::refused(context.device, Queue::Srq(*sizes), error))?;
         let slots = SlotLedger::new(new.slots)?;
 
         let NewSrq { created, key, queue, srq, .. } = new;
@@ -63,6 +68,11 @@ impl<N: Nic> Srq<N> {
             xrc: xrc.map(|(_, cq)| Xrc { cq, key, number: created.number }),
             shared: Shared { slots, nic: srq, queue: CachePadded::new(QueueLock::new(queue)) },
             _parent: pd.hold(),
+            _listed: context.device.census.add(Object::Srq {
+                handle,
+                pd: pd.handle,
+                cq: xrc.map(|(_, cq)| cq.handle),
+            }),
         });
         if let Some(Err(error)) = xrc.map(|(_, cq)| cq.attach_xrc(key, &this.shared)) {
             drop(created.object);
@@ -98,7 +108,9 @@ impl<N: Nic> Srq<N> {
 
     /// `ibv_destroy_srq`.
     pub fn destroy(&self) -> Result<()> {
-        let given = self.context.device.kernel.destroy_queue(Kind::SRQ, self.handle)?;
+        let device = self.context.device;
+        let in_use = |error| explain::in_use(device, Kind::SRQ, self.handle, error);
+        let given = device.kernel.destroy_queue(Kind::SRQ, self.handle).map_err(in_use)?;
         if let Some(Xrc { cq, key, .. }) = self.xrc {
             cq.detach_xrc(key, &self.shared);
         }

@@ -1,6 +1,7 @@
 //! What the back ends of all ConnectX generations share.
 
 mod completion;
+mod recall;
 mod receive;
 mod send;
 
@@ -8,6 +9,7 @@ use std::sync::OnceLock;
 
 pub use completion::*;
 use ferroce_verbs_abi::*;
+pub use recall::recall_transfer;
 pub use receive::*;
 pub use send::*;
 

@@ -5,6 +5,7 @@ mod cq;
 mod decode;
 mod encode;
 mod qp;
+mod recall;
 
 use crossbeam_utils::CachePadded;
 use ferroce_kernel_abi::mlx4::*;

@@ -24,6 +24,9 @@ const ETHERNET_LEVEL_SHIFT: u8 = 13;
 /// What the decoder needs of a QP, and what keeps its rings.
 pub struct Qp {
     pub level_shift: AtomicU8,
+    /// Both rings, to read a failed request back. Each has slots of one size.
+    pub sends: ReceiveRing,
+    pub receives: ReceiveRing,
     _buffers: [DmaBuffer; 2],
 }
 
@@ -134,7 +137,12 @@ pub fn create(nic: &'static Mlx4, spec: QpSpec<'_, Mlx4>) -> Result<NewQp<Mlx4>>
         receive: Receives { ring, record, mask: receives.slots.saturating_sub(1) },
         ledger_places: (sends.slots, receives.slots),
         created,
-        qp: Qp { level_shift: AtomicU8::new(INFINIBAND_LEVEL_SHIFT), _buffers: buffers },
+        qp: Qp {
+            level_shift: AtomicU8::new(INFINIBAND_LEVEL_SHIFT),
+            sends: ReceiveRing { ring: send_ring, stride: sends.stride },
+            receives: ring,
+            _buffers: buffers,
+        },
     })
 }
 

@@ -8,6 +8,7 @@ mod device_memory;
 mod doorbell;
 mod encode;
 mod qp;
+mod recall;
 mod receive;
 mod window;
 

@@ -24,10 +24,10 @@ const ECE_VERSION_1: u32 = 1 << 28;
 
 /// The rings of a QP, for the decoder, and what keeps them.
 pub struct Qp {
-    sends: Ring,
+    pub(super) sends: Ring,
     receives: ReceiveRing,
-    record: Record,
-    transport: Transport,
+    pub(super) record: Record,
+    pub(super) transport: Transport,
     /// ECE options to send with the next change of state, and those that the firmware answered.
     proposed: AtomicU32,
     agreed: AtomicU32,

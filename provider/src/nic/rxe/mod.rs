@@ -4,13 +4,18 @@
 mod address;
 mod fifo;
 mod queues;
+mod recall;
 
 use ferroce_kernel_abi::rxe::*;
 use ferroce_kernel_abi::uverbs::*;
 use libc::{EINVAL, ENOMEM};
 
 use super::*;
+use crate::explain::limits;
 use fifo::Fifo;
+
+/// `RXE_MAX_INLINE_DATA`, which no query reports.
+const MOST_INLINE: u32 = 512;
 
 /// An open Soft-RoCE device.
 pub struct Rxe {
@@ -33,7 +38,7 @@ impl Nic for Rxe {
     type Address = address::Address;
     type Cq = queues::Cq;
     type CompletionQueue = Fifo;
-    type Qp = ();
+    type Qp = [recall::Entries; 2];
     type SendNote = ();
     type SendQueue = queues::Sends;
     type ReceiveQueue = Fifo;
@@ -102,7 +107,15 @@ impl Nic for Rxe {
 
     fn create_qp(&'static self, spec: QpSpec<'_, Self>) -> Result<NewQp<Self>> {
         let (kernel, mut answer) = (&self.device.kernel, rxe_create_qp_resp::default());
-        let mut created = spec.command.submit(spec.sizes, DriverData::new(&(), &mut answer))?;
+        let inline = spec.sizes.max_inline_data;
+        let mut created = spec.command.submit(spec.sizes, DriverData::new(&(), &mut answer)).map_err(
+            |error| match error {
+                Error(EINVAL) if inline > MOST_INLINE => {
+                    limits::above(self.device, "a QP", "max_inline_data", inline, MOST_INLINE)
+                }
+                other => other,
+            },
+        )?;
         let sizes = &mut created.sizes;
         let send_data =
             (sizes.max_send_sge as usize * size_of::<rxe_sge>()).max(sizes.max_inline_data as usize);
@@ -112,8 +125,9 @@ impl Nic for Rxe {
             None => Fifo::for_producer(kernel, answer.rq_mi, queues::receive_bytes(sizes.max_recv_sge))?,
         };
         (sizes.max_send_wr, sizes.max_recv_wr) = (sends.capacity(), receive.capacity());
+        let qp = [&sends, &receive].map(recall::Entries::of);
         let send = queues::Sends { fifo: sends, kernel, handle: created.object.handle() };
-        Ok(NewQp { created, ledger_places: (0, 0), send, receive, qp: () })
+        Ok(NewQp { created, ledger_places: (0, 0), send, receive, qp })
     }
 
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>> {

@@ -1,0 +1,131 @@
+//! The data path under `FERROCE_LOG=debug`. These functions take the place of the plain ones, which so need no test.
+
+use std::ffi::c_int;
+use std::slice;
+
+use ferroce_provider::device::Device;
+use ferroce_provider::explain::{Level, enabled, trace};
+use ferroce_provider::nic::Nic;
+use ferroce_provider::verbs::{Cq, Qp, Srq};
+use ferroce_verbs_abi::*;
+
+use super::memory::c_array;
+use super::{assign, install};
+use crate::slots::Operations;
+
+pub fn add<N: Nic>(operations: &mut Operations) {
+    if enabled(Level::Debug) {
+        install!(operations: post_send post_recv post_srq_recv poll_cq);
+    }
+}
+
+/// The same for a new QP that has `ibv_wr_*`.
+pub fn watch_qp<N: Nic>(qp: &Qp<N>) {
+    if enabled(Level::Debug) {
+        let public = qp.public.get();
+        assign!(public: wr_complete = wr_complete::<N>,);
+    }
+}
+
+/// The same for a new CQ that has `ibv_start_poll`.
+pub fn watch_cq<N: Nic>(cq: &Cq<N>) {
+    if enabled(Level::Debug) {
+        let public = cq.public.get();
+        assign!(public: start_poll = start_poll::<N>, next_poll = next_poll::<N>,);
+    }
+}
+
+unsafe extern "C" fn post_send<N: Nic>(
+    qp: &Qp<N>,
+    first: *mut ibv_send_wr,
+    refused: Option<&mut *mut ibv_send_wr>,
+) -> c_int {
+    // SAFETY: the program's own call, passed on.
+    let outcome = unsafe { super::qp::post_send(qp, first, refused) };
+    qp.trace_sends();
+    outcome
+}
+
+unsafe extern "C" fn wr_complete<N: Nic>(qp: &Qp<N>) -> c_int {
+    // SAFETY: verbs allows this call only inside a list.
+    let outcome = ferroce_provider::Error::code(unsafe { qp.builder() }.complete());
+    qp.trace_sends();
+    outcome
+}
+
+/// Runs `post` on a list of receives, and shows those that it took.
+///
+/// # Safety
+/// `next` must be null or start a valid list.
+unsafe fn receives(
+    (device, qp): (&Device, Option<u32>),
+    mut next: *mut ibv_recv_wr,
+    refused: Option<&mut *mut ibv_recv_wr>,
+    post: &dyn Fn(&mut *mut ibv_recv_wr) -> c_int,
+) -> c_int {
+    let mut end = std::ptr::null_mut();
+    let outcome = post(&mut end);
+    while next != end {
+        // SAFETY: the request was accepted, so it and its SGEs are valid.
+        let (wr, scatter) = unsafe { (&*next, &*c_array((*next).sg_list, (*next).num_sge as usize)) };
+        trace::receive(device, qp, wr.wr_id, scatter);
+        next = wr.next;
+    }
+    if let (Some(refused), false) = (refused, end.is_null()) {
+        *refused = end;
+    }
+    outcome
+}
+
+unsafe extern "C" fn post_recv<N: Nic>(
+    qp: &Qp<N>,
+    first: *mut ibv_recv_wr,
+    refused: Option<&mut *mut ibv_recv_wr>,
+) -> c_int {
+    // SAFETY: the program's own call, passed on. A QP's number does not change.
+    unsafe {
+        let queue = (qp.context.device, Some((*qp.public.get()).qp_base.qp_num));
+        receives(queue, first, refused, &|end| super::qp::post_recv(qp, first, Some(end)))
+    }
+}
+
+unsafe extern "C" fn post_srq_recv<N: Nic>(
+    srq: &Srq<N>,
+    first: *mut ibv_recv_wr,
+    refused: Option<&mut *mut ibv_recv_wr>,
+) -> c_int {
+    // SAFETY: the program's own call, passed on.
+    unsafe {
+        receives((srq.context.device, None), first, refused, &|end| {
+            super::srq::post_srq_recv(srq, first, Some(end))
+        })
+    }
+}
+
+unsafe extern "C" fn poll_cq<N: Nic>(cq: &Cq<N>, room: c_int, completions: *mut ibv_wc) -> c_int {
+    // SAFETY: the program's own call, passed on.
+    let count = unsafe { super::cq::poll_cq(cq, room, completions) };
+    if count > 0 {
+        // SAFETY: that many have been filled in.
+        let filled = unsafe { slice::from_raw_parts(completions, count as usize) };
+        filled.iter().for_each(|completion| trace::completion(cq.context.device, completion));
+    }
+    count
+}
+
+fn stepped<N: Nic>(cq: &Cq<N>, outcome: c_int) -> c_int {
+    if outcome == 0 {
+        // SAFETY: a step that succeeds leaves this thread inside the poll.
+        trace::completion(cq.context.device, unsafe { cq.current() }.0);
+    }
+    outcome
+}
+
+extern "C" fn start_poll<N: Nic>(cq: &Cq<N>, options: Option<&ibv_poll_cq_attr>) -> c_int {
+    stepped(cq, super::cq::start_poll(cq, options))
+}
+
+unsafe extern "C" fn next_poll<N: Nic>(cq: &Cq<N>) -> c_int {
+    // SAFETY: the program's own call, passed on.
+    stepped(cq, unsafe { super::cq::next_poll(cq) })
+}
