@@ -185,7 +185,7 @@ extern "C" fn set_xrc_srqn<N: Nic>(qp: Started<N>, number: u32) {
 }
 
 extern "C" fn set_sge<N: Nic, const TRANSPORT: u8>(qp: Started<N>, lkey: u32, addr: u64, length: u32) {
-    qp.builder().set_sge(Transport::numbered(TRANSPORT), lkey, addr, length);
+    qp.builder().set_sge::<TRANSPORT>(lkey, addr, length);
 }
 
 unsafe extern "C" fn set_sge_list<N: Nic, const TRANSPORT: u8>(

@@ -15,9 +15,9 @@ pub fn this_thread() -> usize {
     // SAFETY: both ABIs keep the thread pointer here, unchanged while the thread lives.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        asm!("mov {}, fs:0", out(reg) pointer, options(nostack, nomem, pure, preserves_flags));
+        asm!("mov {}, fs:0", out(reg) pointer, options(nostack, nomem, preserves_flags));
         #[cfg(target_arch = "aarch64")]
-        asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem, pure, preserves_flags));
+        asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem, preserves_flags));
     }
     pointer
 }

@@ -13,44 +13,46 @@ const SPARSENESS: usize = 3;
 
 /// A map with open addressing and linear probing.
 pub struct Table<T: 'static> {
+    /// A power of two of them, of which at least one is vacant.
     places: Box<[Place<T>]>,
     count: usize,
 }
 
 type Place<T> = (u32, Option<&'static T>);
 
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self { places: Box::default(), count: 0 }
-    }
-}
-
 impl<T> Table<T> {
+    /// An empty table.
+    pub fn new() -> Result<Self> {
+        Ok(Self { places: heap::collect([(VACANT, None)].into_iter())?, count: 0 })
+    }
+
+    /// The place that holds `key`, or the vacant one that would.
+    fn find(&self, key: u32) -> usize {
+        let mut index = self.home(key);
+        while self.places[index].0 != key && self.places[index].0 != VACANT {
+            index = (index + 1) & (self.places.len() - 1);
+        }
+        index
+    }
+
     #[inline(always)]
     fn home(&self, key: u32) -> usize {
         (key.wrapping_mul(FIBONACCI) as usize * self.places.len()) >> u32::BITS
     }
 
-    /// The place that holds `key`, or the vacant one that would. The table may not be empty.
-    fn find(&self, key: u32) -> usize {
-        let mut index = self.home(key);
-        while self.places[index].0 != key && self.places[index].0 != VACANT {
-            index = (index + 1) % self.places.len();
-        }
-        index
-    }
-
-    /// The queue with this number.
+    /// The queue with this number, which has 24 bits.
     #[inline(always)]
     pub fn get(&self, key: u32) -> Option<&'static T> {
         let mut index = self.home(key);
         loop {
-            let (found, queue) = *self.places.get(index)?;
-            if found == key {
-                return queue;
+            // SAFETY: the table is not empty, and the index is a fraction of its length, or masked by it.
+            let (found, queue) = unsafe { self.places.get_unchecked(index) };
+            if *found == key & !(1 << 31) {
+                // SAFETY: only a vacant place has no queue, and its key has the top bit.
+                return Some(unsafe { queue.unwrap_unchecked() });
             }
             std::hint::cold_path();
-            queue?;
+            (*queue)?;
             index = (index + 1) & (self.places.len() - 1);
         }
     }
@@ -111,7 +113,7 @@ mod tests {
             keys in prop::collection::vec(0u32..1 << 24, 24),
             steps in prop::collection::vec((0usize..24, prop::option::of(0usize..4)), 200),
         ) {
-            let (mut table, mut model) = (Table::default(), HashMap::new());
+            let (mut table, mut model) = (Table::new().unwrap(), HashMap::new());
             for (key, queue) in steps {
                 match queue {
                     Some(queue) => {

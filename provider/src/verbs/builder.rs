@@ -7,7 +7,7 @@ use std::slice;
 use ferroce_verbs_abi::*;
 
 use super::Qp;
-use super::send::{List, Sender, sges};
+use super::send::{List, Reach, Sender, sges};
 use crate::hw::{Guard, Held, QueueLock};
 use crate::nic::{Nic, SendQueue};
 use crate::queue::{Api, Inline, Origin, Payload, Refusal, Transport};
@@ -153,10 +153,11 @@ impl<N: Nic> Builder<'_, N> {
 
     /// Ends the request with its data, if all is as it commonly is.
     #[inline(always)]
-    fn set_common_data(self, transport: Transport, payload: Payload<'_>) -> bool {
+    fn set_common_data(self, transport: Transport, payload: Payload<'_>, reach: Reach) -> bool {
         let last_setter = self.sender.staged.awaited == DATA;
         // SAFETY: `builder` was promised that the handles given to it are valid.
-        let done = last_setter && unsafe { self.sender.append_common(self.origin, transport, None, payload) };
+        let done =
+            last_setter && unsafe { self.sender.append_common(self.origin, transport, None, payload, reach) };
         if done {
             self.sender.staged.awaited = 0;
         }
@@ -232,15 +233,24 @@ impl<N: Nic> Builder<'_, N> {
 
     /// `ibv_wr_set_sge`.
     #[inline(always)]
-    pub fn set_sge(self, transport: Transport, lkey: u32, addr: u64, length: u32) {
+    pub fn set_sge<const TRANSPORT: u8>(self, lkey: u32, addr: u64, length: u32) {
         #[inline(never)]
-        fn uncommon<N: Nic>(qp: &Qp<N>, lkey: u32, addr: u64, length: u32) {
+        fn uncommon<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>, lkey: u32, addr: u64, length: u32) {
+            let piece = [ibv_sge { addr, length, lkey }];
             // SAFETY: as in `finish_without_data`. The list is this one SGE.
-            unsafe { Builder::set_any_gather(qp, 1, &ibv_sge { addr, length, lkey }) }
+            unsafe {
+                if !qp.builder().set_common_data(
+                    Transport::numbered(TRANSPORT),
+                    Payload::Gather(&piece),
+                    Reach::Transfers,
+                ) {
+                    Builder::set_any_gather(qp, 1, &ibv_sge { addr, length, lkey });
+                }
+            }
         }
-        let qp = self.qp;
-        if !self.set_common_data(transport, Payload::Gather(&[ibv_sge { addr, length, lkey }])) {
-            uncommon(qp, lkey, addr, length);
+        let (qp, piece) = (self.qp, [ibv_sge { addr, length, lkey }]);
+        if !self.set_common_data(Transport::numbered(TRANSPORT), Payload::Gather(&piece), Reach::Basic) {
+            uncommon::<N, TRANSPORT>(qp, lkey, addr, length);
         }
     }
 
@@ -253,9 +263,9 @@ impl<N: Nic> Builder<'_, N> {
         let (qp, most) = (self.qp, self.sender.limits.sges);
         // SAFETY: the caller's promise.
         unsafe {
-            if !sges(list, count, most)
-                .is_ok_and(|pieces| self.set_common_data(transport, Payload::Gather(pieces)))
-            {
+            if !sges(list, count, most).is_ok_and(|pieces| {
+                self.set_common_data(transport, Payload::Gather(pieces), Reach::Transfers)
+            }) {
                 Self::set_any_gather(qp, count, list);
             }
         }
@@ -291,7 +301,7 @@ impl<N: Nic> Builder<'_, N> {
         // SAFETY: the caller's promise.
         unsafe {
             let inline = Payload::Inline(Inline::summed(&piece, length as u32));
-            if length > most as usize || !self.set_common_data(transport, inline) {
+            if length > most as usize || !self.set_common_data(transport, inline, Reach::Basic) {
                 uncommon(qp, addr, length);
             }
         }
@@ -306,9 +316,9 @@ impl<N: Nic> Builder<'_, N> {
         let (qp, most) = (self.qp, self.sender.limits.inline);
         // SAFETY: the caller's promise.
         unsafe {
-            if !inline_pieces(pieces, most)
-                .is_ok_and(|inline| self.set_common_data(transport, Payload::Inline(inline)))
-            {
+            if !inline_pieces(pieces, most).is_ok_and(|inline| {
+                self.set_common_data(transport, Payload::Inline(inline), Reach::Transfers)
+            }) {
                 Self::set_any_inline(qp, pieces);
             }
         }

@@ -16,7 +16,7 @@ use crate::explain::{self, limits::Queue};
 use crate::heap::Place;
 use crate::hw::{DmaSource, Held, QueueLock, this_thread};
 use crate::nic::{CompletionQueue, CqSpec, NewCq, Nic, Notifier, ResizeCq};
-use crate::queue::{Origin, Shared, Sources};
+use crate::queue::{Origin, Shared, Sources, Table};
 use crate::uverbs::{CreateCq, Kind};
 use crate::{Result, refuse};
 
@@ -93,6 +93,7 @@ impl<N: Nic> Cq<N> {
             flags: bit(fields & TIMESTAMPS, IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION)
                 | bit(flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN),
         };
+        let sources = Sources { qps: Table::new()?, xrc_srqs: Table::new()? };
         let memory = parent.map_or(context.device.memory(), Pd::memory);
         let NewCq { object, entries, cq, queue } =
             context.nic.create_cq(CqSpec { command, entries, fields, memory }).map_err(|error| {
@@ -104,7 +105,6 @@ impl<N: Nic> Cq<N> {
         let handle = object.keep();
         let public =
             ibv_cq_ex { context: context.as_ptr(), handle, cqe: entries as i32, ..Default::default() };
-        let sources = Sources { qps: Default::default(), xrc_srqs: Default::default() };
         let poller =
             Poller { queue, sources, current: ibv_wc::default(), timestamp: 0, held: Held::default() };
         Ok(place.fill(Self {

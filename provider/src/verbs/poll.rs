@@ -31,19 +31,21 @@ impl<N: Nic> Cq<N> {
     unsafe fn poll_plain(&self, completions: &mut [ibv_wc], held: Held, mut cqe: Cqe<N>) -> i32 {
         // SAFETY: the caller keeps the lock.
         let mut poller = unsafe { self.polling.poller.resume(held) };
-        let mut count = 0;
-        while let Some(completion) = completions.get_mut(count) {
+        let (room, mut rest) = (completions.len(), &mut *completions);
+        while let [completion, others @ ..] = rest {
             if !poller.queue.decode_plain(cqe, &poller.sources, completion) {
+                let count = room - others.len() - 1;
                 // SAFETY: the lock is kept.
                 return unsafe { self.poll_rest(completions, poller.keep().1, count) };
             }
             poller.queue.advance();
-            count += 1;
-            match (count < completions.len()).then(|| poller.queue.peek()).flatten() {
+            rest = others;
+            match (!rest.is_empty()).then(|| poller.queue.peek()).flatten() {
                 Some(next) => cqe = next,
                 None => break,
             }
         }
+        let count = room - rest.len();
         poller.queue.release();
         count as i32
     }

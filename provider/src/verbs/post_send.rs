@@ -5,7 +5,7 @@
 
 use ferroce_verbs_abi::*;
 
-use super::send::{List, Sender, sges};
+use super::send::{List, Reach, Sender, sges};
 use super::{Mr, Qp, Queues};
 use crate::explain::post::Backlog;
 use crate::hw::Held;
@@ -19,11 +19,16 @@ pub(super) type Refused<'a, Wr> = Option<&'a mut *mut Wr>;
 /// Posts a list. It returns an errno, so that a hand-over is a jump.
 type Path<N> = unsafe fn(&Qp<N>, &ibv_send_wr, Refused<'_, ibv_send_wr>) -> i32;
 
+/// The common shapes of a request.
+const ONE_SGE: usize = 0;
+const ONE_INLINE: usize = 1;
+const SGES: usize = 2;
+
 /// The paths of a QP.
 #[repr(C)]
 pub(super) struct Paths<N: Nic> {
-    /// For one request of one SGE, without and with inline data.
-    single: [Path<N>; 2],
+    /// For one request, by its shape.
+    single: [Path<N>; 3],
     /// For a list that starts with a request of one SGE that is not inline.
     run: Path<N>,
     mixed: Path<N>,
@@ -47,7 +52,7 @@ impl<N: Nic> Paths<N> {
 
     fn of<const T: u8>() -> Self {
         Self {
-            single: [Qp::post_one::<T, false>, Qp::post_one::<T, true>],
+            single: [Qp::post_one::<T, ONE_SGE>, Qp::post_one::<T, ONE_INLINE>, Qp::post_one::<T, SGES>],
             run: Qp::post_list::<T, true>,
             mixed: Qp::post_list::<T, false>,
         }
@@ -55,9 +60,11 @@ impl<N: Nic> Paths<N> {
 
     #[inline(always)]
     fn pick(&self, first: &ibv_send_wr) -> Path<N> {
-        match (first.num_sge, first.next.is_null()) {
-            (1, true) => self.single[usize::from(is_inline(first))],
-            (1, false) if !is_inline(first) => self.run,
+        match (first.next.is_null(), first.num_sge == 1, is_inline(first)) {
+            (true, true, false) => self.single[ONE_SGE],
+            (true, true, true) => self.single[ONE_INLINE],
+            (true, false, false) => self.single[SGES],
+            (false, true, false) => self.run,
             _ => self.mixed,
         }
     }
@@ -79,29 +86,29 @@ unsafe fn payload<'a>(wr: &'a ibv_send_wr, limits: &SendLimits) -> std::result::
 }
 
 impl<N: Nic> Sender<N> {
-    /// Adds a request of one SGE to a list, if it is of a common kind.
+    /// Adds a request of this `shape` to a list, if it is of a common kind.
     ///
     /// # Safety
     /// The request must be valid.
     #[inline(always)]
-    unsafe fn append_single(
+    unsafe fn append_shaped(
         &mut self,
         origin: &Origin<N>,
         transport: Transport,
         list: &mut List<N>,
         wr: &ibv_send_wr,
-        inline: bool,
+        shape: usize,
     ) -> bool {
         // SAFETY: the caller's promise.
         unsafe {
-            let Some(piece) = wr.sg_list.as_ref().map(std::slice::from_ref) else { return false };
-            let payload = if inline {
-                Inline::new(piece, self.limits.inline).map(Payload::Inline)
-            } else {
-                Ok(Payload::Gather(piece))
+            let payload = match (shape, wr.sg_list.as_ref().map(std::slice::from_ref)) {
+                (SGES, _) => sges(wr.sg_list, wr.num_sge as usize, self.limits.sges).map(Payload::Gather),
+                (ONE_SGE, Some(piece)) => Ok(Payload::Gather(piece)),
+                (_, Some(piece)) => Inline::new(piece, self.limits.inline).map(Payload::Inline),
+                (_, None) => return false,
             };
             let Ok(payload) = payload else { return false };
-            self.append_common(origin, transport, Some((list, wr)), payload)
+            self.append_common(origin, transport, Some((list, wr)), payload, Reach::Basic)
         }
     }
 }
@@ -118,7 +125,7 @@ impl<N: Nic> Qp<N> {
         unsafe { first.as_ref().map_or(0, |first| self.send_paths.pick(first)(self, first, refused)) }
     }
 
-    unsafe fn post_one<const TRANSPORT: u8, const INLINE: bool>(
+    unsafe fn post_one<const TRANSPORT: u8, const SHAPE: usize>(
         &self,
         wr: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
@@ -128,17 +135,18 @@ impl<N: Nic> Qp<N> {
             let queues = self.queues.as_ref().unwrap_unchecked();
             if let Some(mut sender) = queues.sender.lock_if_owner() {
                 let mut list = sender.begin();
-                if sender.append_single(&queues.origin, Transport::numbered(TRANSPORT), &mut list, wr, INLINE)
+                if sender.append_shaped(&queues.origin, Transport::numbered(TRANSPORT), &mut list, wr, SHAPE)
                 {
                     return Error::code(sender.publish_counted(&queues.origin, list, 1));
                 }
             }
-            self.post_any(wr, refused)
+            self.post_list::<TRANSPORT, false>(wr, refused)
         }
     }
 
-    /// With `ONE_SGE`, takes only requests of one SGE that are not inline.
-    unsafe fn post_list<const TRANSPORT: u8, const ONE_SGE: bool>(
+    /// As a `RUN`, takes only requests of one SGE that are not inline.
+    #[inline(never)]
+    unsafe fn post_list<const TRANSPORT: u8, const RUN: bool>(
         &self,
         mut wr: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
@@ -150,17 +158,25 @@ impl<N: Nic> Qp<N> {
             let (transport, mut list) = (Transport::numbered(TRANSPORT), sender.begin());
             loop {
                 let appended = match payload(wr, &sender.limits) {
-                    _ if ONE_SGE => {
+                    _ if RUN => {
                         wr.num_sge == 1
                             && !is_inline(wr)
-                            && sender.append_single(origin, transport, &mut list, wr, false)
+                            && sender.append_shaped(origin, transport, &mut list, wr, ONE_SGE)
                     }
-                    Ok(gather @ Payload::Gather(_)) => {
-                        sender.append_common(origin, transport, Some((&mut list, wr)), gather)
-                    }
-                    Ok(inline @ Payload::Inline(_)) => {
-                        sender.append_common(origin, transport, Some((&mut list, wr)), inline)
-                    }
+                    Ok(gather @ Payload::Gather(_)) => sender.append_common(
+                        origin,
+                        transport,
+                        Some((&mut list, wr)),
+                        gather,
+                        Reach::Transfers,
+                    ),
+                    Ok(inline @ Payload::Inline(_)) => sender.append_common(
+                        origin,
+                        transport,
+                        Some((&mut list, wr)),
+                        inline,
+                        Reach::Transfers,
+                    ),
                     Err(_) => false,
                 };
                 if !appended {

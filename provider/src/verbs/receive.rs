@@ -43,11 +43,19 @@ impl<N: Nic> Receiver<N> {
 /// A queue that takes receives, with its lock held.
 trait Receiving {
     fn most_sges(&self) -> u32;
-    fn write(&mut self, id: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal>;
+    fn write(&mut self, wr: &ibv_recv_wr, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal>;
     /// Publishes what was written, which is something.
     fn publish(&mut self) -> Result<()>;
 
-    /// Writes requests of `count` SGEs, or of any number, from `wr` on. Returns the first that it does not take.
+    /// # Safety
+    /// `wr` must be valid, and have `count` SGEs.
+    #[inline(always)]
+    unsafe fn write_request(&mut self, wr: &ibv_recv_wr, count: i32) -> std::result::Result<(), Refusal> {
+        // SAFETY: the caller's promise.
+        self.write(wr, unsafe { sges(wr.sg_list, count as usize, self.most_sges()) }?)
+    }
+
+    /// Writes the requests from `wr` on, or as far as they have `one_sge`. Returns the first that it does not take.
     ///
     /// # Safety
     /// `wr` must start a valid list.
@@ -55,15 +63,14 @@ trait Receiving {
     unsafe fn write_list<'a>(
         &mut self,
         mut wr: &'a ibv_recv_wr,
-        count: Option<i32>,
+        one_sge: bool,
     ) -> Option<(&'a ibv_recv_wr, Refusal)> {
         loop {
-            if count.is_some_and(|count| wr.num_sge != count) {
+            if one_sge && wr.num_sge != 1 {
                 return Some((wr, Refusal::TooManySges));
             }
             // SAFETY: the caller's promise.
-            let scatter = unsafe { sges(wr.sg_list, count.unwrap_or(wr.num_sge) as usize, self.most_sges()) };
-            if let Err(refusal) = scatter.and_then(|scatter| self.write(wr.wr_id, scatter)) {
+            if let Err(refusal) = unsafe { self.write_request(wr, wr.num_sge) } {
                 return Some((wr, refusal));
             }
             // SAFETY: the caller's promise.
@@ -82,7 +89,7 @@ trait Target: Sized {
     /// The device, and the QP.
     fn name(&self) -> (&Device, Option<&ibv_qp>);
 
-    /// Posts a list. Requests of one SGE, the commonest, need no call and no saved register.
+    /// Posts a list.
     ///
     /// # Safety
     /// `first` must start a valid list.
@@ -90,13 +97,33 @@ trait Target: Sized {
     unsafe fn post(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
         // SAFETY: the caller's promise.
         unsafe {
+            match (first.num_sge, first.next.is_null()) {
+                (1, true) => self.post_common::<true, true>(first, refused),
+                (1, false) => self.post_common::<true, false>(first, refused),
+                _ => self.post_common::<false, false>(first, refused),
+            }
+        }
+    }
+
+    /// Makes no call unless it hands over, so it saves few registers.
+    #[inline(never)]
+    unsafe fn post_common<const ONE_SGE: bool, const ALONE: bool>(
+        &self,
+        first: &ibv_recv_wr,
+        refused: Refused<'_, ibv_recv_wr>,
+    ) -> i32 {
+        // SAFETY: `post` was promised a valid list.
+        unsafe {
             let Some(mut state) = self.lock().lock_if_owner() else {
                 return self.post_without_bias(first, refused);
             };
             let mut queue = self.receiving(&mut state);
-            let Some((stop, _)) = queue.write_list(first, Some(1)) else {
-                return Error::code(queue.publish());
+            let stop = if ALONE {
+                queue.write_request(first, 1).err().map(|_| first)
+            } else {
+                queue.write_list(first, ONE_SGE).map(|(wr, _)| wr)
             };
+            let Some(stop) = stop else { return Error::code(queue.publish()) };
             drop(queue);
             self.post_rest(stop, refused, first, state.keep().1)
         }
@@ -121,7 +148,7 @@ trait Target: Sized {
         let mut state = unsafe { self.lock().resume(held) };
         let mut queue = self.receiving(&mut state);
         // SAFETY: `post` was promised a valid list.
-        let Some((wr, refusal)) = (unsafe { queue.write_list(next, None) }) else {
+        let Some((wr, refusal)) = (unsafe { queue.write_list(next, false) }) else {
             return Error::code(queue.publish());
         };
         note_refused(wr, refused);
@@ -139,12 +166,12 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
     }
 
     #[inline(always)]
-    fn write(&mut self, id: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
+    fn write(&mut self, wr: &ibv_recv_wr, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
         let (Receiver { window, ledger, queue, written, .. }, origin) = self;
         let ordinal = *written;
         window.admit(ordinal, |published| queue.retired(origin, published))?;
-        queue.write(ordinal, id, scatter)?;
-        ledger.at(ordinal).set_id(id);
+        ledger.at(ordinal).set_id(wr.wr_id);
+        queue.write(ordinal, wr.wr_id, scatter)?;
         *written = ordinal.wrapping_add(1);
         Ok(())
     }
@@ -201,8 +228,8 @@ impl<N: Nic> Receiving for (&mut N::SharedQueue, &Srq<N>) {
     }
 
     #[inline(always)]
-    fn write(&mut self, id: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
-        self.0.write(&self.1.shared.slots, id, scatter)
+    fn write(&mut self, wr: &ibv_recv_wr, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
+        self.0.write(&self.1.shared.slots, wr.wr_id, scatter)
     }
 
     #[inline(always)]

@@ -14,6 +14,15 @@ use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SendLimits
 const GATHER: u8 = 1;
 const INLINE: u8 = 2;
 
+/// The highest opcode that a path takes. Told so, the compiler drops an encoder's branches for the others.
+#[derive(Clone, Copy)]
+pub(super) enum Reach {
+    /// Sends, writes and reads.
+    Basic = IBV_WR_RDMA_READ as isize,
+    /// Also atomics, and sends that invalidate a key.
+    Transfers = IBV_WR_SEND_WITH_INV as isize,
+}
+
 /// The state behind a QP's send lock.
 #[repr(C)]
 pub(crate) struct Sender<N: Nic> {
@@ -109,11 +118,12 @@ impl<N: Nic> Sender<N> {
         transport: Transport,
         given: Option<(&mut List<N>, &ibv_send_wr)>,
         payload: Payload<'_>,
+        reach: Reach,
     ) -> bool {
         let Self { window, common, ledger, queue, staged, .. } = self;
         let (list, wr) = given.unwrap_or((&mut staged.list, &staged.wr));
         let kind = if matches!(payload, Payload::Gather(_)) { GATHER } else { INLINE };
-        if common.get(wr.opcode as usize).is_none_or(|kinds| kinds & kind == 0) {
+        if common[..=reach as usize].get(wr.opcode as usize).is_none_or(|kinds| kinds & kind == 0) {
             return false;
         }
         // SAFETY: the caller's promise.

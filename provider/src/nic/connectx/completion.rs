@@ -1,5 +1,6 @@
 //! A CQ's doorbell record, and the parts of decoding that do not depend on a CQE's layout.
 
+use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferroce_kernel_abi::connectx::*;
@@ -81,18 +82,44 @@ pub fn status(syndrome: u8) -> ibv_wc_status {
 
 /// What a completed send request tells the program. A table, because real traffic mixes opcodes.
 #[derive(Clone, Copy)]
-#[repr(C, align(8))]
+#[repr(C, align(32))]
 pub struct Sent {
+    /// A successful status and the opcode, and no source QP and the flags: two words of an `ibv_wc`.
+    outcome: u64,
+    flags: u64,
     /// Keeps the CQE's byte count for a read, and drops it otherwise.
-    pub length_mask: u32,
-    pub fixed_length: u8,
-    pub opcode: u8,
-    pub flags: u8,
+    length_mask: u32,
+    fixed_length: u32,
 }
 
-pub const SENT: [Sent; 32] = {
-    const fn sent(opcode: u32, flags: u32, fixed_length: u8) -> Sent {
-        Sent { length_mask: 0, fixed_length, opcode: opcode as u8, flags: flags as u8 }
+impl Sent {
+    /// The entry for the opcode in a CQE.
+    #[inline(always)]
+    pub fn of(opcode: u32) -> &'static Self {
+        &SENT[opcode as usize % SENT.len()]
+    }
+
+    /// Fills a completion with six stores, where field by field it takes twelve.
+    #[inline(always)]
+    pub fn complete(&self, completion: &mut ibv_wc, id: u64, qp: u32, byte_count: impl FnOnce() -> u32) {
+        const {
+            assert!(
+                size_of::<ibv_wc>() == 48
+                    && offset_of!(ibv_wc, qp_num) == 28
+                    && offset_of!(ibv_wc, wc_flags) == 36
+            )
+        };
+        // SAFETY: an `ibv_wc` is six aligned words of integers.
+        let words = unsafe { &mut *std::ptr::from_mut(completion).cast::<[u64; 6]>() };
+        (words[0], words[3]) = (id, u64::from(qp) << 32);
+        (words[1], words[4], words[5]) = (self.outcome, self.flags, 0);
+        words[2] = u64::from(byte_count() & self.length_mask | self.fixed_length) << 32;
+    }
+}
+
+const SENT: [Sent; 32] = {
+    const fn sent(opcode: u32, flags: u32, fixed_length: u32) -> Sent {
+        Sent { outcome: (opcode as u64) << 32, flags: (flags as u64) << 32, length_mask: 0, fixed_length }
     }
     let mut table = [sent(IBV_WC_SEND, 0, 0); 32];
     table[opcode::SEND_IMMEDIATE as usize] = sent(IBV_WC_SEND, IBV_WC_WITH_IMM, 0);

@@ -34,7 +34,7 @@ impl SgeList {
     fn skip(self, segments: usize) -> Self {
         Self {
             start: self.start + segments * SEGMENT_BYTES,
-            count: self.count.saturating_sub(segments),
+            bytes: self.bytes.saturating_sub(segments * SEGMENT_BYTES),
             ..self
         }
     }

@@ -24,7 +24,7 @@ impl ReceiveRing {
     #[inline(always)]
     pub fn list(self, index: u32, skipped: usize) -> SgeList {
         let start = index as usize * self.stride as usize + skipped * SEGMENT_BYTES;
-        SgeList { ring: self.ring, start, count: self.stride as usize / SEGMENT_BYTES - skipped }
+        SgeList { ring: self.ring, start, bytes: self.stride as usize - skipped * SEGMENT_BYTES }
     }
 }
 
@@ -33,14 +33,14 @@ impl ReceiveRing {
 pub struct SgeList {
     pub ring: Ring,
     pub start: usize,
-    pub count: usize,
+    pub bytes: usize,
 }
 
 impl SgeList {
     /// No pointer of ours is empty, so one that is ends the list.
     #[inline(always)]
     pub fn sges(self) -> impl Iterator<Item = DataPointer> {
-        (0..self.count)
+        (0..self.bytes / SEGMENT_BYTES)
             .map(move |index| self.ring.block::<16>(self.start + index * SEGMENT_BYTES).get::<DataPointer>(0))
             .take_while(|sge| sge.length.get() != 0)
     }
@@ -48,17 +48,17 @@ impl SgeList {
     /// Fills the list, which has room for `pieces`.
     #[inline(always)]
     fn write(self, pieces: &[ibv_sge]) {
-        let segment = |index: usize| self.ring.block::<16>(self.start + index * SEGMENT_BYTES);
-        let mut count = 0;
-        // To the NIC, a length of zero means 2 GiB.
+        let mut at = self.start;
         for piece in pieces {
-            if piece.length != 0 {
-                segment(count).put(0, data_pointer(piece));
-                count += 1;
-            }
+            // To the NIC a length of zero means 2 GiB, so an empty piece is written over.
+            let step = if piece.length != 0 { SEGMENT_BYTES } else { 0 };
+            self.ring.block::<16>(at).put(0, data_pointer(piece));
+            at += step;
         }
-        if count < self.count {
-            segment(count).put(0, DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() });
+        if at - self.start != self.bytes {
+            self.ring
+                .block::<16>(at)
+                .put(0, DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() });
         }
     }
 }

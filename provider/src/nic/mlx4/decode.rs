@@ -7,7 +7,7 @@ use ferroce_verbs_abi::*;
 
 use super::Mlx4;
 use super::qp::INFINIBAND_LEVEL_SHIFT;
-use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, status};
+use crate::nic::connectx::{ConsumerIndex, Receiver, Sent, status};
 use crate::nic::{CompletionQueue, Decoded, Owner};
 use crate::queue::{CqeFormat, CqeRing, Sources};
 
@@ -67,15 +67,8 @@ fn retire_receive(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<(u64, u8)> {
 
 #[inline(always)]
 fn sent(cqe: &Cqe, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<Decoded> {
-    let sent = SENT[usize::from(cqe.owner_kind & cqe_kind::MASK)];
-    *completion = ibv_wc {
-        wr_id: retire_send(cqe, sources)?,
-        opcode: sent.opcode.into(),
-        byte_len: cqe.byte_count.get() & sent.length_mask | u32::from(sent.fixed_length),
-        qp_num: cqe.qpn.get() & LOW_24_BITS,
-        wc_flags: sent.flags.into(),
-        ..Default::default()
-    };
+    let (sent, id) = (Sent::of(cqe.owner_kind.into()), retire_send(cqe, sources)?);
+    sent.complete(completion, id, cqe.qpn.get() & LOW_24_BITS, || cqe.byte_count.get());
     Some(Decoded::Success)
 }
 

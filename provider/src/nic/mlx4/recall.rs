@@ -22,7 +22,7 @@ fn send_at(origin: &Origin<Mlx4>, ordinal: u32) -> Option<Wqe> {
             recall_transfer(
                 transfer,
                 id,
-                SgeList { start: slot.start + header * SEGMENT_BYTES, count, ..slot },
+                SgeList { start: slot.start + header * SEGMENT_BYTES, bytes: count * SEGMENT_BYTES, ..slot },
             )?
         }
     };

@@ -7,13 +7,22 @@ use ferroce_verbs_abi::*;
 
 use super::Mlx5;
 use crate::hw::Block;
-use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, SgeList, status};
+use crate::nic::connectx::{ConsumerIndex, Receiver, Sent, SgeList, status};
 use crate::nic::{CompletionQueue, Decoded, Owner};
 use crate::queue::{CqeFormat, CqeRing, Sources};
 
 const NUMBER: u32 = 0xff_ffff;
 /// With [`syndrome::REMOTE_ABORTED`]: a receive met a page fault, and has to be posted again.
 const VENDOR_PAGE_FAULT: u32 = 0x93;
+
+/// The opcode and the flags of a receive's completion, by the low bits of its kind.
+const RECEIVED: [(ibv_wc_opcode, u32); 4] = {
+    let mut table = [(IBV_WC_RECV, 0); 4];
+    table[cqe_kind::WRITE_IMMEDIATE as usize] = (IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM);
+    table[cqe_kind::RECEIVED_IMMEDIATE as usize].1 = IBV_WC_WITH_IMM;
+    table[cqe_kind::RECEIVED_INVALIDATE as usize % 4].1 = IBV_WC_WITH_INV;
+    table
+};
 
 pub struct Format;
 
@@ -50,22 +59,20 @@ impl Completions {
         sources: &Sources<Mlx5>,
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
-        let cqe: Cqe = fields.get(0);
-        let (operation, qp_num) = ((cqe.opcode_qpn.get() >> 24) as u8, cqe.opcode_qpn.get() & NUMBER);
-        let origin = sources.qps.get(qp_num)?;
-        let entry = origin.send.entries.at(cqe.wqe_counter.get().into());
+        // Each field is loaded where it is used, so that few are in registers at once.
+        let cqe = || fields.get::<Cqe>(0);
+        let (opcode_qpn, block) = (cqe().opcode_qpn.get(), cqe().wqe_counter.get());
+        let origin = sources.qps.get(opcode_qpn & NUMBER)?;
+        let entry = origin.send.entries.at(block.into());
         let done = entry.note.retires(&origin.send)?;
-        let sent = SENT[usize::from(operation) % SENT.len()];
-        let byte_len = cqe.byte_count.get() & sent.length_mask | u32::from(sent.fixed_length);
-        let (opcode, wc_flags) = (sent.opcode.into(), sent.flags.into());
-        *completion = ibv_wc { wr_id: entry.id(), opcode, byte_len, qp_num, wc_flags, ..Default::default() };
+        Sent::of(opcode_qpn >> 24)
+            .complete(completion, entry.id(), opcode_qpn & NUMBER, || cqe().byte_count.get());
         let mut decoded = Decoded::Success;
-        if operation == opcode::UMR {
+        if opcode_qpn >> 24 == opcode::UMR.into() {
             std::hint::cold_path();
             completion.opcode = entry.note.window_opcode.load(Relaxed);
-        } else if !PLAIN && cqe.kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
-            decoded =
-                self.scatter(cqe.kind_owner, origin.nic.gather_list(cqe.wqe_counter.get())?, completion)?;
+        } else if !PLAIN && cqe().kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
+            decoded = self.scatter(cqe().kind_owner, origin.nic.gather_list(block)?, completion)?;
         }
         origin.send.retire(done);
         Some(decoded)
@@ -78,37 +85,46 @@ impl Completions {
         sources: &Sources<Mlx5>,
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
-        let cqe: Cqe = fields.get(0);
-        let (receiver, place) = (receiver(&cqe, sources)?, cqe.wqe_counter.get().into());
-        let (kind, immediate, source) =
-            (cqe.kind_owner >> 4, cqe.immediate.get(), cqe.flags_source_qpn.get());
-        let (flags, value) = match kind {
-            cqe_kind::RECEIVED => (0, 0),
-            cqe_kind::RECEIVED_INVALIDATE => (IBV_WC_WITH_INV, immediate),
-            _ => (IBV_WC_WITH_IMM, immediate.to_be()),
-        };
-        *completion = ibv_wc {
-            wr_id: receiver.id(place)?,
-            status: IBV_WC_SUCCESS,
-            opcode: if kind == cqe_kind::WRITE_IMMEDIATE { IBV_WC_RECV_RDMA_WITH_IMM } else { IBV_WC_RECV },
-            vendor_err: 0,
-            byte_len: cqe.byte_count.get(),
-            __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: value },
-            qp_num: cqe.opcode_qpn.get() & NUMBER,
-            src_qp: source & NUMBER,
-            wc_flags: flags | if source >> 28 & 3 != 0 { IBV_WC_GRH } else { 0 },
-            pkey_index: immediate as u16,
-            slid: cqe.source_lid.get(),
-            sl: (source >> 24) as u8 & 0xf,
-            dlid_path_bits: cqe.destination_path_bits & 0x7f,
-        };
+        let cqe = || fields.get::<Cqe>(0);
+        let qp = cqe().opcode_qpn.get() & NUMBER;
+        completion.qp_num = qp;
+        // Each kind of queue gets its own copy of the rest, without the other's branches.
+        match Receiver::of(sources, qp, cqe().user_index.get() & NUMBER)? {
+            own @ Receiver::Own(_) => self.received_by::<PLAIN>(own, fields, completion),
+            shared @ Receiver::Shared(_) => self.received_by::<PLAIN>(shared, fields, completion),
+        }
+    }
+
+    #[inline(always)]
+    fn received_by<const PLAIN: bool>(
+        &self,
+        receiver: Receiver<Mlx5>,
+        fields: Block<64>,
+        completion: &mut ibv_wc,
+    ) -> Option<Decoded> {
+        let cqe = || fields.get::<Cqe>(0);
+        let place = cqe().wqe_counter.get().into();
+        completion.wr_id = receiver.id(place)?;
+        let kind = cqe().kind_owner >> 4;
+        let (opcode, flags) = RECEIVED[usize::from(kind) % RECEIVED.len()];
+        (completion.status, completion.opcode, completion.vendor_err) = (IBV_WC_SUCCESS, opcode, 0);
+        let source = cqe().flags_source_qpn.get();
+        completion.wc_flags = flags | if source >> 28 & 3 != 0 { IBV_WC_GRH } else { 0 };
+        (completion.src_qp, completion.sl) = (source & NUMBER, (source >> 24) as u8 & 0xf);
+        let immediate = cqe().immediate.get();
+        completion.__bindgen_anon_1.imm_data =
+            if kind == cqe_kind::RECEIVED_INVALIDATE { immediate } else { immediate.to_be() };
+        completion.pkey_index = immediate as u16;
+        completion.byte_len = cqe().byte_count.get();
+        completion.slid = cqe().source_lid.get();
+        completion.dlid_path_bits = cqe().destination_path_bits & 0x7f;
         let mut decoded = Decoded::Success;
-        if !PLAIN && cqe.kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
+        if !PLAIN && cqe().kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
             let list = match receiver {
                 Receiver::Own(origin) => origin.nic.scatter_list(origin.receive.retired())?,
                 Receiver::Shared(srq) => srq.nic.scatter_list(place),
             };
-            decoded = self.scatter(cqe.kind_owner, list, completion)?;
+            decoded = self.scatter(cqe().kind_owner, list, completion)?;
         }
         receiver.retire(place);
         Some(decoded)
@@ -200,13 +216,13 @@ impl CompletionQueue<Mlx5> for Completions {
     #[inline(always)]
     fn decode_plain(&self, fields: Block<64>, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> bool {
         let kind_owner = fields.get::<Cqe>(0).kind_owner;
-        let decoded = match kind_owner >> 4 {
-            _ if kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 => None,
-            cqe_kind::SENT => self.sent::<true>(fields, sources, completion),
-            cqe_kind::WRITE_IMMEDIATE..=cqe_kind::RECEIVED_INVALIDATE => {
-                self.received::<true>(fields, sources, completion)
-            }
-            _ => None,
+        let holds_data = CQE_HOLDS_32 | CQE_HOLDS_64;
+        let decoded = if kind_owner & (0xf0 | holds_data) == cqe_kind::SENT << 4 {
+            self.sent::<true>(fields, sources, completion)
+        } else if kind_owner & holds_data == 0 && kind_owner >> 4 <= cqe_kind::RECEIVED_IMMEDIATE {
+            self.received::<true>(fields, sources, completion)
+        } else {
+            None
         };
         decoded.is_some()
     }

@@ -64,16 +64,36 @@ pub struct Sends {
     qpn: u32,
     /// The share of the ring that each request may take.
     most_segments: u32,
-    /// The block counter of the next WQE.
-    next: u32,
-    /// Bits that the next request gets besides its own.
-    conditions: u32,
+    next: Position,
+}
+
+/// Where the next WQE starts, in bytes since the last reset. That is a multiple of 64, and the low bits hold
+/// the conditions that the request gets besides its own flags: one word to load, and one to store.
+#[derive(Clone, Copy)]
+struct Position(usize);
+
+impl Position {
+    /// The NIC's block counter.
+    #[inline(always)]
+    fn block(self) -> u32 {
+        (self.0 / BLOCK_BYTES) as u32
+    }
+
+    #[inline(always)]
+    fn control_flags(self, request_flags: u32) -> u32 {
+        CONTROL_FLAGS[((request_flags & REQUEST_FLAGS) as usize | self.0) % CONTROL_FLAGS.len()]
+    }
+
+    #[inline(always)]
+    fn after(self, segments: u32) -> Self {
+        let bytes = (segments as usize * SEGMENT_BYTES + (BLOCK_BYTES - 1)) & !(BLOCK_BYTES - 1);
+        Self((self.0 & !(AFTER_KEY_CHANGE as usize)).wrapping_add(bytes))
+    }
 }
 
 #[derive(Clone, Copy)]
 pub struct Batch {
-    next: u32,
-    conditions: u32,
+    next: Position,
     /// The first block of the last WQE, and that WQE's size.
     last: Block<64>,
     segments: u32,
@@ -88,8 +108,8 @@ impl Sends {
         most_segments: u32,
         signal_all: bool,
     ) -> Self {
-        let conditions = if signal_all { SIGNAL_ALL } else { 0 };
-        Self { ring, record, doorbell, qpn: qpn << 8, most_segments, next: 0, conditions }
+        let next = Position(if signal_all { SIGNAL_ALL as usize } else { 0 });
+        Self { ring, record, doorbell, qpn: qpn << 8, most_segments, next }
     }
 
     /// A QP that declared few operations has small WQEs, which others may not fit.
@@ -193,21 +213,20 @@ impl Sends {
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
         (block, segments): (Block<64>, u32),
-        (opcode, immediate): (u8, u32),
+        (opcode, immediate): (u8, impl FnOnce() -> u32),
     ) {
-        let (position, conditions) = (batch.next, batch.conditions);
+        let position = batch.next;
+        *batch = Batch { next: position.after(segments), last: block, segments };
         // The two words of a `Control`, which the compiler would otherwise put together byte by byte.
-        let identity =
-            u64::from((position & 0xffff) << 8 | u32::from(opcode)) << 32 | u64::from(self.qpn | segments);
-        block.store(0, identity.to_be());
-        let flags =
-            CONTROL_FLAGS[(request.flags() & REQUEST_FLAGS | conditions) as usize % CONTROL_FLAGS.len()];
-        block.store(8, u64::from(immediate.to_be()) << 32 | u64::from(flags));
-        let entry = ledger.at(position);
+        let index = u64::from(position.block() as u16);
+        block.store(0, (index << 40 | u64::from(opcode) << 32 | u64::from(self.qpn | segments)).to_be());
+        block.store(
+            8,
+            u64::from(immediate().to_be()) << 32 | u64::from(position.control_flags(request.flags())),
+        );
+        let entry = ledger.at(position.block());
         entry.set_id(request.id());
         entry.note.done.store(request.ordinal.wrapping_add(1), Relaxed);
-        let next = position.wrapping_add((segments + (SEGMENTS_PER_BLOCK - 1)) >> SEGMENTS_PER_BLOCK.ilog2());
-        *batch = Batch { next, conditions: conditions & SIGNAL_ALL, last: block, segments };
     }
 
     #[inline(always)]
@@ -217,19 +236,19 @@ impl Sends {
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
     ) -> Result<(), Refusal> {
-        let (change, start) = (window::KeyChange::of(request)?, batch.next as usize * BLOCK_BYTES);
+        let (change, start) = (window::KeyChange::of(request)?, batch.next.0);
         self.check_size(change.segments())?;
         change.write(self.ring, start, self.qpn);
         let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
-        ledger.at(batch.next).note.window_opcode.store(completes_as, Relaxed);
+        ledger.at(batch.next.block()).note.window_opcode.store(completes_as, Relaxed);
         self.finish(
             batch,
             ledger,
             request,
             (self.ring.block(start), change.segments()),
-            (opcode::UMR, change.key()),
+            (opcode::UMR, || change.key()),
         );
-        batch.conditions |= AFTER_KEY_CHANGE;
+        batch.next.0 |= AFTER_KEY_CHANGE as usize;
         Ok(())
     }
 }
@@ -239,7 +258,7 @@ impl SendQueue<Mlx5> for Sends {
 
     #[inline(always)]
     fn begin(&self) -> Batch {
-        Batch { next: self.next, conditions: self.conditions, last: self.ring.block(0), segments: 0 }
+        Batch { next: self.next, last: self.ring.block(0), segments: 0 }
     }
 
     #[inline(always)]
@@ -253,7 +272,7 @@ impl SendQueue<Mlx5> for Sends {
         if request.changes_key() {
             return self.write_key_change(batch, ledger, request);
         }
-        let block = self.ring.block(batch.next as usize * BLOCK_BYTES);
+        let block = self.ring.block(batch.next.0);
         let segments = self.write_transfer(block, request, payload)?;
         let operation = &OPERATIONS[request.opcode() as usize];
         self.finish(
@@ -261,23 +280,23 @@ impl SendQueue<Mlx5> for Sends {
             ledger,
             request,
             (block, segments),
-            (operation.opcode, operation.immediate(request)),
+            (operation.opcode, || operation.immediate(request)),
         );
         Ok(())
     }
 
     #[inline(always)]
     fn ring(&mut self, batch: Batch, count: u32, _: &Origin<Mlx5>) -> crate::Result<()> {
-        (self.next, self.conditions) = (batch.next, batch.conditions);
-        self.ring.block::<64>(batch.next as usize * BLOCK_BYTES).prefetch();
+        self.next = batch.next;
+        self.ring.block::<64>(batch.next.0).prefetch();
         barrier::to_device();
-        self.record.store(RECORD_SEND, (batch.next & 0xffff).to_be());
+        self.record.store(RECORD_SEND, (batch.next.block() & 0xffff).to_be());
         self.doorbell.ring(&self.ring, batch.last, batch.segments, count == 1);
         Ok(())
     }
 
     fn reset(&mut self) {
-        (self.next, self.conditions) = (0, self.conditions & SIGNAL_ALL);
+        self.next.0 &= SIGNAL_ALL as usize;
         self.record.store(RECORD_SEND, 0);
     }
 }

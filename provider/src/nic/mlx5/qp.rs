@@ -51,7 +51,7 @@ impl Qp {
         (control.index.get() == block).then_some(SgeList {
             ring: self.sends,
             start: start + header * SEGMENT_BYTES,
-            count,
+            bytes: count * SEGMENT_BYTES,
         })
     }
 

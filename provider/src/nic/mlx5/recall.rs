@@ -32,7 +32,8 @@ fn send_at(origin: &Origin<Mlx5>, block: u16) -> Option<Wqe> {
             Transport::Datagram => BLOCK_BYTES / SEGMENT_BYTES,
         };
         let start = usize::from(block) * BLOCK_BYTES + header * SEGMENT_BYTES;
-        let rest = SgeList { ring: origin.nic.sends, start, count: segments.checked_sub(header)? };
+        let rest =
+            SgeList { ring: origin.nic.sends, start, bytes: segments.checked_sub(header)? * SEGMENT_BYTES };
         recall_transfer(control.opcode, entry.id(), rest)?
     };
     wqe.signaled = control.flags & control::SIGNALED != 0;
