@@ -27,7 +27,7 @@ fn new_ring(memory: DmaSource, entries: u32, stride: u32) -> Result<CqeRing<Form
     Ok(CqeRing::new(buffer, entries, stride, cqe_kind::INVALID << 4))
 }
 
-pub fn create(nic: &'static Mlx5, mut spec: CqSpec) -> Result<NewCq<Mlx5>> {
+pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
     let stride = match settings::text("MLX5_CQE_SIZE").as_deref() {
         None | Some("64") => 64,
         Some("128") => 128,
@@ -38,8 +38,7 @@ pub fn create(nic: &'static Mlx5, mut spec: CqSpec) -> Result<NewCq<Mlx5>> {
         && spec.fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP == 0
         && nic.has(MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS);
     let conversion = (wall_clock && !real_time).then(|| nic.clocks.conversion(nic)).transpose()?;
-    // The NIC stamps every CQE, asked or not.
-    spec.command.flags &= !ferroce_kernel_abi::uverbs::IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION;
+    
 
     let ring = new_ring(spec.memory, cq_entries(nic.device, spec.entries, LOW_24_BITS)?, stride)?;
     let record = CqRecord::new(spec.memory.record(RECORD)?, 0);
