@@ -86,6 +86,20 @@ impl Kernel {
         Ok(layout)
     }
 
+    /// Makes the numbers and keys of new objects independent of those that are gone.
+    pub fn rewind_numbers(&'static self) -> Result<()> {
+        let mut machine = self.lock()?;
+        let fabric = &mut *machine.fabric;
+        fabric.qps.rewind();
+        fabric.cqs.rewind();
+        fabric.srqs.rewind();
+        fabric.pds.rewind();
+        fabric.keys.rewind();
+        fabric.xrc_domains.rewind();
+        fabric.key_tag = 0;
+        Ok(())
+    }
+
     /// The bytes that Linux would have pinned for this process.
     pub fn pinned_bytes(&'static self) -> Result<u64> {
         Ok(self.lock()?.local.pinned.load(Relaxed))

@@ -135,7 +135,11 @@ impl Maker<'_> {
         let mut spec = QpSpec { srq: srq.clone(), ..QpSpec::new(case.transport, &cq) };
         spec.cap = ibv_qp_cap {
             max_send_wr: if receives { 1 } else { depth },
-            max_recv_wr: if receives && !case.srq { depth } else { u32::from(!case.srq) },
+            max_recv_wr: if receives && !case.srq {
+                depth
+            } else {
+                u32::from(!case.srq && case.transport != IBV_QPT_XRC_SEND)
+            },
             max_send_sge: if receives { 1 } else { pointers },
             max_recv_sge: if receives { pointers } else { 1 },
             max_inline_data: inline,

@@ -35,6 +35,11 @@ impl<T, const N: usize> Table<T, N> {
         Ok(number)
     }
 
+    /// Hands out numbers from the lowest again.
+    pub fn rewind(&mut self) {
+        self.cursor = 0;
+    }
+
     /// Fills a vacant slot.
     pub fn put(&mut self, number: u32, owner: ProcessId, record: T) {
         self.records[number as usize] = record;

@@ -1,0 +1,84 @@
+//! The player: makes seeded verbs calls on one provider, and writes down all that comes of them.
+//!
+//! Its choices depend only on the seed and on what it has written down, so two players stay in step
+//! for as long as their transcripts agree.
+
+mod control;
+mod episode;
+mod mistakes;
+mod polling;
+mod posting;
+mod probe;
+mod rare;
+mod steps;
+
+use crate::device::Device;
+use crate::differences;
+use crate::model::Model;
+use crate::transcript::{self, note};
+use anyhow::Result;
+use episode::Episode;
+use fastrand::Rng;
+use ferroce_verbs::{Buffer, Context};
+use std::io;
+
+/// Both players have their data here, so that addresses in WQEs are compared like any other byte.
+const MEMORY_ADDRESS: usize = 0x20_0000_0000;
+const MEMORY_BYTES: usize = 32 << 10;
+
+/// What all episodes share.
+pub struct Player {
+    model: &'static Model,
+    device: &'static Device,
+    memory: Buffer,
+}
+
+/// Writes down a call's outcome, and passes it on.
+fn outcome<T>(call: &str, result: io::Result<T>) -> Option<T> {
+    match &result {
+        Ok(_) => note!("{call}: done"),
+        Err(error) => note!("{call}: {error}"),
+    }
+    result.ok()
+}
+
+impl Player {
+    pub fn new(model: &'static Model, device: &'static Device) -> Result<Self> {
+        Ok(Self { model, device, memory: Buffer::at_address(MEMORY_ADDRESS, MEMORY_BYTES)? })
+    }
+
+    /// Makes each probe once through each API, on queues of its own.
+    pub fn probe(&self) -> Result<()> {
+        for (probe, builder) in probe::all() {
+            for &transport in probe.transports.iter().filter(|kind| self.model.transports.contains(kind)) {
+                self.device.section(&format!("probe {} on QP type {transport}", probe.label(builder)))?;
+                let mut episode = Episode::plain(self, &Context::open_first()?, transport)?;
+                (probe.make)(&mut episode, builder)?;
+                episode.recover()?;
+                episode.send_some();
+                episode.drain();
+            }
+        }
+        Ok(())
+    }
+
+    /// Plays random episodes until this many requests have been accepted.
+    pub fn play(&self, seed: u64, requests: u64) -> Result<()> {
+        let agreed = probe::all()
+            .filter(|(probe, builder)| !differences::is_listed(self.model, &probe.label(*builder)));
+        let agreed: Vec<_> = agreed.collect();
+        let mut seeds = Rng::with_seed(seed);
+        while transcript::covered("requests") < requests {
+            let seed = seeds.u64(..);
+            self.device.section(&format!("episode {seed:#x}"))?;
+            let context = Context::open_first()?;
+            if let Some(mut episode) = Episode::random(self, &context, Rng::with_seed(seed))? {
+                for _ in 0..episode.random.usize(20..120) {
+                    episode.step(&agreed)?;
+                }
+                episode.drain();
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! What a player writes to standard output: sections of lines, and at the end what it has covered.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::sync::Mutex;
+
+/// Starts the line that starts a section.
+pub const SECTION: &str = "== ";
+/// The title of the last section. Each of its lines is a count and what was counted.
+pub const COVERAGE: &str = "coverage";
+
+static TEXT: Mutex<String> = Mutex::new(String::new());
+static COVERED: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
+
+/// Writes one line.
+macro_rules! note {
+    ($($words:tt)*) => {
+        $crate::transcript::line(&format!($($words)*))
+    };
+}
+pub(crate) use note;
+
+pub fn line(words: &str) {
+    TEXT.lock().expect("no panic while writing").extend([words, "\n"]);
+}
+
+/// Sends what has been written so far.
+pub fn flush() {
+    let text = std::mem::take(&mut *TEXT.lock().expect("no panic while writing"));
+    if std::io::stdout().write_all(text.as_bytes()).is_err() {
+        // The comparison has seen enough.
+        std::process::exit(1);
+    }
+}
+
+pub fn section(title: &str) {
+    note!("{SECTION}{title}");
+    flush();
+}
+
+/// Counts one occurrence of something that the run should include.
+pub fn cover(what: &str) {
+    *COVERED.lock().expect("no panic while counting").entry(what.into()).or_default() += 1;
+}
+
+pub fn covered(what: &str) -> u64 {
+    COVERED.lock().expect("no panic while counting").get(what).copied().unwrap_or(0)
+}
+
+/// Writes the last section.
+pub fn finish() {
+    section(COVERAGE);
+    COVERED.lock().expect("no panic while counting").iter().for_each(|(what, count)| note!("{count} {what}"));
+    flush();
+}
