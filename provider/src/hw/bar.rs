@@ -68,7 +68,7 @@ impl Mapping {
     /// It may be used only while `self` lives.
     pub unsafe fn ring(&self, offset: usize, bytes: usize) -> Result<Ring> {
         // SAFETY: the range is inside the mapping, which the caller keeps.
-        self.range(offset, bytes, 8).map(|base| unsafe { Ring::new(base, bytes) })
+        self.range(offset, bytes, 16).map(|base| unsafe { Ring::new(base, bytes) })
     }
 
     /// A counter that the kernel keeps at `offset`.
@@ -121,9 +121,11 @@ impl Register {
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn write_block(self, block: Block<64>) {
-        for offset in (0..64).step_by(8) {
-            // SAFETY: a register that takes blocks is at least a block long.
-            unsafe { self.at(offset) }.write64(block.load(offset));
+        for offset in [0, 16, 32, 48] {
+            // SAFETY: a register that takes blocks is at least a block long, and aligned to one.
+            unsafe {
+                self.0.add(offset).cast::<WO<super::ring::Segment>>().as_ref().write(block.segment(offset))
+            }
         }
     }
 

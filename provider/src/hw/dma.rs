@@ -103,7 +103,7 @@ impl DmaBuffer {
     /// # Safety
     /// It may be used only while `self` lives.
     pub unsafe fn ring(&self, offset: usize, bytes: usize) -> Ring {
-        assert!(offset + bytes <= self.bytes && offset.is_multiple_of(8));
+        assert!(offset + bytes <= self.bytes && offset.is_multiple_of(16));
         // SAFETY: the range is inside the buffer, which the caller keeps.
         unsafe { Ring::new(self.start.add(offset), bytes) }
     }

@@ -19,6 +19,28 @@ pub struct Ring {
 #[derive(Clone, Copy)]
 pub struct Block<const N: usize>(NonNull<u8>);
 
+/// Sixteen bytes in a vector register.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Segment(
+    #[cfg(target_arch = "x86_64")] std::arch::x86_64::__m128i,
+    #[cfg(target_arch = "aarch64")] std::arch::aarch64::uint64x2_t,
+);
+
+impl Segment {
+    /// `low` comes first in memory.
+    #[inline(always)]
+    pub fn new(low: u64, high: u64) -> Self {
+        // SAFETY: every CPU of both architectures has these instructions.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            return Self(std::arch::x86_64::_mm_set_epi64x(high as i64, low as i64));
+            #[cfg(target_arch = "aarch64")]
+            return Self(std::arch::aarch64::vsetq_lane_u64::<1>(high, std::arch::aarch64::vdupq_n_u64(low)));
+        }
+    }
+}
+
 /// A doorbell record: 32-bit counters in memory that the device reads.
 #[derive(Clone, Copy)]
 pub struct Record(NonNull<[u32; 2]>);
@@ -45,7 +67,7 @@ impl Ring {
     /// ring of a queue that does not exist.
     ///
     /// # Safety
-    /// The memory must be aligned to 8 bytes, and stay mapped while the ring or any copy of it is used.
+    /// The memory must be aligned to 16 bytes, and stay mapped while the ring or any copy of it is used.
     pub(super) unsafe fn new(base: NonNull<u8>, bytes: usize) -> Self {
         if bytes < BLOCK_MAX { Self::absent() } else { Self { base, mask: (1 << bytes.ilog2()) - 1 } }
     }
@@ -140,6 +162,18 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
 }
 
 impl<const N: usize> Block<N> {
+    /// The same block, in one register. Left to itself the compiler keeps the base and the offset too, and each
+    /// register beyond nine has to be saved, which is one more store.
+    #[inline(always)]
+    pub fn settled(self) -> Self {
+        let mut address = self.0.as_ptr();
+        // SAFETY: the assembly is empty, so the address comes out as it went in.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) address, options(pure, readonly, nostack, preserves_flags));
+            Self(NonNull::new_unchecked(address))
+        }
+    }
+
     /// Starts to bring the block into the cache. A doorbell's fence waits for every store before it, so a miss
     /// on a WQE costs its whole latency. This is only a hint to the CPU: no device can see it.
     #[inline(always)]
@@ -153,13 +187,32 @@ impl<const N: usize> Block<N> {
         }
     }
 
-    /// Stores a layout at `at`, eight bytes at a time and in order.
+    /// Stores a layout at `at`, in order. A CPU retires about one store a cycle, whatever its width, and that
+    /// is what limits posting: so whole segments are stored 16 bytes at a time.
     #[inline(always)]
     pub fn put<T: IntoBytes + Immutable>(self, at: usize, layout: T) {
         const { assert!(size_of::<T>().is_multiple_of(8)) };
-        for (index, word) in layout.as_bytes().as_chunks::<8>().0.iter().enumerate() {
-            self.store(at + index * 8, u64::from_ne_bytes(*word));
+        let words = layout.as_bytes().as_chunks::<8>().0;
+        if size_of::<T>().is_multiple_of(16) && at.is_multiple_of(16) {
+            for (index, [low, high]) in words.as_chunks::<2>().0.iter().enumerate() {
+                let segment = Segment::new(u64::from_ne_bytes(*low), u64::from_ne_bytes(*high));
+                // SAFETY: `field` checks the bounds and the alignment.
+                unsafe { self.field::<Segment>(at + index * 16).write_volatile(segment) }
+            }
+        } else {
+            words
+                .iter()
+                .enumerate()
+                .for_each(|(index, word)| self.store(at + index * 8, u64::from_ne_bytes(*word)));
         }
+    }
+
+    /// Loads 16 bytes with one instruction. That is quick only if one store wrote them, or none lately.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(super) fn segment(self, at: usize) -> Segment {
+        // SAFETY: `field` checks the bounds and the alignment.
+        unsafe { self.field::<Segment>(at).read_volatile() }
     }
 
     /// Stores one integer with one instruction.
@@ -239,7 +292,7 @@ mod tests {
     fn bytes_of_every_length_land_from_every_offset_and_nowhere_else() {
         let payload: Vec<u8> = (1..=128).collect();
         for (offset, length) in (0..128).flat_map(|offset| (0..=128).map(move |length| (offset, length))) {
-            let mut memory = [0u64; 32];
+            let mut memory = [0u128; 16];
             // SAFETY: the ring is the middle half of `memory`, which outlives it.
             let ring = unsafe { Ring::new(NonNull::from(&mut memory).cast().add(64), 128) };
             ring.write_bytes(offset + 128, &payload[..length]);

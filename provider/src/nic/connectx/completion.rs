@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::*;
 
-use crate::hw::{DmaBuffer, Record, barrier};
+use crate::hw::{DmaBuffer, Record, Segment, barrier};
 
 /// The doorbell record of a CQ.
 pub struct CqRecord {
@@ -99,7 +99,7 @@ impl Sent {
         &SENT[opcode as usize % SENT.len()]
     }
 
-    /// Fills a completion with six stores, where field by field it takes twelve.
+    /// Fills a completion with three stores, where field by field it takes twelve.
     #[inline(always)]
     pub fn complete(&self, completion: &mut ibv_wc, id: u64, qp: u32, byte_count: impl FnOnce() -> u32) {
         const {
@@ -109,11 +109,14 @@ impl Sent {
                     && offset_of!(ibv_wc, wc_flags) == 36
             )
         };
-        // SAFETY: an `ibv_wc` is six aligned words of integers.
-        let words = unsafe { &mut *std::ptr::from_mut(completion).cast::<[u64; 6]>() };
-        (words[0], words[3]) = (id, u64::from(qp) << 32);
-        (words[1], words[4], words[5]) = (self.outcome, self.flags, 0);
-        words[2] = u64::from(byte_count() & self.length_mask | self.fixed_length) << 32;
+        let thirds = std::ptr::from_mut(completion).cast::<Segment>();
+        // SAFETY: an `ibv_wc` is 48 bytes of integers.
+        let put = |third: usize, low: u64, high: u64| unsafe {
+            thirds.add(third).write_unaligned(Segment::new(low, high))
+        };
+        put(0, id, self.outcome);
+        put(2, self.flags, 0);
+        put(1, u64::from(byte_count() & self.length_mask | self.fixed_length) << 32, u64::from(qp) << 32);
     }
 }
 

@@ -205,12 +205,11 @@ impl Sends {
         self.write_payload(block, header + usize::from(has_remote_address), payload, false)
     }
 
-    /// Writes the control segment of a WQE whose other `segments` are in place, and notes the request.
+    /// Writes the control segment of a WQE whose other `segments` are in place.
     #[inline(always)]
     fn finish(
         &self,
         batch: &mut Batch,
-        ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
         (block, segments): (Block<64>, u32),
         (opcode, immediate): (u8, impl FnOnce() -> u32),
@@ -219,14 +218,14 @@ impl Sends {
         *batch = Batch { next: position.after(segments), last: block, segments };
         // The two words of a `Control`, which the compiler would otherwise put together byte by byte.
         let index = u64::from(position.block() as u16);
-        block.store(0, (index << 40 | u64::from(opcode) << 32 | u64::from(self.qpn | segments)).to_be());
-        block.store(
-            8,
-            u64::from(immediate().to_be()) << 32 | u64::from(position.control_flags(request.flags())),
+        let identity = (index << 40 | u64::from(opcode) << 32 | u64::from(self.qpn | segments)).to_be();
+        block.put(
+            0,
+            [
+                identity,
+                u64::from(immediate().to_be()) << 32 | u64::from(position.control_flags(request.flags())),
+            ],
         );
-        let entry = ledger.at(position.block());
-        entry.set_id(request.id());
-        entry.note.done.store(request.ordinal.wrapping_add(1), Relaxed);
     }
 
     #[inline(always)]
@@ -243,7 +242,6 @@ impl Sends {
         ledger.at(batch.next.block()).note.window_opcode.store(completes_as, Relaxed);
         self.finish(
             batch,
-            ledger,
             request,
             (self.ring.block(start), change.segments()),
             (opcode::UMR, || change.key()),
@@ -269,19 +267,16 @@ impl SendQueue<Mlx5> for Sends {
         request: Request<'_, Mlx5>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
+        let entry = ledger.at(batch.next.block());
+        entry.set_id(request.id());
+        entry.note.done.store(request.ordinal.wrapping_add(1), Relaxed);
         if request.changes_key() {
             return self.write_key_change(batch, ledger, request);
         }
-        let block = self.ring.block(batch.next.0);
+        let block = self.ring.block(batch.next.0).settled();
         let segments = self.write_transfer(block, request, payload)?;
         let operation = &OPERATIONS[request.opcode() as usize];
-        self.finish(
-            batch,
-            ledger,
-            request,
-            (block, segments),
-            (operation.opcode, || operation.immediate(request)),
-        );
+        self.finish(batch, request, (block, segments), (operation.opcode, || operation.immediate(request)));
         Ok(())
     }
 
