@@ -82,6 +82,10 @@ impl DmaSource {
             };
             if given.addr() != USE_DEFAULT {
                 let start = NonNull::new(given.cast::<u8>()).ok_or(Error::NO_MEMORY)?;
+                if !given.addr().is_multiple_of(alignment) {
+                    drop(DmaBuffer { start, bytes, owner: Owner::Program(allocator, purpose) });
+                    return Err(Error(libc::EINVAL));
+                }
                 // SAFETY: the callback returned `bytes` of memory.
                 unsafe { start.write_bytes(0, bytes) };
                 return Ok(DmaBuffer { start, bytes, owner: Owner::Program(allocator, purpose) });

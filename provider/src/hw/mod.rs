@@ -13,7 +13,7 @@ pub use bar::{Access, Mapping, Register};
 pub use dma::{Allocator, DmaBuffer, DmaSource, Purpose};
 pub use lock::{Guard, Held, QueueLock};
 pub use pool::{ForkGuard, PagePool};
-pub use ring::{Block, Record, Ring, Segment};
+pub use ring::{Block, Cursor, Record, Ring, Segment};
 
 /// The system's page size: 4 KiB on x86-64, and up to 64 KiB on aarch64.
 pub fn page_size() -> usize {

@@ -19,6 +19,41 @@ pub struct Ring {
 #[derive(Clone, Copy)]
 pub struct Block<const N: usize>(NonNull<u8>);
 
+/// A place that moves round a ring.
+pub struct Cursor {
+    at: NonNull<u8>,
+    end: usize,
+    ring: Ring,
+}
+
+// SAFETY: as for the ring.
+unsafe impl Send for Cursor {}
+
+impl Cursor {
+    /// The block that holds the place.
+    #[inline(always)]
+    pub fn block<const N: usize>(&self) -> Block<N> {
+        const { assert!(N.is_power_of_two() && N <= BLOCK_MAX) };
+        // SAFETY: `cursor` checked that the ring is aligned to a block, so this is inside it, and not null.
+        Block(unsafe { NonNull::new_unchecked(self.at.as_ptr().map_addr(|address| address & !(N - 1))) })
+    }
+
+    /// Moves on, and returns whether that passed the ring's end.
+    #[inline(always)]
+    pub fn step(&mut self, bytes: usize) -> bool {
+        let next = self.at.as_ptr().wrapping_add(bytes);
+        let wraps = next.addr() >= self.end;
+        if wraps {
+            std::hint::cold_path();
+            self.at = self.ring.block::<1>(next.addr() - self.end).0;
+        } else {
+            // SAFETY: the address is inside the ring.
+            self.at = unsafe { NonNull::new_unchecked(next) };
+        }
+        wraps
+    }
+}
+
 /// Sixteen bytes in a vector register.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -89,6 +124,12 @@ impl Ring {
         const { assert!(N.is_power_of_two() && N <= BLOCK_MAX) };
         // SAFETY: the offset is wrapped and aligned, and a ring is a whole number of blocks.
         Block(unsafe { self.base.add(offset & !(N - 1) & self.mask) })
+    }
+
+    /// A cursor at `offset`, in a ring that starts on a page.
+    pub fn cursor(self, offset: usize) -> Cursor {
+        assert!(self.base.addr().get().is_multiple_of(BLOCK_MAX));
+        Cursor { at: self.block::<1>(offset).0, end: self.base.addr().get() + self.bytes(), ring: self }
     }
 
     /// Where a block of this ring is.

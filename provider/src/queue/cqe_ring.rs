@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::hw::{Block, DmaBuffer, Ring, barrier};
+use crate::hw::{Block, Cursor, DmaBuffer, Ring, barrier};
 
 /// Where a NIC's CQEs have their owner bit.
 pub trait CqeFormat {
@@ -20,6 +20,9 @@ pub trait CqeFormat {
 pub struct CqeRing<F> {
     ring: Ring,
     consumed: u32,
+    /// Worked out from `consumed` ahead of the next poll: where its owner byte is, and whether its lap is odd.
+    next: Cursor,
+    odd_lap: bool,
     entries: u32,
     stride: u32,
     owner_offset: u32,
@@ -34,7 +37,17 @@ impl<F: CqeFormat> CqeRing<F> {
         // SAFETY: the ring is kept together with its buffer.
         let ring = unsafe { buffer.ring(0, entries as usize * stride as usize) };
         let owner_offset = F::owner_offset(stride as usize) as u32;
-        let this = Self { ring, consumed: 0, entries, stride, owner_offset, buffer, format: PhantomData };
+        let this = Self {
+            ring,
+            consumed: 0,
+            next: ring.cursor(owner_offset as usize),
+            odd_lap: false,
+            entries,
+            stride,
+            owner_offset,
+            buffer,
+            format: PhantomData,
+        };
         if unwritten != 0 {
             (0..entries).for_each(|index| this.owner_byte(index).store(0, unwritten));
         }
@@ -88,8 +101,8 @@ impl<F: CqeFormat> CqeRing<F> {
 
     /// Whether the NIC has written an entry. If it has, the entry may be read.
     #[inline(always)]
-    fn is_ready(&self, owner_byte: u8, index: u32) -> bool {
-        let ready = F::is_written(owner_byte, index & self.entries != 0);
+    fn is_ready(owner_byte: u8, odd_lap: bool) -> bool {
+        let ready = F::is_written(owner_byte, odd_lap);
         if ready {
             barrier::from_device();
         }
@@ -99,27 +112,33 @@ impl<F: CqeFormat> CqeRing<F> {
     /// The index of the next entry, if the NIC has written it.
     #[inline(always)]
     pub fn peek(&self) -> Option<u32> {
-        let index = self.consumed;
-        self.is_ready(self.owner_byte(index).load(0), index).then_some(index)
+        Self::is_ready(self.next.block::<1>().load(0), self.odd_lap).then_some(self.consumed)
     }
 
-    /// The [`Self::fields`] of the next entry, if the NIC has written it. The address is worked out only once.
+    /// The [`Self::fields`] of the next entry, if the NIC has written it.
     #[inline(always)]
     pub fn peek_fields<const N: usize>(&self) -> Option<Block<N>> {
-        let fields = self.fields::<N>(self.consumed);
-        self.is_ready(fields.load(F::owner_offset(N)), self.consumed).then_some(fields)
+        Self::is_ready(self.next.block::<1>().load(0), self.odd_lap).then_some(self.next.block())
     }
 
     /// Passes the next entry.
     #[inline(always)]
     pub fn advance(&mut self) {
         self.consumed = self.consumed.wrapping_add(1);
+        if self.next.step(self.stride as usize) {
+            self.odd_lap = !self.odd_lap;
+        }
+    }
+
+    fn seek(&mut self, index: u32) {
+        let (ring, offset) = self.place(index, self.owner_offset);
+        (self.consumed, self.next, self.odd_lap) = (index, ring.cursor(offset), index & self.entries != 0);
     }
 
     fn ready(&self) -> impl Iterator<Item = u32> {
         (0..self.entries)
             .map(|ahead| self.consumed.wrapping_add(ahead))
-            .take_while(|&index| self.is_ready(self.owner_byte(index).load(0), index))
+            .take_while(|&index| Self::is_ready(self.owner_byte(index).load(0), index & self.entries != 0))
     }
 
     /// How many entries the NIC has written and we have not passed.
@@ -149,7 +168,7 @@ impl<F: CqeFormat> CqeRing<F> {
                 self.copy_entry(index.wrapping_add(removed), self, index);
             }
         }
-        self.consumed = self.consumed.wrapping_add(removed);
+        self.seek(self.consumed.wrapping_add(removed));
         // The moves must be done before the NIC may reuse the places that they read.
         barrier::from_device();
         barrier::to_device();
@@ -163,7 +182,7 @@ impl<F: CqeFormat> CqeRing<F> {
         for index in self.ready().take(marker.unwrap_or(usize::MAX)) {
             resized.copy_entry(index.wrapping_add(1), self, index);
         }
-        resized.consumed = self.consumed.wrapping_add(1);
+        resized.seek(self.consumed.wrapping_add(1));
         *self = resized;
         marker.is_some()
     }

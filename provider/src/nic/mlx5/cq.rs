@@ -38,7 +38,6 @@ pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
         && spec.fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP == 0
         && nic.has(MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS);
     let conversion = (wall_clock && !real_time).then(|| nic.clocks.conversion(nic)).transpose()?;
-    
 
     let ring = new_ring(spec.memory, cq_entries(nic.device, spec.entries, LOW_24_BITS)?, stride)?;
     let record = CqRecord::new(spec.memory.record(RECORD)?, 0);

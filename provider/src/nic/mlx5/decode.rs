@@ -36,7 +36,7 @@ impl CqeFormat for Format {
 
     #[inline(always)]
     fn is_written(byte: u8, odd_lap: bool) -> bool {
-        (byte & CQE_OWNER != 0) == odd_lap && byte >> 4 != cqe_kind::INVALID
+        (byte ^ u8::from(odd_lap)) & CQE_OWNER == 0 && byte >> 4 != cqe_kind::INVALID
     }
 }
 
