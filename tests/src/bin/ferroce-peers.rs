@@ -1,6 +1,6 @@
 //! A receiver that starts its own senders, and checks every message that it gets from them.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -143,6 +143,27 @@ fn crowd() -> io::Result<()> {
     Ok(())
 }
 
+/// Forks children that each join the fabric and stay, until one is refused.
+fn throng() -> io::Result<()> {
+    let ((mut answers, mut answer), (mut lifeline, alive)) = (io::pipe()?, io::pipe()?);
+    for joined in 0.. {
+        // SAFETY: this process has one thread.
+        if unsafe { libc::fork() } == 0 {
+            drop(alive);
+            answer
+                .write_all(&[std::fs::exists("/dev/infiniband/uverbs0").is_ok_and(|found| found).into()])?;
+            return lifeline.read(&mut [0]).map(drop);
+        }
+        let mut found = [0];
+        answers.read_exact(&mut found)?;
+        if found == [0] {
+            println!("{joined} joined");
+            break;
+        }
+    }
+    Ok(())
+}
+
 /// Has the `process_vm` calls fail here and in our children, as some container profiles do.
 fn confine() {
     let step = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
@@ -170,6 +191,7 @@ fn main() -> io::Result<()> {
             survive()
         }
         "crowd" => crowd(),
-        _ => Err(io::Error::other("usage: ferroce-peers survive|survive-confined|crowd")),
+        "throng" => throng(),
+        _ => Err(io::Error::other("usage: ferroce-peers survive|survive-confined|crowd|throng")),
     }
 }

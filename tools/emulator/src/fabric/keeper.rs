@@ -63,7 +63,10 @@ impl Address {
         let (socket, address) = self.socket()?;
         retry_on_intr(|| rustix::net::connect(&socket, &address))?;
         let keeper = same_user(&socket)?;
-        Ok(Link { socket, ancestor: keeper.filter(|_| self.is_private()) })
+        Ok(Link {
+            socket: super::shared::out_of_the_way(socket),
+            ancestor: keeper.filter(|_| self.is_private()),
+        })
     }
 }
 

@@ -140,7 +140,7 @@ pub struct State {
     pub(crate) delivery: Delivery,
     /// Changes with each memory key, so that a stale key does not name a new region.
     pub(crate) key_tag: u8,
-    pub pds: Table<(), MAX_KEYS>,
+    pub pds: Table<Pd, MAX_KEYS>,
     pub qps: Table<Qp, MAX_QUEUES>,
     pub cqs: Table<Cq, MAX_QUEUES>,
     pub srqs: Table<Srq, MAX_QUEUES>,

@@ -209,6 +209,10 @@ pub struct Srq {
     pub nic: Private,
 }
 
+/// A protection domain. Only its number matters.
+#[derive(Clone, Copy, FromZeros)]
+pub struct Pd;
+
 /// `enum ib_access_flags`.
 #[derive(Clone, Copy, Debug, PartialEq, FromZeros)]
 pub struct Access(u32);

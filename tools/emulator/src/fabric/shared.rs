@@ -104,6 +104,7 @@ impl Shared {
 
     /// Fails with EPROTO on the fabric of another build.
     pub fn open(file: OwnedFd) -> Result<Self> {
+        let file = out_of_the_way(file);
         let map = MmapRaw::map_raw(&file).map_err(|_| Errno::NOMEM)?;
         require(map.len() == size_of::<Region>(), Errno::PROTO)?;
         let _ = map.advise(Advice::DontDump);
@@ -193,6 +194,11 @@ impl Shared {
             let _ = futex::wake(word, futex::Flags::empty(), 1);
         }
     }
+}
+
+/// Moves a descriptor of ours above those that shell scripts redirect by number, if the limit allows.
+pub(super) fn out_of_the_way(file: OwnedFd) -> OwnedFd {
+    rustix::io::fcntl_dupfd_cloexec(&file, 100).unwrap_or(file)
 }
 
 fn wait(word: &AtomicU32, value: u32, limit: Option<Duration>) {

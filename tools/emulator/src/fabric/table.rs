@@ -6,6 +6,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use zerocopy::FromZeros;
 
 use super::ProcessId;
+use crate::trace::report;
 use crate::{Errno, Result};
 
 /// Cards keep the lowest numbers for themselves.
@@ -30,7 +31,14 @@ impl<T, const N: usize> Table<T, N> {
         let window = (FIRST + ROTATION + 2 * self.live).min(N as u32);
         let start = self.cursor.clamp(FIRST, window);
         let mut candidates = (start..window).chain(FIRST..start).chain(window..N as u32);
-        let number = candidates.find(|&number| self.owner(number).is_none()).ok_or(Errno::NOMEM)?;
+        let number = candidates.find(|&number| self.owner(number).is_none()).ok_or_else(|| {
+            let kind = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
+            report(format!(
+                "the fabric is full: it holds at most {} records of kind {kind}",
+                N as u32 - FIRST
+            ));
+            Errno::NOMEM
+        })?;
         self.cursor = number + 1;
         Ok(number)
     }
@@ -106,5 +114,23 @@ impl<T, const N: usize> Index<u32> for Table<T, N> {
 impl<T, const N: usize> IndexMut<u32> for Table<T, N> {
     fn index_mut(&mut self, number: u32) -> &mut T {
         &mut self.records[number as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_rotate_and_a_full_table_refuses() {
+        let mut table = Table::<u8, 6000>::new_zeroed();
+        let first = table.insert(ProcessId::FABRIC, 1).unwrap();
+        table.remove(first);
+        assert_ne!(table.vacant(), Ok(first));
+        let count = std::iter::from_fn(|| table.insert(ProcessId::FABRIC, 2).ok()).count();
+        assert_eq!((count, table.iter().count(), table.vacant()), (6000 - 256, count, Err(Errno::NOMEM)));
+        table.remove(first + 7);
+        assert_eq!((table.get(first + 7), table.get(u32::MAX)), (None, None));
+        assert_eq!(table.vacant(), Ok(first + 7));
     }
 }

@@ -7,7 +7,7 @@ use memmap2::MmapOptions;
 use zerocopy::{FromBytes, FromZeros};
 
 use super::Call;
-use crate::fabric::{Access, Key, KeyKind};
+use crate::fabric::{Access, Key, KeyKind, Pd};
 use crate::memory::{check_mapped, pages_of};
 use crate::model::Driver;
 use crate::{Errno, Result, require};
@@ -26,7 +26,7 @@ pub(super) fn alloc_pd(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     call.arguments.request::<ib_uverbs_alloc_pd>()?;
     let (number, me) = (call.machine.fabric.pds.vacant()?, call.machine.me);
     driver.alloc_pd(call, number)?;
-    call.machine.fabric.pds.put(number, me, ());
+    call.machine.fabric.pds.put(number, me, Pd);
     let pd_handle = call.insert(UVERBS_OBJECT_PD, number);
     call.arguments.respond(ib_uverbs_alloc_pd_resp { pd_handle, driver_data: [] })
 }

@@ -82,6 +82,8 @@ impl UverbsFile {
         body: impl FnOnce(&mut Call, &mut Option<Box<dyn Driver>>) -> Result<T>,
     ) -> Result<T> {
         let mut machine = self.kernel.lock()?;
+        // A forked child may use the context that it inherited.
+        machine.activate()?;
         require(machine.fabric.device(self.device).present, Errno::IO)?;
         let (mut bundle, mut context) = (Bundle::default(), hold(&self.context));
         let Context { driver, objects } = &mut *context;

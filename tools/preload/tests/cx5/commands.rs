@@ -18,7 +18,7 @@ fn errno<T>(result: std::io::Result<T>) -> Answer<T> {
     result.map_err(|error| error.raw_os_error().unwrap())
 }
 
-struct Raw(File);
+pub struct Raw(File);
 
 impl Raw {
     fn open() -> Self {
@@ -26,14 +26,14 @@ impl Raw {
     }
 
     /// A context with static doorbell registers.
-    fn with_context() -> Self {
+    pub fn with_context() -> Self {
         let (raw, request) =
             (Self::open(), mlx5_ib_alloc_ucontext_req_v2 { total_num_bfregs: 4, ..Default::default() });
         raw.ask(IB_USER_VERBS_CMD_GET_CONTEXT, request.as_bytes(), 80).unwrap();
         raw
     }
 
-    fn write(&self, command: u32, body: &[u8], response_bytes: usize) -> Answer {
+    pub fn write(&self, command: u32, body: &[u8], response_bytes: usize) -> Answer {
         let (in_words, out_words) = ((8 + body.len()) as u16 / 4, response_bytes as u16 / 4);
         let bytes = [ib_uverbs_cmd_hdr { command, in_words, out_words }.as_bytes(), body].concat();
         errno((&self.0).write(&bytes)).map(|written| assert_eq!(written, bytes.len()))
@@ -46,7 +46,7 @@ impl Raw {
         self.write(command, &[pointer.as_bytes(), rest].concat(), response_bytes).map(|()| response)
     }
 
-    fn method(&self, object: u32, method: u32, driver_id: u32, attributes: &[ib_uverbs_attr]) -> Answer {
+    pub fn method(&self, object: u32, method: u32, driver_id: u32, attributes: &[ib_uverbs_attr]) -> Answer {
         let (length, num_attrs) = (24 + size_of_val(attributes) as u16, attributes.len() as u16);
         let (object_id, method_id) = (object as u16, method as u16);
         let header =

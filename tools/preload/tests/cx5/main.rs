@@ -2,6 +2,7 @@
 
 mod commands;
 mod events;
+mod noise;
 mod protection;
 mod strictness;
 mod transport;

@@ -5,15 +5,15 @@ use ferroce_kernel_abi::mlx5::{UAR_BLUEFLAME, UAR_BYTES, UAR_CQ_DOORBELL};
 
 use super::*;
 
-fn record_of(qp: &Qp) -> Record {
+pub fn record_of(qp: &Qp) -> Record {
     KERNEL.lock().unwrap().fabric.qps[qp.number()]
 }
 
-fn poke(address: u64, bytes: &[u8]) {
+pub fn poke(address: u64, bytes: &[u8]) {
     KERNEL.lock().unwrap().user_memory().unwrap().write(address, bytes).unwrap();
 }
 
-fn on_return(sabotage: impl FnOnce() + Send + 'static) {
+pub fn on_return(sabotage: impl FnOnce() + Send + 'static) {
     *hold(&SPY.sabotage) = Some(Box::new(sabotage));
 }
 

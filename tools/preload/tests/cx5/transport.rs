@@ -199,3 +199,11 @@ fn a_forked_child_leaves_its_parents_queues_alone() {
     assert_eq!((status, bench.status(&qp, Op::Write(bench.memory.remote(0)), &[])), (0, IBV_WC_SUCCESS));
     drop(peer);
 }
+
+#[test]
+fn a_message_beyond_the_ports_limit_fails() {
+    let bench = Bench::new();
+    let limit = bench.context.query_port(1).unwrap().max_msg_sz as usize;
+    let (huge, (qp, _peer)) = (bench.pd.register_new(limit + 1, ALL_ACCESS).unwrap(), bench.pair(IBV_QPT_RC));
+    assert_eq!(bench.status(&qp, Op::Write(huge.remote(0)), &[huge.sge(0, limit + 1)]), IBV_WC_LOC_LEN_ERR);
+}
