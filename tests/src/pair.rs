@@ -62,11 +62,21 @@ impl Setup {
     /// The same, with this setup for the server and another, cloned from it, for the client.
     pub fn pair_with(&self, client: &Setup, line: &str) -> Pair {
         let _cores = reserve_two_cores();
+        self.pair_on_any_core(client, line)
+    }
+
+    /// The same without waiting for free cores, for programs that exchange only a few messages.
+    pub fn pair_on_any_core(&self, client: &Setup, line: &str) -> Pair {
         let port = free_port();
         let line = format!("{line} -p {port}");
+        Pair::wait(self.start_server(&line, port), client.spawn(line.split_whitespace().chain(["127.0.0.1"])))
+    }
+
+    /// Starts a server, and waits until it listens on this TCP port.
+    pub fn start_server(&self, line: &str, port: u16) -> Running {
         let mut server = self.spawn(line.split_whitespace());
         assert!(server.wait_until(|_| listens_on_tcp(port)), "never listened: {}", server.outcome());
-        Pair::wait(server, client.spawn(line.split_whitespace().chain(["127.0.0.1"])))
+        server
     }
 
     /// Whether an rdma_cm id is listening on this setup's fabric or kernel.

@@ -127,7 +127,9 @@ impl Setup {
         }
         path.push("/usr/bin:/bin:/usr/sbin:/sbin");
         command.env("PATH", path).envs(self.environment.iter().cloned());
-        if self.model.is_some() && is_root() {
+        if self.model.is_none() {
+            command.envs(std::env::var_os("IN_VM").map(|kernel| ("IN_VM", kernel)));
+        } else if is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }
         command

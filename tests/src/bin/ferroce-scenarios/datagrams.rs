@@ -67,6 +67,8 @@ pub fn multicast() -> io::Result<()> {
     note!("joining the wildcard", "{}", verdict(bound(PS_UDP, IPV4)?.join(at("0.0.0.0", 0))));
 
     let member = Endpoint::new(bound(PS_UDP, IPV4)?, IBV_QPT_UD)?;
+    member.id.resolve_address(group, 5000)?;
+    note!("resolving the group", "{}", member.id.next()?);
     member.id.join(group)?;
     let event = member.id.next()?;
     note!("joining", "{event}, {}, QP {:#x}", describe(&event.destination), event.destination.qp_num);

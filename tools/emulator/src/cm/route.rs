@@ -223,7 +223,7 @@ impl Machine {
         }
         let (netdev, source) = self.fabric.look_up_route(&id, &to)?;
         id.destination = to;
-        if self.fabric.network.owner(to.gid()).is_none() {
+        if self.fabric.network.owner(to.gid()).is_none() && !to.ip().is_multicast() {
             // Nobody answers neighbour resolution.
             self.fabric.cm.ids[number] = Id { stage: Stage::Resolving, ..id };
             self.start_timer(number, u64::from(timeout_ms) * 1_000_000);

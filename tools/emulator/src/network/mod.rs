@@ -10,7 +10,9 @@ use std::net::{IpAddr, Ipv6Addr};
 pub use shape::PortShape;
 use zerocopy::FromZeros;
 
-use crate::fabric::{Gid, GidKind, MAX_DEVICES, MAX_GIDS, MAX_PORTS, Name, Port, State, ipv4_of};
+use crate::fabric::{
+    Gid, GidKind, MAX_DEVICES, MAX_GIDS, MAX_PORTS, Name, Port, State, ipv4_of, is_multicast,
+};
 
 /// One for each port, and a bond for each two.
 const MAX_NETDEVS: usize = MAX_DEVICES * MAX_PORTS * 3 / 2;
@@ -158,7 +160,7 @@ impl Network {
     pub fn has_route(&self, interface: u32, to: [u8; 16]) -> bool {
         let on_link = |netdev: &Netdev| netdev.index == interface && netdev.source_for(to).is_some();
         // IPv4 takes a destination without a route to be on that link.
-        ipv4_of(to).is_some() || self.owner(to).or(self.find(on_link)).is_some()
+        ipv4_of(to).is_some() || is_multicast(to) || self.owner(to).or(self.find(on_link)).is_some()
     }
 
     /// The slaves of a bond.

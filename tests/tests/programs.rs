@@ -1,0 +1,140 @@
+//! rdma-core's examples and perftest, unmodified, through ferroce on each emulated NIC.
+
+use std::thread;
+
+use ferroce_tests::{Provider, RdmaCore, Setup, reserve_two_cores};
+
+/// What the tests need to know of a model.
+struct Nic {
+    model: &'static str,
+    device: &'static str,
+    /// As in the names of the pingpongs.
+    transports: &'static [&'static str],
+}
+
+fn devinfo(nic: &Nic) {
+    let outcome = Setup::emulated(nic.model).run("ibv_devinfo -v");
+    outcome.assert_served().assert_prints(nic.device).assert_prints("PORT_ACTIVE").assert_prints("EMULATED");
+    outcome.assert_prints("GID[  3]:\t\t::ffff:127.0.0.1, RoCE v2");
+}
+
+/// With `-c` the client fills each page of its buffer, and the server checks what it received.
+fn pingpong(server: &Setup, client: &Setup, program: &str) {
+    // Polling ends wait for the scheduler at each message when the machine is busy.
+    let count = if program.contains("-e") { 600 } else { 40 };
+    let pair = server.pair_with(client, &format!("{program} -g 3 -c -n {count}"));
+    pair.assert_served().server.assert_prints(&format!("{count} iters")).assert_omits("invalid data");
+}
+
+fn pingpongs(nic: &Nic) {
+    let setup = Setup::emulated(nic.model);
+    for transport in nic.transports {
+        let size = if *transport == "ud" { "" } else { "-s 20000" };
+        for events in ["", "-e"] {
+            pingpong(&setup, &setup, &format!("ibv_{transport}_pingpong {size} {events}"));
+        }
+    }
+    pingpong(&setup, &setup, "ibv_rc_pingpong -s 20000 -N");
+}
+
+fn talks_to_stock(nic: &Nic) {
+    let ours = Setup::emulated(nic.model);
+    let stock = ours.clone().provider(Provider::Stock).rdma_core(RdmaCore::oracle());
+    pingpong(&ours, &stock, "ibv_rc_pingpong -s 20000");
+    pingpong(&stock, &ours, "ibv_rc_pingpong -s 20000");
+}
+
+fn no_grh(nic: &Nic) {
+    let server = Setup::emulated(nic.model).pair("ibv_srq_pingpong").server;
+    server.assert_prints("Failed to modify QP[0] to RTR").assert_prints("GRH").assert_prints("-g 3");
+}
+
+/// Runs an operation's bandwidth and latency tools, with each of `variants`.
+///
+/// They spend 0.2 s a row watching the clock, to learn the CPU's speed, so they run side by side.
+fn perftest(model: &str, operation: &str, variants: &[&str]) {
+    let _cores = reserve_two_cores();
+    thread::scope(|scope| {
+        for (kind, count) in [("bw", 300), ("lat", 20)] {
+            for variant in variants {
+                let (count, row) = if variant.contains("-a") {
+                    (5, " 8388608 ".into())
+                } else {
+                    (count, format!(" {count} "))
+                };
+                let line = format!("ib_{operation}_{kind} -x 3 -F -n {count} {variant}");
+                scope.spawn(move || {
+                    let setup = Setup::emulated(model);
+                    setup.pair_on_any_core(&setup, &line).assert_served().client.assert_prints(&row);
+                });
+            }
+        }
+    });
+}
+
+macro_rules! nics {
+    ($($model:ident: $device:literal, $transports:expr;)*) => {$(
+        mod $model {
+            const NIC: super::Nic = super::Nic { model: stringify!($model), device: $device, transports: &$transports };
+
+            #[test]
+            fn devinfo() {
+                super::devinfo(&NIC);
+            }
+
+            #[test]
+            fn pingpongs() {
+                super::pingpongs(&NIC);
+            }
+
+            #[test]
+            fn talks_to_stock() {
+                super::talks_to_stock(&NIC);
+            }
+
+            #[test]
+            fn founding_no_grh_in_srq_pingpong() {
+                super::no_grh(&NIC);
+            }
+
+            #[test]
+            fn perftest() {
+                for operation in ["send", "write", "read", "atomic"] {
+                    super::perftest(NIC.model, operation, &[""]);
+                }
+            }
+        }
+    )*};
+}
+
+nics! {
+    cx5: "mlx5_0", ["rc", "uc", "ud", "srq"];
+    cx3: "mlx4_0", ["rc", "uc", "ud", "srq"];
+    hip08: "hns_0", ["rc", "srq"];
+    hip09: "hns_0", ["rc", "ud", "srq"];
+}
+
+/// perftest picks `ibv_wr_*` by itself on ConnectX-5, and the older API on the other models.
+#[test]
+fn perftest_at_every_size_through_both_posting_apis() {
+    for operation in ["send", "write", "read"] {
+        perftest("cx5", operation, &["-a", "-a --use_old_post_send"]);
+    }
+    perftest("cx5", "atomic", &["--use_old_post_send"]);
+}
+
+#[test]
+fn the_plugin_works_with_every_release_of_libibverbs() {
+    for rdma_core in RdmaCore::all() {
+        let setup = Setup::emulated("cx5").rdma_core(rdma_core);
+        setup.run("ibv_devinfo").assert_served().assert_prints("mlx5_0");
+        // Between them these use the ops table, `ibv_qp_ex`, `ibv_cq_ex`, an SRQ, an address handle and events.
+        for program in ["ibv_rc_pingpong -N -t", "ibv_srq_pingpong -e", "ibv_ud_pingpong"] {
+            pingpong(&setup, &setup, program);
+        }
+        // perftest links libmlx5, which must not get the device. Debian's build is too new for release 28.
+        if rdma_core != RdmaCore::Conda("28.9") {
+            setup.pair("ib_write_bw -x 3 -F -n 100").assert_served();
+        }
+    }
+}
