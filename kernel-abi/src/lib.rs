@@ -37,6 +37,7 @@ macro_rules! layouts {
 
 mod bindings;
 pub mod connectx;
+pub mod gid;
 pub mod hns;
 pub mod mlx4;
 pub mod mlx5;

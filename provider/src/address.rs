@@ -1,8 +1,10 @@
 //! The rules for addresses, and the GID table that they refer to.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::Ipv6Addr;
 
+pub use ferroce_kernel_abi::gid::GidKind;
+use ferroce_kernel_abi::gid::preference;
 use ferroce_kernel_abi::uverbs::{
     IB_UVERBS_GID_TYPE_ROCE_V1, IB_UVERBS_GID_TYPE_ROCE_V2, ib_uverbs_gid_entry,
 };
@@ -16,25 +18,6 @@ use crate::{Result, explain, heap, refuse};
 pub const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 /// RoCE v2 takes its UDP source ports from here up.
 const FIRST_UDP_PORT: u16 = 0xc000;
-
-/// What a GID is for. Later kinds make the better choice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[allow(missing_docs)]
-pub enum GidKind {
-    InfiniBand,
-    RoceV1,
-    RoceV2,
-}
-
-impl fmt::Display for GidKind {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::InfiniBand => "InfiniBand",
-            Self::RoceV1 => "RoCE v1",
-            Self::RoceV2 => "RoCE v2",
-        })
-    }
-}
 
 /// An entry of a port's GID table. Entries move when addresses change, so no packet is ever built from a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,14 +47,9 @@ impl Gid {
         device.kernel.query_gid(port, index).map(|entry| Self::from(&entry))
     }
 
-    /// The entry most likely to reach a peer: RoCE v2, which routers pass, with IPv4 first and link-local last.
+    /// The entry most likely to reach a peer.
     pub fn best(table: impl Iterator<Item = Self>) -> Option<Self> {
-        table.max_by_key(|gid| {
-            let ip = gid.address.to_canonical();
-            let routable =
-                !gid.address.is_unicast_link_local() && !matches!(ip, IpAddr::V4(ip) if ip.is_link_local());
-            (gid.kind, routable, !ip.is_loopback(), ip.is_ipv4(), std::cmp::Reverse(gid.index))
-        })
+        table.max_by_key(|gid| preference(gid.kind, gid.address.to_canonical(), gid.index))
     }
 
     /// Whether it has the family and the scope of `peer`.

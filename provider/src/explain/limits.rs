@@ -1,11 +1,11 @@
 //! Why a queue could not be made: the device's caps, and the limit on locked memory.
 
-use std::fmt::Arguments;
+use std::fmt::{Arguments, Display};
 
 use ferroce_verbs_abi::*;
 
 use super::text::{Text, size};
-use super::{Error, is_open};
+use super::{Error, Result, is_open};
 use crate::device::Device;
 use crate::hw::page_size;
 use crate::{decline, refuse};
@@ -25,9 +25,16 @@ pub enum Queue {
     Srq(ibv_srq_attr),
 }
 
-/// Explains a value above a cap. Libraries find the caps this way.
-pub fn above(device: &Device, object: &str, field: &str, value: u32, most: u32) -> Error {
-    decline!(device, libc::EINVAL, "cannot create {object}: {field} is {value}, and the maximum is {most}.")
+/// Refuses a size above a cap. Libraries find the caps this way, so the explanation is held back.
+pub fn check_size(device: &Device, field: impl Display, wanted: u32, most: u32) -> Result<()> {
+    if wanted > most {
+        return Err(decline!(
+            device,
+            libc::EINVAL,
+            "{field} is too large: it is {wanted}, and the maximum is {most}."
+        ));
+    }
+    Ok(())
 }
 
 /// Explains why a queue could not be made or resized.
@@ -43,7 +50,7 @@ pub fn refused(device: &Device, queue: Queue, error: Error) -> Error {
         Queue::Cq { entries, vector } => {
             ("a CQ", &[("cqe", entries, limits.max_cqe), ("comp_vector", vector, vectors.saturating_sub(1))])
         }
-        Queue::Resized(entries) => ("a CQ of the new size", &[("cqe", entries, limits.max_cqe)]),
+        Queue::Resized(entries) => ("a resized CQ", &[("cqe", entries, limits.max_cqe)]),
         Queue::Qp(sizes) => (
             "a QP",
             &[
@@ -62,9 +69,8 @@ pub fn refused(device: &Device, queue: Queue, error: Error) -> Error {
             ],
         ),
     };
-    if let Some(&(field, value, most)) = fields.iter().find(|(_, value, most)| value > most) {
-        above(device, object, field, value, most);
-    } else if let Some(bytes) = ring_bytes {
+    let check = |&(field, value, most)| check_size(device, format_args!("{object}'s {field}"), value, most);
+    if let (Ok(()), Some(bytes)) = (fields.iter().try_for_each(check), ring_bytes) {
         // Its doorbell record may need a page of its own.
         locked_memory(device, format_args!("cannot create {object}"), bytes, page_size() as u64, error);
     }

@@ -17,6 +17,7 @@ pub use spec::*;
 use zerocopy::FromZeros;
 
 use crate::device::Device;
+pub use crate::explain::limits::check_size;
 use crate::hw::Mapping;
 use crate::queue::{Api, Opcodes, Refusal};
 use crate::uverbs::{DriverData, ModifyQp, Owned, Session};

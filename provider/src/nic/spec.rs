@@ -6,11 +6,9 @@
 use ferroce_verbs_abi::{ibv_qp_cap, ibv_srq_attr};
 
 use super::Nic;
-use crate::device::Device;
 use crate::hw::DmaSource;
 use crate::queue::{Opcodes, Shared, Transport};
 use crate::uverbs::{CreateCq, CreateQp, CreateSrq, CreatedQp, CreatedSrq, Kernel, Owned};
-use crate::{Result, decline};
 
 /// A CQ to make.
 pub struct CqSpec {
@@ -107,17 +105,4 @@ pub struct ModifySrq<'a, N: Nic> {
     pub shared: &'a Shared<N>,
     pub change: &'a ibv_srq_attr,
     pub mask: u32,
-}
-
-/// Refuses a size that is more than the device has.
-#[track_caller]
-pub fn check_size(device: &Device, field: &str, wanted: u32, most: u32) -> Result<()> {
-    if wanted > most {
-        return Err(decline!(
-            device,
-            libc::EINVAL,
-            "{field} is {wanted}, and the most that it can be is {most}."
-        ));
-    }
-    Ok(())
 }

@@ -127,6 +127,11 @@ pub struct Session {
 }
 
 impl Session {
+    /// On the machine's own devices, even if it has none.
+    pub fn on_this_machine() -> Self {
+        Self { fabric: None, _link: None, libraries: Vec::new() }
+    }
+
     pub fn start(options: &Options) -> Result<Self> {
         let (fabric, link) = match (&options.fabric, &options.emulate) {
             (Some(name), _) => (Some(Address::named(name)), join_or_create(name, options)?),

@@ -1,6 +1,8 @@
 //! The `ferroce` command. Each subcommand is a module with an `Args` and a `main`.
 
+mod doctor;
 mod fabric;
+mod held_back;
 mod keep;
 mod launch;
 mod run;
@@ -23,6 +25,8 @@ struct Cli {
 enum Command {
     /// Run a program with ferroce driving the machine's devices, or an emulated one
     Run(run::Args),
+    /// Check devices, providers and limits, and say which GID index to use
+    Doctor(doctor::Args),
     /// Show or change a running emulated fabric
     Fabric(fabric::Args),
     /// Time ferroce against rdma-core's own provider
@@ -35,6 +39,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Doctor(args) => doctor::main(args),
         Command::Fabric(args) => fabric::main(args),
         Command::Bench(args) => ferroce_bench::main(args),
         Command::Keep => keep::main(),

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::process::ExitCode;
 
+use crate::held_back::HeldBack;
 use crate::launch::{Options, Provider, Session};
 
 #[derive(clap::Args)]
@@ -21,5 +22,6 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let mut session = Session::start(&args.options)?;
     let mut command = session.command(args.provider, &args.command[0])?;
     command.args(&args.command[1..]);
-    crate::supervise::run(command)
+    let held_back = HeldBack::collect_from(&mut command)?;
+    crate::supervise::run(command, || held_back.show())
 }

@@ -12,7 +12,7 @@ use rustix::process::{
 /// Job control stops and continues us together with the command.
 const LEFT_ALONE: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];
 
-pub fn run(mut command: Command) -> anyhow::Result<ExitCode> {
+pub fn run(mut command: Command, on_failure: impl FnOnce()) -> anyhow::Result<ExitCode> {
     // SAFETY: the sets are plain data. An ignored SIGCHLD would lose the command's status.
     let (awaited, before) = unsafe {
         let (mut awaited, mut before): (sigset_t, sigset_t) = std::mem::zeroed();
@@ -57,6 +57,9 @@ pub fn run(mut command: Command) -> anyhow::Result<ExitCode> {
             }
         }
     };
+    if !status.success() {
+        on_failure();
+    }
     if let Some(signal) = status.signal() {
         // The core dump, if there is one, is the command's.
         setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;

@@ -27,6 +27,9 @@ fn emulated(directory: c_int, path: *const c_char) -> Option<String> {
 }
 
 pub(crate) fn open_at(directory: c_int, path: *const c_char, flags: c_int) -> Option<Result<c_int>> {
+    if bytes(path) == b"/proc/self/status" {
+        return crate::locked_memory::open_status(flags);
+    }
     let path = emulated(directory, path)?;
     Some(kernel().and_then(|kernel| kernel.open_path(&path, OFlags::from_bits_retain(flags as u32))))
 }

@@ -23,8 +23,9 @@ pub use crate::queue::Receiver;
 pub const MELLANOX: u16 = 0x15b3;
 
 /// The size of the ring for `wanted` completions. One more entry is for the marker of a resize.
-pub fn cq_entries(device: &Device, wanted: u32, most: u32) -> Result<u32> {
-    check_size(device, "a CQ's size", wanted, most).map(|()| (wanted + 1).next_power_of_two())
+pub fn cq_entries(wanted: u32, most: u32) -> Result<u32> {
+    // The caller explains it by the device's own limit, which may be lower.
+    (wanted <= most).then(|| (wanted + 1).next_power_of_two()).ok_or(crate::Error(libc::EINVAL))
 }
 
 /// The NIC knows the first nine rates, in `verbs.h`'s order from 7 up. Others round up to one of those.

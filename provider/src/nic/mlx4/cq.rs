@@ -41,7 +41,7 @@ pub fn create(nic: &'static Mlx4, spec: CqSpec) -> Result<NewCq<Mlx4>> {
     if spec.command.flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN != 0 {
         return Err(decline!(nic.device, EOPNOTSUPP, "this NIC cannot ignore the overrun of a CQ."));
     }
-    let ring = new_ring(nic, spec.memory, cq_entries(nic.device, spec.entries, MOST_COMPLETIONS)?)?;
+    let ring = new_ring(nic, spec.memory, cq_entries(spec.entries, MOST_COMPLETIONS)?)?;
     let record = CqRecord::new(spec.memory.record(BUFFER)?, 1);
     let request = mlx4_ib_create_cq { buf_addr: ring.address(), db_addr: record.address() };
     let (mut answer, entries) = (mlx4_ib_create_cq_resp::default(), ring.entries() - 1);
@@ -55,7 +55,7 @@ pub fn resize(
     nic: &Mlx4,
     ResizeCq { handle, queue, entries, memory, .. }: ResizeCq<'_, Mlx4>,
 ) -> Result<u32> {
-    let (room, waiting) = (cq_entries(nic.device, entries, MOST_COMPLETIONS)? - 1, queue.ring.waiting());
+    let (room, waiting) = (cq_entries(entries, MOST_COMPLETIONS)? - 1, queue.ring.waiting());
     if room == queue.ring.entries() - 1 {
         return Ok(room);
     }

@@ -39,7 +39,7 @@ pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
         && nic.has(MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS);
     let conversion = (wall_clock && !real_time).then(|| nic.clocks.conversion(nic)).transpose()?;
 
-    let ring = new_ring(spec.memory, cq_entries(nic.device, spec.entries, LOW_24_BITS)?, stride)?;
+    let ring = new_ring(spec.memory, cq_entries(spec.entries, LOW_24_BITS)?, stride)?;
     let record = CqRecord::new(spec.memory.record(RECORD)?, 0);
     let (doorbell, uar) = nic.doorbells.for_cq()?;
     // The index outgrew its field in the command, so later kernels take it as an attribute.
@@ -68,7 +68,7 @@ pub fn resize(
     nic: &Mlx5,
     ResizeCq { handle, queue, entries, memory, .. }: ResizeCq<'_, Mlx5>,
 ) -> Result<u32> {
-    let entries = cq_entries(nic.device, entries, LOW_24_BITS)?;
+    let entries = cq_entries(entries, LOW_24_BITS)?;
     if entries == queue.ring.entries() {
         return Ok(entries - 1);
     }

@@ -11,7 +11,6 @@ use ferroce_kernel_abi::uverbs::*;
 use libc::{EINVAL, ENOMEM};
 
 use super::*;
-use crate::explain::limits;
 use fifo::Fifo;
 
 /// `RXE_MAX_INLINE_DATA`, which no query reports.
@@ -107,15 +106,8 @@ impl Nic for Rxe {
 
     fn create_qp(&'static self, spec: QpSpec<'_, Self>) -> Result<NewQp<Self>> {
         let (kernel, mut answer) = (&self.device.kernel, rxe_create_qp_resp::default());
-        let inline = spec.sizes.max_inline_data;
-        let mut created = spec.command.submit(spec.sizes, DriverData::new(&(), &mut answer)).map_err(
-            |error| match error {
-                Error(EINVAL) if inline > MOST_INLINE => {
-                    limits::above(self.device, "a QP", "max_inline_data", inline, MOST_INLINE)
-                }
-                other => other,
-            },
-        )?;
+        check_size(self.device, "a QP's max_inline_data", spec.sizes.max_inline_data, MOST_INLINE)?;
+        let mut created = spec.command.submit(spec.sizes, DriverData::new(&(), &mut answer))?;
         let sizes = &mut created.sizes;
         let send_data =
             (sizes.max_send_sge as usize * size_of::<rxe_sge>()).max(sizes.max_inline_data as usize);

@@ -53,6 +53,11 @@ pub struct Local {
 }
 
 impl Local {
+    /// What Linux would show as `VmPin`.
+    pub fn pinned_bytes(&self) -> u64 {
+        self.pinned.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     pub(super) fn new(link: Option<Link>) -> Self {
         Self {
             me: ProcessId::NONE,

@@ -92,6 +92,11 @@ impl Kernel {
         })
     }
 
+    /// The same, but only if this process has used the fabric already.
+    pub fn joined() -> Option<&'static Self> {
+        *CURRENT.get()?
+    }
+
     /// Locks the fabric. Nothing that may drop a [`descriptors::File`] may run until it is unlocked.
     pub fn lock(&'static self) -> Result<Machine> {
         Machine::enter(self, hold(&self.local)).inspect_err(|&error| report(explain_refusal(error)))

@@ -1,0 +1,42 @@
+//! The emulated limit on locked memory and the amount pinned, in the places where Linux shows its own.
+
+use std::ffi::{c_int, c_uint};
+use std::fs::File;
+use std::os::fd::IntoRawFd;
+use std::os::unix::fs::FileExt;
+
+use ferroce_emulator::{Errno, Kernel, Result};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+const CAP_IPC_LOCK: u32 = 14;
+
+interpose! {
+    fn [getrlimit, getrlimit64](resource: c_uint, out: *mut libc::rlimit) -> c_int {
+        (resource == libc::RLIMIT_MEMLOCK && !out.is_null()).then_some(())?;
+        let limit = Kernel::current()?.lock().ok()?.fabric.settings.memlock;
+        // SAFETY: the program passes room for the answer.
+        unsafe { out.write(libc::rlimit { rlim_cur: limit, rlim_max: limit }) };
+        Some(Ok(0))
+    }
+}
+
+/// `/proc/self/status`, if there is a limit. No capability lifts this one.
+pub(crate) fn open_status(flags: c_int) -> Option<Result<c_int>> {
+    let machine = Kernel::joined()?.lock().ok()?;
+    let pinned = (machine.fabric.settings.memlock != u64::MAX).then(|| machine.local.pinned_bytes())?;
+    drop(machine);
+    let rewrite = |line: &str| match line.split_once(":\t") {
+        Some(("VmPin", _)) => format!("VmPin:\t{:8} kB\n", pinned >> 10),
+        Some(("CapEff", bits)) => {
+            format!("CapEff:\t{:016x}\n", u64::from_str_radix(bits, 16).unwrap_or(0) & !(1 << CAP_IPC_LOCK))
+        }
+        _ => format!("{line}\n"),
+    };
+    // By another name, which does not lead back here.
+    let text: String = std::fs::read_to_string("/proc/self/./status").ok()?.lines().map(rewrite).collect();
+    let closing = if flags & libc::O_CLOEXEC == 0 { MemfdFlags::empty() } else { MemfdFlags::CLOEXEC };
+    Some(memfd_create("ferroce-status", closing).map(File::from).and_then(|file| {
+        file.write_all_at(text.as_bytes(), 0).map_err(|_| Errno::NOMEM)?;
+        Ok(file.into_raw_fd())
+    }))
+}
