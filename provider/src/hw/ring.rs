@@ -288,6 +288,14 @@ impl<const N: usize> Block<N> {
         unsafe { copy(self.0.add(at).as_ptr(), to, length.min(N - at)) }
     }
 
+    /// Copies `bytes` to `at`, or as many as the block has room for from there.
+    #[inline(always)]
+    pub fn write_bytes(self, at: usize, bytes: &[u8]) {
+        let at = at.min(N);
+        // SAFETY: the destination is inside the block, to which no slice refers.
+        unsafe { copy(bytes.as_ptr(), self.0.add(at).as_ptr(), bytes.len().min(N - at)) }
+    }
+
     /// With constant offsets, as on the data path, this check costs nothing.
     #[inline(always)]
     fn field<T>(self, at: usize) -> NonNull<T> {

@@ -7,6 +7,7 @@ use ferroce_verbs_abi::*;
 
 use super::Mlx4;
 use super::qp::INFINIBAND_LEVEL_SHIFT;
+use crate::hw::Block;
 use crate::nic::connectx::{ConsumerIndex, Receiver, Sent, status};
 use crate::nic::{CompletionQueue, Decoded, Owner};
 use crate::queue::{CqeFormat, CqeRing, Sources};
@@ -52,28 +53,28 @@ fn retire_send(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<u64> {
 /// The same for a receive, and also returns where its CQE has the service level.
 #[inline(always)]
 fn retire_receive(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<(u64, u8)> {
-    let receiver = Receiver::of(sources, cqe.qpn.get() & LOW_24_BITS, cqe.source.get() & LOW_24_BITS)?;
+    let origin = sources.qps.get(cqe.qpn.get() & LOW_24_BITS);
+    let receiver = Receiver::of_origin(sources, origin, cqe.source.get() & LOW_24_BITS)?;
     // Linux's drivers take the counter only from the CQEs of an SRQ, so nothing vouches for it in others.
     let place = match receiver {
         Receiver::Own(origin) => origin.receive.retired(),
         Receiver::Shared(_) => cqe.wqe_counter.get().into(),
     };
     let id = receiver.id(place)?;
-    let origin = sources.qps.get(cqe.qpn.get() & LOW_24_BITS);
     let level_shift = origin.map_or(INFINIBAND_LEVEL_SHIFT, |origin| origin.nic.level_shift.load(Relaxed));
     receiver.retire(place);
     Some((id, level_shift))
 }
 
 #[inline(always)]
-fn sent(cqe: &Cqe, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<Decoded> {
+fn sent(cqe: &Cqe, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
     let (sent, id) = (Sent::of(cqe.owner_kind.into()), retire_send(cqe, sources)?);
     sent.complete(completion, id, cqe.qpn.get() & LOW_24_BITS, || cqe.byte_count.get());
-    Some(Decoded::Success)
+    Some(())
 }
 
 #[inline(always)]
-fn received(cqe: &Cqe, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<Decoded> {
+fn received(cqe: &Cqe, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
     let (wr_id, level_shift) = retire_receive(cqe, sources)?;
     let (kind, immediate, source) = (cqe.owner_kind & cqe_kind::MASK, cqe.immediate.get(), cqe.source.get());
     let (flags, value) = match kind {
@@ -96,54 +97,59 @@ fn received(cqe: &Cqe, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Opti
         sl: u32::from(cqe.level_vlan.get()).wrapping_shr(level_shift.into()) as u8,
         dlid_path_bits: (source >> 24) as u8 & 0x7f,
     };
-    Some(Decoded::Success)
+    Some(())
 }
 
-impl Completions {
-    #[cold]
-    #[inline(never)]
-    fn failed(&self, index: u32, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<Decoded> {
-        let cqe = cqe(&self.ring, index);
-        (cqe.owner_kind & cqe_kind::MASK == cqe_kind::ERROR).then_some(())?;
-        *completion = ibv_wc {
-            wr_id: match cqe.owner_kind & cqe_kind::IS_SEND {
-                0 => retire_receive(&cqe, sources)?.0,
-                _ => retire_send(&cqe, sources)?,
-            },
-            status: status(cqe.syndrome),
-            vendor_err: cqe.vendor_error.into(),
-            qp_num: cqe.qpn.get() & LOW_24_BITS,
-            ..Default::default()
-        };
-        Some(Decoded::Failure)
-    }
+#[cold]
+#[inline(never)]
+fn failed(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<Decoded> {
+    let cqe: Cqe = fields.get(0);
+    (cqe.owner_kind & cqe_kind::MASK == cqe_kind::ERROR).then_some(())?;
+    *completion = ibv_wc {
+        wr_id: match cqe.owner_kind & cqe_kind::IS_SEND {
+            0 => retire_receive(&cqe, sources)?.0,
+            _ => retire_send(&cqe, sources)?,
+        },
+        status: status(cqe.syndrome),
+        vendor_err: cqe.vendor_error.into(),
+        qp_num: cqe.qpn.get() & LOW_24_BITS,
+        ..Default::default()
+    };
+    Some(Decoded::Failure)
 }
 
 impl CompletionQueue<Mlx4> for Completions {
-    type Cqe = u32;
+    type Cqe = Block<32>;
 
     #[inline(always)]
-    fn peek(&self) -> Option<u32> {
-        self.ring.peek()
+    fn peek(&self) -> Option<Block<32>> {
+        self.ring.peek_fields()
     }
 
     #[inline(always)]
-    fn decode(&self, index: u32, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Decoded {
-        const LAST_SENT: u8 = cqe_kind::IS_SEND | opcode::LOCAL_INVALIDATE;
-        let cqe = cqe(&self.ring, index);
-        match cqe.owner_kind & (cqe_kind::IS_SEND | cqe_kind::MASK) {
-            cqe_kind::IS_SEND..=LAST_SENT => sent(&cqe, sources, completion),
-            ..=cqe_kind::RECEIVED_INVALIDATE => received(&cqe, sources, completion),
-            _ => self.failed(index, sources, completion),
+    fn decode(&self, fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Decoded {
+        if self.decode_plain(fields, sources, completion) {
+            return Decoded::Success;
         }
-        .unwrap_or(Decoded::Unknown)
+        failed(fields, sources, completion).unwrap_or(Decoded::Unknown)
     }
 
     #[inline(always)]
-    fn timestamp(&self, index: u32) -> u64 {
-        let cqe = cqe(&self.ring, index);
-        let [high, middle, low] = [cqe.level_vlan, cqe.source_lid, cqe.timestamp_low].map(u64::from);
-        high << 32 | middle << 16 | low
+    fn decode_plain(&self, fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> bool {
+        const LAST_SENT: u8 = cqe_kind::IS_SEND | opcode::LOCAL_INVALIDATE;
+        match fields.get::<Cqe>(0).owner_kind & (cqe_kind::IS_SEND | cqe_kind::MASK) {
+            cqe_kind::IS_SEND..=LAST_SENT => sent(&fields.get(0), sources, completion).is_some(),
+            ..=cqe_kind::RECEIVED_INVALIDATE => received(&fields.get(0), sources, completion).is_some(),
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
+    fn timestamp(&self, fields: Block<32>) -> u64 {
+        let cqe: Cqe = fields.get(0);
+        u64::from(cqe.level_vlan.get()) << 32
+            | u64::from(cqe.source_lid.get()) << 16
+            | u64::from(cqe.timestamp_low.get())
     }
 
     #[inline(always)]

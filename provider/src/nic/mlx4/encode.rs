@@ -4,6 +4,7 @@
 //! bit is that of the lap, unless a later block of it starts with the stamp. So the encoder withholds the owner
 //! bit and those first words until the list is published, and a list that is given up needs no undoing.
 
+use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferroce_kernel_abi::mlx4::*;
@@ -11,20 +12,28 @@ use ferroce_verbs_abi::*;
 
 use super::Mlx4;
 use crate::heap::{Slots, SlotsView};
-use crate::hw::{QueueLock, Register, Ring, barrier};
+use crate::hw::{Block, QueueLock, Register, Ring, barrier};
 use crate::nic::SendQueue;
 use crate::nic::connectx::{BlueFlame, OPERATIONS, atomic_segments, data_pointer, remote_address};
-use crate::queue::{Entry, Inline, Opcodes, Origin, Payload, Refusal, Request, Transport};
+use crate::queue::{Entry, Inline, Origin, Payload, Refusal, Request, Transport};
 
 /// The word before each block's share of inline data.
 pub const INLINE_HEADER: usize = 4;
 
-/// Where inline data ends that starts, with its first header, at `at`.
-#[inline(always)]
-pub fn inline_end(at: usize, length: usize) -> usize {
-    let headers = (at % BLOCK_BYTES + length).div_ceil(BLOCK_BYTES - INLINE_HEADER);
-    at + length + headers * INLINE_HEADER
-}
+/// What each set of the three lowest `IBV_SEND_*` bits adds to the two words of a [`Control`].
+const CONTROL_FLAGS: [[u64; 2]; 8] = {
+    let (mut table, mut bits) = ([[0; 2]; 8], 0);
+    while bits < table.len() as u32 {
+        let flags = if bits & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
+            | if bits & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 };
+        table[bits as usize] =
+            [if bits & IBV_SEND_FENCE != 0 { FENCE as u64 } else { 0 }, flags.to_be() as u64];
+        bits += 1;
+    }
+    table
+};
+/// The owner bit, in the first eight bytes of a WQE read as one big-endian number.
+const OWNER_IN_HEAD: u64 = (OWNER as u64) << 56;
 
 /// A send queue. Each request has a slot of one or more blocks.
 pub struct Sends {
@@ -43,10 +52,12 @@ pub struct Sends {
     withheld: Slots<AtomicU32>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Batch {
+    /// The last request, and the first block of its WQE.
     last: u32,
-    /// The NIC could start on the last request with nothing but its WQE, which is when BlueFlame pays.
+    block: Block<64>,
+    /// The NIC could start on it with nothing but that WQE, which is when BlueFlame pays.
     self_contained: bool,
 }
 
@@ -101,42 +112,54 @@ impl Sends {
     /// Inline data may not cross a block's end, so each block's share has a header of its own.
     #[inline(always)]
     fn write_inline(&self, start: usize, at: usize, inline: Inline<'_>) -> usize {
-        let end = inline_end(at, inline.length() as usize);
-        let last = (end - 1) & !(SEGMENT_BYTES - 1);
-        self.lead(start, last, 0);
-        self.ring.block::<16>(start + last).store(4, 0u32);
-        self.ring.block::<16>(start + last).store(8, 0u64);
+        let (ring, mut left) = (self.ring, inline.length() as usize);
+        let (mut header, mut room) = (at, BLOCK_BYTES - INLINE_HEADER - at % BLOCK_BYTES);
+        while left > room {
+            self.lead(start, header, INLINE_DATA | room as u32);
+            (header, left, room) = (header + INLINE_HEADER + room, left - room, BLOCK_BYTES - INLINE_HEADER);
+        }
+        // The padding goes first, and the header or the data on top of it.
+        let last = (header + INLINE_HEADER + left - 1) & !(SEGMENT_BYTES - 1);
+        let segment = ring.block::<16>(start + last);
+        segment.store(4, 0u32);
+        segment.store(8, 0u64);
+        if last != header {
+            segment.store(0, 0u32);
+        }
+        self.lead(start, header, INLINE_DATA | left as u32);
+
         let mut cursor = at + INLINE_HEADER;
         for mut piece in inline.pieces() {
-            while let Some((share, rest)) = piece.split_at_checked(BLOCK_BYTES - cursor % BLOCK_BYTES) {
-                self.ring.write_bytes(start + cursor, share);
-                (cursor, piece) = (cursor + share.len() + INLINE_HEADER, rest);
+            let mut room = BLOCK_BYTES - cursor % BLOCK_BYTES;
+            while let Some((share, rest)) = piece.split_at_checked(room) {
+                ring.block::<64>(start + cursor).write_bytes(cursor % BLOCK_BYTES, share);
+                (cursor, piece, room) = (cursor + room + INLINE_HEADER, rest, BLOCK_BYTES - INLINE_HEADER);
             }
-            self.ring.write_bytes(start + cursor, piece);
+            ring.block::<64>(start + cursor).write_bytes(cursor % BLOCK_BYTES, piece);
             cursor += piece.len();
-        }
-        let mut header = at;
-        while header < end {
-            let next = (header | (BLOCK_BYTES - 1)) + 1;
-            self.lead(start, header, INLINE_DATA | (end.min(next) - header - INLINE_HEADER) as u32);
-            header = next;
         }
         last + SEGMENT_BYTES
     }
 
     /// Writes the data behind the first `at` bytes of a WQE, and returns its size then.
     #[inline(always)]
-    fn write_payload(&self, start: usize, mut at: usize, payload: Payload<'_>) -> usize {
+    fn write_payload(&self, block: Block<64>, mut at: usize, payload: Payload<'_>) -> usize {
+        let (ring, start) = (self.ring, self.ring.offset_of(block));
+        // To the NIC a length of zero means 2 GiB, and no bytes inline mean none.
+        let length = |piece: &ibv_sge| if piece.length == 0 { INLINE_DATA } else { piece.length };
         match payload {
+            Payload::Gather([piece]) if at < BLOCK_BYTES => {
+                block.put(at, data_pointer(&ibv_sge { length: length(piece), ..*piece }));
+                at + SEGMENT_BYTES
+            }
             Payload::Inline(inline) if inline.length() == 0 => at,
             Payload::Inline(inline) => self.write_inline(start, at, inline),
             Payload::Gather(pieces) => {
                 for piece in pieces {
-                    // To the NIC a length of zero means 2 GiB, and no bytes inline mean none.
-                    self.lead(start, at, if piece.length == 0 { INLINE_DATA } else { piece.length });
-                    let (segment, pointer) = (self.ring.block::<16>(start + at), data_pointer(piece));
-                    segment.store(4, pointer.lkey.get().to_be());
-                    segment.store(8, pointer.address.get().to_be());
+                    self.lead(start, at, length(piece));
+                    let segment = ring.block::<16>(start + at);
+                    segment.store(offset_of!(DataPointer, lkey), piece.lkey.to_be());
+                    segment.store(offset_of!(DataPointer, address), piece.addr.to_be());
                     at += SEGMENT_BYTES;
                 }
                 at
@@ -148,33 +171,36 @@ impl Sends {
     #[inline(always)]
     fn write_transfer(
         &self,
-        start: usize,
+        block: Block<64>,
         request: Request<'_, Mlx4>,
         payload: Payload<'_>,
     ) -> Result<usize, Refusal> {
-        let block = self.ring.block::<64>(start);
         if request.transport == Transport::Datagram {
             let (vector, qpn, qkey) = request.destination()?;
-            block.put(16, AddressVector { remote_qpn: qpn.into(), qkey: qkey.into(), ..*vector });
-            return Ok(self.write_payload(start, BLOCK_BYTES, payload));
+            let mut words: [u64; 6] = zerocopy::transmute!(*vector);
+            words[offset_of!(AddressVector, remote_qpn) / 8] =
+                (u64::from(qpn) << 32 | u64::from(qkey)).to_be();
+            block.put(16, words);
+            return Ok(self.write_payload(block, BLOCK_BYTES, payload));
         }
-        if Opcodes::ATOMIC.has(request.opcode()) {
-            let Payload::Gather(one @ [_]) = payload else { return Err(Refusal::AtomicOperand) };
+        if let (Payload::Gather(pieces), IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD) =
+            (payload, request.opcode())
+        {
+            let one @ [_] = pieces else { return Err(Refusal::AtomicOperand) };
             let (target, operands) = atomic_segments(request);
             block.put(16, target);
             block.put(32, operands);
-            return Ok(self.write_payload(start, 48, Payload::Gather(one)));
+            return Ok(self.write_payload(block, 48, Payload::Gather(one)));
         }
         // Written whatever the opcode, to save a branch: a SEND's data goes on top of it.
         block.put(16, remote_address(request.remote()));
         let has_remote_address = OPERATIONS[request.opcode() as usize].has_remote_address;
-        Ok(self.write_payload(start, if has_remote_address { 32 } else { 16 }, payload))
+        Ok(self.write_payload(block, if has_remote_address { 32 } else { 16 }, payload))
     }
 
     /// Writes the segment of a bind or an invalidation, and returns the NIC's opcode.
     #[inline(always)]
-    fn write_key_change(&self, start: usize, request: Request<'_, Mlx4>) -> Result<u8, Refusal> {
-        let block = self.ring.block::<64>(start);
+    fn write_key_change(&self, block: Block<64>, request: Request<'_, Mlx4>) -> Result<u8, Refusal> {
         if request.opcode() == IBV_WR_LOCAL_INV {
             block.put(16, LocalInvalidate { key: request.immediate().into(), ..Default::default() });
             return Ok(opcode::LOCAL_INVALIDATE);
@@ -197,26 +223,36 @@ impl Sends {
         Ok(opcode::BIND)
     }
 
-    /// The first eight bytes of a WQE, as a number.
+    /// Gives the NIC a WQE that is written and has a barrier behind it. `extra` goes into its first eight bytes.
     #[inline(always)]
-    fn head(&self, ordinal: u32) -> u64 {
-        u64::from_be(self.ring.block::<8>(self.start(ordinal)).load(0))
-    }
-
-    /// Gives the NIC a WQE that is written and has a barrier behind it. `extra` goes into its head.
-    #[inline(always)]
-    fn hand_over(&self, ordinal: u32, extra: u64) {
-        let (start, head) = (self.start(ordinal), self.head(ordinal));
-        if self.largest > BLOCK_BYTES as u32 {
-            let (mut at, bytes) = (BLOCK_BYTES, (head as u32 & MOST_SEGMENTS) as usize * SEGMENT_BYTES);
-            while at < bytes {
+    fn hand_over(&self, block: Block<64>, extra: u64) {
+        if self.has_stamps() {
+            let (start, mut at) = (self.ring.offset_of(block), BLOCK_BYTES);
+            while at < segments(block) as usize * SEGMENT_BYTES {
                 let word = self.withheld.at(((start + at) / BLOCK_BYTES) as u32).load(Relaxed);
                 self.ring.block::<4>(start + at).store(0, word);
                 at += BLOCK_BYTES;
             }
             barrier::to_device();
         }
-        self.ring.block::<8>(start).store(0, (head ^ u64::from(OWNER) << 56 | extra).to_be());
+        block.store(0, block.load::<u64>(0) ^ (OWNER_IN_HEAD | extra).to_be());
+    }
+
+    /// Hands over the only request of a list through BlueFlame, if it fits.
+    #[inline(always)]
+    fn push(&self, register: &BlueFlame, Batch { last, block, .. }: Batch) -> bool {
+        let segments = segments(block);
+        let fits = register.takes(segments);
+        if fits {
+            self.hand_over(block, u64::from(last as u16) << 40 | u64::from(self.qpn));
+            register.write(&self.ring, block, segments, true);
+        }
+        fits
+    }
+
+    #[inline(always)]
+    fn has_stamps(&self) -> bool {
+        self.largest > BLOCK_BYTES as u32
     }
 
     #[inline(always)]
@@ -229,12 +265,17 @@ impl Sends {
     }
 }
 
+#[inline(always)]
+fn segments(block: Block<64>) -> u32 {
+    u64::from_be(block.load(0)) as u32 & MOST_SEGMENTS
+}
+
 impl SendQueue<Mlx4> for Sends {
     type Batch = Batch;
 
     #[inline(always)]
     fn begin(&self) -> Batch {
-        Batch::default()
+        Batch { last: 0, block: self.ring.block(0), self_contained: false }
     }
 
     #[inline(always)]
@@ -245,33 +286,27 @@ impl SendQueue<Mlx4> for Sends {
         request: Request<'_, Mlx4>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let (ordinal, wanted) = (request.ordinal, request.flags() | self.signal_all);
-        let bit = |flag: u32, bits: u32| if wanted & flag != 0 { bits } else { 0 };
-        let mut flags =
-            bit(IBV_SEND_SIGNALED, control::SIGNALED) | bit(IBV_SEND_SOLICITED, control::SOLICITED);
-        if request.transport == Transport::Xrc {
-            flags |= request.target_srq() << 8;
-        }
-        let (start, operation) = (self.start(ordinal), OPERATIONS[request.opcode() as usize]);
-        let (opcode, bytes) = if request.transport != Transport::Datagram && request.changes_key() {
-            flags |= control::STRONG_ORDER;
-            (self.write_key_change(start, request)?, size_of::<(Control, BindWindow)>())
+        let (ordinal, operation) = (request.ordinal, &OPERATIONS[request.opcode() as usize]);
+        let block = self.ring.block::<64>(self.start(ordinal));
+        let mut more_flags = if request.transport == Transport::Xrc { request.target_srq() << 8 } else { 0 };
+        let (opcode, bytes) = if request.changes_key() {
+            more_flags |= control::STRONG_ORDER;
+            (self.write_key_change(block, request)?, size_of::<(Control, BindWindow)>())
         } else {
-            (operation.opcode, self.write_transfer(start, request, payload)?)
+            (operation.opcode, self.write_transfer(block, request, payload)?)
         };
         if bytes > BLOCK_BYTES {
             self.largest = self.largest.max(bytes as u32);
         }
-        let control = Control {
-            // The bit stays that of the lap before.
-            owner: if ordinal & self.slots == 0 { OWNER } else { 0 },
-            index: 0.into(),
-            opcode,
-            qpn_segments: (bit(IBV_SEND_FENCE, FENCE) | (bytes / SEGMENT_BYTES) as u32).into(),
-            srq_flags: flags.into(),
-            immediate: operation.immediate(request).into(),
-        };
-        self.ring.block::<16>(start).put(0, control);
+        // The two words of a `Control`. The owner bit stays that of the lap before.
+        let [fence, flags] =
+            CONTROL_FLAGS[(request.flags() | self.signal_all) as usize % CONTROL_FLAGS.len()];
+        let owner = if ordinal & self.slots == 0 { OWNER_IN_HEAD } else { 0 };
+        block.store(0, (owner | u64::from(opcode) << 32 | fence | (bytes / SEGMENT_BYTES) as u64).to_be());
+        block.store(
+            8,
+            u64::from(operation.immediate(request).to_be()) << 32 | flags | u64::from(more_flags.to_be()),
+        );
         let entry = ledger.at(ordinal);
         entry.set_id(request.id());
         entry.note.store(ordinal.wrapping_add(1), Relaxed);
@@ -280,42 +315,37 @@ impl SendQueue<Mlx4> for Sends {
             Payload::Gather([]) => operation.has_remote_address,
             Payload::Gather(_) => request.opcode() == IBV_WR_RDMA_READ,
         };
-        *batch = Batch { last: ordinal, self_contained };
+        *batch = Batch { last: ordinal, block, self_contained };
         Ok(())
     }
 
     #[inline(always)]
-    fn ring(
-        &mut self,
-        Batch { last, self_contained }: Batch,
-        count: u32,
-        _: &Origin<Mlx4>,
-    ) -> crate::Result<()> {
+    fn ring(&mut self, batch: Batch, count: u32, _: &Origin<Mlx4>) -> crate::Result<()> {
         barrier::to_device();
-        let mut ordinal = last.wrapping_sub(count - 1);
-        while ordinal != last {
-            self.hand_over(ordinal, 0);
+        let mut ordinal = batch.last.wrapping_sub(count - 1);
+        while ordinal != batch.last {
+            self.hand_over(self.ring.block(self.start(ordinal)), 0);
             self.stamp(ordinal.wrapping_add(self.headroom));
             ordinal = ordinal.wrapping_add(1);
         }
-        let segments = || self.head(last) as u32 & MOST_SEGMENTS;
-        let register = self.blueflame.filter(|_| self_contained && count == 1).map(QueueLock::lock);
-        if let Some(register) = register.filter(|register| register.takes(segments())) {
-            self.hand_over(last, u64::from(last as u16) << 40 | u64::from(self.qpn));
-            register.write(&self.ring, self.ring.block(self.start(last)), segments(), true);
-        } else {
-            self.hand_over(last, 0);
+        // The closing barrier of a push comes before the unlock, or the next writer's stores could mix with it.
+        let pushed = batch.self_contained
+            && count == 1
+            && self.blueflame.is_some_and(|register| self.push(&register.lock(), batch));
+        if !pushed {
+            self.hand_over(batch.block, 0);
             barrier::to_device();
             self.doorbell.write32(self.qpn.to_be());
         }
-        self.stamp(last.wrapping_add(self.headroom));
+        self.stamp(batch.last.wrapping_add(self.headroom));
+        self.ring.block::<64>(self.start(batch.last.wrapping_add(1))).prefetch();
         Ok(())
     }
 
     /// The first lap is even, so a slot that looks written on an odd one is not the NIC's.
     fn reset(&mut self) {
         for slot in 0..self.slots {
-            self.ring.block::<8>(self.start(slot)).store(0, (u64::from(OWNER) << 56).to_be());
+            self.ring.block::<8>(self.start(slot)).store(0, OWNER_IN_HEAD.to_be());
             self.stamp(slot);
         }
         self.largest = 0;

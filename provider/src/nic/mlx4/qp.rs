@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
-use super::encode::{INLINE_HEADER, Sends, inline_end};
+use super::encode::{INLINE_HEADER, Sends};
 use super::{BUFFER, Mlx4};
 use crate::Result;
 use crate::device::{Device, Link};
@@ -53,6 +53,12 @@ impl Shape {
     fn bytes(self) -> usize {
         self.slots as usize * self.stride as usize
     }
+}
+
+/// Where inline data ends that starts, with its first header, at `at`.
+fn inline_end(at: usize, length: usize) -> usize {
+    let headers = (at % BLOCK_BYTES + length).div_ceil(BLOCK_BYTES - INLINE_HEADER);
+    at + length + headers * INLINE_HEADER
 }
 
 /// How many SGEs, and how many inline bytes, a slot of `stride` bytes holds behind `header`.

@@ -4,8 +4,9 @@ use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx4;
-use super::decode::{Completions, cqe};
+use super::decode::Completions;
 use super::encode::Sends;
+use crate::hw::Block;
 use crate::nic::connectx::{SgeList, recall_transfer};
 use crate::nic::{Recall, Wqe};
 use crate::queue::Origin;
@@ -32,12 +33,12 @@ fn send_at(origin: &Origin<Mlx4>, ordinal: u32) -> Option<Wqe> {
 
 impl Recall for Mlx4 {
     fn failed_request(
-        queue: &Completions,
-        index: u32,
+        _: &Completions,
+        fields: Block<32>,
         origin: &Origin<Self>,
         completion: &ibv_wc,
     ) -> Option<Wqe> {
-        let cqe = cqe(&queue.ring, index);
+        let cqe: Cqe = fields.get(0);
         let place = cqe.wqe_counter.get().into();
         if cqe.owner_kind & cqe_kind::IS_SEND != 0 {
             let mut wqe = send_at(origin, place)?;
