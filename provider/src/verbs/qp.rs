@@ -66,7 +66,10 @@ impl<N: Nic> Queues<N> {
     pub(super) fn open(&self, state: ibv_qp_state) {
         let (receives, sends) = N::takes_requests(state);
         if receives {
-            self.receiver.lock().window.open();
+            let receiver = &mut *self.receiver.lock();
+            if state != IBV_QPS_RESET || !receiver.extended {
+                receiver.window.open();
+            }
         }
         if sends {
             self.sender.lock().window.open();

@@ -151,7 +151,12 @@ impl<N: Nic> Qp<N> {
             sender: CachePadded::new(QueueLock::new(Sender::new(
                 new.send, views.0, transport, limits, stash,
             ))),
-            receiver: CachePadded::new(QueueLock::new(Receiver::new(new.receive, views.1, &sizes))),
+            receiver: CachePadded::new(QueueLock::new(Receiver::new(
+                new.receive,
+                views.1,
+                &sizes,
+                declared.is_some(),
+            ))),
             origin: Origin { send, receive, shared: srq.map(|srq| &srq.shared), number, nic: new.qp, facts },
             sizes,
             cqs: [send_cq, receive_cq.filter(|&cq| !send_cq.is_some_and(|send_cq| ptr::eq(cq, send_cq)))],

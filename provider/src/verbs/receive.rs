@@ -18,13 +18,21 @@ pub(crate) struct Receiver<N: Nic> {
     /// How many requests are written. Between calls, that is how many are published.
     written: u32,
     most_sges: u32,
+    /// rdma-core's tests hold every extended QP to the same refusals, also where the stock provider has none such.
+    pub extended: bool,
     ledger: SlotsView<Entry<()>>,
     pub queue: N::ReceiveQueue,
 }
 
 impl<N: Nic> Receiver<N> {
-    pub(super) fn new(queue: N::ReceiveQueue, ledger: SlotsView<Entry<()>>, sizes: &ibv_qp_cap) -> Self {
+    pub(super) fn new(
+        queue: N::ReceiveQueue,
+        ledger: SlotsView<Entry<()>>,
+        sizes: &ibv_qp_cap,
+        extended: bool,
+    ) -> Self {
         Self {
+            extended,
             window: Window::new(sizes.max_recv_wr),
             written: 0,
             most_sges: sizes.max_recv_sge,
@@ -43,6 +51,9 @@ impl<N: Nic> Receiver<N> {
 /// A queue that takes receives, with its lock held.
 trait Receiving {
     fn most_sges(&self) -> u32;
+    fn is_extended(&self) -> bool {
+        false
+    }
     fn write(&mut self, wr: &ibv_recv_wr, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal>;
     /// Publishes what was written, which is something.
     fn publish(&mut self) -> Result<()>;
@@ -153,7 +164,11 @@ trait Target: Sized {
         };
         note_refused(wr, refused);
         let published = if std::ptr::eq(wr, first) { Ok(()) } else { queue.publish() };
-        let ((device, qp), errno) = (self.name(), Self::Nic::errno(refusal, Api::PostReceive));
+        let errno = match refusal {
+            Refusal::TooManySges if queue.is_extended() => libc::EINVAL,
+            _ => Self::Nic::errno(refusal, Api::PostReceive),
+        };
+        let (device, qp) = self.name();
         explain::post::receive(device, qp, wr, queue.most_sges(), refusal);
         Error::code(published.and(Err(Error(errno))))
     }
@@ -163,6 +178,10 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
     #[inline(always)]
     fn most_sges(&self) -> u32 {
         self.0.most_sges
+    }
+
+    fn is_extended(&self) -> bool {
+        self.0.extended
     }
 
     #[inline(always)]
