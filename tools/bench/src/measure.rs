@@ -96,7 +96,7 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
         name: model.map_or(hello.device, String::from),
         emulated: model.is_some(),
         rdma_core: hello.rdma_core,
-        load_us: [crew[0].hello.load_us, crew[1].hello.load_us],
+        
         ..Default::default()
     };
     if args.wants(Part::Data) {
@@ -110,6 +110,11 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
     }
     if args.wants(Part::Control) {
         control_path(&mut nic, &mut crew[..2], effort)?;
+        // The crew's own start has brought the files into memory.
+        for (role, load_us) in [Role::Stock, Role::Ferroce].into_iter().zip(&mut nic.load_us) {
+            let starts = (0..effort.rounds).map(|_| Ok(Member::start(args, model, role)?.hello.load_us));
+            *load_us = starts.collect::<Result<Vec<_>>>()?.into_iter().fold(f64::INFINITY, f64::min);
+        }
     }
     drop(crew);
     if args.wants(Part::Memory) {

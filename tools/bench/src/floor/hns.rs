@@ -1,6 +1,6 @@
 //! The floor of hip08 and hip09.
 
-use super::memory::{Ring, Segment, field, join, push_block, to_device};
+use super::memory::{Ring, Segment, field, join, prefetch, push_block, to_device};
 use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
 use ferroce_verbs::abi::*;
 
@@ -12,8 +12,12 @@ const COMPLETED: [u8; 8] = [0, 0, 0, 1, 1, 2, 3, 4];
 pub struct Hns;
 
 #[inline(always)]
-fn pointer(piece: &ibv_sge) -> Segment {
-    Segment::new(join(piece.lkey, piece.length), piece.addr)
+unsafe fn pointer(piece: &ibv_sge, scalar: bool) -> Segment {
+    if scalar {
+        return Segment::new(join(piece.lkey, piece.length), piece.addr);
+    }
+    let [address, length_key] = field::<Segment>((&raw const *piece).cast(), 0).words();
+    Segment::new(length_key, address)
 }
 
 #[inline(always)]
@@ -51,11 +55,11 @@ impl Format for Hns {
         } else {
             let (near, far) = pieces.split_at(pieces.len().min(in_wqe));
             for (index, piece) in near.iter().enumerate() {
-                pointer(piece).store(wqe.add(2 + index));
+                pointer(piece, request.scalar).store(wqe.add(2 + index));
                 length += piece.length;
             }
             for piece in far {
-                pointer(piece).store(extra.entry(extra.head).cast());
+                pointer(piece, request.scalar).store(extra.entry(extra.head).cast());
                 (length, extra.head) = (length + piece.length, extra.head.wrapping_add(1));
             }
         }
@@ -101,13 +105,14 @@ impl Format for Hns {
             doorbell(qp.doorbell, 0, qp.verbs.qp_base.qp_num, head);
         }
         qp.send.record.write_volatile(head);
+ prefetch(qp.send.segment(head, 0));
     }
 
     #[inline(always)]
     unsafe fn receive<const SRQ: bool>(qp: &mut FloorQp, pieces: &[ibv_sge]) {
         let ring = &qp.receive;
         let list = ring.entry(ring.head).cast::<Segment>();
-        pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece).store(list.add(index)));
+        pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece, false).store(list.add(index)));
         let room = (1 << ring.shift) / 16;
         // hip08, which has the short CQEs, ends a list with a marker. hip09 reads all of it.
         if qp.layout.completions[0].entry_bytes == 32 {
@@ -123,7 +128,8 @@ impl Format for Hns {
     #[inline(always)]
     unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp) {
         let ring = &qp.receive;
-        to_device();
+ prefetch(ring.entry(ring.head));
+ to_device();
         if SRQ && ring.record.is_null() {
             doorbell(
                 (qp.layout.completions[0].doorbell + Self::DOORBELL) as *mut u8,

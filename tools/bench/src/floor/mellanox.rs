@@ -1,6 +1,6 @@
 //! What the floors of both ConnectX families have in common.
 
-use super::memory::{Ring, Segment, join, to_device};
+use super::memory::{Ring, Segment, field, join, prefetch, to_device};
 use super::{FloorCq, FloorQp, Request};
 use ferroce_verbs::abi::*;
 
@@ -10,8 +10,11 @@ pub const BLUEFLAME_BYTES: usize = 256;
 pub const OPCODES: [u8; 16] = [0x08, 0x09, 0x0a, 0x0b, 0x10, 0x11, 0x12, 0, 0, 0x01, 0, 0, 0, 0, 0, 0];
 
 #[inline(always)]
-pub fn pointer(piece: &ibv_sge) -> Segment {
-    Segment::big(join(piece.length, piece.lkey), piece.addr)
+pub unsafe fn pointer(piece: &ibv_sge, scalar: bool) -> Segment {
+    if scalar {
+        return Segment::big(join(piece.length, piece.lkey), piece.addr);
+    }
+    field::<Segment>((&raw const *piece).cast(), 0).shuffled([11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0])
 }
 
 /// The control segment's last word, as a number.
@@ -60,7 +63,7 @@ pub fn completed(opcode: u8) -> ibv_wc_opcode {
 pub unsafe fn receive<const SRQ: bool>(qp: &FloorQp, pieces: &[ibv_sge]) {
     let (ring, skipped) = (&qp.receive, usize::from(SRQ));
     let list = ring.entry(ring.head).cast::<Segment>().add(skipped);
-    pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece).store(list.add(index)));
+    pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece, false).store(list.add(index)));
     if (pieces.len() + skipped) * 16 < 1 << ring.shift {
         Segment::big(0x100, 0).store(list.add(pieces.len()));
     }
@@ -70,6 +73,7 @@ pub unsafe fn receive<const SRQ: bool>(qp: &FloorQp, pieces: &[ibv_sge]) {
 pub unsafe fn publish_receives<const SRQ: bool>(qp: &FloorQp) {
     to_device();
     qp.receive.record.write_volatile((qp.receive.head & 0xffff).to_be());
+ prefetch(qp.receive.entry(qp.receive.head));
 }
 
 #[inline(always)]

@@ -33,6 +33,17 @@ impl Segment {
         Self::new(first.swap_bytes(), second.swap_bytes())
     }
 
+    /// The same bytes in the order that `indexes` gives.
+    #[inline(always)]
+    pub unsafe fn shuffled(mut self, indexes: [u8; 16]) -> Self {
+        let indexes = field::<Vector>(indexes.as_ptr(), 0);
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("pshufb {}, {}", inout(xmm_reg) self.0, in(xmm_reg) indexes, options(pure, nomem, nostack));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("tbl {0}.16b, {{{0}.16b}}, {1}.16b", inout(vreg) self.0, in(vreg) indexes, options(pure, nomem, nostack));
+        self
+    }
+
     #[inline(always)]
     pub fn words(self) -> [u64; 2] {
         // SAFETY: both types are sixteen plain bytes.
@@ -125,6 +136,15 @@ impl Ring {
     pub unsafe fn set_id(&mut self, id: u64) {
         *self.ids.get_unchecked_mut((self.head & self.mask) as usize) = id;
     }
+}
+
+/// Starts to fetch the entry that is written next, which matters once there are many queues.
+#[inline(always)]
+pub unsafe fn prefetch<T>(entry: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::asm!("prefetchw [{}]", in(reg) entry, options(readonly, nostack, preserves_flags));
+    #[cfg(target_arch = "aarch64")]
+    std::arch::asm!("prfm pstl1keep, [{}]", in(reg) entry, options(readonly, nostack, preserves_flags));
 }
 
 /// Copies one 64-byte block to a register.

@@ -1,7 +1,7 @@
 //! The floor of ConnectX-3.
 
 use super::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
-use super::memory::{Ring, Segment, fence, field, join, push_block, to_device};
+use super::memory::{Ring, Segment, fence, field, join, prefetch, push_block, to_device};
 use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
 use ferroce_verbs::abi::*;
 
@@ -66,7 +66,7 @@ impl Format for Mlx4 {
                 segments +=
                     write_inline(first.add(segments as usize).cast(), pieces[0].addr as _, pieces[0].length);
             } else {
-                pieces.iter().map(mellanox::pointer).for_each(put);
+                pieces.iter().map(|piece| mellanox::pointer(piece, request.scalar)).for_each(put);
             }
         }
         to_device();
@@ -85,6 +85,7 @@ impl Format for Mlx4 {
     #[inline(always)]
     unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written) {
         let number = qp.verbs.qp_base.qp_num << 8;
+ prefetch(qp.send.entry(qp.send.head));
         if count == 1 && last.pushed && last.segments as usize * 16 <= BLUEFLAME_BYTES {
             let (register, first) = (qp.blueflame, qp.send.entry(last.start).cast::<Segment>());
             let [head, tail] = first.read().words();

@@ -1,7 +1,7 @@
 //! The floor of ConnectX-4 and later.
 
 use super::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
-use super::memory::{Ring, Segment, fence, field, join, push_block, to_device};
+use super::memory::{Ring, Segment, fence, field, join, prefetch, push_block, to_device};
 use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
 use ferroce_verbs::abi::*;
 
@@ -49,7 +49,13 @@ impl Format for Mlx5 {
                 ring.copy_in(start.wrapping_mul(64).wrapping_add(segments * 16), source.add(12), rest);
                 segments += rest;
             } else {
-                pieces.iter().map(mellanox::pointer).for_each(put);
+                let pointers = pieces.iter().map(|piece| mellanox::pointer(piece, request.scalar));
+                if pieces.len() > 2 && (start & ring.mask) + pieces.len() as u32 / 4 + 2 <= ring.mask {
+                    pointers.enumerate().for_each(|(index, pointer)| pointer.store(first.add(segments as usize + index)));
+                    segments += pieces.len() as u32;
+                } else {
+                    pointers.for_each(put);
+                }
             }
         }
         let head = join((start & 0xffff) << 8 | u32::from(opcode), qp.verbs.qp_base.qp_num << 8 | segments);
@@ -73,7 +79,8 @@ impl Format for Mlx5 {
             register.cast::<u64>().write_volatile(first.cast::<u64>().read());
         }
         fence();
-        qp.doorbell = register.map_addr(|address| address ^ BLUEFLAME_BYTES);
+        prefetch(qp.send.segment(qp.send.head, 0));
+ qp.doorbell = register.map_addr(|address| address ^ BLUEFLAME_BYTES);
     }
 
     #[inline(always)]

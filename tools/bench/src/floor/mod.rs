@@ -41,6 +41,8 @@ struct Request {
     swap: u64,
     /// The remote QP of a datagram, or the remote SRQ.
     target: u32,
+    /// The SGE came as the arguments of `ibv_wr_set_sge`, and is in registers.
+    scalar: bool,
 }
 
 /// What a doorbell needs to know of the last WQE.

@@ -61,7 +61,8 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
                 rkey: if atomic { wr.wr.atomic.rkey } else { wr.wr.rdma.rkey },
                 compare_add: wr.wr.atomic.compare_add,
                 swap: wr.wr.atomic.swap,
-                target: if TRANSPORT == IBV_QPT_UD {
+                scalar: false,
+ target: if TRANSPORT == IBV_QPT_UD {
                     wr.wr.ud.remote_qpn
                 } else {
                     wr.qp_type.xrc.remote_srqn
@@ -115,31 +116,31 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
     }
 
     #[inline(always)]
-    unsafe fn finish(qp: *mut ibv_qp_ex, pieces: &[ibv_sge], inline: bool) {
-        let qp = &mut *qp.cast::<FloorQp>();
-        let request = Request { id: qp.verbs.wr_id, flags: qp.verbs.wr_flags, ..qp.request };
+    unsafe fn finish(qp: *mut ibv_qp_ex, pieces: &[ibv_sge], inline: bool, scalar: bool) {
+ let qp = &mut *qp.cast::<FloorQp>();
+        let request = Request { id: qp.verbs.wr_id, flags: qp.verbs.wr_flags, scalar, ..qp.request };
         qp.last = Self::write(qp, request, pieces, inline);
         qp.built += 1;
     }
 
     unsafe extern "C" fn invalidate(qp: *mut ibv_qp_ex, _: u32) {
-        Self::finish(qp, &[], false);
+        Self::finish(qp, &[], false, false);
     }
 
     unsafe extern "C" fn bind(qp: *mut ibv_qp_ex, _: *mut ibv_mw, _: u32, _: *const ibv_mw_bind_info) {
-        Self::finish(qp, &[], false);
+        Self::finish(qp, &[], false, false);
     }
 
     unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
-        Self::finish(qp, &[ibv_sge { addr, length, lkey }], false);
+        Self::finish(qp, &[ibv_sge { addr, length, lkey }], false, true);
     }
 
     unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp_ex, count: usize, pieces: *const ibv_sge) {
-        Self::finish(qp, from_raw_parts(pieces, count), false);
+        Self::finish(qp, from_raw_parts(pieces, count), false, false);
     }
 
     unsafe extern "C" fn set_inline(qp: *mut ibv_qp_ex, address: *mut c_void, length: usize) {
-        Self::finish(qp, &[ibv_sge { addr: address as u64, length: length as u32, lkey: 0 }], true);
+        Self::finish(qp, &[ibv_sge { addr: address as u64, length: length as u32, lkey: 0 }], true, false);
     }
 
     unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
