@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use ferroce_provider::Result;
+use ferroce_provider::nic::hns::Hns;
 use ferroce_provider::nic::mlx4::Mlx4;
 use ferroce_provider::nic::mlx5::Mlx5;
 use ferroce_provider::nic::rxe::Rxe;
@@ -12,7 +13,8 @@ use ferroce_provider::nic::{Driver, Nic};
 use crate::device::{Opening, open};
 
 /// Adding a NIC adds a line here.
-pub static BACKENDS: &[Backend] = &[Backend::of::<Mlx4>(), Backend::of::<Mlx5>(), Backend::of::<Rxe>()];
+pub static BACKENDS: &[Backend] =
+    &[Backend::of::<Hns>(), Backend::of::<Mlx4>(), Backend::of::<Mlx5>(), Backend::of::<Rxe>()];
 
 pub struct Backend {
     pub driver: Driver,

@@ -1,6 +1,7 @@
 //! What differs between NICs. A back end implements [`Nic`] and the traits of its queues.
 
 mod connectx;
+pub mod hns;
 pub mod mlx4;
 pub mod mlx5;
 mod queues;

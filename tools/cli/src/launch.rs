@@ -51,6 +51,9 @@ pub struct Options {
     /// Run requests that have their owner bit before any doorbell, as cx3 and the hns models may
     #[arg(long, requires = "emulate")]
     pub read_ahead: bool,
+    /// Give hip09 its direct WQEs on x86-64 too, where rdma-core's own provider crashes on them
+    #[arg(long, requires = "emulate")]
+    pub direct_wqe: bool,
     #[command(flatten)]
     pub shape: crate::topology::Flags,
 }
@@ -85,6 +88,7 @@ impl Options {
             memlock: self.memlock.unwrap_or(base.memlock),
             cache_line: self.cache_line.unwrap_or(base.cache_line),
             read_ahead: self.read_ahead || base.read_ahead,
+            direct_wqe: self.direct_wqe || base.direct_wqe,
         }
     }
 

@@ -1,7 +1,7 @@
 //! Runs the device when a call into the provider returns.
 //!
 //! A store to a BAR page that is ordinary memory wakes nobody. So we wrap the function pointers
-//! through which `verbs.h` reaches any provider. The wrappers learn only which queue was touched:
+//! through which `verbs.h` reaches any provider. The wrappers tell which queue was touched:
 //! what the device does, it reads from the doorbells, records and rings.
 
 use std::cell::Cell;
@@ -17,7 +17,7 @@ use ferroce_emulator::kernel::descriptors;
 use ferroce_emulator::memory::Memory;
 use ferroce_emulator::trace::report;
 use ferroce_emulator::uverbs::UverbsFile;
-use ferroce_verbs_abi::{ibv_ah_attr, ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, verbs_context};
+use ferroce_verbs_abi::{ibv_ah_attr, ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_recv_wr, verbs_context};
 
 /// A thread that finds this many empty CQs in a row lets others run, since it may be waiting for them.
 const EMPTY_POLLS_PER_YIELD: u32 = 32;
@@ -107,10 +107,16 @@ unsafe fn call(first: usize, second: usize, third: usize, verb: Verb, variant: u
             std::mem::transmute::<usize, Function>(ORIGINALS[verb as usize][variant].load(Acquire));
         let run = || original(first, second, third);
         match verb {
-            Verb::Send => ringing(Posted::Send((*(first as *const ibv_qp)).qp_num), run),
-            Verb::Receive => ringing(Posted::Receive((*(first as *const ibv_qp)).qp_num), run),
-            Verb::SharedReceive => ringing(Posted::SharedReceive(first as u64), run),
-            Verb::Arm => ringing(Posted::Arm(first as u64), run),
+            Verb::Send => ringing(Posted::Send((*(first as *const ibv_qp)).qp_num), run, |_| 0),
+            Verb::Receive => ringing(Posted::Receive((*(first as *const ibv_qp)).qp_num), run, |_| 0),
+            Verb::SharedReceive => ringing(Posted::SharedReceive(first as u64), run, |result| {
+                let refused =
+                    if result == 0 { None } else { (third as *const *const ibv_recv_wr).as_ref().copied() };
+                let list =
+                    std::iter::successors((second as *const ibv_recv_wr).as_ref(), |wr| wr.next.as_ref());
+                list.take_while(|&wr| Some(std::ptr::from_ref(wr)) != refused).count() as u32
+            }),
+            Verb::Arm => ringing(Posted::Arm(first as u64), run, |_| second as u32),
             // Providers change `wr_complete` with the state of the QP.
             Verb::StartSend => {
                 let result = run();
@@ -135,9 +141,11 @@ unsafe fn call(first: usize, second: usize, third: usize, verb: Verb, variant: u
     }
 }
 
-fn ringing(posted: Posted, run: impl FnOnce() -> usize) -> usize {
-    let overlap = Overlap::begin();
+/// `argument` gives [`Overlap::argument`] from the call's result.
+fn ringing(posted: Posted, run: impl FnOnce() -> usize, argument: impl FnOnce(c_int) -> u32) -> usize {
+    let mut overlap = Overlap::begin();
     let (result, errno) = (run(), crate::errno().get());
+    overlap.argument = argument(result as c_int);
     Kernel::current().inspect(|kernel| kernel.notice(posted, &overlap));
     crate::errno().set(errno);
     result

@@ -37,8 +37,11 @@ impl Machine {
         if message.length > mtu_bytes(5) {
             return Err(Failure::LocalLength);
         }
+        let is_v2 = port.gids[usize::from(datagram.path.source_index)].kind == GidKind::RoceV2;
+        let dscp_shift = if is_v2 && self.model(qp.device).takes_dscp() { 2 } else { 0 };
         let path = Path {
             port: qp.attributes.port_num,
+            traffic_class: datagram.path.traffic_class << dscp_shift,
             global: datagram.path.global || !port.infiniband,
             ..datagram.path
         };

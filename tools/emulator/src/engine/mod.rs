@@ -46,25 +46,30 @@ const ONE_CALL: u64 = 1 << 32 | 1;
 ///
 /// A real NIC sees every store to a register. We look afterwards, and see the last. So when calls
 /// overlap, a doorbell that is not there gets the benefit of the doubt. Otherwise it is missing.
-pub struct Overlap(Option<u64>);
+pub struct Overlap {
+    before: Option<u64>,
+    /// Stands in for a doorbell that was overwritten and that no record repeats: how many receives the call
+    /// gave an SRQ, or whether it armed a CQ for solicited completions only.
+    pub argument: u32,
+}
 
 impl Overlap {
     /// For looking at queues with no regard to doorbells.
-    pub const ASSUMED: Self = Self(None);
+    pub const ASSUMED: Self = Self { before: None, argument: 0 };
 
     /// Call this just before the provider.
     pub fn begin() -> Self {
-        Self(Some(CALLS.fetch_add(ONE_CALL, SeqCst)))
+        Self { before: Some(CALLS.fetch_add(ONE_CALL, SeqCst)), argument: 0 }
     }
 
     /// Whether this is [`Self::ASSUMED`], so that there may have been no call at all.
     pub fn is_assumed(&self) -> bool {
-        self.0.is_none()
+        self.before.is_none()
     }
 
     /// Whether another call has overlapped this one so far. Ask after reading the registers.
     pub fn happened(&self) -> bool {
-        let Some(before) = self.0 else { return true };
+        let Some(before) = self.before else { return true };
         let happened = before as u32 != 0 || CALLS.load(SeqCst) != before.wrapping_add(ONE_CALL);
         if happened {
             EVER_OVERLAPPED.store(true, Relaxed);
@@ -80,7 +85,7 @@ impl Overlap {
 
 impl Drop for Overlap {
     fn drop(&mut self) {
-        if self.0.is_some() {
+        if self.before.is_some() {
             CALLS.fetch_sub(1, SeqCst);
         }
     }
@@ -139,6 +144,9 @@ impl Kernel {
         for cqn in machine.fabric.cqs.owned_by(machine.me) {
             machine.notice_arming(cqn, &Overlap::ASSUMED);
         }
+        for number in machine.fabric.srqs.owned_by(machine.me) {
+            machine.notice_receive_doorbell(Posted::SharedReceive(0), number, &Overlap::ASSUMED);
+        }
         for qpn in machine.fabric.qps.owned_by(machine.me) {
             machine.notice(Posted::Receive(qpn), &Overlap::ASSUMED);
             machine.notice(Posted::Send(qpn), &Overlap::ASSUMED);
@@ -168,15 +176,14 @@ impl Machine {
             }
             Posted::Receive(qpn) if self.owns_qp(qpn) => {
                 let model = self.model(self.fabric.qps[qpn].device);
-                model.receive_doorbell(&mut self.fabric, posted, qpn, overlap);
+                self.notice_receive_doorbell(posted, qpn, overlap);
                 if model.identity().flushes_by_itself {
                     self.flush(qpn);
                 }
             }
             Posted::SharedReceive(user_handle) => {
                 if let Some(number) = self.local.listeners.number(Subject::Srq, user_handle) {
-                    let model = self.model(self.fabric.srqs[number].device);
-                    model.receive_doorbell(&mut self.fabric, posted, number, overlap);
+                    self.notice_receive_doorbell(posted, number, overlap);
                 }
             }
             Posted::Arm(user_handle) => {
@@ -193,6 +200,17 @@ impl Machine {
         if let Err(fault) = self.model(device).send_doorbell(qpn, &mut self.fabric.qps[qpn], &memory, overlap)
         {
             self.complain(device, "QP", qpn, format!("the send queue stalls: {fault}"));
+        }
+    }
+
+    /// `number` is that of the QP or the SRQ.
+    fn notice_receive_doorbell(&mut self, posted: Posted, number: u32, overlap: &Overlap) {
+        let (device, queue) = match posted {
+            Posted::SharedReceive(_) => (self.fabric.srqs[number].device, "SRQ"),
+            _ => (self.fabric.qps[number].device, "QP"),
+        };
+        if let Err(fault) = self.model(device).receive_doorbell(&mut self.fabric, posted, number, overlap) {
+            self.complain(device, queue, number, format!("the receives go unseen: {fault}"));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The null NIC, for timing a provider: it checks WQEs and completes them, when asked, and moves nothing.
 
-use super::{Completion, Overlap};
+use super::{Completion, Overlap, Posted};
 use crate::fabric::{QpState, Transport};
 use crate::{Errno, Kernel, Machine, Result};
 
@@ -30,6 +30,9 @@ impl Kernel {
     pub fn complete_receives(&'static self, qpn: u32, length: u32) -> Result<u64> {
         self.for_each_qp(qpn, |machine, qpn| {
             let (srq, mut count) = (machine.fabric.qps[qpn].srq, 0);
+            if srq != 0 {
+                machine.notice_receive_doorbell(Posted::SharedReceive(0), srq, &Overlap::ASSUMED);
+            }
             while let (Some(receive), _) = machine.next_receive(qpn, srq)? {
                 let failure = machine.buffers(qpn, srq, &receive, length.into()).err();
                 let in_cqe = failure.is_none() && machine.arrives_in_cqe(qpn, srq, length.into());

@@ -261,9 +261,13 @@ impl Machine {
         match self.buffers(qpn, srq, &receive, length) {
             Err(fault) => failure = Some(fault),
             Ok(sink) => {
+                let qp = &self.fabric.qps[qpn];
                 let copied = if self.arrives_in_cqe(qpn, srq, length) {
                     in_cqe.resize(length as usize, 0);
                     self.user_memory().and_then(|own| own.pull(&source, &[Span::of_mut(&mut in_cqe)]))
+                } else if length <= self.model(qp.device).room_in_receive(qp) as u64 {
+                    let address = qp.receive.ring.entry(receive.index);
+                    memory.push(&source, &[Span { address, length: length as usize }])
                 } else {
                     memory.push(&source, &sink)
                 };

@@ -46,11 +46,19 @@ pub struct Settings {
     pub cache_line: u32,
     /// The NIC looks at its rings whenever a CQ is polled, and runs what is its own without a doorbell.
     pub read_ahead: bool,
+    /// hip09's firmware offers direct WQEs. The stock provider's copy of one ends only on aarch64.
+    pub direct_wqe: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { linux: Linux::default(), memlock: u64::MAX, cache_line: 64, read_ahead: false }
+        Self {
+            linux: Linux::default(),
+            memlock: u64::MAX,
+            cache_line: 64,
+            read_ahead: false,
+            direct_wqe: cfg!(target_arch = "aarch64"),
+        }
     }
 }
 

@@ -3,13 +3,14 @@
 mod connectx;
 mod cx3;
 mod cx5;
+mod hns;
 
 use std::sync::Arc;
 
 use ferroce_kernel_abi::uverbs::{ib_uverbs_ex_query_device_resp, ib_uverbs_query_qp_resp};
 
 use crate::engine::{Completion, Cqe, Malformed, Overlap, Posted, Receive, Wqe};
-use crate::fabric::{Cq, Key, Path, Qp, Srq};
+use crate::fabric::{Cq, Key, Linux, Path, Qp, Srq};
 use crate::kernel::descriptors::MapRequest;
 use crate::kernel::pages::Pages;
 use crate::memory::Memory;
@@ -20,6 +21,8 @@ use crate::{Errno, Result};
 pub static MODELS: &[&dyn Model] = &[
     &cx5::ConnectX5, //
     &cx3::ConnectX3,
+    &hns::HIP_08,
+    &hns::HIP_09,
 ];
 
 /// The model with this name, in any letter case.
@@ -103,6 +106,11 @@ pub trait Model: Sync {
         &[]
     }
 
+    /// Whether this kernel lets its driver have a `write` command.
+    fn has_command(&self, linux: Linux, command: u32) -> bool {
+        true
+    }
+
     /// The driver's half of `GET_CONTEXT`.
     fn open(&self, call: &mut Call) -> Result<Box<dyn Driver>>;
 
@@ -133,7 +141,8 @@ pub trait Model: Sync {
         posted: Posted,
         number: u32,
         overlap: &Overlap,
-    ) {
+    ) -> Result<(), Malformed> {
+        Ok(())
     }
 
     /// The WQE at `qp.send.cursor`, if the device may run it.
@@ -145,6 +154,16 @@ pub trait Model: Sync {
     /// How many bytes of a message go into a CQE of `cq`, for the provider to copy out.
     fn room_in_cqe(&self, qp: &Qp, cq: &Cq, receiving: bool) -> usize {
         0
+    }
+
+    /// How long a message the NIC puts over the WQE of a QP's own receive, for the provider to copy out.
+    fn room_in_receive(&self, qp: &Qp) -> usize {
+        0
+    }
+
+    /// Whether the WQE of a RoCE v2 datagram has only the six bits of the DSCP as its traffic class.
+    fn takes_dscp(&self) -> bool {
+        false
     }
 
     /// The entry for `cq.produced`.
@@ -171,6 +190,9 @@ pub trait Driver: Send {
     fn query_device(&mut self, call: &mut Call) -> Result<()> {
         Ok(())
     }
+
+    /// Takes out of [`Model::attributes`] what an older kernel does not report.
+    fn describe_device(&self, attributes: &mut ib_uverbs_ex_query_device_resp) {}
 
     /// The pages at an offset of the device's file.
     fn mmap(&mut self, call: &mut Call, request: &MapRequest) -> Result<Arc<Pages>>;
@@ -215,6 +237,16 @@ pub trait Driver: Send {
     /// Gives the new size. The ring that it pins replaces the first thing that `create_cq` pinned.
     fn resize_cq(&mut self, call: &mut Call, number: u32, entries: u32) -> Result<u32> {
         Err(Errno::OPNOTSUPP)
+    }
+
+    /// Whether `MODIFY_CQ` takes a period beyond the advertised one.
+    fn takes_any_moderation(&self) -> bool {
+        false
+    }
+
+    /// The answer to a change of an SRQ's size.
+    fn refuse_srq_resize(&self) -> Errno {
+        Errno::INVAL
     }
 
     /// Fills in a new SRQ, whose sizes are those asked for.

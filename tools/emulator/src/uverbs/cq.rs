@@ -84,12 +84,15 @@ pub(super) fn resize(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
 }
 
 /// Moderation may delay an event but need not, so a valid setting has no further effect.
-pub(super) fn moderate(call: &mut Call, _: &mut dyn Driver) -> Result<()> {
+pub(super) fn moderate(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     const MODERATE: u32 = 1;
     let request: ib_uverbs_ex_modify_cq = call.arguments.request()?;
     let limits = call.model().attributes().cq_moderation_caps;
     require(request.attr_mask != 0 && request.reserved == 0, Errno::INVAL)?;
     require(request.attr_mask == MODERATE && limits.max_cq_moderation_period > 0, Errno::OPNOTSUPP)?;
     call.number(UVERBS_OBJECT_CQ, request.cq_handle)?;
-    require(request.attr.cq_period <= limits.max_cq_moderation_period, Errno::INVAL)
+    require(
+        driver.takes_any_moderation() || request.attr.cq_period <= limits.max_cq_moderation_period,
+        Errno::INVAL,
+    )
 }

@@ -58,8 +58,9 @@ pub(super) fn list_handles(call: &mut Call, _: &mut dyn Driver) -> Result<()> {
     Ok(())
 }
 
-fn attributes(device: &Device) -> ib_uverbs_ex_query_device_resp {
+fn attributes(device: &Device, driver: &dyn Driver) -> ib_uverbs_ex_query_device_resp {
     let mut attributes = device.model().attributes();
+    driver.describe_device(&mut attributes);
     let base = &mut attributes.base;
     (base.node_guid, base.sys_image_guid) =
         (u64::from_ne_bytes(device.guid), u64::from_ne_bytes(device.guid));
@@ -68,9 +69,9 @@ fn attributes(device: &Device) -> ib_uverbs_ex_query_device_resp {
     attributes
 }
 
-pub(super) fn query(call: &mut Call, _: &mut dyn Driver) -> Result<()> {
+pub(super) fn query(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     call.arguments.request::<ib_uverbs_query_device>()?;
-    call.arguments.respond(attributes(call.nic()).base)
+    call.arguments.respond(attributes(call.nic(), driver).base)
 }
 
 pub(super) fn query_extended(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
@@ -78,7 +79,8 @@ pub(super) fn query_extended(call: &mut Call, driver: &mut dyn Driver) -> Result
     require(request.comp_mask == 0 && request.reserved == 0, Errno::INVAL)?;
     driver.query_device(call)?;
     let response_length = call.arguments.response_length::<ib_uverbs_ex_query_device_resp>();
-    call.arguments.respond(ib_uverbs_ex_query_device_resp { response_length, ..attributes(call.nic()) })
+    call.arguments
+        .respond(ib_uverbs_ex_query_device_resp { response_length, ..attributes(call.nic(), driver) })
 }
 
 /// What `ibv_query_port` says of a port.

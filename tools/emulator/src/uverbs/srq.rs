@@ -84,12 +84,12 @@ pub(super) fn create_method(call: &mut Call, driver: &mut dyn Driver) -> Result<
 }
 
 /// No model can resize an SRQ, and each takes a limit up to the SRQ's size.
-pub(super) fn modify(call: &mut Call, _: &mut dyn Driver) -> Result<()> {
+pub(super) fn modify(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     const RESIZE: u32 = 1;
     const LIMIT: u32 = 2;
     let request: ib_uverbs_modify_srq = call.arguments.request()?;
     let number = call.number(UVERBS_OBJECT_SRQ, request.srq_handle)?;
-    require(request.attr_mask & RESIZE == 0, Errno::INVAL)?;
+    require(request.attr_mask & RESIZE == 0, driver.refuse_srq_resize())?;
     if request.attr_mask & LIMIT != 0 {
         let srq = &mut call.machine.fabric.srqs[number];
         require(request.srq_limit <= srq.max_requests, Errno::INVAL)?;

@@ -127,7 +127,9 @@ pub(super) fn opens_context(bundle: &Bundle) -> Result<bool> {
 }
 
 pub(super) fn invoke(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
-    (carried(call.arguments)?.handler)(call, driver)
+    let command = carried(call.arguments)?;
+    require(call.model().has_command(call.linux(), command.id), Errno::OPNOTSUPP)?;
+    (command.handler)(call, driver)
 }
 
 /// `ib_uverbs_write` and `verify_hdr`.

@@ -1,0 +1,53 @@
+//! Address handles. Each is a datagram's WQE with all but the request's own fields filled in.
+
+use ferroce_kernel_abi::hns::*;
+use ferroce_verbs_abi::ibv_ah_attr;
+
+use super::Hns;
+use crate::address::{self, FLOW_LABEL_MASK, Gid, GidKind};
+use crate::uverbs::{DriverData, Kind};
+use crate::{Result, decline, refuse};
+
+pub fn create(
+    nic: &Hns,
+    (pd, pd_number): (u32, u32),
+    wanted: &ibv_ah_attr,
+) -> Result<(Option<u32>, DatagramWqe)> {
+    let (device, route) = (nic.device, &wanted.grh);
+    if nic.is_hip08() {
+        return Err(decline!(device, libc::EOPNOTSUPP, "hip08 has only RC QPs, and so no address handles."));
+    }
+    let is_v2 = Gid::query(device, wanted.port_num, route.sgid_index.into())?.kind == GidKind::RoceV2;
+    let mut answer = hns_roce_ib_create_ah_resp::default();
+    let created = device.kernel.create_ah(pd, wanted, DriverData::new(&(), &mut answer));
+    let level = if answer.tc_mode == LEVEL_FROM_DSCP { answer.priority } else { wanted.sl };
+    let checked = check_level(nic, level);
+    let object = device.kernel.own(Kind::AH, created?);
+    checked?;
+    // Linux 6.1 does not tell the MAC.
+    let remote_mac = if answer.dmac == [0; 6] { device.resolve_neighbour(*wanted)?.0 } else { answer.dmac };
+    let template = DatagramWqe {
+        sges_pd: pd_number & LOW_24_BITS,
+        source_port: u32::from(address::udp_source_port(route.flow_label)) << 16,
+        hop_limit: route.hop_limit,
+        traffic_class: route.traffic_class >> if is_v2 { 2 } else { 0 },
+        level_flow: u32::from(level) << 20 | route.flow_label & FLOW_LABEL_MASK,
+        remote_mac,
+        gid_index: route.sgid_index.into(),
+        remote_gid: address::destination(route),
+        ..Default::default()
+    };
+    Ok((Some(object.keep()), template))
+}
+
+/// Refuses a service level that a doorbell has no room for.
+pub fn check_level(nic: &Hns, level: u8) -> Result<()> {
+    match level {
+        ..=HIGHEST_LEVEL => Ok(()),
+        _ => Err(refuse!(
+            nic.device,
+            libc::EINVAL,
+            "ah_attr.sl is {level}, and the highest is {HIGHEST_LEVEL}."
+        )),
+    }
+}

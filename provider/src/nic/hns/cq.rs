@@ -1,0 +1,73 @@
+//! Making and arming a CQ.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use ferroce_kernel_abi::hns::*;
+
+use super::decode::Completions;
+use super::{BUFFER, Hns};
+use crate::hw::{DmaBuffer, Record, Register};
+use crate::nic::{CqSpec, NewCq, Notifier, check_size};
+use crate::queue::CqeRing;
+use crate::uverbs::DriverData;
+use crate::{Result, decline};
+
+const FEWEST_ENTRIES: u32 = 64;
+
+pub struct Cq {
+    record: Record,
+    doorbell: Register,
+    number: u32,
+    /// An arming doorbell has the consumer index, and one more bit for its lap.
+    index_mask: u32,
+    /// Tells the NIC which event an arming doorbell follows.
+    sequence: AtomicU32,
+    _record: DmaBuffer,
+}
+
+pub fn create(nic: &'static Hns, spec: CqSpec) -> Result<NewCq<Hns>> {
+    check_size(nic.device, "a CQ's cqe", spec.entries, nic.limits.max_cqe.min(1 << 23))?;
+    if spec.command.flags != 0 {
+        return Err(decline!(nic.device, libc::EOPNOTSUPP, "this device cannot ignore the overrun of a CQ."));
+    }
+    let entries = spec.entries.next_power_of_two().max(FEWEST_ENTRIES);
+    let stride = if nic.agreed.cqe_size >= 64 { 64 } else { 32 };
+    let ring =
+        CqeRing::new(spec.memory.pages(entries as usize * stride as usize, BUFFER)?, entries, stride, 0);
+    let buffer = spec.memory.record(BUFFER)?;
+    let request = hns_roce_ib_create_cq {
+        buf_addr: ring.address(),
+        db_addr: buffer.address(),
+        cqe_size: stride,
+        reserved: 0,
+    };
+    let mut answer = hns_roce_ib_create_cq_resp::default();
+    let (object, granted) = spec.command.submit(entries, DriverData::new(&request, &mut answer))?;
+
+    // SAFETY: the two halves of the CQ are dropped together, and one of them keeps the buffer.
+    let (record, doorbell, number) = (unsafe { buffer.as_record() }, nic.doorbell, answer.cqn as u32);
+    let reads_record = answer.cap_flags & u64::from(HNS_ROCE_CQ_FLAG_RECORD_DB) != 0;
+    let (index_mask, sequence) = (2 * entries - 1, AtomicU32::new(1));
+    Ok(NewCq {
+        object,
+        entries: granted,
+        cq: Cq { record, doorbell, number, index_mask, sequence, _record: buffer },
+        queue: Completions { ring, record, doorbell: (!reads_record).then_some(doorbell), number },
+    })
+}
+
+impl Notifier for Cq {
+    #[inline(always)]
+    fn arm(&self, solicited_only: bool) -> Result<()> {
+        // The record has the consumer index, so arming needs no lock.
+        let parameter = self.record.load(0) & self.index_mask
+            | (self.sequence.load(Relaxed) & 3) << ring::SEQUENCE_SHIFT
+            | if solicited_only { ring::SOLICITED } else { 0 };
+        self.doorbell.write64(Doorbell::word(ring::ARM, self.number, parameter));
+        Ok(())
+    }
+
+    fn event(&self) {
+        self.sequence.fetch_add(1, Relaxed);
+    }
+}

@@ -1,0 +1,127 @@
+//! HiSilicon's hip08 and hip09, which are part of Kunpeng processors.
+
+mod address;
+mod cq;
+mod decode;
+mod encode;
+mod flush;
+mod qp;
+mod recall;
+mod receive;
+
+use ferroce_kernel_abi::hns::*;
+use ferroce_kernel_abi::uverbs::{RDMA_DRIVER_HNS, ib_uverbs_query_device_resp};
+use ferroce_verbs_abi::*;
+
+use super::*;
+use crate::hw::{Access, Purpose, Register, page_size};
+use crate::verbs::Queues;
+
+/// The driver names no kinds of buffer to a parent domain's allocator.
+const BUFFER: Purpose = Purpose((RDMA_DRIVER_HNS as u64) << 32);
+
+/// An open hip08 or hip09.
+pub struct Hns {
+    device: &'static Device,
+    limits: ib_uverbs_query_device_resp,
+    agreed: hns_roce_ib_alloc_ucontext_resp,
+    /// Every queue may ring it at any time: a doorbell is one store.
+    doorbell: Register,
+    _page: Mapping,
+}
+
+impl Hns {
+    fn is_hip08(&self) -> bool {
+        self.limits.hw_ver == HIP08
+    }
+
+    /// Linux 5.13 added this answer. Older drivers size an SRQ differently, and lack the extended `MODIFY_QP`.
+    fn has_old_kernel(&self) -> bool {
+        self.agreed.srq_tab_size == 0
+    }
+}
+
+impl Nic for Hns {
+    const DRIVER: Driver = Driver {
+        name: "hns",
+        id: RDMA_DRIVER_HNS,
+        abi: 1..=1,
+        pci_vendor: 0x19e5,
+        pci_devices: &[0xa222, 0xa223, 0xa224, 0xa225, 0xa226, 0xa227, 0xa228, 0xa22f],
+        name_pattern: None,
+    };
+
+    /// Its number, which a datagram's WQE has.
+    type Pd = u32;
+    type ThreadDomain = ();
+    type Address = DatagramWqe;
+    type Cq = cq::Cq;
+    type CompletionQueue = decode::Completions;
+    type Qp = qp::Qp;
+    type SendNote = encode::Note;
+    type SendQueue = encode::Sends;
+    type ReceiveQueue = receive::Receives;
+    type Srq = receive::Srq;
+    type SharedQueue = receive::SharedReceives;
+
+    fn open(device: &'static Device) -> Result<(Self, Session)> {
+        let config = HNS_ROCE_EXSGE_FLAGS | HNS_ROCE_RQ_INLINE_FLAGS | HNS_ROCE_CQE_INLINE_FLAGS;
+        let request = hns_roce_ib_alloc_ucontext { config, reserved: 0 };
+        let mut agreed = hns_roce_ib_alloc_ucontext_resp::default();
+        let session = device.kernel.get_context(DriverData::new(&request, &mut agreed))?;
+        let limits = device.kernel.query_device(DriverData::default())?.base;
+        let page = device.kernel.map(0, page_size(), Access::Write)?;
+        // SAFETY: the context keeps the page, and outlives its queues.
+        let doorbell = unsafe { page.register(DOORBELL_OFFSET, size_of::<Doorbell>()) }?;
+        Ok((Self { device, limits, agreed, doorbell, _page: page }, session))
+    }
+
+    fn errno(refusal: Refusal, _: Api) -> i32 {
+        if refusal == Refusal::QueueFull { libc::ENOMEM } else { libc::EINVAL }
+    }
+
+    fn alloc_pd(&self) -> Result<(u32, u32)> {
+        let mut answer = hns_roce_ib_alloc_pd_resp::default();
+        let handle = self.device.kernel.alloc_pd(DriverData::new(&(), &mut answer))?;
+        Ok((handle, answer.pdn))
+    }
+
+    fn create_address(&self, pd: (u32, u32), wanted: &ibv_ah_attr) -> Result<(Option<u32>, DatagramWqe)> {
+        address::create(self, pd, wanted)
+    }
+
+    fn create_cq(&'static self, spec: CqSpec) -> Result<NewCq<Self>> {
+        cq::create(self, spec)
+    }
+
+    fn missing_operations(&self) -> Opcodes {
+        let atomics = if self.limits.atomic_cap == IBV_ATOMIC_NONE { Opcodes::ATOMIC } else { Opcodes::NONE };
+        Opcodes::WINDOW.and(Opcodes::PERSISTENT).and(atomics)
+    }
+
+    fn create_qp(&'static self, spec: QpSpec<'_, Self>) -> Result<NewQp<Self>> {
+        qp::create(self, spec)
+    }
+
+    fn modify_qp(&self, queues: &Queues<Self>, change: &ModifyQp<'_>) -> Result<()> {
+        qp::modify(self, queues, change)
+    }
+
+    fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>> {
+        receive::create_srq(self, spec)
+    }
+}
+
+/// Refuses a size of zero, which the driver does not take here.
+#[track_caller]
+fn check_not_zero(device: &Device, field: &str, wanted: u32) -> Result<()> {
+    match wanted {
+        0 => Err(crate::refuse!(device, libc::EINVAL, "{field} is 0, and this device needs at least 1.")),
+        _ => Ok(()),
+    }
+}
+
+#[inline(always)]
+fn sge(piece: &ibv_sge) -> Sge {
+    Sge { length: piece.length, lkey: piece.lkey, address: piece.addr }
+}

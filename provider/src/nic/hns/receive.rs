@@ -1,0 +1,192 @@
+//! Receive queues, of a QP and shared.
+
+use ferroce_kernel_abi::hns::*;
+use ferroce_verbs_abi::{ibv_sge, ibv_srq_attr};
+
+use super::flush::State;
+use super::{BUFFER, Hns, check_not_zero, sge};
+use crate::Result;
+use crate::hw::{DmaBuffer, Record, Register, Ring, barrier};
+use crate::nic::{NewSrq, ReceiveQueue, SharedQueue, SrqSpec, check_size};
+use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
+use crate::uverbs::DriverData;
+
+/// A ring of scatter lists of one size.
+#[derive(Clone, Copy)]
+pub struct Lists {
+    ring: Ring,
+    pub stride: u32,
+    /// The length of the SGE that ends a short list. hip08 needs a marker; hip09 takes zeros up to the end.
+    end: u32,
+}
+
+impl Lists {
+    pub fn new(nic: &Hns, ring: Ring, stride: u32) -> Self {
+        Self { ring, stride, end: if nic.is_hip08() { END_OF_LIST } else { 0 } }
+    }
+
+    /// Where list `index` is.
+    #[inline(always)]
+    pub fn place(self, index: u32) -> (Ring, usize) {
+        (self.ring, index.wrapping_mul(self.stride) as usize)
+    }
+
+    /// Fills list `index`, which has room for `pieces` and any marker, and the same list of `copies`.
+    #[inline(always)]
+    fn write(self, index: u32, pieces: &[ibv_sge], copies: Option<Ring>) {
+        let (ring, mut at) = self.place(index);
+        let end = at + self.stride as usize;
+        let put = |at: &mut usize, sge: Sge| {
+            ring.block::<16>(*at).put(0, sge);
+            if let Some(copies) = copies {
+                copies.block::<16>(*at).put(0, sge);
+            }
+            *at += SGE_BYTES as usize;
+        };
+        for piece in pieces {
+            if piece.length != 0 {
+                put(&mut at, sge(piece));
+            }
+        }
+        if at < end {
+            put(&mut at, Sge { length: self.end, lkey: 0, address: 0 });
+            while at < end && self.end == 0 {
+                ring.block::<16>(at).put(0, Sge::default());
+                at += SGE_BYTES as usize;
+            }
+        }
+    }
+
+    /// The buffers of list `index`.
+    #[inline(always)]
+    pub fn sges(self, index: u32) -> impl Iterator<Item = Sge> {
+        let (ring, start) = self.place(index);
+        (0..(self.stride / SGE_BYTES) as usize)
+            .map(move |position| ring.block::<16>(start + position * SGE_BYTES as usize).get::<Sge>(0))
+            .take_while(move |sge| sge.length != self.end)
+    }
+}
+
+/// The receive queue of a QP.
+pub struct Receives {
+    pub wqes: Lists,
+    pub copies: Lists,
+    pub record: Record,
+    /// For a NIC that does not read the record.
+    pub doorbell: Option<Register>,
+    pub state: State,
+}
+
+impl ReceiveQueue<Hns> for Receives {
+    #[inline(always)]
+    fn write(&mut self, ordinal: u32, _: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
+        self.wqes.write(ordinal, scatter, Some(self.copies.ring));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, count: u32, origin: &Origin<Hns>) -> Result<()> {
+        barrier::to_device();
+        self.record.store(0, count & 0xffff);
+        if let Some(doorbell) = self.doorbell {
+            std::hint::cold_path();
+            doorbell.write64(Doorbell::word(ring::RECEIVE, origin.number, count & 0xffff));
+        }
+        self.state.after_post(&origin.nic.flusher)
+    }
+
+    fn reset(&mut self) {
+        self.record.store(0, 0);
+    }
+}
+
+/// What the decoder needs of an SRQ.
+pub struct Srq {
+    pub wqes: Lists,
+    _buffers: [DmaBuffer; 3],
+}
+
+/// An SRQ: WQEs in any free slots, and a ring of the slots' numbers in the order of posting.
+pub struct SharedReceives {
+    wqes: Lists,
+    order: Ring,
+    /// The number of entries in `order`, less one. They may be too few to fill the smallest [`Ring`].
+    mask: u32,
+    posted: u32,
+    slots: FreeList,
+    record: Record,
+    /// For a NIC that does not read the record.
+    doorbell: Option<Register>,
+    number: u32,
+}
+
+impl SharedQueue for SharedReceives {
+    #[inline(always)]
+    fn write(
+        &mut self,
+        ledger: &SlotLedger,
+        id: u64,
+        scatter: &[ibv_sge],
+    ) -> std::result::Result<(), Refusal> {
+        let slot = u32::from(self.slots.any(ledger).ok_or(Refusal::QueueFull)?);
+        self.wqes.write(slot, scatter, None);
+        self.order.block::<4>((self.posted & self.mask) as usize * 4).store(0, slot);
+        ledger.occupy(slot, id);
+        self.posted = self.posted.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn ring(&mut self) {
+        barrier::to_device();
+        match self.doorbell {
+            Some(doorbell) => {
+                doorbell.write64(Doorbell::word(ring::SHARED_RECEIVE, self.number, self.posted & 0xffff))
+            }
+            None => self.record.store(0, self.posted & 0xffff),
+        }
+    }
+}
+
+pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec) -> Result<NewSrq<Hns>> {
+    let (device, marker) = (nic.device, u32::from(nic.is_hip08()));
+    // An old driver makes a ring for one more request than it is asked for, and keeps that entry unused.
+    let spare = u32::from(nic.has_old_kernel());
+    check_not_zero(device, "an SRQ's max_sge", sizes.max_sge)?;
+    check_size(device, "an SRQ's max_sge", sizes.max_sge, nic.limits.max_srq_sge.min(128))?;
+    check_size(
+        device,
+        "an SRQ's max_wr",
+        sizes.max_wr,
+        nic.limits.max_srq_wr.min(1 << 15).saturating_sub(spare),
+    )?;
+    // From four entries on, both ways of rounding give the same ring for one request less.
+    let slots = (sizes.max_wr + spare).max(1 + 3 * spare).next_power_of_two();
+    let sges = (sizes.max_sge + marker).next_power_of_two();
+
+    let bytes = [slots * sges * SGE_BYTES, slots * 4].map(|bytes| bytes.max(64) as usize);
+    let buffers = [memory.pages(bytes[0], BUFFER)?, memory.pages(bytes[1], BUFFER)?, memory.record(BUFFER)?];
+    let free = FreeList::new(slots - spare, slots)?;
+    let request = hns_roce_ib_create_srq {
+        buf_addr: buffers[0].address(),
+        que_addr: buffers[1].address(),
+        db_addr: buffers[2].address(),
+        req_cap_flags: HNS_ROCE_SRQ_CAP_RECORD_DB,
+        reserved: 0,
+    };
+    let mut answer = hns_roce_ib_create_srq_resp::default();
+    let max_wr = if spare == 0 { sizes.max_wr.max(1) } else { slots - 1 };
+    let asked = ibv_srq_attr { max_wr, max_sge: sges, srq_limit: 0 };
+    let mut created = command.submit(asked, DriverData::new(&request, &mut answer))?;
+    let max_sge = (sges - marker).min(nic.limits.max_srq_sge);
+    created.sizes = ibv_srq_attr { max_wr: slots - spare, max_sge, srq_limit: 0 };
+
+    // SAFETY: the two halves of the SRQ are dropped together, and one of them keeps the buffers.
+    let (wqes, order, record) =
+        unsafe { (buffers[0].ring(0, bytes[0]), buffers[1].ring(0, bytes[1]), buffers[2].as_record()) };
+    let (wqes, number) = (Lists::new(nic, wqes, sges * SGE_BYTES), answer.srqn);
+    let doorbell = (answer.cap_flags & HNS_ROCE_RSP_SRQ_CAP_RECORD_DB == 0).then_some(nic.doorbell);
+    let queue =
+        SharedReceives { wqes, order, mask: slots - 1, posted: 0, slots: free, record, doorbell, number };
+    Ok(NewSrq { created, key: number, slots, queue, srq: Srq { wqes, _buffers: buffers } })
+}
