@@ -96,7 +96,7 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
         name: model.map_or(hello.device, String::from),
         emulated: model.is_some(),
         rdma_core: hello.rdma_core,
-        
+
         ..Default::default()
     };
     if args.wants(Part::Data) {

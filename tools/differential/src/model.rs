@@ -26,8 +26,24 @@ pub struct Model {
 
 /// The models that are compared.
 pub const MODELS: &[Model] = &[
-    Model { name: "cx5", family: Family::Mlx5, transports: ALL, max_inline: 828, max_sge: 30, windows: true, resize: true },
-    Model { name: "cx3", family: Family::Mlx4, transports: ALL, max_inline: 800, max_sge: 30, windows: true, resize: true },
+    Model {
+        name: "cx5",
+        family: Family::Mlx5,
+        transports: ALL,
+        max_inline: 828,
+        max_sge: 30,
+        windows: true,
+        resize: true,
+    },
+    Model {
+        name: "cx3",
+        family: Family::Mlx4,
+        transports: ALL,
+        max_inline: 800,
+        max_sge: 30,
+        windows: true,
+        resize: true,
+    },
 ];
 
 const ALL: &[ibv_qp_type] = &[IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND];

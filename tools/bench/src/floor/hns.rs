@@ -105,7 +105,7 @@ impl Format for Hns {
             doorbell(qp.doorbell, 0, qp.verbs.qp_base.qp_num, head);
         }
         qp.send.record.write_volatile(head);
- prefetch(qp.send.segment(head, 0));
+        prefetch(qp.send.segment(head, 0));
     }
 
     #[inline(always)]
@@ -128,8 +128,8 @@ impl Format for Hns {
     #[inline(always)]
     unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp) {
         let ring = &qp.receive;
- prefetch(ring.entry(ring.head));
- to_device();
+        prefetch(ring.entry(ring.head));
+        to_device();
         if SRQ && ring.record.is_null() {
             doorbell(
                 (qp.layout.completions[0].doorbell + Self::DOORBELL) as *mut u8,

@@ -14,7 +14,8 @@ pub unsafe fn pointer(piece: &ibv_sge, scalar: bool) -> Segment {
     if scalar {
         return Segment::big(join(piece.length, piece.lkey), piece.addr);
     }
-    field::<Segment>((&raw const *piece).cast(), 0).shuffled([11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0])
+    field::<Segment>((&raw const *piece).cast(), 0)
+        .shuffled([11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0])
 }
 
 /// The control segment's last word, as a number.
@@ -73,7 +74,7 @@ pub unsafe fn receive<const SRQ: bool>(qp: &FloorQp, pieces: &[ibv_sge]) {
 pub unsafe fn publish_receives<const SRQ: bool>(qp: &FloorQp) {
     to_device();
     qp.receive.record.write_volatile((qp.receive.head & 0xffff).to_be());
- prefetch(qp.receive.entry(qp.receive.head));
+    prefetch(qp.receive.entry(qp.receive.head));
 }
 
 #[inline(always)]

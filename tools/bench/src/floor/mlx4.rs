@@ -85,7 +85,7 @@ impl Format for Mlx4 {
     #[inline(always)]
     unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written) {
         let number = qp.verbs.qp_base.qp_num << 8;
- prefetch(qp.send.entry(qp.send.head));
+        prefetch(qp.send.entry(qp.send.head));
         if count == 1 && last.pushed && last.segments as usize * 16 <= BLUEFLAME_BYTES {
             let (register, first) = (qp.blueflame, qp.send.entry(last.start).cast::<Segment>());
             let [head, tail] = first.read().words();

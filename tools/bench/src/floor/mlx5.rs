@@ -51,7 +51,9 @@ impl Format for Mlx5 {
             } else {
                 let pointers = pieces.iter().map(|piece| mellanox::pointer(piece, request.scalar));
                 if pieces.len() > 2 && (start & ring.mask) + pieces.len() as u32 / 4 + 2 <= ring.mask {
-                    pointers.enumerate().for_each(|(index, pointer)| pointer.store(first.add(segments as usize + index)));
+                    pointers
+                        .enumerate()
+                        .for_each(|(index, pointer)| pointer.store(first.add(segments as usize + index)));
                     segments += pieces.len() as u32;
                 } else {
                     pointers.for_each(put);
@@ -80,7 +82,7 @@ impl Format for Mlx5 {
         }
         fence();
         prefetch(qp.send.segment(qp.send.head, 0));
- qp.doorbell = register.map_addr(|address| address ^ BLUEFLAME_BYTES);
+        qp.doorbell = register.map_addr(|address| address ^ BLUEFLAME_BYTES);
     }
 
     #[inline(always)]

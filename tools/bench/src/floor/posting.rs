@@ -62,7 +62,7 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
                 compare_add: wr.wr.atomic.compare_add,
                 swap: wr.wr.atomic.swap,
                 scalar: false,
- target: if TRANSPORT == IBV_QPT_UD {
+                target: if TRANSPORT == IBV_QPT_UD {
                     wr.wr.ud.remote_qpn
                 } else {
                     wr.qp_type.xrc.remote_srqn
@@ -117,7 +117,7 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
 
     #[inline(always)]
     unsafe fn finish(qp: *mut ibv_qp_ex, pieces: &[ibv_sge], inline: bool, scalar: bool) {
- let qp = &mut *qp.cast::<FloorQp>();
+        let qp = &mut *qp.cast::<FloorQp>();
         let request = Request { id: qp.verbs.wr_id, flags: qp.verbs.wr_flags, scalar, ..qp.request };
         qp.last = Self::write(qp, request, pieces, inline);
         qp.built += 1;
