@@ -53,6 +53,7 @@ pub enum Refusal {
     CannotInline,
     NullPointer,
     MessageTooLong,
+    SgeTooLong,
     LargerThanWqe,
     AtomicOperand,
     WindowTooLong,
@@ -72,6 +73,7 @@ impl Refusal {
             Self::CannotInline => "only SEND and RDMA WRITE can have inline data",
             Self::NullPointer => "its SGE list, address handle or memory window is NULL",
             Self::MessageTooLong => "its SGEs add up to 4 GiB or more",
+            Self::SgeTooLong => "one of its SGEs is 2 GiB or longer",
             Self::LargerThanWqe => {
                 "it is larger than the operations in the QP's send_ops_flags left room for"
             }

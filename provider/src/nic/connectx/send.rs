@@ -7,7 +7,7 @@ use ferroce_verbs_abi::*;
 
 use crate::hw::{Block, Mapping, Register, Ring, barrier};
 use crate::nic::Nic;
-use crate::queue::Request;
+use crate::queue::{Refusal, Request};
 use crate::{Error, Result};
 
 /// How an operation is encoded. A table, because real traffic mixes opcodes.
@@ -47,6 +47,16 @@ impl Operation {
         }
         u32::from_be(value)
     }
+}
+
+/// In a send WQE, the top bit of a length marks inline data: the NIC would send the key and the address.
+#[inline(always)]
+pub fn check_length(sge: &ibv_sge) -> std::result::Result<(), Refusal> {
+    if sge.length & INLINE_DATA == 0 {
+        return Ok(());
+    }
+    std::hint::cold_path();
+    Err(Refusal::SgeTooLong)
 }
 
 #[inline(always)]

@@ -14,7 +14,9 @@ use super::Mlx4;
 use crate::heap::{Slots, SlotsView};
 use crate::hw::{Block, QueueLock, Register, Ring, barrier};
 use crate::nic::SendQueue;
-use crate::nic::connectx::{BlueFlame, OPERATIONS, atomic_segments, data_pointer, remote_address};
+use crate::nic::connectx::{
+    BlueFlame, OPERATIONS, atomic_segments, check_length, data_pointer, remote_address,
+};
 use crate::queue::{Entry, Inline, Origin, Payload, Refusal, Request, Transport};
 
 /// The word before each block's share of inline data.
@@ -143,12 +145,13 @@ impl Sends {
 
     /// Writes the data behind the first `at` bytes of a WQE, and returns its size then.
     #[inline(always)]
-    fn write_payload(&self, block: Block<64>, mut at: usize, payload: Payload<'_>) -> usize {
+    fn write_payload(&self, block: Block<64>, mut at: usize, payload: Payload<'_>) -> Result<usize, Refusal> {
         let (ring, start) = (self.ring, self.ring.offset_of(block));
         // To the NIC a length of zero means 2 GiB, and no bytes inline mean none.
         let length = |piece: &ibv_sge| if piece.length == 0 { INLINE_DATA } else { piece.length };
-        match payload {
+        Ok(match payload {
             Payload::Gather([piece]) if at < BLOCK_BYTES => {
+                check_length(piece)?;
                 block.put(at, data_pointer(&ibv_sge { length: length(piece), ..*piece }));
                 at + SEGMENT_BYTES
             }
@@ -156,6 +159,7 @@ impl Sends {
             Payload::Inline(inline) => self.write_inline(start, at, inline),
             Payload::Gather(pieces) => {
                 for piece in pieces {
+                    check_length(piece)?;
                     self.lead(start, at, length(piece));
                     let segment = ring.block::<16>(start + at);
                     segment.store(offset_of!(DataPointer, lkey), piece.lkey.to_be());
@@ -164,7 +168,7 @@ impl Sends {
                 }
                 at
             }
-        }
+        })
     }
 
     /// Writes all of a WQE that moves data but its control segment, and returns its size.
@@ -181,7 +185,7 @@ impl Sends {
             words[offset_of!(AddressVector, remote_qpn) / 8] =
                 (u64::from(qpn) << 32 | u64::from(qkey)).to_be();
             block.put(16, words);
-            return Ok(self.write_payload(block, BLOCK_BYTES, payload));
+            return self.write_payload(block, BLOCK_BYTES, payload);
         }
         if let (Payload::Gather(pieces), IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD) =
             (payload, request.opcode())
@@ -190,12 +194,12 @@ impl Sends {
             let (target, operands) = atomic_segments(request);
             block.put(16, target);
             block.put(32, operands);
-            return Ok(self.write_payload(block, 48, Payload::Gather(one)));
+            return self.write_payload(block, 48, Payload::Gather(one));
         }
         // Written whatever the opcode, to save a branch: a SEND's data goes on top of it.
         block.put(16, remote_address(request.remote()));
         let has_remote_address = OPERATIONS[request.opcode() as usize].has_remote_address;
-        Ok(self.write_payload(block, if has_remote_address { 32 } else { 16 }, payload))
+        self.write_payload(block, if has_remote_address { 32 } else { 16 }, payload)
     }
 
     /// Writes the segment of a bind or an invalidation, and returns the NIC's opcode.

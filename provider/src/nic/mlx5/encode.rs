@@ -12,7 +12,7 @@ use super::{Mlx5, window};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, barrier};
 use crate::nic::SendQueue;
-use crate::nic::connectx::{OPERATIONS, atomic_segments, data_pointer, remote_address};
+use crate::nic::connectx::{OPERATIONS, atomic_segments, check_length, data_pointer, remote_address};
 use crate::queue::{Entry, Ledger, Origin, Payload, Refusal, Request, Transport};
 
 const SEGMENTS_PER_BLOCK: u32 = (BLOCK_BYTES / SEGMENT_BYTES) as u32;
@@ -136,6 +136,7 @@ impl Sends {
         // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
         match payload {
             Payload::Gather([piece]) if in_block => {
+                check_length(piece)?;
                 let segments = header as u32 + u32::from(piece.length != 0);
                 block.put(header * SEGMENT_BYTES, pointer(piece));
                 Ok(segments)
@@ -144,6 +145,7 @@ impl Sends {
                 self.check_size((header + pieces.len()) as u32)?;
                 let mut end = data;
                 for piece in pieces {
+                    check_length(piece)?;
                     let step = if piece.length != 0 { SEGMENT_BYTES } else { 0 };
                     ring.block::<16>(end).put(0, pointer(piece));
                     end += step;
