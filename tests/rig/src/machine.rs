@@ -1,0 +1,82 @@
+//! The emulated machine of this process, and a look at what its devices are given.
+
+use std::sync::{LazyLock, Mutex};
+
+use ferroce_emulator::fabric::Settings;
+use ferroce_emulator::kernel::hold;
+use ferroce_emulator::memory::Memory;
+use ferroce_emulator::network::PortShape;
+use ferroce_emulator::trace::{self, Observer};
+use ferroce_emulator::uverbs::Bundle;
+use ferroce_emulator::{Kernel, model};
+use ferroce_kernel_abi::uverbs::{UVERBS_METHOD_INVOKE_WRITE, UVERBS_OBJECT_DEVICE};
+
+/// The kernel behind this process's C library. Its devices are added as tests ask for them.
+pub static KERNEL: LazyLock<&Kernel> = LazyLock::new(|| {
+    let kernel = Kernel::create(Settings::default()).unwrap();
+    kernel.install();
+    trace::observe(&SPY);
+    kernel
+});
+
+/// What a device's port is plugged into.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Link {
+    Roce,
+    InfiniBand,
+    InfiniBandWithGrh,
+}
+
+/// Adds a device, unless there is one of this name.
+pub fn plug_in(name: &str, model: &str, link: Link) {
+    let mut machine = KERNEL.lock().unwrap();
+    let fabric = &mut *machine.fabric;
+    if fabric.device_named(name).is_ok() {
+        return;
+    }
+    let device = fabric.add_bare_device(model::find(model).unwrap()).unwrap();
+    let (infiniband, grh_required) = (link != Link::Roce, link == Link::InfiniBandWithGrh);
+    let netdev = fabric.add_port(device, &PortShape { infiniband, grh_required, ..Default::default() });
+    fabric.add_loopback_addresses(netdev.unwrap()).unwrap();
+    fabric.rename_device(device, name).unwrap();
+    fabric.update_gids();
+}
+
+fn memory() -> Memory {
+    KERNEL.lock().unwrap().user_memory().unwrap()
+}
+
+/// Reads memory as the device does.
+pub fn peek(address: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    memory().read(address, &mut bytes).unwrap();
+    bytes
+}
+
+/// Writes memory as the device does.
+pub fn poke(address: u64, bytes: &[u8]) {
+    memory().write(address, bytes).unwrap();
+}
+
+/// Watches the emulator.
+pub struct Spy {
+    /// What the emulator has complained of.
+    pub faults: Mutex<Vec<String>>,
+    /// How many commands the kernel has had in their `write` form.
+    pub writes: Mutex<u64>,
+}
+
+/// This process's observer.
+pub static SPY: Spy = Spy { faults: Mutex::new(Vec::new()), writes: Mutex::new(0) };
+
+impl Observer for Spy {
+    fn command(&self, bundle: &Bundle, _: ferroce_emulator::Result<()>) {
+        let id = (bundle.object, bundle.method);
+        *hold(&self.writes) += u64::from(id == (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE));
+    }
+
+    fn fault(&self, message: &str) {
+        hold(&self.faults).push(message.into());
+    }
+}
