@@ -208,7 +208,8 @@ impl<'a> Call<'a> {
         self.objects.get(kind, handle)?.user_handle = events.user_handle;
         let file = events.file.or_else(|| self.objects.async_events.clone());
         self.machine.local.listeners.add(subject, number, events.user_handle, file);
-        self.touched_queue = Some((subject, events.user_handle));
+        // A new QP may still hold whatever its memory held before. It is modified before it is used.
+        self.touched_queue = (kind != UVERBS_OBJECT_QP).then_some((subject, events.user_handle));
         Ok(handle)
     }
 
