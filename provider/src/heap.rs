@@ -96,6 +96,16 @@ impl<T> Slots<T> {
     }
 
     /// # Safety
+    /// Nothing else may use the elements meanwhile.
+    pub unsafe fn zero(&self)
+    where
+        T: FromZeros,
+    {
+        // SAFETY: the allocation has this many elements, and zero is a value of theirs.
+        unsafe { self.0.first.write_bytes(0, self.0.mask as usize + 1) }
+    }
+
+    /// # Safety
     /// The view may not be used after `self` is dropped.
     pub unsafe fn view(&self) -> SlotsView<T> {
         SlotsView { ..self.0 }

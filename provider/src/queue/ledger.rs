@@ -48,6 +48,16 @@ impl<Note: FromZeros> Ledger<Note> {
         Ok(Self { entries: Slots::new(places)?, retired: AtomicU32::new(0) })
     }
 
+    /// Forgets every request, so that no CQE can name one from before a reset.
+    ///
+    /// # Safety
+    /// The caller must hold the poster's lock, and have removed the queue's CQEs.
+    pub unsafe fn clear(&self) {
+        // SAFETY: so no other thread is at the entries.
+        unsafe { self.entries.zero() };
+        self.retire(0);
+    }
+
     /// How many requests have left the queue since its last reset.
     #[inline(always)]
     pub fn retired(&self) -> u32 {

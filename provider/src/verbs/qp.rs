@@ -55,7 +55,8 @@ impl<N: Nic> Queues<N> {
             let sender = &mut *self.sender.lock();
             sender.queue.reset();
             sender.window.reset();
-            self.origin.send.retire(0);
+            // SAFETY: the sender is locked, and the CQs are clean.
+            unsafe { self.origin.send.clear() };
             self.receiver.lock().reset();
             self.origin.receive.retire(0);
         }
