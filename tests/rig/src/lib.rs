@@ -3,6 +3,7 @@
 //! It needs no second process, so it also runs under qemu-user, valgrind and a fuzzer.
 
 mod card;
+pub mod fuzz;
 mod machine;
 
 use std::ffi::CStr;
@@ -14,7 +15,7 @@ pub use ferroce_emulator::kernel::hold;
 use ferroce_emulator::probe::Layout;
 pub use ferroce_verbs::abi::*;
 pub use ferroce_verbs::*;
-pub use machine::{KERNEL, Link, SPY, peek, plug_in, poke};
+pub use machine::{KERNEL, Link, SPY, peek, plug_in, poke, spoil};
 use {ferroce as _, ferroce_preload as _};
 
 /// The size of [`Rig::memory`].
@@ -85,7 +86,7 @@ pub struct Rig {
     pub receive_cq: CqEx,
     pub memory: Mr,
     pub path: Path,
-    _turn: Turn,
+    _turn: Option<Turn>,
 }
 
 /// The right to use the emulated machine. Tests take turns: its settings are the whole process's, and
@@ -95,22 +96,26 @@ pub struct Turn {
 }
 
 impl Turn {
-    /// Waits for the machine, and sets it up for this card.
-    pub fn take(card: Card) -> Self {
+    /// Waits for the machine.
+    pub fn take() -> Self {
         static TURNS: Mutex<()> = Mutex::new(());
         let held = hold(&TURNS);
+        hold(&SPY.faults).clear();
+        Self { _held: held }
+    }
+
+    /// Has new contexts and CQs take this card's size of CQE.
+    fn set_up(&self, card: Card) {
         KERNEL.lock().unwrap().fabric.settings.cache_line = card.cqe_bytes.max(64);
         // SAFETY: outside the standard library, only code that has the turn reads the environment.
         unsafe { std::env::set_var("MLX5_CQE_SIZE", card.cqe_bytes.max(64).to_string()) };
-        hold(&SPY.faults).clear();
-        Self { _held: held }
     }
 }
 
 impl Rig {
     /// On RoCE, with `ibv_post_send` and `ibv_poll_cq`.
     pub fn new(card: Card) -> Self {
-        Self::on(card, Link::Roce, &format!("{}-roce", card.model))
+        Self::on(card, Link::Roce, card.model)
     }
 
     /// A rig for each combination of APIs, one after the other.
@@ -125,7 +130,14 @@ impl Rig {
 
     /// On the device of this name, which is added if need be.
     pub fn on(card: Card, link: Link, name: &str) -> Self {
-        let turn = Turn::take(card);
+        let turn = Turn::take();
+        let mut rig = Self::within(&turn, card, link, name);
+        rig._turn = Some(turn);
+        rig
+    }
+
+    fn within(turn: &Turn, card: Card, link: Link, name: &str) -> Self {
+        turn.set_up(card);
         plug_in(name, card.model, link);
         let context = Context::open_named(Some(name)).unwrap();
         assert!(drives(&context), "ferroce did not take {name}");
@@ -133,7 +145,7 @@ impl Rig {
         let [send_cq, receive_cq] = [(); 2].map(|()| create_cq(&context, 255).unwrap());
         let memory = pd.register_new(MEMORY_BYTES, ALL_ACCESS | IBV_ACCESS_MW_BIND).unwrap();
         let path = Path { timeout: 1, rnr_retries: 0, ..context.local_path(1).unwrap() };
-        Self { card, apis: Apis::default(), context, pd, send_cq, receive_cq, memory, path, _turn: turn }
+        Self { card, apis: Apis::default(), context, pd, send_cq, receive_cq, memory, path, _turn: None }
     }
 
     /// A QP of 16 requests each way, with room for four SGEs and 100 inline bytes.

@@ -2,6 +2,7 @@
 
 use std::sync::{LazyLock, Mutex};
 
+use ferroce_emulator::engine::Posted;
 use ferroce_emulator::fabric::Settings;
 use ferroce_emulator::kernel::hold;
 use ferroce_emulator::memory::Memory;
@@ -15,7 +16,7 @@ use ferroce_kernel_abi::uverbs::{UVERBS_METHOD_INVOKE_WRITE, UVERBS_OBJECT_DEVIC
 pub static KERNEL: LazyLock<&Kernel> = LazyLock::new(|| {
     let kernel = Kernel::create(Settings::default()).unwrap();
     kernel.install();
-    trace::observe(&SPY);
+    trace::observe(&*SPY);
     kernel
 });
 
@@ -43,7 +44,7 @@ pub fn plug_in(name: &str, model: &str, link: Link) {
     fabric.update_gids();
 }
 
-fn memory() -> Memory {
+pub(crate) fn memory() -> Memory {
     KERNEL.lock().unwrap().user_memory().unwrap()
 }
 
@@ -59,18 +60,40 @@ pub fn poke(address: u64, bytes: &[u8]) {
     memory().write(address, bytes).unwrap();
 }
 
+/// A test's step between the kernel and the provider.
+pub type Tampering = Box<dyn FnMut(&mut Bundle) + Send>;
+
+/// Flips bits of a byte.
+pub fn spoil(address: u64, bits: u8) {
+    poke(address, &[peek(address, 1)[0] ^ bits]);
+}
+
 /// Watches the emulator.
+#[derive(Default)]
 pub struct Spy {
     /// What the emulator has complained of.
     pub faults: Mutex<Vec<String>>,
     /// How many commands the kernel has had in their `write` form.
     pub writes: Mutex<u64>,
+    /// Gets each answer before the provider does.
+    pub answers: Mutex<Option<Tampering>>,
+    /// Runs once, when a call into the provider has returned and before the device looks at its rings.
+    pub on_return: Mutex<Option<Box<dyn FnOnce() + Send>>>,
 }
 
 /// This process's observer.
-pub static SPY: Spy = Spy { faults: Mutex::new(Vec::new()), writes: Mutex::new(0) };
+pub static SPY: LazyLock<Spy> = LazyLock::new(Spy::default);
 
 impl Observer for Spy {
+    fn answering(&self, bundle: &mut Bundle) {
+        hold(&self.answers).iter_mut().for_each(|tamper| tamper(bundle));
+    }
+
+    fn returned(&self, _: Posted) {
+        let step = hold(&self.on_return).take();
+        step.into_iter().for_each(|step| step());
+    }
+
     fn command(&self, bundle: &Bundle, _: ferroce_emulator::Result<()>) {
         let id = (bundle.object, bundle.method);
         *hold(&self.writes) += u64::from(id == (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE));

@@ -8,6 +8,8 @@ mod launch;
 mod run;
 mod supervise;
 mod topology;
+#[cfg(test)]
+mod topology_noise;
 
 use std::process::ExitCode;
 

@@ -144,15 +144,7 @@ impl Flags {
             });
         };
         let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let parsed = toml::from_str(&text);
-        let mut topology = Topology {
-            description: Description::default(),
-            further_addresses: Vec::new(),
-            source: Some((path.clone(), text)),
-        };
-        topology.description =
-            parsed.map_err(|error| topology.blame(error.span().unwrap_or(0..0), error.message()))?;
-        Ok(topology)
+        Topology::parse(path.clone(), text)
     }
 
     fn describe(&self) -> Description {
@@ -183,6 +175,19 @@ impl Flags {
 }
 
 impl Topology {
+    /// Reads the text of the file at `path`.
+    pub fn parse(path: PathBuf, text: String) -> anyhow::Result<Self> {
+        let parsed = toml::from_str(&text);
+        let mut topology = Self {
+            description: Description::default(),
+            further_addresses: Vec::new(),
+            source: Some((path, text)),
+        };
+        topology.description =
+            parsed.map_err(|error| topology.blame(error.span().unwrap_or(0..0), error.message()))?;
+        Ok(topology)
+    }
+
     fn blame(&self, span: Range<usize>, cause: &str) -> anyhow::Error {
         let Some((path, text)) = &self.source else { return anyhow!("{cause}") };
         let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();

@@ -10,6 +10,8 @@ use crate::uverbs::Bundle;
 /// Sees the device's input. It may be called with the fabric locked, so it must not use the device.
 #[allow(unused_variables)]
 pub trait Observer: Sync {
+    /// A kernel command has succeeded, and the program is about to get what the bundle's outputs then hold.
+    fn answering(&self, bundle: &mut Bundle) {}
     /// A kernel command has finished.
     fn command(&self, bundle: &Bundle, result: Result<()>) {}
     /// The provider has mapped device pages at `address`. The device sees them at `device_view`.

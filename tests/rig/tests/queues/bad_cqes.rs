@@ -4,10 +4,6 @@ use ferroce_rig::*;
 
 on_each_card!(an_unknown_qp_or_index_is_an_error, an_srq_slot_without_a_request_is_an_error);
 
-fn spoil(address: u64, bits: u8) {
-    poke(address, &[peek(address, 1)[0] ^ bits]);
-}
-
 fn an_unknown_qp_or_index_is_an_error(card: Card) {
     for rig in Rig::with_each_api(card) {
         for (byte, bits) in [(card.qpn_byte, 0x80), (card.index_byte, 0x0c)] {

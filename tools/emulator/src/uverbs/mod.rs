@@ -35,7 +35,7 @@ use crate::{Errno, Kernel, Result, require, trace};
 
 type Handler = fn(&mut Call, &mut dyn Driver) -> Result<()>;
 
-/// Is told the `user_handle` of a queue that was created or modified, with the fabric unlocked.
+/// Is told the `user_handle` of a new CQ or SRQ, or of a modified QP, with the fabric unlocked.
 pub type QueueHook = fn(&Memory, Subject, u64);
 
 static QUEUE_HOOK: OnceLock<QueueHook> = OnceLock::new();
@@ -106,6 +106,7 @@ impl UverbsFile {
                 }
                 let handler = request.as_ref().map_or(write::invoke as Handler, |request| request.handler);
                 handler(call, driver.as_deref_mut().ok_or(Errno::INVAL)?)?;
+                trace::tell(|observer| observer.answering(call.arguments));
                 copy_out(call.arguments, &user)?;
                 request.map_or(Ok(()), |request| request.finish(call.arguments, &user))
             });

@@ -2,7 +2,6 @@
 
 mod commands;
 mod events;
-mod noise;
 mod protection;
 mod strictness;
 mod transport;
