@@ -204,6 +204,10 @@ impl CompletionQueue<Rxe> for Fifo {
             wr_id, status, opcode, vendor_err, byte_len, qp_num, src_qp, wc_flags, pkey_index, slid, sl, dlid_path_bits;
             __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: cqe.ex },
         });
+        // Soft-RoCE sets the kernel's own bit for an invalidated key, which in verbs.h is about checksums.
+        if cqe.wc_flags & IBV_WC_IP_CSUM_OK != 0 {
+            completion.wc_flags ^= IBV_WC_IP_CSUM_OK | IBV_WC_WITH_INV;
+        }
         if cqe.status == IBV_WC_SUCCESS { Decoded::Success } else { Decoded::Failure }
     }
 
