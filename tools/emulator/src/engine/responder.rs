@@ -88,6 +88,7 @@ impl Machine {
         let peer = fabric.qps.get(qpn).filter(|peer| peer.transport == transport && peer.state.receives())?;
         let link_mtu = fabric.route(qp.device, &qp.path, (peer.device, peer.attributes.port_num))?;
         (message.length.min(mtu_bytes(qp.attributes.path_mtu)) <= link_mtu).then_some(())?;
+        (fabric.version(qp.device, &qp.path) == fabric.version(peer.device, &peer.path)).then_some(())?;
         if transport.is_reliable() {
             fabric.route(peer.device, &peer.path, (qp.device, qp.attributes.port_num))?;
             (peer.attributes.dest_qp_num == message.qpn && peer.attributes.rq_psn == qp.attributes.sq_psn)

@@ -190,6 +190,12 @@ impl State {
         (headed && source.infiniband == target.infiniband).then_some((source, target))
     }
 
+    /// The RoCE version of packets on `path` from device `from`, if they have a GRH.
+    pub fn version(&self, from: u8, path: &Path) -> Option<GidKind> {
+        let port = self.device(from).port(path.port).ok().filter(|port| path.global && !port.infiniband)?;
+        Some(port.gid(path.source_index)?.kind)
+    }
+
     /// The largest payload of a packet on `path` from device `from`, if port `to` is its destination.
     pub fn route(&self, from: u8, path: &Path, to: (u8, u8)) -> Option<u64> {
         let (source, target) = self.link(from, path, to)?;
