@@ -9,8 +9,8 @@ use ferroce_verbs_abi::*;
 
 use super::text::{count, list};
 use super::{Error, is_open};
+use crate::decline;
 use crate::device::Device;
-use crate::refuse;
 use crate::uverbs::{CreateQp, CreatedQp, Kind};
 
 /// How many deregistered regions are remembered.
@@ -63,6 +63,8 @@ pub(super) struct Objects {
     pub former: [Option<Region>; FORMER_REGIONS],
     /// There was no memory to list some object, so an absence proves nothing.
     pub incomplete: bool,
+    /// An rkey that no region has may be a memory window's.
+    pub has_windows: bool,
 }
 
 /// An object's place in the list, which it leaves when this is dropped.
@@ -71,6 +73,11 @@ pub struct Listed(&'static Census, Option<u32>);
 impl Census {
     pub(super) fn lock(&self) -> MutexGuard<'_, Objects> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes that there are rkeys besides those of regions.
+    pub fn add_window(&self) {
+        self.lock().has_windows = true;
     }
 
     /// Lists an object.
@@ -167,7 +174,8 @@ impl QpFacts {
     }
 }
 
-/// Explains why a PD, a CQ or an SRQ could not be destroyed.
+/// Explains why a PD, a CQ or an SRQ could not be destroyed. Working programs get this wrong as they exit, so it
+/// is held back.
 #[cold]
 pub fn in_use(device: &Device, kind: Kind, handle: u32, error: Error) -> Error {
     if error != Error(libc::EBUSY) || !is_open(error) {
@@ -201,7 +209,7 @@ pub fn in_use(device: &Device, kind: Kind, handle: u32, error: Error) -> Error {
     };
     let users = fmt::from_fn(|out| {
         let mut any = qps.clone().next().is_some();
-        list(out, qps.clone())?;
+        list(out, &mut qps.clone())?;
         for (number, noun) in
             [(srqs, "SRQ"), (regions, "memory region")].into_iter().filter(|user| user.0 != 0)
         {
@@ -214,7 +222,7 @@ pub fn in_use(device: &Device, kind: Kind, handle: u32, error: Error) -> Error {
         }
         if any { Ok(()) } else { out.write_str(unlisted) }
     });
-    refuse!(
+    decline!(
         device,
         error.0,
         "cannot destroy {name} that is still in use, by {users}. Destroy its users first."

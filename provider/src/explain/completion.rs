@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ferroce_verbs_abi::*;
 
 use super::census::Object;
-use super::log::{keeping_errno, tell};
+use super::log::{Message, keeping_errno, tell};
 use super::memory::Touch;
 use super::names::{OPCODES, STATUSES, mtu_bytes};
 use super::path::Route;
@@ -64,7 +64,7 @@ impl Display for Wqe {
                 let show = |&ibv_sge { addr, length, lkey }| {
                     fmt::from_fn(move |out| write!(out, "{length} at {addr:#x} lkey {lkey:#x}"))
                 };
-                list(out, several.iter().map(show))?;
+                list(out, &mut several.iter().map(show))?;
                 write!(out, "]")?;
             }
         }
@@ -112,7 +112,10 @@ fn explain(device: &Device, facts: Option<&QpFacts>, request: Option<&Wqe>, comp
             None => write!(out, "."),
         }
     });
-    let why = fmt::from_fn(|out| failure.cause(status, out).and_then(|()| failure.mtu(out)));
+    let why = fmt::from_fn(|out| match status {
+        IBV_WC_RETRY_EXC_ERR => failure.unanswered(out),
+        _ => failure.cause(status, out).and_then(|()| failure.mtu(out)),
+    });
     // A flush usually has its cause in another completion or an event. Soft-RoCE may report a bad key as one.
     let is_news = status != IBV_WC_WR_FLUSH_ERR
         || request.is_some_and(|it| it.opcode.is_some()) && failure.local_miss().is_some();
@@ -183,12 +186,15 @@ impl Failure<'_> {
         let (right, bytes) = (self.remote_right().1, self.request.map_or(0, Wqe::bytes));
         let is_send = self.opcode_is(Opcodes::SEND.and(Opcodes::SEND_INVALIDATE));
         match status {
-            IBV_WC_LOC_LEN_ERR | IBV_WC_REM_INV_REQ_ERR if self.is_receive() => write!(
-                out,
-                "The message that arrived is probably longer than this receive's {}{}. Post larger receives.",
-                count(bytes, "byte"),
-                if self.connection.is_none() { ", of which a datagram's header takes 40" } else { "" }
-            ),
+            // Soft-RoCE gives the last of these.
+            IBV_WC_LOC_LEN_ERR | IBV_WC_REM_INV_REQ_ERR | IBV_WC_LOC_QP_OP_ERR if self.is_receive() => {
+                write!(
+                    out,
+                    "The message that arrived is probably longer than this receive's {}{}. Post larger receives.",
+                    count(bytes, "byte"),
+                    if self.connection.is_none() { ", of which a datagram's header takes 40" } else { "" }
+                )
+            }
             IBV_WC_LOC_LEN_ERR => write!(
                 out,
                 "A send cannot be longer than the port's max_msg_sz, nor a datagram than its MTU, and an atomic has \
@@ -226,7 +232,6 @@ impl Failure<'_> {
             IBV_WC_REM_OP_ERR => {
                 write!(out, "The peer failed to carry it out. Its own completion or event says why.")
             }
-            IBV_WC_RETRY_EXC_ERR => self.unanswered(out),
             IBV_WC_RNR_RETRY_EXC_ERR => {
                 write!(out, "The peer had no receive posted")?;
                 if let Some((attributes, _)) = self.connection {
@@ -260,7 +265,7 @@ impl Failure<'_> {
             // Each try waits for 4.096 µs << timeout, and the specification allows up to four times that.
             let microseconds = (4096u64 << timeout.min(31)) * (u64::from(retry_cnt) + 1) / 1000;
             let (whole, part) = (microseconds / 1000, microseconds % 1000 / 100);
-            write!(out, " in at least {whole}.{part} ms (timeout {timeout}, retry_cnt {retry_cnt}), ")?;
+            write!(out, " for at least {whole}.{part} ms (timeout {timeout}, retry_cnt {retry_cnt}), ")?;
             write!(out, "{}", route.ends())?;
             if is_global != 0 {
                 write!(out, ", traffic class {}, hop limit {}", grh.traffic_class, grh.hop_limit)?;
@@ -272,18 +277,28 @@ impl Failure<'_> {
                 }
             }
         }
-        out.write_str(match self.request.map(|request| request.is_first) {
-            Some(true) => {
-                ".\nNo send on this QP has ever completed. Possible causes: the peer's QP is not in RTR yet, or has \
-                 ended; its number, PSN or GID is wrong; the network drops RoCE."
-            }
-            Some(false) => {
-                ".\nEarlier sends on this QP did complete. Possible causes: the peer has ended, or its QP has failed; a \
-                 link went down; the network drops packets, as large ones or under congestion."
-            }
-            None => ".\nPossible causes: the peer's QP is not ready or has ended; its address is wrong; packets are lost.",
-        })?;
-        self.connection.as_ref().map_or(Ok(()), |(_, route)| route.obstacles(out))
+        let (history, causes) = match self.request.map(|request| request.is_first) {
+            Some(true) => (
+                " No send on this QP has ever completed.",
+                "the peer's QP is not in RTR yet, or has ended; its number, PSN or GID is wrong; the network drops RoCE",
+            ),
+            Some(false) => (
+                " Earlier sends on this QP did complete.",
+                "the peer has ended, or its QP has failed; a link went down; the network drops large packets, or is \
+                 congested",
+            ),
+            None => ("", "the peer's QP is not ready or has ended; its address is wrong; packets are lost"),
+        };
+        writeln!(out, ".{history}")?;
+        // What is known to be wrong comes before what may be.
+        let known = Message::of(fmt::from_fn(|out| {
+            self.mtu(out)?;
+            self.connection.as_ref().map_or(Ok(()), |(_, route)| route.obstacles(out))
+        }));
+        match known.as_str().trim_start() {
+            "" => write!(out, "Possible causes: {causes}."),
+            known => write!(out, "{known} Other possible causes: {causes}."),
+        }
     }
 
     /// Most drivers accept a path MTU that the port cannot carry, so this is the first chance to say so.
@@ -292,7 +307,7 @@ impl Failure<'_> {
             Some((attributes, route))
                 if mtu_bytes(attributes.path_mtu) > mtu_bytes(route.port.active_mtu) =>
             {
-                write!(out, " Also, {}", mtu_above_port(attributes.path_mtu, &route.port))
+                write!(out, " This QP's {}", mtu_above_port(attributes.path_mtu, &route.port))
             }
             _ => Ok(()),
         }

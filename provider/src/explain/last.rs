@@ -23,10 +23,8 @@ fn with_last<T>(work: impl FnOnce(&mut Last) -> T) -> Option<T> {
 }
 
 pub(super) fn remember(message: &str, pending: bool) {
-    let one_line = std::fmt::from_fn(|out| {
-        message.chars().try_for_each(|letter| write!(out, "{}", if letter == '\n' { ' ' } else { letter }))
-    });
-    let last = Last { message: Text::of(one_line), pending };
+    let mut last = Last { message: Text::of(message), pending };
+    last.message.join_lines();
     // SAFETY: the key's values come from `malloc`, with the size of a `Last`, which has nothing to drop.
     unsafe {
         let Some(key) = *KEY.get_or_init(|| {

@@ -97,7 +97,7 @@ impl Touch {
             Some(region @ Region { pd, access, .. }) => {
                 pd.is_none() || pd == self.pd && region.covers(&self) && self.needs & !access == 0
             }
-            None => objects.incomplete,
+            None => objects.incomplete || self.remote && objects.has_windows && former.is_none(),
         };
         let clause = fmt::from_fn(move |out| {
             match (named, former) {

@@ -137,12 +137,12 @@ fn explain_errno(verb: &str, error: Error) {
         }
         (_, libc::EMFILE) => (Level::Warn, "Raise the limit on open files: ulimit -n."),
         ("query_port", libc::EINVAL) => (Level::Info, "There is no such port. Ports count from 1."),
-        ("destroy_qp", libc::EBUSY) => (Level::Warn, "Detach the QP from its multicast groups first."),
+        ("destroy_qp", libc::EBUSY) => (Level::Info, "Detach the QP from its multicast groups first."),
         ("dereg_mr", libc::EBUSY | libc::EINVAL) => {
             (Level::Warn, "A memory window may still be bound to it.")
         }
-        ("free_dm", libc::EBUSY) => (Level::Warn, "Deregister the regions on this device memory first."),
-        ("close_xrcd", libc::EBUSY) => (Level::Warn, "Destroy the domain's QPs and SRQs first."),
+        ("free_dm", libc::EBUSY) => (Level::Info, "Deregister the regions on this device memory first."),
+        ("close_xrcd", libc::EBUSY) => (Level::Info, "Destroy the domain's QPs and SRQs first."),
         ("attach_mcast", libc::EINVAL) => {
             (Level::Warn, "It needs a UD QP, a multicast GID, and on InfiniBand a LID from 0xc000 to 0xfffe.")
         }

@@ -72,13 +72,13 @@ impl<'a> Route<'a> {
         let suitable = best.clone().filter(|gid| gid.suits(self.to));
         if suitable.clone().next().is_some() {
             write!(out, "Usable towards {}: ", self.to.to_canonical())?;
-            list(out, suitable)?;
+            list(out, &mut { suitable })?;
         } else {
             if !self.to.is_unspecified() {
                 write!(out, "No GID of this port is {}, as {} is. ", scope(self.to), self.to.to_canonical())?;
             }
             write!(out, "The port has: ")?;
-            list(out, best)?;
+            list(out, &mut { best })?;
         }
         write!(out, ".")
     }

@@ -32,6 +32,13 @@ impl<const N: usize> Text<N> {
         text
     }
 
+    /// Makes it one line.
+    pub fn join_lines(&mut self) {
+        self.bytes[..self.length]
+            .iter_mut()
+            .for_each(|byte| *byte = if *byte == b'\n' { b' ' } else { *byte });
+    }
+
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.length]
     }
@@ -55,10 +62,9 @@ impl<const N: usize> Write for Text<N> {
 }
 
 /// Writes the first few items with commas between them, and counts the rest.
-pub fn list(out: &mut dyn Write, items: impl IntoIterator<Item: Display>) -> fmt::Result {
+pub fn list(out: &mut dyn Write, items: &mut dyn Iterator<Item = impl Display>) -> fmt::Result {
     const SHOWN: usize = 8;
-    let mut items = items.into_iter();
-    for (position, item) in items.by_ref().take(SHOWN).enumerate() {
+    for (position, item) in items.take(SHOWN).enumerate() {
         write!(out, "{}{item}", if position == 0 { "" } else { ", " })?;
     }
     match items.count() {
@@ -97,6 +103,9 @@ mod tests {
     fn sizes_and_lists_read_as_people_write_them() {
         let sizes = [0, 1, 1536, 65536, 3 << 20].map(|bytes| size(bytes).to_string());
         assert_eq!(sizes, ["0 bytes", "1 byte", "1536 bytes", "64 KiB", "3 MiB"]);
-        assert_eq!(fmt::from_fn(|out| list(out, 0..10)).to_string(), "0, 1, 2, 3, 4, 5, 6, 7 and 2 more");
+        assert_eq!(
+            fmt::from_fn(|out| list(out, &mut (0..10))).to_string(),
+            "0, 1, 2, 3, 4, 5, 6, 7 and 2 more"
+        );
     }
 }

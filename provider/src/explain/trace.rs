@@ -95,7 +95,7 @@ fn path(address: &ibv_ah_attr) -> impl fmt::Display {
         let ibv_ah_attr { port_num, dlid, sl, grh, is_global, .. } = address;
         write!(out, "port {port_num}, dlid {dlid:#x}, sl {sl}")?;
         let (ibv_global_route { sgid_index, hop_limit, traffic_class, .. }, to) =
-            (grh, Ipv6Addr::from(destination(grh)));
+            (grh, Ipv6Addr::from(destination(grh)).to_canonical());
         match is_global {
             0 => write!(out, ", no GRH"),
             _ => write!(

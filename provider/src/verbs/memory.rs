@@ -259,6 +259,7 @@ impl<N: Nic> Mw<N> {
         };
         let made = context.if_supported("memory windows", made)?;
         let handle = made.mw_handle;
+        context.device.census.add_window();
         let public =
             ibv_mw { context: context.as_ptr(), pd: pd.as_ptr(), rkey: made.rkey, handle, type_: kind };
         Ok(place.fill(Self { public: Public::new(public), context, handle }))

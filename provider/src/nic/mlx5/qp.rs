@@ -137,7 +137,12 @@ fn shape_sends(nic: &Mlx5, sizes: &mut ibv_qp_cap, header: u32) -> Result<Shape>
     let inline = if sizes.max_inline_data == 0 { 0 } else { sizes.max_inline_data + 4 };
     let wqe_bytes = (header + inline.max(sizes.max_send_sge * SEGMENT)).next_multiple_of(BLOCK);
     let most_blocks = 1 << nic.limits.max_send_wqebb.clamp(1, 1 << 16).ilog2();
-    check_size(nic.device, "a QP's max_send_wr", sizes.max_send_wr, most_blocks * BLOCK / wqe_bytes)?;
+    check_size(
+        nic.device,
+        "for requests of this size, a QP's max_send_wr",
+        sizes.max_send_wr,
+        most_blocks * BLOCK / wqe_bytes,
+    )?;
     let bytes = (sizes.max_send_wr * wqe_bytes).next_power_of_two();
     sizes.max_inline_data = (wqe_bytes - header).min(room).saturating_sub(4);
     Ok(Shape { bytes, wqe_bytes, requests: bytes / wqe_bytes })

@@ -61,7 +61,10 @@ impl Entries {
         let header = |place| self.read::<SendWqe>(place, 0);
         let is_it = |place| {
             let raw = header(place);
-            raw.id == completion.wr_id && raw.kernel_status[0] == completion.status
+            // Newer kernels report a local error as a flush, and leave the real status here.
+            let (status, is_flush) = (raw.kernel_status[0], completion.status == IBV_WC_WR_FLUSH_ERR);
+            raw.id == completion.wr_id
+                && (status == completion.status || is_flush && status != IBV_WC_SUCCESS)
         };
         // Flushed requests may share an id, and the first of a run is the one to look at.
         let place = (0..self.count).find(|&place| is_it(place) && !is_it(place + self.count - 1))?;
