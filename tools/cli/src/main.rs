@@ -6,6 +6,7 @@ mod held_back;
 mod keep;
 mod launch;
 mod run;
+mod selftest;
 mod supervise;
 mod topology;
 #[cfg(test)]
@@ -29,6 +30,8 @@ enum Command {
     Run(run::Args),
     /// Check devices, providers and limits, and say which GID index to use
     Doctor(doctor::Args),
+    /// Run checked traffic on each device, through ferroce and rdma-core's own provider, and compare
+    Selftest(selftest::Args),
     /// Show or change a running emulated fabric
     Fabric(fabric::Args),
     /// Time ferroce against rdma-core's own provider
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Selftest(args) => selftest::main(args),
         Command::Fabric(args) => fabric::main(args),
         Command::Bench(args) => ferroce_bench::main(args),
         Command::Keep => keep::main(),

@@ -6,6 +6,7 @@ use ferroce_kernel_abi::gid::GidKind;
 use serde::Serialize;
 
 use super::network::{Network, Peer, is_link_local};
+use super::render::size;
 use super::survey::{Device, Gid, Node, Port, Survey};
 
 /// The default of older systems. A few small queues use it up.
@@ -120,7 +121,7 @@ impl Findings {
         if let Some(bytes) = survey.locked_memory_bytes.filter(|_| !survey.may_lock_any_amount) {
             self.add(
                 if bytes <= USELESS_LOCKED_MEMORY { Severity::Error } else { Severity::Warning },
-                format!("A process may lock only {} KiB, for its queues and registered memory together.", bytes >> 10),
+                format!("A process may lock only {}, for its queues and registered memory together.", size(bytes)),
                 "Raise it: `ulimit -l unlimited`, memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity for a \
                  service, or `docker run --ulimit memlock=-1`.",
             );

@@ -6,8 +6,8 @@
 mod findings;
 mod library;
 mod network;
-mod render;
-mod survey;
+pub mod render;
+pub mod survey;
 
 use std::io::Write;
 use std::process::{Command, ExitCode, Stdio};
@@ -61,20 +61,25 @@ fn ask<T: DeserializeOwned>(mut command: Command, arguments: [&str; 2]) -> Resul
     Ok((answer, remarks))
 }
 
-fn examine(args: &Args) -> Result<Report> {
+/// Looks at the session's devices, without ferroce and with it.
+pub fn survey(session: &mut Session) -> Result<Survey> {
     const SURVEY: [&str; 2] = ["doctor", "--survey"];
-    let asks_for_fabric = args.options.emulate.is_some() || args.options.fabric.is_some();
-    let emulated = asks_for_fabric || std::env::var_os(ADDRESS_VARIABLE).is_some();
-    let mut session =
-        if asks_for_fabric { Session::start(&args.options)? } else { Session::on_this_machine() };
     let this = std::env::current_exe()?;
-
     let (mut survey, _): (Survey, _) = ask(session.command(Provider::Stock, &this)?, SURVEY)?;
     if !survey.devices.is_empty() {
         survey.add_ferroce_run(
             session.command(Provider::Ferroce, &this).and_then(|command| ask(command, SURVEY)),
         );
     }
+    Ok(survey)
+}
+
+fn examine(args: &Args) -> Result<Report> {
+    let asks_for_fabric = args.options.emulate.is_some() || args.options.fabric.is_some();
+    let emulated = asks_for_fabric || std::env::var_os(ADDRESS_VARIABLE).is_some();
+    let mut session =
+        if asks_for_fabric { Session::start(&args.options)? } else { Session::on_this_machine() };
+    let (mut survey, this) = (survey(&mut session)?, std::env::current_exe()?);
     let network = match emulated {
         true => Network::Fabric(ask(session.command(Provider::Stock, &this)?, ["fabric", "--json"])?.0),
         false => Network::Host,

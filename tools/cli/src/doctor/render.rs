@@ -8,16 +8,24 @@ use super::Report;
 use super::findings::{Finding, Recommendation, Severity};
 use super::survey::{Choice, Device, Node, Port};
 
-const BOLD: Style = Style::new().bold();
-const GOOD: Style = AnsiColor::Green.on_default();
+pub const BOLD: Style = Style::new().bold();
+pub const GOOD: Style = AnsiColor::Green.on_default();
 const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
-const BAD: Style = AnsiColor::Red.on_default().bold();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
 
-fn styled(style: Style, text: impl Display) -> String {
+pub fn styled(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
 }
 
-fn row(out: &mut Formatter<'_>, label: &str, value: impl Display) -> fmt::Result {
+/// A limit on locked memory, which `ulimit` sets in KiB.
+pub fn size(bytes: u64) -> String {
+    match bytes >> 10 {
+        kibibytes @ 1.. if kibibytes.is_multiple_of(1024) => format!("{} MiB", kibibytes >> 10),
+        kibibytes => format!("{kibibytes} KiB"),
+    }
+}
+
+pub fn row(out: &mut Formatter<'_>, label: &str, value: impl Display) -> fmt::Result {
     writeln!(out, "  {label:<20}{value}")
 }
 
@@ -135,7 +143,7 @@ impl Display for Report {
             survey.libibverbs.as_ref().map(|it| format!("rdma-core {}, {}", it.release, it.path.display()));
         row(out, "libibverbs", library.unwrap_or(styled(BAD, "not found")))?;
         let lifted = if survey.may_lock_any_amount { ", lifted by CAP_IPC_LOCK" } else { "" };
-        let limit = survey.locked_memory_bytes.map(|bytes| format!("{} KiB{lifted}", bytes >> 10));
+        let limit = survey.locked_memory_bytes.map(|bytes| size(bytes) + lifted);
         row(out, "locked memory", limit.unwrap_or("unlimited".into()))?;
         if !survey.devices.is_empty() {
             row(out, "rdma_cm", &survey.rdma_cm)?;

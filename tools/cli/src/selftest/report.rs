@@ -1,0 +1,246 @@
+//! The two providers' outcomes, compared.
+//!
+//! People attach this to public bugs. It has no field for a name that a user or udev chose: that of a device or a
+//! netdev can hold a GUID or a MAC.
+
+use std::fmt::{self, Display, Formatter};
+
+use serde::Serialize;
+
+use super::cases::{CASES, Outcome};
+use crate::doctor::render::{BAD, BOLD, GOOD, row, styled};
+use crate::doctor::survey::{Device, Port, Survey, attribute};
+
+const APIS: [&str; 2] = ["ibv_post_send", "ibv_wr_*"];
+
+#[derive(Serialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Verdict {
+    Passed,
+    Unsupported,
+    /// ferroce passes.
+    StockFails,
+    FerroceFails,
+    BothFail,
+    /// Both pass, and their completions differ.
+    Differ,
+    /// Only the stock provider has it.
+    FerroceLacks,
+    /// ferroce's process had ended.
+    NotRun,
+}
+
+impl Verdict {
+    fn of(stock: &[Outcome], ferroce: &[Outcome]) -> Self {
+        let fails = |side: &[Outcome]| side.iter().any(|it| matches!(it, Outcome::Failed { .. }));
+        let passes = |outcome: &&Outcome| matches!(outcome, Outcome::Passed { .. });
+        // A provider without the newer APIs is still the reference for them.
+        let mut references = stock.iter().filter(passes).peekable();
+        let ours: Vec<_> = ferroce.iter().filter(passes).collect();
+        match (fails(stock), fails(ferroce)) {
+            (true, true) => Self::BothFail,
+            (_, true) => Self::FerroceFails,
+            _ if ferroce.contains(&Outcome::NotRun) => Self::NotRun,
+            _ if stock.iter().zip(ferroce).any(|(theirs, ours)| passes(&theirs) && !passes(&ours)) => {
+                Self::FerroceLacks
+            }
+            _ if references.peek().is_some_and(|theirs| ours.iter().any(|ours| ours != theirs)) => {
+                Self::Differ
+            }
+            (true, _) => Self::StockFails,
+            _ if ours.is_empty() => Self::Unsupported,
+            _ => Self::Passed,
+        }
+    }
+
+    fn is_good(self) -> bool {
+        matches!(self, Self::Passed | Self::Unsupported | Self::StockFails)
+    }
+
+    fn remark(self) -> &'static str {
+        match self {
+            Self::Passed | Self::Unsupported | Self::NotRun => "",
+            Self::StockFails => "only the stock provider fails",
+            Self::FerroceFails => "ferroce fails",
+            Self::BothFail => "both fail: suspect the device or its set-up",
+            Self::Differ => "the completions differ",
+            Self::FerroceLacks => "ferroce lacks it",
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    verdict: Verdict,
+    /// Through `ibv_post_send` and `ibv_poll_cq`, then through `ibv_wr_*` and `ibv_start_poll`.
+    stock: Vec<Outcome>,
+    ferroce: Vec<Outcome>,
+}
+
+#[derive(Serialize)]
+pub struct PortReport {
+    device: u32,
+    port: u8,
+    board: String,
+    firmware: String,
+    stock_provider: Option<String>,
+    link_layer: String,
+    mtu: Option<u32>,
+    gid_index: Option<u8>,
+    /// The version and the family of that GID.
+    gid_kind: Option<String>,
+    left_out: Option<&'static str>,
+    cases: Vec<Row>,
+}
+
+impl PortReport {
+    pub fn new(number: u32, device: &Device, port: &Port, gid_index: Option<u8>) -> Self {
+        let gid = port.gids.iter().find(|gid| Some(gid.index) == gid_index.map(u32::from));
+        let gid_kind = gid.map(|gid| {
+            let family = if gid.address.is_ipv4() { "IPv4" } else { "IPv6" };
+            format!("{}, {family}", gid.version.as_deref().unwrap_or("unknown version"))
+        });
+        Self {
+            device: number,
+            port: port.number,
+            board: device.board.clone(),
+            firmware: device.firmware.clone(),
+            stock_provider: device.provider.name.clone().filter(|_| !device.provider.is_ferroce()),
+            link_layer: port.link_layer.clone(),
+            mtu: port.mtu,
+            gid_index,
+            gid_kind,
+            left_out: None,
+            cases: Vec::new(),
+        }
+    }
+
+    pub fn left_out(self, reason: &'static str) -> Self {
+        Self { left_out: Some(reason), ..self }
+    }
+
+    pub fn with_outcomes(self, stock: &[Outcome], ferroce: &[Outcome]) -> Self {
+        let rows = CASES.iter().zip(stock.chunks(APIS.len()).zip(ferroce.chunks(APIS.len())));
+        let cases = rows.map(|(case, (stock, ferroce))| Row {
+            name: case.name,
+            verdict: Verdict::of(stock, ferroce),
+            stock: stock.into(),
+            ferroce: ferroce.into(),
+        });
+        Self { cases: cases.collect(), ..self }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    /// Something was tested, and ferroce passed all of it.
+    pub ok: bool,
+    ferroce: &'static str,
+    rdma_core: Option<String>,
+    linux: String,
+    architecture: &'static str,
+    ports: Vec<PortReport>,
+}
+
+impl Report {
+    pub fn new(survey: &Survey, ports: Vec<PortReport>) -> Self {
+        let verdicts = || ports.iter().flat_map(|port| &port.cases).map(|row| row.verdict);
+        // The rest of the release is whatever its builder chose.
+        let linux = attribute("/proc/sys/kernel/osrelease");
+        Self {
+            ok: verdicts().all(Verdict::is_good) && verdicts().any(|it| it != Verdict::Unsupported),
+            ferroce: env!("CARGO_PKG_VERSION"),
+            rdma_core: survey.libibverbs.as_ref().map(|library| library.release.clone()),
+            linux: linux.chars().take_while(|letter| matches!(letter, '0'..='9' | '.')).collect(),
+            architecture: std::env::consts::ARCH,
+            ports,
+        }
+    }
+}
+
+impl Display for Row {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let mut line = format!("  {:<31}", self.name);
+        for outcome in self.stock.iter().chain(&self.ferroce) {
+            line += &match outcome {
+                Outcome::Passed { .. } => styled(GOOD, "ok") + "       ",
+                Outcome::Failed { .. } => styled(BAD, "FAILED") + "   ",
+                Outcome::Unsupported => "-        ".into(),
+                Outcome::NotRun => "not run  ".into(),
+            };
+        }
+        writeln!(out, "{}", (line + self.verdict.remark()).trim_end())?;
+        for (provider, outcomes) in [("stock", &self.stock), ("ferroce", &self.ferroce)] {
+            for (api, outcome) in APIS.iter().zip(outcomes) {
+                match outcome {
+                    Outcome::Failed { fault } => writeln!(out, "      {provider}, {api}: {fault}")?,
+                    Outcome::Passed { seen } if self.verdict == Verdict::Differ => {
+                        writeln!(
+                            out,
+                            "      {provider}, {api}: {}",
+                            Vec::from_iter(seen.clone()).join(", ")
+                        )?;
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Display for PortReport {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(out, "\n{}", styled(BOLD, format_args!("Device {}, port {}", self.device, self.port)))?;
+        let gid = self.gid_index.zip(self.gid_kind.as_ref()).map(|(index, kind)| format!("{index} ({kind})"));
+        let link = self.mtu.map(|mtu| format!("{}, MTU {mtu}", self.link_layer));
+        for (label, value) in [
+            ("board", &*self.board),
+            ("firmware", &self.firmware),
+            ("stock provider", self.stock_provider.as_deref().unwrap_or("none, so nothing is compared")),
+            ("link", link.as_ref().unwrap_or(&self.link_layer)),
+            ("GID index", gid.as_deref().unwrap_or_default()),
+            ("not tested", self.left_out.unwrap_or_default()),
+        ] {
+            if !value.is_empty() {
+                row(out, label, value)?;
+            }
+        }
+        if !self.cases.is_empty() {
+            let heading =
+                format!("{:33}stock             ferroce\n{:33}post     wr       post     wr", "", "");
+            writeln!(out, "\n{}", styled(BOLD, heading))?;
+        }
+        self.cases.iter().try_for_each(|row| row.fmt(out))
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let Self { ferroce, linux, architecture, .. } = self;
+        let rdma_core = self.rdma_core.as_deref().unwrap_or("missing");
+        writeln!(out, "ferroce {ferroce} selftest, rdma-core {rdma_core}, Linux {linux}, {architecture}")?;
+        self.ports.iter().try_for_each(|port| port.fmt(out))?;
+        let rows = || {
+            self.ports.iter().flat_map(|port| &port.cases).filter(|row| row.verdict != Verdict::Unsupported)
+        };
+        let (passed, all) = (rows().filter(|row| row.verdict.is_good()).count(), rows().count());
+        if all == 0 {
+            return writeln!(out, "\n{} `ferroce doctor` says why.", styled(BAD, "Nothing was tested."));
+        }
+        writeln!(
+            out,
+            "\npost: ibv_post_send and ibv_poll_cq. wr: ibv_wr_* and ibv_start_poll. -: not supported."
+        )?;
+        writeln!(
+            out,
+            "{}",
+            styled(if self.ok { GOOD } else { BAD }, format_args!("ferroce passed {passed} of {all} cases."))
+        )?;
+        if !self.ok {
+            writeln!(out, "Please attach this report to a bug. It names no host and no address.")?;
+        }
+        Ok(())
+    }
+}
