@@ -2,16 +2,17 @@
 
 use std::{env, fs};
 
-use crate::{Outcome, Setup, artefact, workspace};
+use crate::{Outcome, Provider, Setup, artefact, workspace};
 
 /// The network in `tests/networks` that a scenario needs.
 pub fn network_of(scenario: &str) -> &'static str {
     match scenario {
         "bindv6only" => "bindv6only",
-        "bonding" => "bond",
+        "bonding" | "failed_over_gid" => "bond",
         "bonding_with_mac" => "bond-with-mac",
+        "container_gids" => "container",
         "infiniband" => "infiniband",
-        "infiniband_with_grh" => "infiniband-with-grh",
+        "infiniband_with_grh" | "required_grh" => "infiniband-with-grh",
         _ => "plain",
     }
 }
@@ -28,6 +29,16 @@ macro_rules! common_scenarios {
         }
         $crate::scenario_tests!($check; objects failed_requests bind resolve connect reject channels peer_death);
         $crate::scenario_tests!($check; link_flap address_change mtu_change device_removal address_vectors);
+    };
+}
+
+/// The same for the mistakes that every kernel and NIC can show.
+#[macro_export]
+macro_rules! common_mistakes {
+    ($check:expr) => {
+        $crate::scenario_tests!($check; refused_addresses wrong_gid container_gids moved_gid failed_over_gid);
+        $crate::scenario_tests!($check; error_completions unreachable_peer path_mtu rnr cq_overrun);
+        $crate::scenario_tests!($check; locked_memory caps transitions objects refused_posts);
     };
 }
 
@@ -72,5 +83,15 @@ impl Setup {
         assert!(differences.is_empty() && observed.next().is_none(), "\n{}{outcome}", differences.concat());
         outcome.assert_served();
         outcome
+    }
+
+    /// Makes a mistake at the default level of `FERROCE_LOG`. The scenario checks each errno and message itself.
+    #[track_caller]
+    pub fn assert_mistake(&self, name: &str, launcher: &[&str]) {
+        let program = artefact("ferroce-scenarios");
+        let line = launcher.iter().copied().chain([program.to_str().expect("text"), "mistake", name]);
+        let outcome = self.clone().env("FERROCE_LOG", "").spawn(line).wait();
+        let driven = format!("driven by ferroce: {}", self.provider == Provider::Ferroce);
+        println!("{}", outcome.assert_success().assert_prints(&driven).stdout);
     }
 }

@@ -25,7 +25,7 @@ pub enum Provider {
 pub struct Setup {
     pub(crate) model: Option<String>,
     fabric: String,
-    provider: Provider,
+    pub(crate) provider: Provider,
     rdma_core: RdmaCore,
     flags: Vec<OsString>,
     environment: Vec<(String, OsString)>,

@@ -1,5 +1,6 @@
 //! ferroce on Linux's own uverbs, rdma_cm and Soft-RoCE. `tools/test-kernel` runs this in a virtual machine.
 
+mod diagnosis;
 mod programs;
 mod pyverbs;
 

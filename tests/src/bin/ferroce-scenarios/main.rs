@@ -1,7 +1,7 @@
 //! Verbs and rdma_cm scenarios that run alike on Linux and on the emulator.
 //!
 //! `ferroce-scenarios NAME` prints what it observes, a line for each fact, and judges nothing. The tests
-//! compare that with `tests/transcripts/NAME.txt`.
+//! compare that with `tests/transcripts/NAME.txt`. `ferroce-scenarios mistake NAME` is described in its module.
 
 /// Prints one observation.
 macro_rules! note {
@@ -17,6 +17,7 @@ mod datagrams;
 mod endpoint;
 mod founding;
 mod librdmacm;
+mod mistakes;
 mod network;
 mod rings;
 mod verbs;
@@ -40,6 +41,7 @@ fn main() -> io::Result<()> {
         "infiniband" | "infiniband_with_grh" => addressing::infiniband(),
         "length_sums" => rings::length_sums(),
         "link_flap" => changes::link_flap(),
+        "mistake" => mistakes::run(&env::args().nth(2).unwrap_or_default()),
         "mtu_change" => changes::mtu_change(),
         "multicast" => datagrams::multicast(),
         "newer_verbs" => founding::newer_verbs(),
