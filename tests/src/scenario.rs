@@ -53,29 +53,42 @@ macro_rules! scenario_tests {
     )+};
 }
 
+/// The lines of a transcript that hold where `tags` apply.
+fn expected_facts<'a>(transcript: &'a str, tags: &[String]) -> Vec<&'a str> {
+    let label = |fact: &'a str| fact.split(": ").next();
+    let mut facts = Vec::new();
+    for line in transcript.lines().filter(|line| !line.starts_with('#')) {
+        match line.strip_prefix('[').and_then(|rest| rest.split_once("] ")) {
+            None => facts.push(line),
+            Some((wanted, fact)) if wanted.split(' ').any(|tag| tags.contains(&tag.into())) => {
+                facts.pop_if(|usual| label(usual) == label(fact));
+                facts.push(fact);
+            }
+            Some(_) => {}
+        }
+    }
+    facts
+}
+
 impl Setup {
     /// Runs a scenario, and asserts that it prints `tests/transcripts/NAME.txt`.
     ///
-    /// There, a line that starts with `#` is a comment, and one that starts with `[TAG TAG…]` is expected
-    /// only where a tag applies: `rxe` and the kernel's version, or `emulated` and the model.
+    /// There, a line that starts with `#` is a comment. One that starts with `[TAG TAG…]` is expected only where
+    /// a tag applies, and then replaces the line before it if that has the same label. The tags are `rxe` and the
+    /// kernel's version, or `emulated` and the model; and each of those with `/stock` or `/ferroce`.
     #[track_caller]
     pub fn assert_scenario(&self, name: &str) -> Outcome {
-        let tags = match &self.model {
+        let places = match &self.model {
             Some(model) => ["emulated".to_owned(), model.clone()],
             None => ["rxe".to_owned(), env::var("IN_VM").expect("run under tools/in-vm")],
         };
+        let tags = places.map(|place| [format!("{place}/{:?}", self.provider).to_lowercase(), place]);
         let file = workspace().join(format!("tests/transcripts/{name}.txt"));
         let transcript = fs::read_to_string(file).expect("a transcript");
-        let expected = transcript.lines().filter(|line| !line.starts_with('#')).filter_map(|line| match line
-            .strip_prefix('[')
-            .and_then(|rest| rest.split_once("] "))
-        {
-            Some((wanted, fact)) => wanted.split(' ').any(|tag| tags.contains(&tag.into())).then_some(fact),
-            None => Some(line),
-        });
         let outcome = self.spawn([artefact("ferroce-scenarios"), name.into()]).wait();
         let mut observed = outcome.stdout.lines();
-        let differences: Vec<_> = expected
+        let differences: Vec<_> = expected_facts(&transcript, tags.as_flattened())
+            .into_iter()
             .map(|fact| (fact, observed.next().unwrap_or("nothing")))
             .filter(|(fact, seen)| fact != seen)
             .map(|(fact, seen)| format!("expected {fact}\nobserved {seen}\n"))

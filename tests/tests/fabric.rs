@@ -45,7 +45,7 @@ fn flags_shape_what_programs_see() {
         expected.iter().fold(outcome.assert_served(), |outcome, text| outcome.assert_prints(text));
     }
     Setup::emulated("cx5")
-        .flags("--first-gid 256")
+        .flags("--first-gid 255")
         .run("ibv_devinfo -v")
         .assert_served()
         .assert_omits("GID[");
@@ -76,7 +76,7 @@ fn impossible_flags_are_refused() {
         ("cx5", "--bond --devices 1", "at least two slaves"),
         ("cx5", "--bond --infiniband", "not an Ethernet port"),
         ("cx5", "--mtu 100", "352 to 65536"),
-        ("cx5", "--first-gid 99999999999", "only 256 entries"),
+        ("cx5", "--first-gid 99999999999", "only 255 entries"),
         ("cx5", "--address 300.0.0.1", "is not an address"),
         ("cx5", "--topology /nonexistent.toml", "cannot read /nonexistent.toml"),
     ] {
@@ -112,7 +112,7 @@ fn a_mistake_in_the_file_is_given_with_its_line() {
             "[[device]]|[[device.port]]|addresses = [|'192.0.2.1',|'192.0.2.1/24']",
             ":5: lo already has 192.0.2.1",
         ),
-        ("[[device]]|[[device.port]]|gid_holes = [256]", ":3: the GID table has only 256"),
+        ("[[device]]|[[device.port]]|gid_holes = [255]", ":3: the GID table has only 255"),
         (
             "[[device]]||[[bond]]|name = 'b'|slaves = ['lo', 'eth7']",
             ":5: no netdev or port is named \"eth7\"",

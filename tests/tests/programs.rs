@@ -1,6 +1,7 @@
 //! rdma-core's examples and perftest, unmodified, through ferroce on each emulated NIC.
 
 use std::thread;
+use std::time::Duration;
 
 use ferroce_tests::{Provider, RdmaCore, Setup, reserve_two_cores};
 
@@ -49,25 +50,18 @@ fn no_grh(nic: &Nic) {
     server.assert_prints("Failed to modify QP[0] to RTR").assert_prints("GRH").assert_prints("-g 3");
 }
 
-/// Runs an operation's bandwidth and latency tools, with each of `variants`.
-///
-/// They spend 0.2 s a row watching the clock, to learn the CPU's speed, so they run side by side.
-fn perftest(model: &str, operation: &str, variants: &[&str]) {
+/// Runs an operation's bandwidth and latency tools side by side, each with its options.
+fn perftest(model: &str, operation: &str, [for_bandwidth, for_latency]: [&str; 2]) {
     let _cores = reserve_two_cores();
     thread::scope(|scope| {
-        for (kind, count) in [("bw", 300), ("lat", 20)] {
-            for variant in variants {
-                let (count, row) = if variant.contains("-a") {
-                    (5, " 8388608 ".into())
-                } else {
-                    (count, format!(" {count} "))
-                };
-                let line = format!("ib_{operation}_{kind} -x 3 -F -n {count} {variant}");
-                scope.spawn(move || {
-                    let setup = Setup::emulated(model);
-                    setup.pair_on_any_core(&setup, &line).assert_served().client.assert_prints(&row);
-                });
-            }
+        for (kind, count, options) in [("bw", 300, for_bandwidth), ("lat", 20, for_latency)] {
+            let (count, row) =
+                if options.contains("-a") { (5, " 8388608 ".into()) } else { (count, format!(" {count} ")) };
+            let line = format!("ib_{operation}_{kind} -x 3 -F -n {count} {options}");
+            scope.spawn(move || {
+                let setup = Setup::emulated(model).timeout(Duration::from_secs(600));
+                setup.pair_on_any_core(&setup, &line).assert_served().client.assert_prints(&row);
+            });
         }
     });
 }
@@ -100,7 +94,7 @@ macro_rules! nics {
             #[test]
             fn perftest() {
                 for operation in ["send", "write", "read", "atomic"] {
-                    super::perftest(NIC.model, operation, &[""]);
+                    super::perftest(NIC.model, operation, ["", ""]);
                 }
             }
         }
@@ -115,12 +109,19 @@ nics! {
 }
 
 /// perftest picks `ibv_wr_*` by itself on ConnectX-5, and the older API on the other models.
+///
+/// It spins for up to 0.4 s a size to learn the CPU's speed, so each tool goes through all sizes with one API, and
+/// its twin with the other.
 #[test]
 fn perftest_at_every_size_through_both_posting_apis() {
-    for operation in ["send", "write", "read"] {
-        perftest("cx5", operation, &["-a", "-a --use_old_post_send"]);
+    const OLD: &str = "--use_old_post_send";
+    const OLD_AT_EVERY_SIZE: &str = "--use_old_post_send -a";
+    perftest("cx5", "send", ["-a", OLD_AT_EVERY_SIZE]);
+    perftest("cx5", "write", [OLD_AT_EVERY_SIZE, "-a"]);
+    perftest("cx5", "read", ["-a", OLD_AT_EVERY_SIZE]);
+    for operation in ["send", "write", "read", "atomic"] {
+        perftest("cx5", operation, [OLD, OLD]);
     }
-    perftest("cx5", "atomic", &["--use_old_post_send"]);
 }
 
 #[test]

@@ -124,33 +124,40 @@ pub fn sgid_after_bind() -> io::Result<()> {
 }
 
 pub fn newer_verbs() -> io::Result<()> {
-    let extended = |id: Id| {
-        let fields = IBV_WC_EX_WITH_BYTE_LEN;
-        let cq = id.context()?.create_cq_ex(&CqSpec { entries: 16, fields, ..Default::default() })?;
-        Ok::<_, io::Error>((Endpoint::with_spec(id, &QpSpec::new(IBV_QPT_RC, &cq).with_builder())?, cq))
-    };
-    let listener = listening(PS_TCP, IPV4)?;
-    let (client, client_cq) = extended(routed(Id::new(PS_TCP)?, listener.source())?)?;
-    client.id.connect(Parameters::with(b""))?;
-    let (server, server_cq) = extended(request(&listener)?.1)?;
-    establish(&client, &server)?;
-
     for post in ["ibv_post_send", "ibv_wr_send"] {
         for poll in ["ibv_poll_cq", "ibv_start_poll"] {
-            let message = format!("{post} and {poll}");
-            client.memory.write(0, message.as_bytes());
-            let piece = client.memory.sge(0, message.len());
-            server.post_receive()?;
-            if post == "ibv_post_send" {
-                client.qp.post_send(&mut SendWr::new(2, Op::Send, &[piece]))?;
-            } else {
-                let mut batch = client.qp.extended()?.start();
-                batch.request(2, IBV_SEND_SIGNALED, Op::Send).sge(piece);
-                batch.complete()?;
-            }
-            let wait = |cq: &CqEx| if poll == "ibv_poll_cq" { cq.wait(1) } else { cq.wait_ex(1) };
-            note!("a send", "{}, {}", statuses(wait(&client_cq)?), server.received(wait(&server_cq)?[0], 0));
+            let outcome = send_and_poll(post == "ibv_wr_send", poll == "ibv_start_poll");
+            let words = if let Ok(words) = outcome { words } else { verdict(outcome) };
+            note!(format!("{post} and {poll}"), "{words}");
         }
     }
     Ok(())
+}
+
+fn send_and_poll(new_posting: bool, new_polling: bool) -> io::Result<String> {
+    let endpoint = |id: Id| {
+        let fields = IBV_WC_EX_WITH_BYTE_LEN;
+        let cq = id.context()?.create_cq_ex(&CqSpec { entries: 16, fields, ..Default::default() })?;
+        let spec = QpSpec::new(IBV_QPT_RC, &cq);
+        let spec = if new_posting { spec.with_builder() } else { spec };
+        Ok::<_, io::Error>((Endpoint::with_spec(id, &spec)?, cq))
+    };
+    let listener = listening(PS_TCP, IPV4)?;
+    let (client, client_cq) = endpoint(routed(Id::new(PS_TCP)?, listener.source())?)?;
+    client.id.connect(Parameters::with(b""))?;
+    let (server, server_cq) = endpoint(request(&listener)?.1)?;
+    establish(&client, &server)?;
+
+    client.memory.write(0, b"hello");
+    let piece = client.memory.sge(0, 5);
+    server.post_receive()?;
+    if new_posting {
+        let mut batch = client.qp.extended()?.start();
+        batch.request(2, IBV_SEND_SIGNALED, Op::Send).sge(piece);
+        batch.complete()?;
+    } else {
+        client.qp.post_send(&mut SendWr::new(2, Op::Send, &[piece]))?;
+    }
+    let wait = |cq: &CqEx| if new_polling { cq.wait_ex(1) } else { cq.wait(1) };
+    Ok(format!("{}, {}", statuses(wait(&client_cq)?), server.received(wait(&server_cq)?[0], 0)))
 }
