@@ -30,8 +30,8 @@ macro_rules! models {
 }
 
 models! {
-    cx5: datagrams multicast infiniband infiniband_with_grh;
-    cx3: datagrams multicast infiniband infiniband_with_grh;
+    cx5: address_handles datagrams multicast infiniband infiniband_with_grh;
+    cx3: address_handles datagrams multicast infiniband infiniband_with_grh;
     hip08: ;
-    hip09: datagrams;
+    hip09: address_handles datagrams;
 }

@@ -28,6 +28,7 @@ use std::{env, io};
 fn main() -> io::Result<()> {
     match env::args().nth(1).unwrap_or_default().as_str() {
         "address_change" => changes::address_change(),
+        "address_handles" => verbs::address_handles(),
         "address_vectors" => verbs::address_vectors(),
         "bind" => addressing::bind(),
         "bindv6only" | "ipv6_listener" => founding::ipv6_listener(),

@@ -17,13 +17,12 @@ pub fn to_rtr(context: &Context, address: ibv_ah_attr) -> io::Result<()> {
     qp.modify(&rtr.0, rtr.1)
 }
 
-pub fn address_vectors() -> io::Result<()> {
-    const EMPTY: u8 = 13;
-    let context = Context::open_first()?;
-    let pd = context.alloc_pd()?;
-    let (four, six) = (gid_index(&context, IPV4)?, gid_index(&context, IPV6)?);
-    note!("an empty GID reads as zero", "{}", context.query_gid(1, EMPTY)? == [0; 16]);
-    for (label, address) in [
+const EMPTY: u8 = 13;
+
+/// Good addresses, and each kind of bad one.
+fn addresses(context: &Context) -> io::Result<[(&'static str, ibv_ah_attr); 12]> {
+    let (four, six) = (gid_index(context, IPV4)?, gid_index(context, IPV6)?);
+    Ok([
         ("IPv4", vector(four, IPV4)),
         ("IPv6", vector(six, IPV6)),
         ("no GRH", ibv_ah_attr { is_global: 0, ..vector(four, IPV4) }),
@@ -36,11 +35,28 @@ pub fn address_vectors() -> io::Result<()> {
         ("no IPv4 route", vector(four, UNROUTED)),
         ("no IPv6 route", vector(six, "2001:db8:1::1")),
         ("no such port", ibv_ah_attr { port_num: 9, ..vector(four, IPV4) }),
-    ] {
-        note!(format!("{label}, RTR"), "{}", verdict(to_rtr(&context, address)));
-        note!(format!("{label}, address handle"), "{}", verdict(pd.create_ah(&address)));
+    ])
+}
+
+pub fn address_handles() -> io::Result<()> {
+    let context = Context::open_first()?;
+    let pd = context.alloc_pd()?;
+    for (label, address) in addresses(&context)? {
+        // SAFETY: it is this thread's errno. Some providers refuse without setting it.
+        unsafe { *libc::__errno_location() = 0 };
+        note!(label, "{}", verdict(pd.create_ah(&address)));
+    }
+    Ok(())
+}
+
+pub fn address_vectors() -> io::Result<()> {
+    let context = Context::open_first()?;
+    note!("an empty GID reads as zero", "{}", context.query_gid(1, EMPTY)? == [0; 16]);
+    for (label, address) in addresses(&context)? {
+        note!(label, "{}", verdict(to_rtr(&context, address)));
     }
 
+    let (pd, four) = (context.alloc_pd()?, gid_index(&context, IPV4)?);
     let qp = pd.create_qp(&QpSpec::new(IBV_QPT_RC, &context.create_cq(4, None)?))?;
     let [init, (rtr, mask), _] = context.path_by_gid(1, four)?.transitions(IBV_QPT_RC, qp.number());
     qp.modify(&init.0, init.1)?;
