@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::Once;
 
-use ferroce_provider::hw;
+use ferroce_provider::{hw, settings};
 
 use crate::backends::{MATCHES, Match};
 use crate::device::{self, SysfsDevice, VerbsDevice};
@@ -65,6 +65,9 @@ pub fn is_ours(ops: *const c_void) -> bool {
 /// Registers once, if libibverbs is loaded and we know it. Other processes are left alone.
 extern "C" fn register() {
     static REGISTERED: Once = Once::new();
+    if settings::text("FERROCE_PROVIDER").is_some_and(|wanted| wanted == "stock") {
+        return;
+    }
     if let Some(host) = Host::find() {
         REGISTERED.call_once(|| {
             hw::enable_bias();

@@ -9,6 +9,7 @@
 //! ```
 
 mod artefacts;
+mod confinement;
 mod cores;
 mod pair;
 mod process;
@@ -16,10 +17,11 @@ mod rdma_core;
 mod scenario;
 mod setup;
 
-pub use artefacts::{artefact, cache, reachable, workspace};
+pub use artefacts::{artefact, cache, reachable, target_directory, workspace};
+pub use confinement::{CROSS_PROCESS_CALLS, Filter};
 pub use cores::reserve_two_cores;
 pub use pair::{Pair, free_port};
 pub use process::{Outcome, Running};
 pub use rdma_core::RdmaCore;
 pub use scenario::network_of;
-pub use setup::{Provider, Setup};
+pub use setup::{NOBODY, Provider, Setup};

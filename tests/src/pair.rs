@@ -23,6 +23,14 @@ fn listens_on_tcp(port: u16) -> bool {
     })
 }
 
+impl Running {
+    /// Waits until something listens on this TCP port.
+    #[track_caller]
+    pub fn wait_for_listener(&mut self, port: u16) {
+        assert!(self.wait_until(|_| listens_on_tcp(port)), "never listened: {}", self.outcome());
+    }
+}
+
 /// What both ends did.
 #[derive(Debug)]
 pub struct Pair {
@@ -75,7 +83,7 @@ impl Setup {
     /// Starts a server, and waits until it listens on this TCP port.
     pub fn start_server(&self, line: &str, port: u16) -> Running {
         let mut server = self.spawn(line.split_whitespace());
-        assert!(server.wait_until(|_| listens_on_tcp(port)), "never listened: {}", server.outcome());
+        server.wait_for_listener(port);
         server
     }
 

@@ -7,9 +7,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use crate::artefacts::{artefact, is_root};
-use crate::{Outcome, RdmaCore, Running};
+use crate::confinement::Confinement;
+use crate::{Filter, Outcome, RdmaCore, Running};
 
-const NOBODY: u32 = 65534;
+/// The user that programs on the emulator run as, when the tests run as root.
+pub const NOBODY: u32 = 65534;
 
 /// Who drives the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +32,7 @@ pub struct Setup {
     flags: Vec<OsString>,
     environment: Vec<(String, OsString)>,
     timeout: Duration,
+    confinement: Option<Confinement>,
 }
 
 impl Setup {
@@ -49,6 +52,7 @@ impl Setup {
             flags: Vec::new(),
             environment: Vec::new(),
             timeout: Duration::from_secs(120),
+            confinement: None,
         }
     }
 
@@ -83,6 +87,11 @@ impl Setup {
     /// Changes how long a program may take before it is killed and the test fails.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Runs programs as this user, with no capabilities and under a seccomp filter. That takes root.
+    pub fn confined(self, user: u32, filter: Filter) -> Self {
+        Self { confinement: Some(Confinement { user, filter }), ..self }
     }
 
     /// The name that `--fabric` is given.
@@ -129,7 +138,11 @@ impl Setup {
         command.env("PATH", path).envs(self.environment.iter().cloned());
         if self.model.is_none() {
             command.envs(std::env::var_os("IN_VM").map(|kernel| ("IN_VM", kernel)));
-        } else if is_root() {
+        }
+        if let Some(confinement) = self.confinement.clone() {
+            // SAFETY: it makes only system calls.
+            unsafe { command.pre_exec(move || confinement.enter()) };
+        } else if self.model.is_some() && is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }
         command

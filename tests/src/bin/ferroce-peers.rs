@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use ferroce_tests::{CROSS_PROCESS_CALLS, Filter};
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 
@@ -164,30 +165,12 @@ fn throng() -> io::Result<()> {
     Ok(())
 }
 
-/// Has the `process_vm` calls fail here and in our children, as some container profiles do.
-fn confine() {
-    let step = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 2, libc::SYS_process_vm_readv as u32),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_process_vm_writev as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    // SAFETY: the program outlives the call, and only takes rights away from us.
-    unsafe {
-        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
-    }
-}
-
 fn main() -> io::Result<()> {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "send" => send_for_ever(),
         "survive" => survive(),
         "survive-confined" => {
-            confine();
+            Filter::denying(&CROSS_PROCESS_CALLS).install()?;
             survive()
         }
         "crowd" => crowd(),

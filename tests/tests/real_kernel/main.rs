@@ -1,6 +1,8 @@
 //! ferroce on Linux's own uverbs, rdma_cm and Soft-RoCE. `tools/test-kernel` runs this in a virtual machine.
 
+mod container;
 mod diagnosis;
+mod installed;
 mod programs;
 mod pyverbs;
 
@@ -42,7 +44,7 @@ mod stock {
         run_scenario(name, Provider::Stock);
     }
     common_scenarios!(check);
-    scenario_tests!(check; datagrams multicast);
+    scenario_tests!(check; address_handles datagrams multicast);
 }
 
 mod ferroce {
@@ -52,5 +54,5 @@ mod ferroce {
         run_scenario(name, Provider::Ferroce);
     }
     common_scenarios!(check);
-    scenario_tests!(check; datagrams multicast length_sums smallest_rings);
+    scenario_tests!(check; address_handles datagrams multicast length_sums smallest_rings);
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use ferroce_tests::{Outcome, Provider, Setup, cache};
@@ -34,6 +35,11 @@ fn whatever_passes_on_stock_passes_on_ferroce() {
     let _machine = network("plain");
     fs::create_dir_all("/run/netdevs/rxe0/veth0").expect("a directory");
     let ((mut stock, stock_outcome), (ours, outcome)) = (run(Provider::Stock), run(Provider::Ferroce));
+    let total =
+        outcome.stderr.rsplit("\nRan ").next().and_then(|rest| rest.split(' ').next()).expect("a count");
+    // Written past the test runner's capture.
+    write!(io::stdout(), "(of {total} tests, {} pass on stock and {} on ferroce) ", stock.len(), ours.len())
+        .unwrap();
     if std::env::var("IN_VM").as_deref() == Ok("6.12") {
         stock.retain(|name| !name.ends_with(FLAKY_ON_6_12));
     }

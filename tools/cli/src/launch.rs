@@ -1,10 +1,8 @@
 //! Prepares commands that run on a chosen provider, and on real or emulated devices.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -15,8 +13,10 @@ use ferroce_emulator::kernel::{explain_refusal, spawn};
 use ferroce_emulator::model::{self, MODELS};
 use ferroce_emulator::{Errno, Kernel};
 
-const PROVIDER_LIBRARY: &str = "libferroce.so";
-const EMULATOR_LIBRARY: &str = "libferroce_preload.so";
+use crate::libraries::{EMULATOR, Library, PROVIDER};
+
+/// With the value `stock`, the provider stands aside however it was loaded.
+const PROVIDER_VARIABLE: &str = "FERROCE_PROVIDER";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
 pub enum Provider {
@@ -25,6 +25,9 @@ pub enum Provider {
     Ferroce,
     /// rdma-core's own
     Stock,
+    /// Whichever the program would get by itself
+    #[value(skip)]
+    Usual,
 }
 
 /// Which devices to run on.
@@ -170,39 +173,18 @@ impl Session {
         preloads.extend(std::env::var_os("LD_PRELOAD").filter(|list| !list.is_empty()));
         if let Some(address) = &self.fabric {
             command.env(ADDRESS_VARIABLE, &address.0);
-            preloads.push(self.preloadable(EMULATOR_LIBRARY)?);
+            preloads.push(Library::find(EMULATOR)?.preloadable(&mut self.libraries)?);
         }
         if provider == Provider::Ferroce {
-            preloads.push(self.preloadable(PROVIDER_LIBRARY)?);
+            command.env_remove(PROVIDER_VARIABLE);
+            preloads.push(Library::find(PROVIDER)?.preloadable(&mut self.libraries)?);
+        } else if provider == Provider::Stock {
+            // ferroce may be the machine's provider, or preloaded already.
+            command.env(PROVIDER_VARIABLE, "stock");
         }
         command.env("LD_PRELOAD", preloads.join(OsStr::new(":")));
         Ok(command)
     }
-
-    /// A name for one of our libraries that `LD_PRELOAD` can hold. It has no way to quote a separator.
-    fn preloadable(&mut self, name: &str) -> Result<OsString> {
-        let path = find_library(name)?;
-        if !path.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte)) {
-            return Ok(path.into());
-        }
-        let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
-        let alias = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
-        self.libraries.push(file);
-        Ok(alias.into())
-    }
-}
-
-/// One of our libraries: beside this executable, or where a package installs it.
-pub fn find_library(name: &str) -> Result<PathBuf> {
-    let executable = std::env::current_exe()?;
-    let places = [executable.with_file_name(name), executable.with_file_name("../lib/ferroce").join(name)];
-    places.iter().find_map(|place| place.canonicalize().ok()).with_context(|| {
-        format!(
-            "found neither {} nor {}; `cargo build --release` builds it",
-            places[0].display(),
-            places[1].display()
-        )
-    })
 }
 
 fn join_or_create(name: &str, options: &Options) -> Result<Option<Link>> {

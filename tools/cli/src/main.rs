@@ -5,6 +5,9 @@ mod fabric;
 mod held_back;
 mod keep;
 mod launch;
+mod libraries;
+mod manual;
+mod provider;
 mod run;
 mod selftest;
 mod supervise;
@@ -14,7 +17,7 @@ mod topology_noise;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A userspace driver for RoCE NICs, and an emulated NIC to run it on.
 #[derive(Parser)]
@@ -36,6 +39,13 @@ enum Command {
     Fabric(fabric::Args),
     /// Time ferroce against rdma-core's own provider
     Bench(ferroce_bench::Args),
+    /// Make ferroce the machine's provider, or undo that
+    Provider(provider::Args),
+    /// Print a script that completes this command's arguments
+    Completions(manual::Completions),
+    /// Write the man pages to a directory
+    #[command(hide = true)]
+    Man(manual::Pages),
     /// Serve a named fabric until its last user leaves
     #[command(hide = true)]
     Keep,
@@ -48,6 +58,9 @@ fn main() -> ExitCode {
         Command::Selftest(args) => selftest::main(args),
         Command::Fabric(args) => fabric::main(args),
         Command::Bench(args) => ferroce_bench::main(args),
+        Command::Provider(args) => provider::main(args),
+        Command::Completions(args) => manual::completions(args, Cli::command()),
+        Command::Man(args) => manual::pages(args, Cli::command()),
         Command::Keep => keep::main(),
     };
     outcome.unwrap_or_else(|error| {

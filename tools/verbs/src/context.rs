@@ -106,7 +106,11 @@ impl Context {
     /// The shared object whose code posts this context's requests.
     pub fn provider_path(&self) -> io::Result<PathBuf> {
         // Not a data-path function: the emulator wraps those.
-        file_of(supported(self.extended().query_device_ex)? as *const _)
+        let path = file_of(supported(self.extended().query_device_ex)? as *const _)?;
+        // `ferroce run` may name a library by a descriptor, and that may be of a file in memory.
+        let behind = path.starts_with("/proc").then(|| path.read_link().ok()).flatten();
+        let in_memory = behind.as_ref().and_then(|behind| behind.to_str()?.strip_prefix("/memfd:"));
+        Ok(in_memory.map(|name| name.trim_end_matches(" (deleted)").into()).or(behind).unwrap_or(path))
     }
 
     /// Whether that shared object is ferroce.

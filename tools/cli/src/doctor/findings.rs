@@ -109,8 +109,11 @@ impl Findings {
                  Soft-RoCE works between machines: `rdma link add rxe0 type rxe netdev NETDEV`, as root.",
             );
         }
-        for (driver, fault) in
-            survey.drivers.iter().filter_map(|driver| Some((driver, driver.fault.as_ref()?)))
+        for (driver, fault) in survey
+            .drivers
+            .iter()
+            .filter(|it| !it.is_ferroce())
+            .filter_map(|driver| Some((driver, driver.fault.as_ref()?)))
         {
             self.add(
                 if if_unusable == Severity::Error { Severity::Warning } else { Severity::Note },
@@ -253,6 +256,7 @@ pub fn judge(
         (Findings::default(), best.map_or(Severity::Error, |_| Severity::Warning));
     findings.machine(survey, if_unusable);
     survey.devices.iter().for_each(|device| findings.device(device, if_unusable));
+    findings.0.extend(super::machine_provider::findings(survey));
     let recommended = match (best, peer) {
         (Some(_), Some(peer)) => towards(survey, network, peer)
             .map_err(|(what, remedy)| findings.add(Severity::Error, what, remedy))

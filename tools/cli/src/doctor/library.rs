@@ -40,6 +40,14 @@ pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// What the lines of a `.driver` file name.
+pub fn driver_names(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        ["driver", name, ..] => Some(name),
+        _ => None,
+    })
+}
+
 impl Libibverbs {
     /// Its directories are fixed when it is built, and it has no call that tells them. Its file has them as text.
     pub fn find() -> Result<Self> {
@@ -63,14 +71,8 @@ impl Libibverbs {
     pub fn drivers(&self) -> Vec<Driver> {
         let mut drivers = Vec::new();
         for file in entries(&self.configuration) {
-            for line in fs::read_to_string(&file).unwrap_or_default().lines() {
-                if let ["driver", name, ..] = line.split_whitespace().collect::<Vec<_>>()[..] {
-                    drivers.push(Driver {
-                        name: name.into(),
-                        named_by: file.clone(),
-                        fault: self.fault(name),
-                    });
-                }
+            for name in driver_names(&fs::read_to_string(&file).unwrap_or_default()) {
+                drivers.push(Driver { name: name.into(), named_by: file.clone(), fault: self.fault(name) });
             }
         }
         drivers
@@ -116,6 +118,10 @@ fn load(file: &str) -> Result<(), String> {
 }
 
 impl Driver {
+    pub fn is_ferroce(&self) -> bool {
+        self.provider() == "ferroce"
+    }
+
     /// The provider's name, also where the line gives a path.
     pub fn provider(&self) -> String {
         if self.name.starts_with('/') { provider_name(Path::new(&self.name)) } else { self.name.clone() }

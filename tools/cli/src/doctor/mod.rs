@@ -4,7 +4,8 @@
 //! device, and a provider that crashes takes only them down.
 
 mod findings;
-mod library;
+pub mod library;
+mod machine_provider;
 mod network;
 pub mod render;
 pub mod survey;
@@ -61,11 +62,12 @@ fn ask<T: DeserializeOwned>(mut command: Command, arguments: [&str; 2]) -> Resul
     Ok((answer, remarks))
 }
 
-/// Looks at the session's devices, without ferroce and with it.
-pub fn survey(session: &mut Session) -> Result<Survey> {
+/// Looks at the session's devices, through `other` and through ferroce.
+pub fn survey(session: &mut Session, other: Provider) -> Result<Survey> {
     const SURVEY: [&str; 2] = ["doctor", "--survey"];
     let this = std::env::current_exe()?;
-    let (mut survey, _): (Survey, _) = ask(session.command(Provider::Stock, &this)?, SURVEY)?;
+
+    let (mut survey, _): (Survey, _) = ask(session.command(other, &this)?, SURVEY)?;
     if !survey.devices.is_empty() {
         survey.add_ferroce_run(
             session.command(Provider::Ferroce, &this).and_then(|command| ask(command, SURVEY)),
@@ -79,7 +81,7 @@ fn examine(args: &Args) -> Result<Report> {
     let emulated = asks_for_fabric || std::env::var_os(ADDRESS_VARIABLE).is_some();
     let mut session =
         if asks_for_fabric { Session::start(&args.options)? } else { Session::on_this_machine() };
-    let (mut survey, this) = (survey(&mut session)?, std::env::current_exe()?);
+    let (mut survey, this) = (survey(&mut session, Provider::Usual)?, std::env::current_exe()?);
     let network = match emulated {
         true => Network::Fabric(ask(session.command(Provider::Stock, &this)?, ["fabric", "--json"])?.0),
         false => Network::Host,

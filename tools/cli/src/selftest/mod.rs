@@ -130,7 +130,7 @@ fn plan(
 
 fn test(args: &Args) -> Result<Report> {
     let mut session = Session::start(&args.options)?;
-    let mut survey = crate::doctor::survey(&mut session)?;
+    let mut survey = crate::doctor::survey(&mut session, Provider::Stock)?;
     if let Some(wanted) = &args.device {
         let names: Vec<_> = survey.devices.iter().map(|device| device.name.clone()).collect();
         survey.devices.retain(|device| device.name == wanted.trim());
