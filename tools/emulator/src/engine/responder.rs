@@ -264,8 +264,14 @@ impl Machine {
             Ok(sink) => {
                 let qp = &self.fabric.qps[qpn];
                 let copied = if self.arrives_in_cqe(qpn, srq, length) {
-                    in_cqe.resize(length as usize, 0);
-                    self.user_memory().and_then(|own| own.pull(&source, &[Span::of_mut(&mut in_cqe)]))
+                    // Only a program's own buffers need a system call, in case they are gone.
+                    if let Some(data) = message.request.inline_data().filter(|_| header.is_empty()) {
+                        in_cqe = data;
+                        Ok(())
+                    } else {
+                        in_cqe.resize(length as usize, 0);
+                        self.user_memory().and_then(|own| own.pull(&source, &[Span::of_mut(&mut in_cqe)]))
+                    }
                 } else if length <= self.model(qp.device).room_in_receive(qp) as u64 {
                     let address = qp.receive.ring.entry(receive.index);
                     memory.push(&source, &[Span { address, length: length as usize }])

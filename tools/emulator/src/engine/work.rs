@@ -146,6 +146,15 @@ impl Request {
         };
         self.data.iter().map(length).sum()
     }
+
+    /// Its data, if the WQE holds all of it.
+    pub fn inline_data(&self) -> Option<Vec<u8>> {
+        self.data.iter().try_fold(Vec::new(), |mut all, piece| {
+            let Piece::Inline(bytes) = piece else { return None };
+            all.extend_from_slice(bytes);
+            Some(all)
+        })
+    }
 }
 
 /// An entry of a send queue.
