@@ -36,7 +36,7 @@ macro_rules! common_scenarios {
 #[macro_export]
 macro_rules! common_mistakes {
     ($check:expr) => {
-        $crate::scenario_tests!($check; refused_addresses wrong_gid container_gids moved_gid failed_over_gid);
+        $crate::scenario_tests!($check; refused_addresses wrong_gid moved_gid failed_over_gid);
         $crate::scenario_tests!($check; error_completions unreachable_peer path_mtu rnr cq_overrun);
         $crate::scenario_tests!($check; locked_memory caps transitions objects refused_posts);
     };

@@ -41,8 +41,8 @@ macro_rules! models {
 }
 
 models! {
-    cx5: no_gids required_grh;
-    cx3: no_gids required_grh;
-    hip08: no_gids;
-    hip09: no_gids;
+    cx5: container_gids no_gids required_grh;
+    cx3: container_gids no_gids required_grh;
+    hip08: container_gids no_gids;
+    hip09: container_gids no_gids;
 }

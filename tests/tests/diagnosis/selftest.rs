@@ -71,6 +71,7 @@ fn each_port_is_tested_or_left_out_with_a_reason() {
     selftest("--emulate cx5 --memlock 64K")
         .assert_failure()
         .assert_prints("ulimit -l")
+        .assert_prints("ferroce, ibv_post_send: ibv_reg_mr: Cannot allocate memory")
         .assert_prints("both fail");
 
     let setup = Setup::emulated("cx5").provider(Provider::Stock);

@@ -8,8 +8,8 @@ use crate::network;
 const AS_NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 
 fn check(mistake: &str) {
-    let mut built = network(if mistake == "container_gids" { "plain" } else { network_of(mistake) });
-    if ["container_gids", "moved_gid", "failed_over_gid"].contains(&mistake) {
+    let mut built = network(network_of(mistake));
+    if ["moved_gid", "failed_over_gid"].contains(&mistake) {
         *built = None;
     }
     let limited = ["prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"];

@@ -8,6 +8,7 @@ mod report;
 mod traffic;
 
 use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, Stdio};
 use std::thread;
 use std::time::Duration;
@@ -20,6 +21,9 @@ use crate::launch::{Options, Provider, Session};
 use cases::{CASES, Outcome};
 use link::{Api, Loopback};
 use report::{PortReport, Report};
+
+/// Each case through each API.
+const RUNS: usize = 2 * CASES.len();
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,10 +64,14 @@ impl Job {
         let context = ferroce_verbs::Context::open_named(Some(&self.device))?;
         ensure!(context.is_ferroce() == self.through_ferroce, "another provider has taken {}", self.device);
         let patience = Duration::from_secs(self.timeout.into()) / 10;
-        let loopback = Loopback::new(context, self.port, self.gid_index, patience)?;
+        let print = |outcome: Outcome| serde_json::to_string(&outcome).map(|line| println!("{line}"));
+        let loopback = match Loopback::new(context, self.port, self.gid_index, patience) {
+            Ok(loopback) => loopback,
+            Err(error) => return Ok(print(Outcome::Failed { fault: format!("{error:#}") })?),
+        };
         for case in CASES {
             for api in [Api::Classic, Api::Extended] {
-                println!("{}", serde_json::to_string(&case.run(&loopback, api))?);
+                print(case.run(&loopback, api))?;
             }
         }
         Ok(())
@@ -87,13 +95,17 @@ fn outcomes(command: Option<Command>) -> Result<Vec<Outcome>> {
         // Stock providers print on standard output too.
         let lines = output.stdout.split(|&byte| byte == b'\n');
         outcomes.extend(lines.filter_map(|line| serde_json::from_slice(line).ok()));
-        let fault = match std::os::unix::process::ExitStatusExt::signal(&output.status) {
-            Some(libc::SIGALRM) => "the time was up".into(),
-            _ => format!("the test ended with {}", output.status),
-        };
-        outcomes.push(Outcome::Failed { fault });
+        if !output.status.success() {
+            let fault = match output.status.signal() {
+                Some(libc::SIGALRM) => "the time was up".into(),
+                _ => format!("the test ended with {}", output.status),
+            };
+            // A crash while the device is being closed counts against the last case.
+            outcomes.truncate(RUNS - 1);
+            outcomes.push(Outcome::Failed { fault });
+        }
     }
-    outcomes.resize(2 * CASES.len(), Outcome::NotRun);
+    outcomes.resize(RUNS, Outcome::NotRun);
     Ok(outcomes)
 }
 

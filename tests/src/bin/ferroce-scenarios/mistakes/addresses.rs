@@ -125,17 +125,8 @@ pub fn wrong_gid(user: &User) -> io::Result<()> {
 
 /// The table starts with holes.
 pub fn container_gids(user: &User) -> io::Result<()> {
-    const OWN: &str = "203.0.113.1";
-    user.edit_address(OWN, true)?;
-    let hole = gid_index(&user.context, IPV4)?;
-    user.edit_address(IPV4, false)?;
-    // The emulator's network begins at index 6. Linux leaves a hole only where an address was.
-    let (hole, own) = (if user.nic == Nic::Rxe { hole } else { 3 }, gid_index(&user.context, OWN)?);
-    user.is_refused(
-        vector(hole, OWN),
-        "ENODATA",
-        facts!["index {hole} is empty, or belongs to another network namespace", "{own} ({OWN}, RoCE v2)"],
-    )
+    let facts = facts!["index 3 is empty, or belongs to another network namespace", "9 ({IPV4}, RoCE v2)."];
+    user.is_refused(vector(3, IPV4), "ENODATA", facts)
 }
 
 /// The table is all empty.
