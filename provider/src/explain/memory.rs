@@ -40,18 +40,22 @@ pub fn refused(device: &Device, start: u64, length: u64, access: u32, error: Err
         errno @ libc::EINVAL if length > most || start.checked_add(length).is_none() => {
             refuse!(device, errno, "{subject}: the most there is {}.", size(most.min(!start)))
         }
-        errno @ libc::EFAULT => refuse!(
-            device,
-            errno,
-            "{subject}: the kernel cannot pin it. Part of it may be unmapped{}, a mapping of a file, or GPU memory \
-             without a peer-memory driver.",
-            if access & IBV_ACCESS_LOCAL_WRITE == 0 { "" } else { ", read-only" }
-        ),
-        _ => {
+        errno => {
             let page = page_size() as u64;
             let pages = length.saturating_add(start % page).div_ceil(page);
             limits::locked_memory(device, subject, pages.saturating_mul(page), 0, error);
-            error
+            if !is_open(error) || !matches!(errno, libc::EFAULT | libc::EACCES | libc::ENOMEM) {
+                return error;
+            }
+            // hns_roce gives ENOMEM for any failure to pin.
+            refuse!(
+                device,
+                errno,
+                "{subject}: the kernel cannot pin it. Part of it may be unmapped{}, a mapping of a file, or GPU memory \
+                 without a peer-memory driver.{}",
+                if access & IBV_ACCESS_LOCAL_WRITE == 0 { "" } else { ", read-only" },
+                if errno == libc::ENOMEM { " Or the kernel or the NIC has run out of memory." } else { "" }
+            )
         }
     }
 }
