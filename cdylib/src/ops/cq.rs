@@ -8,12 +8,13 @@ use ferroce_provider::nic::Nic;
 use ferroce_provider::verbs::Cq;
 use ferroce_verbs_abi::*;
 
-use super::{Doomed, assign, install, ours, pointer, status};
+use super::{Doomed, assign, for_cpu, install, install_for_cpu, ours, pointer, status};
 use crate::device::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
-    install!(operations: create_cq create_cq_ex resize_cq modify_cq destroy_cq poll_cq req_notify_cq cq_event);
+    install!(operations: create_cq create_cq_ex resize_cq modify_cq destroy_cq req_notify_cq cq_event);
+    install_for_cpu!(operations: poll_cq);
 }
 
 extern "C" fn create_cq<N: Nic>(
@@ -39,8 +40,8 @@ unsafe extern "C" fn create_cq_ex<N: Nic>(
         Cq::create(context, wanted, channel.map(|channel| channel.fd), parent).inspect(|cq| {
             let public = cq.public.get();
             assign! { public:
-                start_poll = start_poll::<N>,
-                next_poll = next_poll::<N>,
+                start_poll = for_cpu!(start_poll),
+                next_poll = for_cpu!(next_poll),
                 end_poll = end_poll::<N>,
                 read_completion_ts = read_completion_ts::<N>,
                 read_completion_wallclock_ns = read_completion_wallclock_ns::<N>,
@@ -72,23 +73,34 @@ extern "C" fn cq_event<N: Nic>(cq: &Cq<N>) {
 }
 
 #[inline(never)]
-pub(super) unsafe extern "C" fn poll_cq<N: Nic>(cq: &Cq<N>, room: c_int, completions: *mut ibv_wc) -> c_int {
+pub(super) unsafe extern "C" fn poll_cq<N: Nic, const TUNED: bool>(
+    cq: &Cq<N>,
+    room: c_int,
+    completions: *mut ibv_wc,
+) -> c_int {
     if room <= 0 || completions.is_null() {
         return if room <= 0 { 0 } else { -libc::EINVAL };
     }
     // SAFETY: the program passes room for that many.
-    cq.poll(unsafe { slice::from_raw_parts_mut(completions, room as usize) })
+    unsafe { cq.poll::<TUNED>(slice::from_raw_parts_mut(completions, room as usize)) }
 }
 
 #[inline(never)]
-pub(super) extern "C" fn start_poll<N: Nic>(cq: &Cq<N>, options: Option<&ibv_poll_cq_attr>) -> c_int {
-    if options.is_some_and(|options| options.comp_mask != 0) { libc::EINVAL } else { cq.start_poll() }
+pub(super) unsafe extern "C" fn start_poll<N: Nic, const TUNED: bool>(
+    cq: &Cq<N>,
+    options: Option<&ibv_poll_cq_attr>,
+) -> c_int {
+    if options.is_some_and(|options| options.comp_mask != 0) {
+        return libc::EINVAL;
+    }
+    // SAFETY: `for_cpu` has picked this function.
+    unsafe { cq.start_poll::<TUNED>() }
 }
 
 #[inline(never)]
-pub(super) unsafe extern "C" fn next_poll<N: Nic>(cq: &Cq<N>) -> c_int {
+pub(super) unsafe extern "C" fn next_poll<N: Nic, const TUNED: bool>(cq: &Cq<N>) -> c_int {
     // SAFETY: verbs allows this call only between `ibv_start_poll` and `ibv_end_poll`.
-    unsafe { cq.next_poll() }
+    unsafe { cq.next_poll::<TUNED>() }
 }
 
 unsafe extern "C" fn end_poll<N: Nic>(cq: &Cq<N>) {

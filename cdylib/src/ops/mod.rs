@@ -29,6 +29,24 @@ macro_rules! install {
 }
 use install;
 
+/// The same for functions of the data path, which have a form for CPUs that run tuned code and one for all others.
+macro_rules! install_for_cpu {
+    ($operations:ident: $($name:ident)*) => {
+        $($operations.set($crate::slots::Slot::$name, $crate::ops::for_cpu!($name));)*
+    };
+}
+use install_for_cpu;
+
+macro_rules! for_cpu {
+    ($name:ident) => {
+        match ferroce_provider::hw::runs_tuned_code() {
+            true => $name::<N, true> as *const (),
+            false => $name::<N, false> as *const (),
+        }
+    };
+}
+use for_cpu;
+
 /// Stores a function in a typed field of `verbs.h`, whose prototype has the same ABI.
 macro_rules! assign {
     ($object:ident: $($field:ident = $function:expr,)*) => {

@@ -103,6 +103,16 @@ impl Register {
         Self(unsafe { self.0.add(offset) })
     }
 
+    /// The other half of a register that is aligned to its two halves.
+    ///
+    /// # Safety
+    /// It must be such a register.
+    #[inline(always)]
+    pub unsafe fn twin(self, half: usize) -> Self {
+        // SAFETY: the other half is in the same mapping.
+        Self(unsafe { NonNull::new_unchecked(self.0.as_ptr().map_addr(|address| address ^ half)) })
+    }
+
     /// One 32-bit store of a value in the device's byte order.
     #[inline(always)]
     pub fn write32(self, value: u32) {
@@ -123,9 +133,7 @@ impl Register {
     pub fn write_block(self, block: Block<64>) {
         for offset in [0, 16, 32, 48] {
             // SAFETY: a register that takes blocks is at least a block long, and aligned to one.
-            unsafe {
-                self.0.add(offset).cast::<WO<super::ring::Segment>>().as_ref().write(block.segment(offset))
-            }
+            unsafe { self.0.add(offset).cast::<WO<super::Segment>>().as_ref().write(block.segment(offset)) }
         }
     }
 

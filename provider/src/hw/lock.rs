@@ -164,6 +164,18 @@ impl<T> QueueLock<T> {
     }
 }
 
+impl<T> QueueLock<T> {
+    /// What unlocks a lock that [`Guard::keep`] left held.
+    ///
+    /// # Safety
+    /// As for [`Self::resume`], from the time that it is called.
+    #[inline(always)]
+    pub unsafe fn unlocker(&self, held: Held) -> impl FnOnce() {
+        // SAFETY: the caller's promise.
+        move || drop(unsafe { self.resume(held) })
+    }
+}
+
 impl History {
     /// Counts a turn at the spinlock, and returns the bias that it earns.
     fn note_turn(&mut self, thread: usize) -> Option<usize> {

@@ -3,17 +3,21 @@
 mod all_threads;
 mod bar;
 pub mod barrier;
+mod cpu;
 mod dma;
 mod lock;
 mod pool;
 mod ring;
+mod segment;
 
 pub use all_threads::{enable_bias, fence_all_threads, this_thread};
 pub use bar::{Access, Mapping, Register};
+pub use cpu::{opaque, runs_tuned_code};
 pub use dma::{Allocator, DmaBuffer, DmaSource, Purpose};
 pub use lock::{Guard, Held, QueueLock};
 pub use pool::{ForkGuard, PagePool};
-pub use ring::{Block, Cursor, Record, Ring, Segment};
+pub use ring::{Block, Cursor, Record, Ring};
+pub use segment::{NO, Segment};
 
 /// The system's page size: 4 KiB on x86-64, and up to 64 KiB on aarch64.
 pub fn page_size() -> usize {

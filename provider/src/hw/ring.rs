@@ -5,6 +5,8 @@ use std::ptr::{self, NonNull};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::{Segment, opaque};
+
 /// The smallest ring, and the largest [`Block`].
 const BLOCK_MAX: usize = 64;
 
@@ -12,6 +14,7 @@ const BLOCK_MAX: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Ring {
     base: NonNull<u8>,
+    /// Wraps an offset, and rounds it down to a segment.
     mask: usize,
 }
 
@@ -19,60 +22,34 @@ pub struct Ring {
 #[derive(Clone, Copy)]
 pub struct Block<const N: usize>(NonNull<u8>);
 
-/// A place that moves round a ring.
-pub struct Cursor {
-    at: NonNull<u8>,
+/// A block that moves round a ring, in steps of one size.
+#[repr(C)]
+pub struct Cursor<const N: usize> {
+    /// Where it is. Only blocks of its ring may be put here.
+    pub at: Block<N>,
     end: usize,
-    ring: Ring,
+    stride: usize,
+    first: Block<N>,
 }
 
-// SAFETY: as for the ring.
-unsafe impl Send for Cursor {}
-
-impl Cursor {
-    /// The block that holds the place.
+impl<const N: usize> Cursor<N> {
+    /// The block a step behind one of this ring, unless that is past the ring's end.
     #[inline(always)]
-    pub fn block<const N: usize>(&self) -> Block<N> {
-        const { assert!(N.is_power_of_two() && N <= BLOCK_MAX) };
-        // SAFETY: `cursor` checked that the ring is aligned to a block, so this is inside it, and not null.
-        Block(unsafe { NonNull::new_unchecked(self.at.as_ptr().map_addr(|address| address & !(N - 1))) })
+    pub fn behind(&self, block: Block<N>) -> Option<Block<N>> {
+        let next = block.0.as_ptr().wrapping_add(self.stride);
+        // SAFETY: the address is above a block's, so it is not null.
+        (next.addr() < self.end).then(|| Block(unsafe { NonNull::new_unchecked(next) }))
     }
 
     /// Moves on, and returns whether that passed the ring's end.
     #[inline(always)]
-    pub fn step(&mut self, bytes: usize) -> bool {
-        let next = self.at.as_ptr().wrapping_add(bytes);
-        let wraps = next.addr() >= self.end;
-        if wraps {
+    pub fn step(&mut self) -> bool {
+        let next = self.behind(self.at);
+        self.at = next.unwrap_or_else(|| {
             std::hint::cold_path();
-            self.at = self.ring.block::<1>(next.addr() - self.end).0;
-        } else {
-            // SAFETY: the address is inside the ring.
-            self.at = unsafe { NonNull::new_unchecked(next) };
-        }
-        wraps
-    }
-}
-
-/// Sixteen bytes in a vector register.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Segment(
-    #[cfg(target_arch = "x86_64")] std::arch::x86_64::__m128i,
-    #[cfg(target_arch = "aarch64")] std::arch::aarch64::uint64x2_t,
-);
-
-impl Segment {
-    /// `low` comes first in memory.
-    #[inline(always)]
-    pub fn new(low: u64, high: u64) -> Self {
-        // SAFETY: every CPU of both architectures has these instructions.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            return Self(std::arch::x86_64::_mm_set_epi64x(high as i64, low as i64));
-            #[cfg(target_arch = "aarch64")]
-            return Self(std::arch::aarch64::vsetq_lane_u64::<1>(high, std::arch::aarch64::vdupq_n_u64(low)));
-        }
+            self.first
+        });
+        next.is_none()
     }
 }
 
@@ -104,18 +81,18 @@ impl Ring {
     /// # Safety
     /// The memory must be aligned to 16 bytes, and stay mapped while the ring or any copy of it is used.
     pub(super) unsafe fn new(base: NonNull<u8>, bytes: usize) -> Self {
-        if bytes < BLOCK_MAX { Self::absent() } else { Self { base, mask: (1 << bytes.ilog2()) - 1 } }
+        if bytes < BLOCK_MAX { Self::absent() } else { Self { base, mask: (1 << bytes.ilog2()) - 16 } }
     }
 
     /// The ring of a queue that does not exist.
     pub fn absent() -> Self {
-        Self { base: NonNull::from(&UNUSED.0).cast(), mask: BLOCK_MAX - 1 }
+        Self { base: NonNull::from(&UNUSED.0).cast(), mask: BLOCK_MAX - 16 }
     }
 
     /// The ring's size.
     #[inline(always)]
     pub fn bytes(self) -> usize {
-        self.mask + 1
+        self.mask + 16
     }
 
     /// The block that holds `offset`.
@@ -123,13 +100,14 @@ impl Ring {
     pub fn block<const N: usize>(self, offset: usize) -> Block<N> {
         const { assert!(N.is_power_of_two() && N <= BLOCK_MAX) };
         // SAFETY: the offset is wrapped and aligned, and a ring is a whole number of blocks.
-        Block(unsafe { self.base.add(offset & !(N - 1) & self.mask) })
+        Block(unsafe { self.base.add(offset & !(N.max(16) - 16) & (self.mask | 16usize.saturating_sub(N))) })
     }
 
-    /// A cursor at `offset`, in a ring that starts on a page.
-    pub fn cursor(self, offset: usize) -> Cursor {
-        assert!(self.base.addr().get().is_multiple_of(BLOCK_MAX));
-        Cursor { at: self.block::<1>(offset).0, end: self.base.addr().get() + self.bytes(), ring: self }
+    /// A cursor at `offset`, whose `stride` is a power of two.
+    pub fn cursor<const N: usize>(self, offset: usize, stride: usize) -> Cursor<N> {
+        assert!(stride.is_multiple_of(N));
+        let end = self.base.addr().get() + self.bytes();
+        Cursor { at: self.block(offset), end, stride, first: self.block(offset % stride) }
     }
 
     /// Where a block of this ring is.
@@ -139,22 +117,44 @@ impl Ring {
     }
 
     /// Copies `bytes` to `offset`, continuing at the ring's start if they pass its end.
-    #[inline(always)]
-    pub fn write_bytes(self, offset: usize, bytes: &[u8]) {
-        let offset = offset & self.mask;
-        if bytes.len() > self.bytes() - offset {
-            return self.write_wrapping(offset, bytes);
+    #[inline(never)]
+    pub fn write_bytes(self, mut offset: usize, mut bytes: &[u8]) {
+        while !self.write_unwrapped(offset, bytes) {
+            let (to_end, rest) = bytes.split_at(self.bytes() - offset % self.bytes());
+            self.write_unwrapped(offset, to_end);
+            (offset, bytes) = (0, rest);
         }
-        // SAFETY: the bytes end inside the ring, to which no slice refers.
-        unsafe { copy(bytes.as_ptr(), self.base.add(offset).as_ptr(), bytes.len()) }
     }
 
-    #[cold]
-    #[inline(never)]
-    fn write_wrapping(self, offset: usize, bytes: &[u8]) {
-        let (to_end, rest) = bytes.split_at(self.bytes() - offset);
-        self.write_bytes(offset, to_end);
-        self.write_bytes(0, rest);
+    /// Copies `bytes` to `offset`, and returns true, unless they would pass the ring's end.
+    #[inline(always)]
+    fn write_unwrapped(self, offset: usize, bytes: &[u8]) -> bool {
+        let offset = offset & (self.mask | 15);
+        let fits = offset + bytes.len() <= self.bytes();
+        if fits {
+            // SAFETY: the bytes end inside the ring, to which no slice refers.
+            unsafe { copy(bytes.as_ptr(), self.base.add(offset).as_ptr(), bytes.len()) }
+        }
+        fits
+    }
+
+    /// Copies `pieces` to `offset`. Unless it `may_wrap`, which takes a call, it gives up at the ring's end.
+    #[inline(always)]
+    pub fn write_pieces<'a>(
+        self,
+        mut offset: usize,
+        pieces: impl Iterator<Item = &'a [u8]>,
+        may_wrap: bool,
+    ) -> bool {
+        for piece in pieces {
+            if may_wrap {
+                self.write_bytes(offset, piece);
+            } else if !self.write_unwrapped(offset, piece) {
+                return false;
+            }
+            offset += piece.len();
+        }
+        true
     }
 
     /// Copies `length` bytes from `offset` to a buffer of the program's, or as many as the ring has from there.
@@ -163,7 +163,7 @@ impl Ring {
     /// `to` must be writable for `length` bytes.
     #[inline(always)]
     pub unsafe fn copy_to(self, offset: usize, to: *mut u8, length: usize) {
-        let offset = offset & self.mask;
+        let offset = offset & (self.mask | 15);
         // SAFETY: the source is inside the ring, and the caller vouches for the destination.
         unsafe { copy(self.base.add(offset).as_ptr(), to, length.min(self.bytes() - offset)) }
     }
@@ -188,17 +188,25 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
         piece(0, bytes);
         piece(length - bytes, bytes);
     };
-    match length {
-        0 => {}
-        1..4 => {
-            both_ends(1);
-            piece(length / 2, 1);
+    if length >= 16 {
+        if length <= 32 {
+            return both_ends(16);
         }
-        4..8 => both_ends(4),
-        8..16 => both_ends(8),
-        16..=32 => both_ends(16),
-        33..=64 => both_ends(32),
-        _ => piece(0, length),
+        let mut at = 0;
+        loop {
+            piece(at, 32);
+            at = opaque(at + 32);
+            if at >= length - 32 {
+                return piece(length - 32, 32);
+            }
+        }
+    } else if length >= 8 {
+        both_ends(8);
+    } else if length >= 4 {
+        both_ends(4);
+    } else if length != 0 {
+        both_ends(1);
+        piece(length / 2, 1);
     }
 }
 
@@ -215,30 +223,35 @@ impl<const N: usize> Block<N> {
         }
     }
 
-    /// Starts to bring the block into the cache. A doorbell's fence waits for every store before it, so a miss
-    /// on a WQE costs its whole latency. This is only a hint to the CPU: no device can see it.
+    /// Starts to bring what lies `distance` bytes further on into the cache. A doorbell's fence waits for every
+    /// store before it, so a miss on a WQE costs its whole latency. This is only a hint to the CPU: no device can see it.
     #[inline(always)]
-    pub fn prefetch(self) {
+    pub fn prefetch(self, distance: usize) {
+        let address = self.0.as_ptr().wrapping_add(distance);
         // SAFETY: a prefetch cannot fault, and changes nothing.
         unsafe {
             #[cfg(target_arch = "x86_64")]
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.0.as_ptr().cast());
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
             #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) self.0.as_ptr(), options(nostack, readonly, preserves_flags));
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
     }
 
-    /// Stores a layout at `at`, in order. A CPU retires about one store a cycle, whatever its width, and that
-    /// is what limits posting: so whole segments are stored 16 bytes at a time.
+    /// Stores a segment with one instruction.
+    #[inline(always)]
+    pub fn set(self, at: usize, segment: Segment) {
+        // SAFETY: `field` checks the bounds and the alignment.
+        unsafe { self.field::<Segment>(at).write_volatile(segment) }
+    }
+
+    /// Stores a layout at `at`, in order. Whole segments are stored 16 bytes at a time, as BlueFlame loads them.
     #[inline(always)]
     pub fn put<T: IntoBytes + Immutable>(self, at: usize, layout: T) {
         const { assert!(size_of::<T>().is_multiple_of(8)) };
         let words = layout.as_bytes().as_chunks::<8>().0;
         if size_of::<T>().is_multiple_of(16) && at.is_multiple_of(16) {
             for (index, [low, high]) in words.as_chunks::<2>().0.iter().enumerate() {
-                let segment = Segment::new(u64::from_ne_bytes(*low), u64::from_ne_bytes(*high));
-                // SAFETY: `field` checks the bounds and the alignment.
-                unsafe { self.field::<Segment>(at + index * 16).write_volatile(segment) }
+                self.set(at + index * 16, Segment::new(u64::from_ne_bytes(*low), u64::from_ne_bytes(*high)));
             }
         } else {
             words
@@ -254,6 +267,13 @@ impl<const N: usize> Block<N> {
     pub(super) fn segment(self, at: usize) -> Segment {
         // SAFETY: `field` checks the bounds and the alignment.
         unsafe { self.field::<Segment>(at).read_volatile() }
+    }
+
+    /// Sixteen bytes from any offset in a block that the device has finished with.
+    #[inline(always)]
+    pub fn window(self, at: usize) -> Segment {
+        // SAFETY: `field` checks the bounds.
+        unsafe { self.field::<[u8; 16]>(at).cast::<Segment>().read_unaligned() }.settled()
     }
 
     /// Stores one integer with one instruction.

@@ -5,31 +5,91 @@ use ferroce_verbs_abi::{ibv_sge, ibv_wc};
 use super::Nic;
 use crate::Result;
 use crate::heap::SlotsView;
-use crate::queue::{Entry, Origin, Payload, Refusal, Request, SlotLedger, Sources};
+use crate::hw::{Segment, opaque};
+use crate::queue::{Entry, Origin, Payload, Refusal, Request, SlotLedger, Sources, Transport};
 
-/// Encodes send requests, for `ibv_post_send` and `ibv_wr_*` alike.
+/// A request that [`SendQueue::open`] has started.
+pub struct Closing<Draft> {
+    /// What the encoder has made of it so far.
+    pub draft: Draft,
+    /// A constant wherever an encoder is inlined.
+    pub transport: Transport,
+    /// How many requests the queue took before this one, since its last reset.
+    pub ordinal: u32,
+    /// A constant: this is the general path. Elsewhere the encoder may refuse what is [`Refusal::Uncommon`].
+    pub thorough: bool,
+    /// It is an atomic, and its data is not the one SGE of eight bytes. Only the general path has such.
+    pub odd_atomic: bool,
+}
+
+/// The errno of a post that has been rung, or 0.
+#[derive(Clone, Copy)]
+pub struct Rung(pub i32);
+
+impl Rung {
+    /// Success, from a function that is not inlined. Were it a constant, the caller would return it itself, and so
+    /// could not end with a jump.
+    #[inline(always)]
+    pub fn out_of_line() -> Self {
+        Self(opaque(0) as i32)
+    }
+}
+
+/// The requests of a list.
+#[derive(Clone, Copy)]
+pub struct Span {
+    /// How many there are: at least one.
+    pub count: u32,
+    /// The ordinal behind the last.
+    pub end: u32,
+}
+
+/// What a NIC keeps of a request between its operation and its data.
+pub type DraftOf<N> = <<N as Nic>::SendQueue as SendQueue<N>>::Draft;
+
+/// Encodes send requests, for `ibv_post_send` and `ibv_wr_*` alike. A request takes two steps, because `ibv_wr_*`
+/// gives it in two calls. The NIC must not act on any before [`Self::ring`].
 pub trait SendQueue<N: Nic>: Send {
     /// How far an unpublished list has got. It is kept in registers where it can be.
     type Batch: Copy + Send;
+    /// A request without its data.
+    type Draft: Copy + Send;
 
     /// Starts a list.
     fn begin(&self) -> Self::Batch;
 
-    /// Writes one more request of a list, for which there is room, and notes its id in `ledger`.
-    /// The NIC must not act on it yet. A refusal leaves `batch` as it was.
-    fn write(
+    /// Writes what it can of one more request, for which there is room, and notes its id in `ledger`.
+    fn open(
+        &mut self,
+        batch: Self::Batch,
+        ledger: &SlotsView<Entry<N::SendNote>>,
+        request: Request<'_, N>,
+    ) -> std::result::Result<Self::Draft, Refusal>;
+
+    /// Gives the open request its data, and adds it to the list. A refusal leaves `batch` as it was.
+    fn close(
+        &mut self,
+        batch: &mut Self::Batch,
+        request: Closing<Self::Draft>,
+        payload: Payload<'_>,
+    ) -> std::result::Result<(), Refusal>;
+
+    /// Both steps for a bind or an invalidation, which has no data.
+    #[inline(always)]
+    fn change_key(
         &mut self,
         batch: &mut Self::Batch,
         ledger: &SlotsView<Entry<N::SendNote>>,
         request: Request<'_, N>,
-        payload: Payload<'_>,
-    ) -> std::result::Result<(), Refusal>;
+    ) -> std::result::Result<(), Refusal> {
+        let (draft, Request { transport, ordinal, .. }) = (self.open(*batch, ledger, request)?, request);
+        let request = Closing { draft, transport, ordinal, thorough: true, odd_atomic: false };
+        self.close(batch, request, Payload::Gather(&[]))
+    }
 
-    /// Publishes a list of `count` requests, at least one, and rings the doorbell.
-    fn ring(&mut self, batch: Self::Batch, count: u32, origin: &Origin<N>) -> Result<()>;
-
-    /// Gives up a list.
-    fn abandon(&mut self, _: Self::Batch) {}
+    /// Publishes a list, rings the doorbell, and then calls `unlock`. A rare case that needs a call takes `unlock`
+    /// with it: nothing is left to do afterwards, so the common case saves no registers.
+    fn ring(&mut self, batch: Self::Batch, span: Span, origin: &Origin<N>, unlock: impl FnOnce()) -> Rung;
 
     /// How many of the `published` requests have left the queue.
     #[inline(always)]
@@ -41,13 +101,31 @@ pub trait SendQueue<N: Nic>: Send {
     fn reset(&mut self);
 }
 
+/// Hands `write` each SGE that is not empty, with its offset in a list. Returns the list's size.
+#[inline(always)]
+pub fn write_sges(pieces: &[ibv_sge], mut write: impl FnMut(usize, Segment)) -> usize {
+    let mut at = 0;
+    let mut add = |piece: &ibv_sge, load: fn(&ibv_sge) -> Segment| {
+        if piece.length == 0 {
+            return std::hint::cold_path();
+        }
+        write(at, load(piece));
+        at += size_of::<Segment>();
+    };
+    match pieces {
+        [piece] => add(piece, Segment::of_fresh_sge),
+        _ => pieces.iter().for_each(|piece| add(piece, Segment::of_sge)),
+    }
+    at
+}
+
 /// Encodes the receives of a QP.
 pub trait ReceiveQueue<N: Nic>: Send {
     /// Writes the request that has `ordinal` others before it. There is room, also for the SGEs.
     fn write(&mut self, ordinal: u32, id: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal>;
 
-    /// Publishes the first `count` requests since the last reset.
-    fn ring(&mut self, count: u32, origin: &Origin<N>) -> Result<()>;
+    /// Publishes the first `count` requests since the last reset, and calls `unlock` as [`SendQueue::ring`] does.
+    fn ring(&mut self, count: u32, origin: &Origin<N>, unlock: impl FnOnce()) -> Rung;
 
     /// How many of the `published` requests have left the queue.
     #[inline(always)]
@@ -59,14 +137,32 @@ pub trait ReceiveQueue<N: Nic>: Send {
     fn reset(&mut self);
 }
 
+/// How far an unpublished list of receives has got.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    /// How many requests the queue has taken.
+    pub count: u32,
+    /// An SRQ's place in its list of slots.
+    pub slot: u32,
+}
+
 /// Encodes the receives of an SRQ.
 pub trait SharedQueue: Send {
-    /// Writes a request into a free slot, and notes it in `slots`. There is room for the SGEs.
-    fn write(&mut self, slots: &SlotLedger, id: u64, scatter: &[ibv_sge])
-    -> std::result::Result<(), Refusal>;
+    /// Starts a list.
+    fn begin(&self) -> Turn;
 
-    /// Publishes what was written.
-    fn ring(&mut self);
+    /// Writes a request into a free slot, and notes it in `slots`. There is room for the SGEs.
+    /// Unless it may `search`, which takes a call, it is full if the likeliest slot is not free.
+    fn write(
+        &mut self,
+        turn: Turn,
+        slots: &SlotLedger,
+        request: (u64, &[ibv_sge]),
+        search: bool,
+    ) -> std::result::Result<Turn, Refusal>;
+
+    /// Publishes a list.
+    fn ring(&mut self, turn: Turn);
 }
 
 /// What became of a CQE.
@@ -102,12 +198,28 @@ pub trait CompletionQueue<N: Nic>: Send {
     /// Fills every field of `completion`, and retires the request.
     fn decode(&self, cqe: Self::Cqe, sources: &Sources<N>, completion: &mut ibv_wc) -> Decoded;
 
-    /// Does what [`Self::decode`] does for a success that needs no call, such as a copy. For any other CQE it
-    /// returns false and retires nothing. Without calls, the polling loop keeps its state in registers.
+    /// Whether a CQE is for a send request.
     #[inline(always)]
-    fn decode_plain(&self, _: Self::Cqe, _: &Sources<N>, _: &mut ibv_wc) -> bool {
+    fn is_send(_: Self::Cqe) -> bool {
         false
     }
+
+    /// Does what [`Self::decode`] does for a success that needs no call, or only for a `SEND` one that has no data in
+    /// it. For any other CQE it returns false and retires nothing. Without calls, a loop keeps its state in registers.
+    #[inline(always)]
+    fn decode_plain<const SEND: bool>(&self, _: Self::Cqe, _: &Sources<N>, _: &mut ibv_wc) -> bool {
+        false
+    }
+
+    /// For such a loop: what [`Self::peek`] would give once this CQE is passed, unless the ring ends first.
+    #[inline(always)]
+    fn behind(&self, _: Self::Cqe) -> Option<Self::Cqe> {
+        None
+    }
+
+    /// Passes the `count` CQEs before one that [`Self::behind`] led to.
+    #[inline(always)]
+    fn skip_to(&mut self, _: Self::Cqe, _count: u32) {}
 
     /// When the request completed, on the NIC's clock.
     #[inline(always)]
@@ -115,8 +227,8 @@ pub trait CompletionQueue<N: Nic>: Send {
         0
     }
 
-    /// Passes the CQE that [`Self::peek`] gave.
-    fn advance(&mut self);
+    /// Passes the CQE that [`Self::peek`] gave, and returns whether [`Self::behind`] may have missed the next.
+    fn advance(&mut self) -> bool;
 
     /// Gives the CQEs that were passed back to the NIC.
     fn release(&mut self);

@@ -4,52 +4,50 @@ use std::marker::PhantomData;
 
 use crate::hw::{Block, Cursor, DmaBuffer, Ring, barrier};
 
-/// Where a NIC's CQEs have their owner bit.
-pub trait CqeFormat {
-    /// The bit, within its byte.
+/// Where a NIC's CQEs have their owner bit. It is in a block of `N` bytes, with the fields that all sizes have.
+pub trait CqeFormat<const N: usize> {
+    /// The offset of its byte in that block.
+    const OWNER_BYTE: usize;
+    /// The bit, within that byte.
     const OWNER: u8;
+    /// The bit, as the NIC writes it on the first lap.
+    const FIRST_LAP: u8;
 
-    /// The offset of that byte in an entry of `stride` bytes.
-    fn owner_offset(stride: usize) -> usize;
+    /// The offset of that block in an entry of `stride` bytes.
+    fn fields_offset(stride: u32) -> u32;
 
-    /// Whether an entry with this byte is one that the NIC wrote on an odd lap, or on an even one.
-    fn is_written(byte: u8, odd_lap: bool) -> bool;
+    /// Whether an entry with this byte has ever been written.
+    #[inline(always)]
+    fn is_valid(_byte: u8) -> bool {
+        true
+    }
 }
 
 /// The ring and the count of entries consumed. Entries are named by that count, which wraps.
-pub struct CqeRing<F> {
-    ring: Ring,
+#[repr(C)]
+pub struct CqeRing<F, const N: usize> {
+    /// Worked out from `consumed` ahead of the next poll: where its fields are, and the owner bit of its lap.
+    next: Cursor<N>,
+    lap: u8,
     consumed: u32,
-    /// Worked out from `consumed` ahead of the next poll: where its owner byte is, and whether its lap is odd.
-    next: Cursor,
-    odd_lap: bool,
+    ring: Ring,
     entries: u32,
     stride: u32,
-    owner_offset: u32,
     buffer: DmaBuffer,
     format: PhantomData<F>,
 }
 
-impl<F: CqeFormat> CqeRing<F> {
+impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
     /// Lays `entries` of `stride` bytes, both powers of two, over `buffer`. `unwritten` is the owner byte of an
     /// entry that the NIC has never written.
     pub fn new(buffer: DmaBuffer, entries: u32, stride: u32, unwritten: u8) -> Self {
         // SAFETY: the ring is kept together with its buffer.
         let ring = unsafe { buffer.ring(0, entries as usize * stride as usize) };
-        let owner_offset = F::owner_offset(stride as usize) as u32;
-        let this = Self {
-            ring,
-            consumed: 0,
-            next: ring.cursor(owner_offset as usize),
-            odd_lap: false,
-            entries,
-            stride,
-            owner_offset,
-            buffer,
-            format: PhantomData,
-        };
+        let next = ring.cursor(F::fields_offset(stride) as usize, stride as usize);
+        let this =
+            Self { ring, consumed: 0, next, lap: F::FIRST_LAP, entries, stride, buffer, format: PhantomData };
         if unwritten != 0 {
-            (0..entries).for_each(|index| this.owner_byte(index).store(0, unwritten));
+            (0..entries).for_each(|index| this.fields(index).store(F::OWNER_BYTE, unwritten));
         }
         this
     }
@@ -76,69 +74,75 @@ impl<F: CqeFormat> CqeRing<F> {
         self.consumed
     }
 
-    /// The `N` bytes that hold `offset` in an entry.
+    /// The `M` bytes that hold `offset` in an entry.
     #[inline(always)]
-    pub fn part<const N: usize>(&self, index: u32, offset: u32) -> Block<N> {
+    pub fn part<const M: usize>(&self, index: u32, offset: u32) -> Block<M> {
         self.ring.block(index.wrapping_mul(self.stride).wrapping_add(offset) as usize)
     }
 
-    /// Where `offset` in an entry is.
+    /// Where an entry's fields are, for reaching the data that lies beside them.
     #[inline(always)]
-    pub fn place(&self, index: u32, offset: u32) -> (Ring, usize) {
-        (self.ring, index.wrapping_mul(self.stride).wrapping_add(offset) as usize)
+    pub fn place(&self, fields: Block<N>) -> (Ring, usize) {
+        (self.ring, self.ring.offset_of(fields))
     }
 
-    /// The `N` bytes of an entry that hold its owner bit, and with it the fields that all sizes have.
+    /// The block of an entry that holds its owner bit.
     #[inline(always)]
-    pub fn fields<const N: usize>(&self, index: u32) -> Block<N> {
-        self.part(index, self.owner_offset)
+    pub fn fields(&self, index: u32) -> Block<N> {
+        self.part(index, F::fields_offset(self.stride))
     }
 
-    #[inline(always)]
-    fn owner_byte(&self, index: u32) -> Block<1> {
-        self.fields(index)
+    fn lap_of(&self, index: u32) -> u8 {
+        if index & self.entries == 0 { F::FIRST_LAP } else { F::FIRST_LAP ^ F::OWNER }
     }
 
-    /// Whether the NIC has written an entry. If it has, the entry may be read.
+    /// An entry, if the NIC has written it on this lap. It may then be read.
     #[inline(always)]
-    fn is_ready(owner_byte: u8, odd_lap: bool) -> bool {
-        let ready = F::is_written(owner_byte, odd_lap);
-        if ready {
+    fn if_ready(fields: Block<N>, lap: u8) -> Option<Block<N>> {
+        let byte: u8 = fields.load(F::OWNER_BYTE);
+        ((byte ^ lap) & F::OWNER == 0 && F::is_valid(byte)).then(|| {
             barrier::from_device();
-        }
-        ready
+            fields
+        })
     }
 
-    /// The index of the next entry, if the NIC has written it.
+    /// The next entry, if the NIC has written it.
     #[inline(always)]
-    pub fn peek(&self) -> Option<u32> {
-        Self::is_ready(self.next.block::<1>().load(0), self.odd_lap).then_some(self.consumed)
+    pub fn peek(&self) -> Option<Block<N>> {
+        Self::if_ready(self.next.at, self.lap)
     }
 
-    /// The [`Self::fields`] of the next entry, if the NIC has written it.
+    /// The entry behind one of this lap, if that is of this lap too, and the NIC has written it.
     #[inline(always)]
-    pub fn peek_fields<const N: usize>(&self) -> Option<Block<N>> {
-        Self::is_ready(self.next.block::<1>().load(0), self.odd_lap).then_some(self.next.block())
+    pub fn behind(&self, fields: Block<N>) -> Option<Block<N>> {
+        Self::if_ready(self.next.behind(fields)?, self.lap)
     }
 
-    /// Passes the next entry.
+    /// Makes an entry that is `count` ahead on this lap the next one.
     #[inline(always)]
-    pub fn advance(&mut self) {
+    pub fn skip_to(&mut self, fields: Block<N>, count: u32) {
+        (self.next.at, self.consumed) = (fields, self.consumed.wrapping_add(count));
+    }
+
+    /// Passes the next entry, and returns whether that ends a lap.
+    #[inline(always)]
+    pub fn advance(&mut self) -> bool {
         self.consumed = self.consumed.wrapping_add(1);
-        if self.next.step(self.stride as usize) {
-            self.odd_lap = !self.odd_lap;
+        let wraps = self.next.step();
+        if wraps {
+            self.lap ^= F::OWNER;
         }
+        wraps
     }
 
     fn seek(&mut self, index: u32) {
-        let (ring, offset) = self.place(index, self.owner_offset);
-        (self.consumed, self.next, self.odd_lap) = (index, ring.cursor(offset), index & self.entries != 0);
+        (self.consumed, self.next.at, self.lap) = (index, self.fields(index), self.lap_of(index));
     }
 
     fn ready(&self) -> impl Iterator<Item = u32> {
         (0..self.entries)
             .map(|ahead| self.consumed.wrapping_add(ahead))
-            .take_while(|&index| Self::is_ready(self.owner_byte(index).load(0), index & self.entries != 0))
+            .take_while(|&index| Self::if_ready(self.fields(index), self.lap_of(index)).is_some())
     }
 
     /// How many entries the NIC has written and we have not passed.
@@ -151,10 +155,8 @@ impl<F: CqeFormat> CqeRing<F> {
         for offset in (0..self.stride).step_by(8) {
             self.part::<8>(to, offset).store(0, source.part::<8>(from, offset).load::<u64>(0));
         }
-        let byte = self.owner_byte(to).load::<u8>(0);
-        if !F::is_written(byte, to & self.entries != 0) {
-            self.owner_byte(to).store(0, byte ^ F::OWNER);
-        }
+        let byte: u8 = self.fields(to).load(F::OWNER_BYTE);
+        self.fields(to).store(F::OWNER_BYTE, byte & !F::OWNER | self.lap_of(to));
     }
 
     /// Removes the entries that `unwanted` picks, and keeps the order of the others. They move towards the

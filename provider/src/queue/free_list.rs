@@ -7,7 +7,9 @@ use crate::{Result, heap};
 /// then the oldest request, which is the likeliest to have completed: a search is as short as the disorder.
 pub struct FreeList {
     next: Box<[u16]>,
-    current: u16,
+    /// For ConnectX, the slot for the next request. It is always free: the NIC follows a link to it from the request
+    /// before. While a list is being posted, the poster has it in a register, and passes it in.
+    pub current: u16,
 }
 
 impl FreeList {
@@ -16,10 +18,9 @@ impl FreeList {
         Ok(Self { next: heap::collect((1..slots + 1).map(|next| (next % in_use) as u16))?, current: 0 })
     }
 
-    /// The slot for the next request. It is always free: ConnectX follows a link to it from the request before.
-    #[inline(always)]
-    pub fn current(&self) -> u16 {
-        self.current
+    /// For [`Self::any`], whose current slot is the last one used.
+    pub fn before_first(self) -> Self {
+        Self { current: self.next.iter().position(|&next| next == 0).unwrap_or(0) as u16, ..self }
     }
 
     #[inline(always)]
@@ -27,19 +28,27 @@ impl FreeList {
         self.next.get(usize::from(slot)).copied()
     }
 
-    /// Moves on to another free slot, and returns it. With none, the queue is full.
+    /// Another free slot, to follow `current`. With none, the queue is full; unless it may `search`, also if the
+    /// next one is not free.
     #[inline(always)]
-    pub fn advance(&mut self, ledger: &SlotLedger) -> Option<u16> {
-        let oldest = self.after(self.current)?;
-        let free = oldest != self.current && ledger.is_free(oldest.into());
-        self.current = if free { oldest } else { self.bring_forward(ledger)? };
-        Some(self.current)
+    pub fn advance(&mut self, current: u32, ledger: &SlotLedger, search: bool) -> Option<u32> {
+        let oldest = u32::from(*self.next.get(current as usize)?);
+        if oldest != current && ledger.is_free(oldest) {
+            return Some(oldest);
+        }
+        search.then(|| {
+            let published = std::mem::replace(&mut self.current, current as u16);
+            let free = self.bring_forward(ledger);
+            self.current = published;
+            free.map(u32::from)
+        })?
     }
 
-    /// A free slot, for a NIC that needs none kept in reserve. With none, the queue is full.
+    /// The same, for a NIC that needs no slot kept in reserve.
     #[inline(always)]
-    pub fn any(&mut self, ledger: &SlotLedger) -> Option<u16> {
-        if ledger.is_free(self.current.into()) { Some(self.current) } else { self.advance(ledger) }
+    pub fn any(&mut self, current: u32, ledger: &SlotLedger, search: bool) -> Option<u32> {
+        self.advance(current, ledger, search)
+            .or_else(|| (search && ledger.is_free(current)).then_some(current))
     }
 
     /// Makes the first free slot the one after the current one.
@@ -79,8 +88,10 @@ mod tests {
     fn slots_come_back_in_the_order_of_completion_and_one_stays_free() {
         let (ledger, mut list) = (SlotLedger::new(8).unwrap(), FreeList::new(4, 8).unwrap());
         let post = |list: &mut FreeList| {
-            let slot = list.current();
-            list.advance(&ledger).map(|_| ledger.occupy(slot.into(), 0)).map(|()| slot)
+            let slot = list.current;
+            list.current = list.advance(slot.into(), &ledger, true)? as u16;
+            ledger.occupy(slot.into(), 0);
+            Some(slot)
         };
         assert_eq!([(); 4].map(|()| post(&mut list)), [Some(0), Some(1), Some(2), None]);
         ledger.release(2);
@@ -91,6 +102,6 @@ mod tests {
         list.exchange(3, 6);
         ledger.release(3);
         assert_eq!([(); 2].map(|()| post(&mut list)), [Some(1), None]);
-        assert_eq!(list.current(), 6);
+        assert_eq!(list.current, 6);
     }
 }

@@ -110,6 +110,7 @@ impl SlotLedger {
 }
 
 /// A QP, as the CQs that it completes on know it.
+#[repr(C)]
 pub struct Origin<N: Nic> {
     /// The send queue's requests.
     pub send: Ledger<N::SendNote>,
@@ -161,16 +162,14 @@ impl<N: Nic> Copy for Receiver<N> {}
 impl<N: Nic> Receiver<N> {
     /// That of the QP, if it is one of ours, and otherwise the XRC SRQ with this key.
     #[inline(always)]
-    pub fn of(sources: &Sources<N>, qp: u32, xrc_key: u32) -> Option<Self> {
-        Self::of_origin(sources, sources.qps.get(qp), xrc_key)
-    }
-
-    /// The same, for a caller that has looked the QP up.
-    #[inline(always)]
-    pub fn of_origin(sources: &Sources<N>, origin: Option<&'static Origin<N>>, xrc_key: u32) -> Option<Self> {
-        match origin {
+    pub fn of(
+        sources: &Sources<N>,
+        qp: Option<&'static Origin<N>>,
+        xrc_key: impl FnOnce() -> u32,
+    ) -> Option<Self> {
+        match qp {
             Some(origin) => Some(origin.shared.map_or(Self::Own(origin), Self::Shared)),
-            None => sources.xrc_srqs.get(xrc_key).map(Self::Shared),
+            None => sources.xrc_srqs.get(xrc_key()).map(Self::Shared),
         }
     }
 

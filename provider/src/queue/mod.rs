@@ -3,6 +3,7 @@
 mod cqe_ring;
 mod free_list;
 mod ledger;
+mod outcome;
 mod request;
 mod table;
 mod window;
@@ -10,6 +11,7 @@ mod window;
 pub use cqe_ring::{CqeFormat, CqeRing};
 pub use free_list::FreeList;
 pub use ledger::{Entry, Ledger, Origin, Receiver, Shared, SlotLedger, Sources};
-pub use request::{Api, Bind, Inline, Opcodes, Payload, Refusal, Request, SendLimits, Transport};
+pub use outcome::{Outcome, as_invalidated_key};
+pub use request::{Api, Bind, Inline, Opcodes, Ordinary, Payload, Refusal, Request, SendLimits, Transport};
 pub use table::Table;
 pub use window::Window;

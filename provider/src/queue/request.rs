@@ -58,6 +58,8 @@ pub enum Refusal {
     AtomicOperand,
     WindowTooLong,
     Misordered,
+    /// A common path leaves the request to the general one, which never answers so.
+    Uncommon,
 }
 
 impl Refusal {
@@ -65,6 +67,7 @@ impl Refusal {
     pub fn rule(self) -> &'static str {
         match self {
             Self::NotReady => "the QP's state does not allow it yet",
+            Self::Uncommon => "it needs the general path",
             Self::QueueFull => "the queue is full",
             Self::TooManySges => "it has more SGEs than the queue takes",
             Self::InlineTooLong => "its inline data is longer than max_inline_data",
@@ -173,8 +176,28 @@ pub struct SendLimits {
 pub enum Payload<'a> {
     /// Registered memory. Some of the pieces may be empty.
     Gather(&'a [ibv_sge]),
+    /// The commonest case of that: one piece, of an ordinary length.
+    Single(Ordinary<'a>),
     /// Bytes to copy into the WQE.
     Inline(Inline<'a>),
+}
+
+/// An SGE that is not empty, and shorter than 2 GiB.
+#[derive(Clone, Copy)]
+pub struct Ordinary<'a>(&'a ibv_sge);
+
+impl<'a> Ordinary<'a> {
+    /// The SGE, if it is such.
+    #[inline(always)]
+    pub fn new(sge: &'a ibv_sge) -> Option<Self> {
+        (sge.length as i32 > 0).then_some(Self(sge))
+    }
+
+    /// The SGE.
+    #[inline(always)]
+    pub fn sge(self) -> &'a ibv_sge {
+        self.0
+    }
 }
 
 /// Bytes of the program's, in pieces.
@@ -227,8 +250,18 @@ impl Payload<'_> {
     pub fn bytes(self) -> u64 {
         match self {
             Self::Gather(pieces) => pieces.iter().map(|piece| u64::from(piece.length)).sum(),
+            Self::Single(piece) => piece.0.length.into(),
             Self::Inline(inline) => inline.length.into(),
         }
+    }
+
+    /// Whether it is what an atomic takes.
+    #[inline(always)]
+    pub fn is_operand(self) -> bool {
+        matches!(
+            self,
+            Self::Single(Ordinary(ibv_sge { length: 8, .. })) | Self::Gather([ibv_sge { length: 8, .. }])
+        )
     }
 }
 
@@ -252,8 +285,6 @@ pub struct Request<'a, N> {
     wr: &'a ibv_send_wr,
     /// Loaded once: after each store to a ring, the compiler would load it again.
     opcode: ibv_wr_opcode,
-    /// A constant, true where the caller has dealt with requests that move no data.
-    moves_data: bool,
     /// A constant wherever an encoder is inlined.
     pub transport: Transport,
     /// How many requests the queue took before this one, since its last reset.
@@ -273,8 +304,8 @@ impl<'a, N: Nic> Request<'a, N> {
     /// # Safety
     /// The handles in `wr` that its opcode and `transport` give a meaning must be null, or live and of this NIC.
     #[inline(always)]
-    pub unsafe fn new(wr: &'a ibv_send_wr, transport: Transport, ordinal: u32, moves_data: bool) -> Self {
-        Self { wr, opcode: wr.opcode, moves_data, transport, ordinal, nic: PhantomData }
+    pub unsafe fn new(wr: &'a ibv_send_wr, transport: Transport, ordinal: u32) -> Self {
+        Self { wr, opcode: wr.opcode, transport, ordinal, nic: PhantomData }
     }
 
     /// The program's name for the request.
@@ -287,12 +318,6 @@ impl<'a, N: Nic> Request<'a, N> {
     #[inline(always)]
     pub fn opcode(self) -> ibv_wr_opcode {
         self.opcode % 16
-    }
-
-    /// Whether it is a bind or an invalidation. On the common paths the compiler knows that it is not.
-    #[inline(always)]
-    pub fn changes_key(self) -> bool {
-        !self.moves_data && Opcodes::WINDOW.has(self.opcode)
     }
 
     /// `IBV_SEND_*` bits. [`Payload`] says whether the data is inline, whatever they do.

@@ -43,18 +43,18 @@ impl<T> Table<T> {
     /// The queue with this number, which has 24 bits.
     #[inline(always)]
     pub fn get(&self, key: u32) -> Option<&'static T> {
+        // SAFETY: the table is not empty, and the index is a fraction of its length, or masked by it.
+        let place = |index: usize| unsafe { self.places.get_unchecked(index) };
         let mut index = self.home(key);
-        loop {
-            // SAFETY: the table is not empty, and the index is a fraction of its length, or masked by it.
-            let (found, queue) = unsafe { self.places.get_unchecked(index) };
-            if *found == key & !(1 << 31) {
-                // SAFETY: only a vacant place has no queue, and its key has the top bit.
-                return Some(unsafe { queue.unwrap_unchecked() });
-            }
+        let (mut found, mut queue) = *place(index);
+        while found != key & !(1 << 31) {
             std::hint::cold_path();
-            (*queue)?;
+            queue?;
             index = (index + 1) & (self.places.len() - 1);
+            (found, queue) = *place(index);
         }
+        // SAFETY: only a vacant place has no queue, and its key has the top bit.
+        Some(unsafe { queue.unwrap_unchecked() })
     }
 
     /// Adds a queue, or replaces the one with its number.

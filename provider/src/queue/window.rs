@@ -39,14 +39,12 @@ impl Window {
     pub fn admit(&mut self, ordinal: u32, retired: impl FnOnce(u32) -> u32) -> Result<(), Refusal> {
         if ordinal == self.limit {
             std::hint::cold_path();
-            if !self.open {
-                return Err(Refusal::NotReady);
-            }
-            let retired = retired(self.head);
-            if ordinal.wrapping_sub(retired) >= self.capacity {
+            let room = if self.open { self.capacity } else { return Err(Refusal::NotReady) };
+            let limit = retired(self.head).wrapping_add(room);
+            if limit.wrapping_sub(ordinal) as i32 <= 0 {
                 return Err(Refusal::QueueFull);
             }
-            self.limit = retired.wrapping_add(self.capacity);
+            self.limit = limit;
         }
         Ok(())
     }

@@ -1,36 +1,61 @@
-//! `ibv_wr_*`. The calls fill in an `ibv_send_wr`, and the one that completes it runs the encoder of
-//! `ibv_post_send`, so the two APIs cannot drift apart.
+//! `ibv_wr_*`. The calls run the encoder of `ibv_post_send`, so the two APIs cannot drift apart.
+//!
+//! Commonly the operation, or on UD and XRC the target, opens the WQE, and the data closes it. Otherwise the calls
+//! fill in an `ibv_send_wr`, and the one that completes it takes the general path.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::slice;
 
 use ferroce_verbs_abi::*;
 
-use super::Qp;
-use super::send::{List, Reach, Sender, sges};
+use super::send::{List, Reach, Sender, Takes, sges};
+use super::{Qp, Queues};
 use crate::hw::{Guard, Held, QueueLock};
-use crate::nic::{Nic, SendQueue};
-use crate::queue::{Api, Inline, Origin, Payload, Refusal, Transport};
-use crate::{Error, Result};
+use crate::nic::{DraftOf as Draft, Nic};
+use crate::queue::{Api, Inline, Ordinary, Origin, Payload, Refusal, Transport};
 
-/// Bits of [`Staged::awaited`].
-const DATA: u8 = 1;
-const TARGET: u8 = 2;
+/// What the current request waits for. It is one word, so that each call checks it and sets it once.
+#[derive(Clone, Copy, PartialEq)]
+struct Awaited(u32);
+
+impl Awaited {
+    const NOTHING: Self = Self(0);
+    /// These three are for a request in [`Staged::wr`].
+    const DATA: Self = Self(1 << 16);
+    const TARGET: Self = Self(1 << 17);
+    const BOTH: Self = Self(Self::DATA.0 | Self::TARGET.0);
+
+    /// The data of the request in [`Staged::draft`]. Its `takes` are not nothing.
+    #[inline(always)]
+    fn for_draft(opcode: ibv_wr_opcode, takes: Takes) -> Self {
+        Self(opcode << 8 | u32::from(takes.0))
+    }
+
+    #[inline(always)]
+    fn takes(self) -> Takes {
+        Takes(self.0 as u8)
+    }
+
+    fn drafted_opcode(self) -> Option<ibv_wr_opcode> {
+        (self.takes() != Takes::NOTHING).then_some(self.0 >> 8)
+    }
+}
 
 /// The list between `ibv_wr_start` and `ibv_wr_complete`, or one that `ibv_post_send` is handing over.
 #[repr(C)]
 pub(super) struct Staged<N: Nic> {
+    awaited: Awaited,
+    /// The errno of the first failure. A list with one is never published, so later requests may be written all the same.
+    failure: i32,
     pub list: List<N>,
-    /// The setters that the request in `wr` still waits for.
-    awaited: u8,
-    /// Those that each request of this QP needs.
-    needed: u8,
     held: Held,
-    /// The first failure. A list with one is never published, so later requests may be written all the same.
-    failure: Option<Error>,
-    pub wr: ibv_send_wr,
+    draft: MaybeUninit<Draft<N>>,
+    wr: ibv_send_wr,
+    /// What each request of this QP needs.
+    needed: Awaited,
     /// Data that came before its target: so many SGEs, or one that points at inline bytes behind it.
-    stashed: (usize, bool),
+    stashed: (u32, bool),
     stash: Box<[ibv_sge]>,
 }
 
@@ -39,9 +64,32 @@ unsafe impl<N: Nic> Send for Staged<N> {}
 
 impl<N: Nic> Staged<N> {
     pub fn new(list: List<N>, transport: Transport, stash: Box<[ibv_sge]>) -> Self {
-        let needed = if transport == Transport::Connected { DATA } else { DATA | TARGET };
-        let (held, wr) = Default::default();
-        Self { list, awaited: 0, needed, held, failure: None, wr, stashed: (0, false), stash }
+        let needed = if transport == Transport::Connected { Awaited::DATA } else { Awaited::BOTH };
+        let ((held, wr, stashed), draft) = (Default::default(), MaybeUninit::uninit());
+        Self { list, awaited: Awaited::NOTHING, needed, held, failure: 0, draft, wr, stashed, stash }
+    }
+
+    /// Keeps data until its target is known. The program may reuse its own copy at once.
+    fn stash(&mut self, payload: Payload<'_>) {
+        self.awaited = Awaited::TARGET;
+        let pieces = match payload {
+            Payload::Gather(pieces) => pieces,
+            Payload::Single(piece) => slice::from_ref(piece.sge()),
+            Payload::Inline(inline) => {
+                let start = self.stash[1..].as_mut_ptr().cast::<u8>();
+                inline.pieces().fold(start, |end, piece| {
+                    // SAFETY: the stash has room for the QP's inline limit behind its first SGE.
+                    unsafe {
+                        end.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
+                        end.add(piece.len())
+                    }
+                });
+                self.stash[0] = ibv_sge { addr: start as u64, length: inline.length(), lkey: 0 };
+                return self.stashed = (1, true);
+            }
+        };
+        self.stash[..pieces.len()].copy_from_slice(pieces);
+        self.stashed = (pieces.len() as u32, false);
     }
 }
 
@@ -73,6 +121,12 @@ impl<N: Nic> Qp<N> {
         lock.lock_if_owner().map_or_else(|| without_bias(lock), start);
     }
 
+    /// Whether the QP supports an operation, and it is one that moves data.
+    pub fn is_common(&self, opcode: ibv_wr_opcode) -> bool {
+        let takes = |queues: &Queues<N>| queues.sender.lock().takes(opcode, Reach::Transfers);
+        self.queues.as_ref().is_some_and(|queues| takes(queues) != Takes::NOTHING)
+    }
+
     /// The list that [`Self::start_list`] began.
     ///
     /// # Safety
@@ -89,169 +143,206 @@ impl<N: Nic> Qp<N> {
 }
 
 impl<N: Nic> Builder<'_, N> {
-    /// Starts a request with the QP's `wr_id` and `wr_flags`, and whatever `operands` adds.
+    /// Another builder of the same list, for a function that was passed only the QP, to keep a jump to it cheap.
+    #[inline(always)]
+    fn again(qp: &Qp<N>) -> Builder<'_, N> {
+        // SAFETY: the caller is a builder of this QP, and has no further use for its own references.
+        unsafe { qp.builder() }
+    }
+
+    /// Fills in a request with the QP's `wr_id` and `wr_flags`, and whatever `operands` adds.
+    #[inline(always)]
+    fn describe(
+        qp: &Qp<N>,
+        wr: &mut ibv_send_wr,
+        opcode: ibv_wr_opcode,
+        operands: impl FnOnce(&mut ibv_send_wr),
+    ) {
+        let public = qp.public.get();
+        // SAFETY: the program sets these two between calls, on this thread.
+        (wr.wr_id, wr.send_flags, wr.opcode) = unsafe { ((*public).wr_id, (*public).wr_flags, opcode) };
+        operands(wr);
+    }
+
+    /// Opens the WQE of a request that `takes` something.
+    #[inline(always)]
+    fn open(self, transport: Transport, wr: &ibv_send_wr, takes: Takes) -> Option<()> {
+        let (sender, awaited) = (self.sender, Awaited::for_draft(wr.opcode, takes));
+        // SAFETY: `builder` was promised that the handles given to it are valid.
+        let draft = unsafe { sender.open(self.origin, transport, sender.staged.list, wr) }.ok()?;
+        (sender.staged.draft, sender.staged.awaited) = (MaybeUninit::new(draft), awaited);
+        Some(())
+    }
+
+    /// Starts a request on a connected QP for which the opcode [`Qp::is_common`].
+    #[inline(always)]
+    pub fn connected_operation(self, opcode: ibv_wr_opcode, operands: impl Fn(&mut ibv_send_wr) + Copy) {
+        let (qp, mut wr) = (self.qp, ibv_send_wr::default());
+        Self::describe(qp, &mut wr, opcode, operands);
+        if self.sender.staged.awaited != Awaited::NOTHING
+            || self.open(Transport::Connected, &wr, Takes::of(opcode)).is_none()
+        {
+            Self::operation_apart(qp, opcode, operands);
+        }
+    }
+
+    /// Starts a request on any QP.
     #[inline(always)]
     pub fn operation(self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
-        if self.sender.staged.awaited != 0 {
-            return Self::operation_after_unfinished(self.qp, opcode, operands);
+        if self.sender.staged.awaited != Awaited::NOTHING {
+            return Self::operation_apart(self.qp, opcode, operands);
         }
-        let (staged, public) = (&mut self.sender.staged, self.qp.public.get());
-        // SAFETY: the program sets these two between calls, on this thread.
-        (staged.wr.wr_id, staged.wr.send_flags) = unsafe { ((*public).wr_id, (*public).wr_flags) };
-        (staged.wr.opcode, staged.awaited) = (opcode, staged.needed);
-        operands(&mut staged.wr);
+        self.stage(opcode, operands);
+    }
+
+    #[inline(always)]
+    fn stage(self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
+        Self::describe(self.qp, &mut self.sender.staged.wr, opcode, operands);
+        self.sender.staged.awaited = self.sender.staged.needed;
     }
 
     #[cold]
     #[inline(never)]
-    fn operation_after_unfinished(
-        qp: &Qp<N>,
-        opcode: ibv_wr_opcode,
-        operands: impl FnOnce(&mut ibv_send_wr),
-    ) {
+    fn operation_apart(qp: &Qp<N>, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
         Self::finish_without_data(qp);
-        // SAFETY: as in `finish_without_data`.
-        unsafe { qp.builder() }.operation(opcode, operands);
+        Self::again(qp).stage(opcode, operands);
     }
 
     /// A request that takes no setter, and so is complete at once.
+    #[inline(never)]
     pub fn operation_without_data(self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
         let qp = self.qp;
         self.operation(opcode, operands);
-        // SAFETY: as in `finish_without_data`.
-        unsafe { qp.builder() }.sender.staged.awaited = DATA;
+        Self::again(qp).sender.staged.awaited = Awaited::DATA;
         Self::finish_without_data(qp);
     }
 
-    /// Ends a request for which the program set no data: it has none.
-    #[inline(never)]
-    fn finish_without_data(qp: &Qp<N>) {
-        // SAFETY: the caller is a builder of this QP, and has no further use for its own references.
-        let mut this = unsafe { qp.builder() };
-        match std::mem::take(&mut this.sender.staged.awaited) {
-            DATA => this.append(Payload::Gather(&[])),
-            _ => Self::fail(qp, Refusal::Misordered, 0),
+    /// The same for a bind or an invalidation on a connected QP.
+    #[inline(always)]
+    pub fn connected_key_change(self, opcode: ibv_wr_opcode, operands: impl Fn(&mut ibv_send_wr) + Copy) {
+        let (sender, mut wr) = (&mut *self.sender, ibv_send_wr::default());
+        Self::describe(self.qp, &mut wr, opcode, operands);
+        if sender.staged.awaited == Awaited::NOTHING
+            // SAFETY: `builder` was promised that the handles given to it are valid.
+            && unsafe { sender.change_key(self.origin, None, &wr) }.is_ok()
+        {
+            return;
         }
+        std::hint::cold_path();
+        self.operation_without_data(opcode, operands);
     }
 
-    fn append(&mut self, payload: Payload<'_>) {
-        // SAFETY: `builder` was promised that the handles given to it are valid.
-        if let Err(refusal) = unsafe { self.sender.append(self.origin, None, payload) } {
-            Self::fail(self.qp, refusal, payload.bytes());
+    /// Ends any request for which the program set no data: it has none.
+    #[inline(never)]
+    fn finish_without_data(qp: &Qp<N>) {
+        match Self::again(qp).sender.staged.awaited {
+            Awaited::NOTHING => {}
+            Awaited::TARGET | Awaited::BOTH => Self::fail(qp, Refusal::Misordered, 0),
+            _ => Self::set_data(qp, Payload::Gather(&[])),
         }
     }
 
     #[cold]
     #[inline(never)]
     fn fail(qp: &Qp<N>, refusal: Refusal, bytes: u64) {
-        // SAFETY: as in `finish_without_data`.
-        let Builder { sender, origin, .. } = unsafe { qp.builder() };
-        let explain = || qp.explain(sender, origin, &sender.staged.wr, bytes, refusal, Api::Builder);
-        (sender.staged.failure, sender.staged.awaited) =
-            (Some(sender.staged.failure.unwrap_or_else(explain)), 0);
+        let Builder { sender, origin, .. } = Self::again(qp);
+        if let Some(opcode) = sender.staged.awaited.drafted_opcode() {
+            Self::describe(qp, &mut sender.staged.wr, opcode, |_| {});
+        }
+        if sender.staged.failure == 0 {
+            sender.staged.failure =
+                qp.explain(sender, origin, &sender.staged.wr, bytes, refusal, Api::Builder).0;
+        }
+        sender.staged.awaited = Awaited::NOTHING;
     }
 
-    /// Ends the request with its data, if all is as it commonly is.
+    /// Closes the open WQE with its data, if all is as it commonly is.
     #[inline(always)]
-    fn set_common_data(self, transport: Transport, payload: Payload<'_>, reach: Reach) -> bool {
-        let last_setter = self.sender.staged.awaited == DATA;
-        // SAFETY: `builder` was promised that the handles given to it are valid.
-        let done =
-            last_setter && unsafe { self.sender.append_common(self.origin, transport, None, payload, reach) };
-        if done {
-            self.sender.staged.awaited = 0;
+    fn set_common_data(self, transport: Transport, payload: Payload<'_>) -> Option<()> {
+        let sender = self.sender;
+        if !sender.staged.awaited.takes().payload(payload, Reach::Transfers) {
+            return None;
         }
-        done
+        // SAFETY: only a draft takes any data.
+        let draft = unsafe { sender.staged.draft.assume_init() };
+        sender.close(transport, None, (draft, None), payload).ok()?;
+        sender.staged.awaited = Awaited::NOTHING;
+        Some(())
     }
 
-    fn set_data(mut self, payload: Payload<'_>) {
-        if self.sender.staged.awaited != DATA {
-            return Self::stash(self.qp, payload);
-        }
-        self.sender.staged.awaited = 0;
-        self.append(payload);
-    }
-
-    /// Keeps data until its target is known. The program may reuse its own copy at once.
     #[inline(never)]
-    fn stash(qp: &Qp<N>, payload: Payload<'_>) {
-        // SAFETY: as in `finish_without_data`.
-        let staged = &mut unsafe { qp.builder() }.sender.staged;
-        if staged.awaited != DATA | TARGET {
-            return Self::fail(qp, Refusal::Misordered, 0);
-        }
-        staged.awaited = TARGET;
-        staged.stashed = match payload {
-            Payload::Gather(pieces) => {
-                staged.stash[..pieces.len()].copy_from_slice(pieces);
-                (pieces.len(), false)
-            }
-            Payload::Inline(inline) => {
-                let start = staged.stash[1..].as_mut_ptr().cast::<u8>();
-                inline.pieces().fold(start, |end, piece| {
-                    // SAFETY: the stash has room for the QP's inline limit behind its first SGE.
-                    unsafe {
-                        end.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
-                        end.add(piece.len())
-                    }
-                });
-                staged.stash[0] = ibv_sge { addr: start as u64, length: inline.length(), lkey: 0 };
-                (1, true)
+    fn set_data(qp: &Qp<N>, payload: Payload<'_>) {
+        let Builder { sender, origin, .. } = Self::again(qp);
+        let (awaited, wr) = (sender.staged.awaited, sender.staged.wr);
+        // SAFETY: there is a draft while it awaits data, and `builder` was promised that the handles are valid.
+        let outcome = unsafe {
+            match awaited.drafted_opcode() {
+                Some(opcode) => sender.complete_draft(sender.staged.draft.assume_init(), opcode, payload),
+                None if awaited == Awaited::DATA => sender.append(origin, &wr, payload),
+                None if awaited == Awaited::BOTH => return sender.staged.stash(payload),
+                None => Err(Refusal::Misordered),
             }
         };
-    }
-
-    /// `ibv_wr_set_ud_addr` and `ibv_wr_set_xrc_srqn`: `set` writes the target into the request.
-    #[inline(always)]
-    pub fn set_target(self, set: impl FnOnce(&mut ibv_send_wr)) {
-        let staged = &mut self.sender.staged;
-        set(&mut staged.wr);
-        if staged.awaited == DATA | TARGET {
-            staged.awaited = DATA;
-        } else {
-            Self::append_stashed(self.qp);
+        match outcome {
+            Ok(()) => sender.staged.awaited = Awaited::NOTHING,
+            Err(refusal) => Self::fail(qp, refusal, payload.bytes()),
         }
     }
 
+    /// `ibv_wr_set_ud_addr` and `ibv_wr_set_xrc_srqn`: `set` writes the target into the request. With the QP's
+    /// `transport`, that opens the WQE.
+    #[inline(always)]
+    pub fn set_target(self, transport: Option<Transport>, set: impl Fn(&mut ibv_send_wr)) {
+        let (qp, staged) = (self.qp, &mut self.sender.staged);
+        if let (Some(transport), Awaited::BOTH) = (transport, staged.awaited) {
+            let mut wr = ibv_send_wr { wr_id: staged.wr.wr_id, ..Default::default() };
+            (wr.opcode, wr.send_flags, wr.__bindgen_anon_1, wr.wr) =
+                (staged.wr.opcode, staged.wr.send_flags, staged.wr.__bindgen_anon_1, staged.wr.wr);
+            set(&mut wr);
+            let takes = self.sender.takes(wr.opcode, Reach::Transfers);
+            if takes != Takes::NOTHING && self.open(transport, &wr, takes).is_some() {
+                return;
+            }
+        }
+        set(&mut Self::again(qp).sender.staged.wr);
+        Self::note_target(qp);
+    }
+
+    #[cold]
     #[inline(never)]
-    fn append_stashed(qp: &Qp<N>) {
-        // SAFETY: as in `finish_without_data`.
-        let mut this = unsafe { qp.builder() };
-        let staged = &mut this.sender.staged;
-        match std::mem::take(&mut staged.awaited) {
-            TARGET => {}
+    fn note_target(qp: &Qp<N>) {
+        let staged = &mut Self::again(qp).sender.staged;
+        match staged.awaited {
+            Awaited::BOTH => return staged.awaited = Awaited::DATA,
+            Awaited::TARGET => staged.awaited = Awaited::DATA,
             // A bind or an invalidation is complete already, and needs no target.
-            0 if matches!(staged.wr.opcode, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV) => return,
+            Awaited::NOTHING if matches!(staged.wr.opcode, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV) => return,
             _ => return Self::fail(qp, Refusal::Misordered, 0),
         }
         let (stash, (count, inline)) = (std::mem::take(&mut staged.stash), staged.stashed);
+        let pieces = &stash[..count as usize];
         // SAFETY: an inline stash points at its own bytes.
-        let inline = inline.then(|| unsafe { Inline::new(&stash[..count], u32::MAX) }.ok()).flatten();
-        this.append(inline.map_or(Payload::Gather(&stash[..count]), Payload::Inline));
-        this.sender.staged.stash = stash;
+        let inline = inline.then(|| unsafe { Inline::new(pieces, u32::MAX) }.ok()).flatten();
+        Self::set_data(qp, inline.map_or(Payload::Gather(pieces), Payload::Inline));
+        Self::again(qp).sender.staged.stash = stash;
     }
 
-    /// `ibv_wr_set_sge`.
+    /// `ibv_wr_set_sge`. In each setter, the QP's `transport` allows the common path.
     #[inline(always)]
-    pub fn set_sge<const TRANSPORT: u8>(self, lkey: u32, addr: u64, length: u32) {
+    pub fn set_sge(self, transport: Option<Transport>, lkey: u32, addr: u64, length: u32) {
+        #[cold]
         #[inline(never)]
-        fn uncommon<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>, lkey: u32, addr: u64, length: u32) {
-            let piece = [ibv_sge { addr, length, lkey }];
-            // SAFETY: as in `finish_without_data`. The list is this one SGE.
-            unsafe {
-                if !qp.builder().set_common_data(
-                    Transport::numbered(TRANSPORT),
-                    Payload::Gather(&piece),
-                    Reach::Transfers,
-                ) {
-                    Builder::set_any_gather(qp, 1, &ibv_sge { addr, length, lkey });
-                }
-            }
+        fn uncommon<N: Nic>(qp: &Qp<N>, lkey: u32, addr: u64, length: u32) {
+            // SAFETY: the list is this one SGE.
+            unsafe { Builder::set_any_gather(qp, 1, &ibv_sge { addr, length, lkey }) }
         }
-        let (qp, piece) = (self.qp, [ibv_sge { addr, length, lkey }]);
-        if !self.set_common_data(Transport::numbered(TRANSPORT), Payload::Gather(&piece), Reach::Basic) {
-            uncommon::<N, TRANSPORT>(qp, lkey, addr, length);
+        let (qp, piece) = (self.qp, ibv_sge { addr, length, lkey });
+        if let (Some(transport), Some(piece)) = (transport, Ordinary::new(&piece))
+            && self.set_common_data(transport, Payload::Single(piece)).is_some()
+        {
+            return;
         }
+        uncommon(qp, lkey, addr, length);
     }
 
     /// `ibv_wr_set_sge_list`.
@@ -259,27 +350,28 @@ impl<N: Nic> Builder<'_, N> {
     /// # Safety
     /// `list` must be null or point at `count` SGEs.
     #[inline(always)]
-    pub unsafe fn set_gather(self, transport: Transport, count: usize, list: *const ibv_sge) {
-        let (qp, most) = (self.qp, self.sender.limits.sges);
+    pub unsafe fn set_gather(self, transport: Option<Transport>, count: usize, list: *const ibv_sge) {
+        let qp = self.qp;
         // SAFETY: the caller's promise.
         unsafe {
-            if !sges(list, count, most).is_ok_and(|pieces| {
-                self.set_common_data(transport, Payload::Gather(pieces), Reach::Transfers)
-            }) {
-                Self::set_any_gather(qp, count, list);
+            if let (Some(transport), Ok(pieces)) = (transport, sges(list, count, self.sender.limits.sges))
+                && self.set_common_data(transport, Payload::Gather(pieces)).is_some()
+            {
+                return;
             }
+            Self::set_any_gather(qp, count, list);
         }
     }
 
+    #[cold]
     #[inline(never)]
     unsafe fn set_any_gather(qp: &Qp<N>, count: usize, list: *const ibv_sge) {
-        // SAFETY: as in `finish_without_data`.
-        let this = unsafe { qp.builder() };
+        let sender = Self::again(qp).sender;
         // SAFETY: both callers were promised a valid list.
-        match unsafe { sges(list, count, this.sender.limits.sges) } {
-            Ok(pieces) => this.set_data(Payload::Gather(pieces)),
+        match unsafe { sges(list, count, sender.limits.sges) } {
+            Ok(pieces) => Self::set_data(qp, Payload::Gather(pieces)),
             Err(refusal) => {
-                this.sender.staged.wr.num_sge = count.try_into().unwrap_or(i32::MAX);
+                sender.staged.wr.num_sge = count.try_into().unwrap_or(i32::MAX);
                 Self::fail(qp, refusal, 0);
             }
         }
@@ -290,20 +382,25 @@ impl<N: Nic> Builder<'_, N> {
     /// # Safety
     /// The bytes must be readable.
     #[inline(always)]
-    pub unsafe fn set_inline(self, transport: Transport, addr: *mut c_void, length: usize) {
+    pub unsafe fn set_inline(self, transport: Option<Transport>, addr: *mut c_void, length: usize) {
+        #[cold]
         #[inline(never)]
         unsafe fn uncommon<N: Nic>(qp: &Qp<N>, addr: *mut c_void, length: usize) {
-            // SAFETY: as in `finish_without_data`, and the caller's promise.
+            // SAFETY: the caller's promise.
             unsafe { Builder::set_any_inline(qp, &[ibv_data_buf { addr, length }]) }
         }
-        let (qp, most) = (self.qp, self.sender.limits.inline);
-        let piece = [ibv_sge { addr: addr as u64, length: length as u32, lkey: 0 }];
+        let (qp, piece) = (self.qp, [ibv_sge { addr: addr as u64, length: length as u32, lkey: 0 }]);
         // SAFETY: the caller's promise.
         unsafe {
-            let inline = Payload::Inline(Inline::summed(&piece, length as u32));
-            if length > most as usize || !self.set_common_data(transport, inline, Reach::Basic) {
-                uncommon(qp, addr, length);
+            if let Some(transport) = transport
+                && length.wrapping_sub(1) < self.sender.limits.inline as usize
+                && self
+                    .set_common_data(transport, Payload::Inline(Inline::summed(&piece, length as u32)))
+                    .is_some()
+            {
+                return;
             }
+            uncommon(qp, addr, length);
         }
     }
 
@@ -312,25 +409,26 @@ impl<N: Nic> Builder<'_, N> {
     /// # Safety
     /// Each piece must be readable memory.
     #[inline(always)]
-    pub unsafe fn set_inline_list(self, transport: Transport, pieces: &[ibv_data_buf]) {
-        let (qp, most) = (self.qp, self.sender.limits.inline);
+    pub unsafe fn set_inline_list(self, transport: Option<Transport>, pieces: &[ibv_data_buf]) {
+        let qp = self.qp;
         // SAFETY: the caller's promise.
         unsafe {
-            if !inline_pieces(pieces, most).is_ok_and(|inline| {
-                self.set_common_data(transport, Payload::Inline(inline), Reach::Transfers)
-            }) {
-                Self::set_any_inline(qp, pieces);
+            if let Some(transport) = transport
+                && let Ok(inline) = inline_pieces(pieces, self.sender.limits.inline)
+                && self.set_common_data(transport, Payload::Inline(inline)).is_some()
+            {
+                return;
             }
+            Self::set_any_inline(qp, pieces);
         }
     }
 
+    #[cold]
     #[inline(never)]
     unsafe fn set_any_inline(qp: &Qp<N>, pieces: &[ibv_data_buf]) {
-        // SAFETY: as in `finish_without_data`.
-        let this = unsafe { qp.builder() };
         // SAFETY: both callers were promised readable pieces.
-        match unsafe { inline_pieces(pieces, this.sender.limits.inline) } {
-            Ok(inline) => this.set_data(Payload::Inline(inline)),
+        match unsafe { inline_pieces(pieces, Self::again(qp).sender.limits.inline) } {
+            Ok(inline) => Self::set_data(qp, Payload::Inline(inline)),
             Err(bytes) => Self::fail(qp, Refusal::InlineTooLong, bytes),
         }
     }
@@ -340,43 +438,44 @@ impl<N: Nic> Builder<'_, N> {
         Self::fail(self.qp, refusal, 0);
     }
 
-    /// `ibv_wr_complete`: publishes all of the list, or none.
+    /// `ibv_wr_complete`: publishes all of the list, or none. It returns an errno.
     #[inline(always)]
-    pub fn complete(self) -> Result<()> {
-        if self.sender.staged.awaited != 0 || self.sender.staged.failure.is_some() {
+    pub fn complete(self) -> i32 {
+        let staged = &self.sender.staged;
+        if staged.awaited != Awaited::NOTHING || staged.failure != 0 {
             return Self::complete_irregular(self.qp);
         }
-        let outcome = self.sender.publish(self.origin, self.sender.staged.list);
-        self.unlock();
-        outcome
+        let (list, unlock) = (staged.list, self.unlocker());
+        self.sender.publish(self.origin, list, unlock).0
     }
 
     #[cold]
     #[inline(never)]
-    fn complete_irregular(qp: &Qp<N>) -> Result<()> {
-        // SAFETY: as in `finish_without_data`.
-        let builder = || unsafe { qp.builder() };
-        if builder().sender.staged.awaited != 0 {
-            Self::finish_without_data(qp);
+    fn complete_irregular(qp: &Qp<N>) -> i32 {
+        Self::finish_without_data(qp);
+        let this = Self::again(qp);
+        match this.sender.staged.failure {
+            0 => this.complete(),
+            errno => {
+                this.abort();
+                errno
+            }
         }
-        let Some(error) = builder().sender.staged.failure else { return builder().complete() };
-        builder().abort();
-        Err(error)
     }
 
     /// `ibv_wr_abort`.
-    #[inline(never)]
-    pub fn abort(self) {
-        (self.sender.staged.awaited, self.sender.staged.failure) = (0, None);
-        self.sender.queue.abandon(self.sender.staged.list.batch);
-        self.unlock();
-    }
-
     #[inline(always)]
-    fn unlock(self) {
-        let held = self.sender.staged.held;
+    pub fn abort(self) {
+        (self.sender.staged.awaited, self.sender.staged.failure) = (Awaited::NOTHING, 0);
+        self.unlocker()();
+    }
+}
+
+impl<'a, N: Nic> Builder<'a, N> {
+    #[inline(always)]
+    fn unlocker(&self) -> impl FnOnce() + use<'a, N> {
         // SAFETY: a builder's QP has queues, and `start_list` kept their lock and noted how.
-        drop(unsafe { self.qp.queues.as_ref().unwrap_unchecked().sender.resume(held) });
+        unsafe { self.qp.queues.as_ref().unwrap_unchecked().sender.unlocker(self.sender.staged.held) }
     }
 }
 

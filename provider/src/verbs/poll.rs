@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use ferroce_verbs_abi::ibv_wc;
+use ferroce_verbs_abi::{IBV_WC_SUCCESS, ibv_wc, ibv_wc_status};
 
 use super::Cq;
 use super::cq::Poller;
@@ -16,45 +16,100 @@ const UNKNOWN_CQE: Error = Error(-2);
 
 impl<N: Nic> Cq<N> {
     /// `ibv_poll_cq`: how many of `completions` were filled, or a negative number.
+    ///
+    /// # Safety
+    /// There must be room for one. To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
-    pub fn poll(&self, completions: &mut [ibv_wc]) -> i32 {
-        let Some(poller) = self.polling.poller.lock_if_owner() else {
-            return self.poll_without_bias(completions);
-        };
-        let Some(cqe) = poller.queue.peek() else { return 0 };
-        // SAFETY: the lock is kept.
-        unsafe { self.poll_plain(completions, poller.keep().1, cqe) }
-    }
-
-    /// Takes plain successes, which need no call, and hands over at anything else.
-    #[inline(never)]
-    unsafe fn poll_plain(&self, completions: &mut [ibv_wc], held: Held, mut cqe: Cqe<N>) -> i32 {
-        // SAFETY: the caller keeps the lock.
-        let mut poller = unsafe { self.polling.poller.resume(held) };
-        let (room, mut rest) = (completions.len(), &mut *completions);
-        while let [completion, others @ ..] = rest {
-            if !poller.queue.decode_plain(cqe, &poller.sources, completion) {
-                let count = room - others.len() - 1;
-                // SAFETY: the lock is kept.
-                return unsafe { self.poll_rest(completions, poller.keep().1, count) };
-            }
-            poller.queue.advance();
-            rest = others;
-            match (!rest.is_empty()).then(|| poller.queue.peek()).flatten() {
-                Some(next) => cqe = next,
-                None => break,
+    pub unsafe fn poll<const TUNED: bool>(&self, completions: &mut [ibv_wc]) -> i32 {
+        #[inline(never)]
+        unsafe fn without_bias<N: Nic, const TUNED: bool>(cq: &Cq<N>, completions: &mut [ibv_wc]) -> i32 {
+            // SAFETY: the caller's promise.
+            unsafe { cq.poll_locked::<TUNED>(completions, cq.polling.poller.lock()) }
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.polling.poller.lock_if_owner() {
+                Some(poller) => self.poll_locked::<TUNED>(completions, poller),
+                None => without_bias::<N, TUNED>(self, completions),
             }
         }
-        let count = room - rest.len();
-        poller.queue.release();
-        count as i32
     }
 
+    #[inline(always)]
+    unsafe fn poll_locked<const TUNED: bool>(
+        &self,
+        completions: &mut [ibv_wc],
+        poller: Guard<'_, Poller<N>>,
+    ) -> i32 {
+        let Some(cqe) = poller.queue.peek() else { return 0 };
+        let held = poller.keep().1;
+        // SAFETY: the lock is kept, and the caller has checked the CPU.
+        unsafe {
+            match (N::CompletionQueue::is_send(cqe), completions) {
+                (_, completions) if !TUNED => self.poll_rest(completions, held, 0),
+                (true, [completion]) => self.poll_one::<true>(completion, held, cqe),
+                (false, [completion]) => self.poll_one::<false>(completion, held, cqe),
+                (true, completions) => self.poll_plain::<true>(completions, held, 0, cqe),
+                (false, completions) => self.poll_plain::<false>(completions, held, 0, cqe),
+            }
+        }
+    }
+
+    /// Does what [`Self::poll_plain`] does, without the state of a loop.
     #[inline(never)]
-    fn poll_without_bias(&self, completions: &mut [ibv_wc]) -> i32 {
-        let poller = self.polling.poller.lock();
-        // SAFETY: the lock is kept.
-        poller.queue.peek().map_or(0, |cqe| unsafe { self.poll_plain(completions, poller.keep().1, cqe) })
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn poll_one<const SEND: bool>(&self, completion: &mut ibv_wc, held: Held, cqe: Cqe<N>) -> i32 {
+        // SAFETY: the caller keeps the lock.
+        let mut poller = unsafe { self.polling.poller.resume(held) };
+        if !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, completion) {
+            std::hint::cold_path();
+            // SAFETY: the lock is kept.
+            return unsafe {
+                self.poll_plain::<false>(std::slice::from_mut(completion), poller.keep().1, 0, cqe)
+            };
+        }
+        poller.queue.advance();
+        poller.queue.release();
+        1
+    }
+
+    /// Fills the completions behind the first `filled`, at least one, from the next CQE on. It takes plain successes,
+    /// or only those of a `SEND`, and hands over at anything else.
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn poll_plain<const SEND: bool>(
+        &self,
+        completions: &mut [ibv_wc],
+        held: Held,
+        filled: usize,
+        mut cqe: Cqe<N>,
+    ) -> i32 {
+        // SAFETY: the caller keeps the lock, and passes it on. The count stays below the number of completions.
+        unsafe {
+            let (Poller { queue, sources, .. }, mut count) = (self.polling.poller.kept(), filled);
+            while queue.decode_plain::<SEND>(cqe, sources, completions.get_unchecked_mut(count)) {
+                count += 1;
+                if count != completions.len()
+                    && let Some(next) = queue.behind(cqe)
+                {
+                    cqe = next;
+                    continue;
+                }
+                queue.skip_to(cqe, (count - filled - 1) as u32);
+                if queue.advance() {
+                    return self.poll_rest(completions, held, count);
+                }
+                self.polling.poller.resume(held).queue.release();
+                return count as i32;
+            }
+            std::hint::cold_path();
+            queue.skip_to(cqe, (count - filled) as u32);
+            if SEND {
+                self.poll_plain::<false>(completions, held, count, cqe)
+            } else {
+                self.poll_rest(completions, held, count)
+            }
+        }
     }
 
     /// Fills the completions behind the first `count`, and unlocks.
@@ -93,23 +148,38 @@ impl<N: Nic> Cq<N> {
 
     /// Makes a decoded CQE the current completion, and passes it.
     #[inline(always)]
-    fn present(&self, poller: &mut Poller<N>, cqe: Cqe<N>) {
+    fn present(&self, poller: &mut Poller<N>, cqe: Cqe<N>, status: ibv_wc_status) {
         let public = self.public.get();
         // SAFETY: these fields are for the thread that polls, which holds the lock.
-        unsafe { ((*public).wr_id, (*public).status) = (poller.current.wr_id, poller.current.status) };
+        unsafe { ((*public).wr_id, (*public).status) = (poller.current.wr_id, status) };
         poller.timestamp = poller.queue.timestamp(cqe);
         poller.queue.advance();
     }
 
     /// Makes the next completion the current one. If that fails at the `START` of a session, it ends the session.
+    #[inline(always)]
+    unsafe fn step_to<const TUNED: bool, const START: bool>(&self, cqe: Cqe<N>) -> i32 {
+        // SAFETY: the caller has checked the CPU.
+        unsafe {
+            match N::CompletionQueue::is_send(cqe) {
+                _ if !TUNED => self.step(START),
+                true => self.step_plain::<true>(cqe, START),
+                false => self.step_plain::<false>(cqe, START),
+            }
+        }
+    }
+
     #[inline(never)]
-    fn step_plain<const START: bool>(&self, cqe: Cqe<N>) -> i32 {
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn step_plain<const SEND: bool>(&self, cqe: Cqe<N>, start: bool) -> i32 {
         // SAFETY: the callers are in a session.
         let poller = unsafe { self.polling.poller.kept() };
-        if !poller.queue.decode_plain(cqe, &poller.sources, &mut poller.current) {
-            return self.step(START);
+        if !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, &mut poller.current) {
+            std::hint::cold_path();
+            // SAFETY: the caller has checked the CPU.
+            return if SEND { unsafe { self.step_plain::<false>(cqe, start) } } else { self.step(start) };
         }
-        self.present(poller, cqe);
+        self.present(poller, cqe, IBV_WC_SUCCESS);
         0
     }
 
@@ -134,7 +204,7 @@ impl<N: Nic> Cq<N> {
                 }
                 Decoded::Unknown => break self.pass_unknown(&mut poller.queue),
             }
-            self.present(poller, cqe);
+            self.present(poller, cqe, poller.current.status);
             return 0;
         };
         if start {
@@ -145,38 +215,45 @@ impl<N: Nic> Cq<N> {
     }
 
     /// `ibv_start_poll`, which returns an errno. Only success keeps the lock.
+    ///
+    /// # Safety
+    /// To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
-    pub fn start_poll(&self) -> i32 {
+    pub unsafe fn start_poll<const TUNED: bool>(&self) -> i32 {
         #[inline(never)]
-        fn without_bias<N: Nic>(cq: &Cq<N>) -> i32 {
-            cq.start_session(cq.polling.poller.lock())
+        unsafe fn without_bias<N: Nic, const TUNED: bool>(cq: &Cq<N>) -> i32 {
+            // SAFETY: the caller's promise.
+            unsafe { cq.start_session::<TUNED>(cq.polling.poller.lock()) }
         }
-        self.polling
-            .poller
-            .lock_if_owner()
-            .map_or_else(|| without_bias(self), |poller| self.start_session(poller))
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.polling.poller.lock_if_owner() {
+                Some(poller) => self.start_session::<TUNED>(poller),
+                None => without_bias::<N, TUNED>(self),
+            }
+        }
     }
 
     #[inline(always)]
-    fn start_session(&self, poller: Guard<'_, Poller<N>>) -> i32 {
+    unsafe fn start_session<const TUNED: bool>(&self, poller: Guard<'_, Poller<N>>) -> i32 {
         let Some(cqe) = poller.queue.peek() else { return EMPTY.0 };
         let (poller, held) = poller.keep();
         poller.held = held;
         self.polling.thread.store(this_thread(), Relaxed);
-        self.step_plain::<true>(cqe)
+        // SAFETY: the caller has checked the CPU.
+        unsafe { self.step_to::<TUNED, true>(cqe) }
     }
 
     /// `ibv_next_poll`, which returns an errno.
     ///
     /// # Safety
-    /// The thread must be between a [`Self::start_poll`] that succeeded and its [`Self::end_poll`].
+    /// As for [`Self::start_poll`]. The thread must be between one that succeeded and its [`Self::end_poll`].
     #[inline(always)]
-    pub unsafe fn next_poll(&self) -> i32 {
+    pub unsafe fn next_poll<const TUNED: bool>(&self) -> i32 {
         // SAFETY: `start_poll` kept the lock.
-        unsafe { self.polling.poller.kept() }
-            .queue
-            .peek()
-            .map_or(EMPTY.0, |cqe| self.step_plain::<false>(cqe))
+        unsafe {
+            self.polling.poller.kept().queue.peek().map_or(EMPTY.0, |cqe| self.step_to::<TUNED, false>(cqe))
+        }
     }
 
     /// `ibv_end_poll`.

@@ -1,7 +1,7 @@
 //! `ibv_post_send`.
 //!
-//! Each transport has small functions for the commonest lists, picked when the QP is made. They hand over to
-//! a more general one at the first thing that is out of their way.
+//! Each transport has small tuned functions for the commonest lists. They hand over to a more general one at the
+//! first thing that is out of their way. All return an errno, so that a hand-over is a jump.
 
 use ferroce_verbs_abi::*;
 
@@ -10,64 +10,22 @@ use super::{Mr, Qp, Queues};
 use crate::explain::post::Backlog;
 use crate::hw::Held;
 use crate::nic::Nic;
-use crate::queue::{Api, Inline, Origin, Payload, Refusal, SendLimits, Transport};
+use crate::queue::{Api, Inline, Opcodes, Ordinary, Origin, Payload, Refusal, SendLimits, Transport};
 use crate::{Error, Result, explain, refuse};
 
 /// Where to note the request that a failure is about.
 pub(super) type Refused<'a, Wr> = Option<&'a mut *mut Wr>;
 
-/// Posts a list. It returns an errno, so that a hand-over is a jump.
-type Path<N> = unsafe fn(&Qp<N>, &ibv_send_wr, Refused<'_, ibv_send_wr>) -> i32;
-
 /// The common shapes of a request.
-const ONE_SGE: usize = 0;
-const ONE_INLINE: usize = 1;
-const SGES: usize = 2;
-
-/// The paths of a QP.
-#[repr(C)]
-pub(super) struct Paths<N: Nic> {
-    /// For one request, by its shape.
-    single: [Path<N>; 3],
-    /// For a list that starts with a request of one SGE that is not inline.
-    run: Path<N>,
-    mixed: Path<N>,
-}
+const ONE_SGE: u8 = 0;
+const ONE_INLINE: u8 = 1;
+const SGES: u8 = 2;
+/// One SGE, and an opcode beyond [`Reach::Basic`].
+const RARE_OPCODE: u8 = 3;
 
 #[inline(always)]
 fn is_inline(wr: &ibv_send_wr) -> bool {
     wr.send_flags & IBV_SEND_INLINE != 0
-}
-
-impl<N: Nic> Paths<N> {
-    /// For a QP of this transport, or for one without queues.
-    pub fn new(transport: Option<Transport>) -> Self {
-        match transport {
-            Some(Transport::Connected) => Self::of::<{ Transport::Connected as u8 }>(),
-            Some(Transport::Datagram) => Self::of::<{ Transport::Datagram as u8 }>(),
-            Some(Transport::Xrc) => Self::of::<{ Transport::Xrc as u8 }>(),
-            None => Self { single: [Qp::post_any; _], run: Qp::post_any, mixed: Qp::post_any },
-        }
-    }
-
-    fn of<const T: u8>() -> Self {
-        Self {
-            single: [Qp::post_one::<T, ONE_SGE>, Qp::post_one::<T, ONE_INLINE>, Qp::post_one::<T, SGES>],
-            run: Qp::post_list::<T, true>,
-            mixed: Qp::post_list::<T, false>,
-        }
-    }
-
-    #[inline(always)]
-    fn pick(&self, first: &ibv_send_wr) -> Path<N> {
-        match (first.next.is_null(), first.num_sge == 1, is_inline(first)) {
-            (true, true, false) => self.single[ONE_SGE],
-            (true, true, true) => self.single[ONE_INLINE],
-            (true, false, false) => self.single[SGES],
-            (false, true, false) => self.run,
-            _ => self.mixed,
-        }
-    }
 }
 
 /// The data of a request.
@@ -94,21 +52,25 @@ impl<N: Nic> Sender<N> {
     unsafe fn append_shaped(
         &mut self,
         origin: &Origin<N>,
-        transport: Transport,
+        transport: u8,
         list: &mut List<N>,
         wr: &ibv_send_wr,
-        shape: usize,
-    ) -> bool {
+        shape: u8,
+    ) -> Option<()> {
+        let reach = if shape == RARE_OPCODE { Reach::Transfers } else { Reach::Basic };
+        let only_piece;
         // SAFETY: the caller's promise.
         unsafe {
-            let payload = match (shape, wr.sg_list.as_ref().map(std::slice::from_ref)) {
-                (SGES, _) => sges(wr.sg_list, wr.num_sge as usize, self.limits.sges).map(Payload::Gather),
-                (ONE_SGE, Some(piece)) => Ok(Payload::Gather(piece)),
-                (_, Some(piece)) => Inline::new(piece, self.limits.inline).map(Payload::Inline),
-                (_, None) => return false,
+            let payload = match shape {
+                SGES => Payload::Gather(sges(wr.sg_list, wr.num_sge as usize, self.limits.sges).ok()?),
+                ONE_INLINE => {
+                    // A copy, whose length the compiler need not load and check again.
+                    only_piece = [*wr.sg_list.as_ref().filter(|piece| piece.length != 0)?];
+                    Payload::Inline(Inline::new(&only_piece, self.limits.inline).ok()?)
+                }
+                _ => Payload::Single(Ordinary::new(wr.sg_list.as_ref()?)?),
             };
-            let Ok(payload) = payload else { return false };
-            self.append_common(origin, transport, Some((list, wr)), payload, Reach::Basic)
+            self.append_common(origin, Transport::numbered(transport), list, (wr, payload), reach)
         }
     }
 }
@@ -118,76 +80,174 @@ impl<N: Nic> Qp<N> {
     /// those before it are posted.
     ///
     /// # Safety
-    /// `first` must be null or start a valid list.
+    /// `first` must be null or start a valid list. To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
-    pub unsafe fn post_send(&self, first: *mut ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
-        // SAFETY: the caller's promise.
-        unsafe { first.as_ref().map_or(0, |first| self.send_paths.pick(first)(self, first, refused)) }
+    pub unsafe fn post_send<const TUNED: bool>(
+        &self,
+        first: *mut ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+    ) -> i32 {
+        // SAFETY: the caller's promise, and QPs of these types have queues.
+        unsafe {
+            let Some(first) = first.as_ref() else { return 0 };
+            if !TUNED || !N::POSTS_DIRECTLY {
+                return self.post_any(first, refused);
+            }
+            if let IBV_QPT_RC | IBV_QPT_UC = self.kind() {
+                return self.post_by_shape::<{ Transport::Connected as u8 }>(first, refused);
+            }
+            std::hint::cold_path();
+            match self.kind() {
+                IBV_QPT_UD => self.post_by_shape::<{ Transport::Datagram as u8 }>(first, refused),
+                IBV_QPT_XRC_SEND => self.post_by_shape::<{ Transport::Xrc as u8 }>(first, refused),
+                _ => self.post_any(first, refused),
+            }
+        }
     }
 
-    unsafe fn post_one<const TRANSPORT: u8, const SHAPE: usize>(
+    #[inline(always)]
+    unsafe fn post_by_shape<const T: u8>(
+        &self,
+        first: &ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+    ) -> i32 {
+        let is_rare = || first.opcode > Reach::Basic as u32;
+        let changes_key = || Opcodes::WINDOW.has(first.opcode);
+        // SAFETY: as promised to `post_send`.
+        unsafe {
+            if !first.next.is_null() {
+                self.post_run::<T>(first, refused)
+            } else if is_inline(first) {
+                self.post_one::<T, ONE_INLINE>(first, refused)
+            } else if is_rare() {
+                std::hint::cold_path();
+                if changes_key() {
+                    self.post_key_change(first, refused)
+                } else {
+                    self.post_one::<T, RARE_OPCODE>(first, refused)
+                }
+            } else if first.num_sge == 1 {
+                self.post_one::<T, ONE_SGE>(first, refused)
+            } else {
+                self.post_one::<T, SGES>(first, refused)
+            }
+        }
+    }
+
+    /// Posts the one request that `append` adds to a list. If it adds none, `otherwise` takes over with the lock.
+    #[inline(always)]
+    unsafe fn post_alone(
+        &self,
+        (wr, refused): (&ibv_send_wr, Refused<'_, ibv_send_wr>),
+        append: impl FnOnce(&mut Sender<N>, &Origin<N>, &mut List<N>) -> Option<()>,
+        otherwise: unsafe fn(&Self, &ibv_send_wr, Refused<'_, ibv_send_wr>, Held) -> i32,
+    ) -> i32 {
+        // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid request.
+        unsafe {
+            let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
+            let Some(guard) = lock.lock_if_owner() else { return self.post_any(wr, refused) };
+            let (sender, held) = guard.keep();
+            let mut list = sender.begin();
+            if append(sender, origin, &mut list).is_some() {
+                return sender.publish_counted(origin, list, 1, lock.unlocker(held)).0;
+            }
+            std::hint::cold_path();
+            sender.staged.list = sender.begin();
+            otherwise(self, wr, refused, held)
+        }
+    }
+
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn post_one<const T: u8, const SHAPE: u8>(
         &self,
         wr: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
     ) -> i32 {
-        // SAFETY: only a QP with queues has this path, and `post_send` was promised a valid request.
+        // SAFETY: as promised to `post_send`.
         unsafe {
-            let queues = self.queues.as_ref().unwrap_unchecked();
-            if let Some(mut sender) = queues.sender.lock_if_owner() {
-                let mut list = sender.begin();
-                if sender.append_shaped(&queues.origin, Transport::numbered(TRANSPORT), &mut list, wr, SHAPE)
-                {
-                    return Error::code(sender.publish_counted(&queues.origin, list, 1));
-                }
-            }
-            self.post_list::<TRANSPORT, false>(wr, refused)
+            self.post_alone(
+                (wr, refused),
+                #[inline(always)]
+                |sender, origin, list| {
+                    (matches!(SHAPE, ONE_SGE | SGES) || wr.num_sge == 1).then_some(())?;
+                    sender.append_shaped(origin, T, list, wr, SHAPE)
+                },
+                Self::post_mixed::<T>,
+            )
         }
     }
 
-    /// As a `RUN`, takes only requests of one SGE that are not inline.
     #[inline(never)]
-    unsafe fn post_list<const TRANSPORT: u8, const RUN: bool>(
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn post_key_change(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+        // SAFETY: as promised to `post_send`.
+        unsafe {
+            self.post_alone(
+                (wr, refused),
+                #[inline(always)]
+                |sender, origin, list| {
+                    sges(wr.sg_list, wr.num_sge as usize, sender.limits.sges).ok()?;
+                    sender.change_key(origin, Some(list), wr).ok()
+                },
+                Self::post_rest,
+            )
+        }
+    }
+
+    /// Takes requests of one SGE that are not inline.
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn post_run<const T: u8>(&self, mut wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+        // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid list.
+        unsafe {
+            let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
+            let Some(guard) = lock.lock_if_owner() else { return self.post_any(wr, refused) };
+            let (sender, held) = guard.keep();
+            let mut list = sender.begin();
+            while wr.num_sge == 1
+                && !is_inline(wr)
+                && sender.append_shaped(origin, T, &mut list, wr, ONE_SGE).is_some()
+            {
+                let Some(next) = wr.next.as_ref() else {
+                    let count = list.next.wrapping_sub(sender.window.head);
+                    return sender.publish_counted(origin, list, count, lock.unlocker(held)).0;
+                };
+                wr = next;
+            }
+            std::hint::cold_path();
+            sender.staged.list = list;
+            self.post_mixed::<T>(wr, refused, held)
+        }
+    }
+
+    /// Does what [`Self::post_rest`] does, as far as the requests move data and break no rule.
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn post_mixed<const T: u8>(
         &self,
         mut wr: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
+        held: Held,
     ) -> i32 {
-        // SAFETY: only a QP with queues has this path, and `post_send` was promised a valid list.
+        // SAFETY: the callers keep the lock of a QP with queues, and were promised a valid list.
         unsafe {
-            let Queues { sender, origin, .. } = self.queues.as_ref().unwrap_unchecked();
-            let Some(mut sender) = sender.lock_if_owner() else { return self.post_any(wr, refused) };
-            let (transport, mut list) = (Transport::numbered(TRANSPORT), sender.begin());
-            loop {
-                let appended = match payload(wr, &sender.limits) {
-                    _ if RUN => {
-                        wr.num_sge == 1
-                            && !is_inline(wr)
-                            && sender.append_shaped(origin, transport, &mut list, wr, ONE_SGE)
-                    }
-                    Ok(gather @ Payload::Gather(_)) => sender.append_common(
-                        origin,
-                        transport,
-                        Some((&mut list, wr)),
-                        gather,
-                        Reach::Transfers,
-                    ),
-                    Ok(inline @ Payload::Inline(_)) => sender.append_common(
-                        origin,
-                        transport,
-                        Some((&mut list, wr)),
-                        inline,
-                        Reach::Transfers,
-                    ),
-                    Err(_) => false,
+            let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
+            let (sender, transport) = (lock.kept(), Transport::numbered(T));
+            let mut list = sender.staged.list;
+            while let Ok(payload) = payload(wr, &sender.limits)
+                && sender
+                    .append_common(origin, transport, &mut list, (wr, payload), Reach::Transfers)
+                    .is_some()
+            {
+                let Some(next) = wr.next.as_ref() else {
+                    return sender.publish(origin, list, lock.unlocker(held)).0;
                 };
-                if !appended {
-                    sender.staged.list = list;
-                    return self.post_rest(wr, refused, sender.keep().1);
-                }
-                match wr.next.as_ref() {
-                    Some(next) => wr = next,
-                    None => return Error::code(sender.publish(origin, list)),
-                }
+                wr = next;
             }
+            std::hint::cold_path();
+            sender.staged.list = list;
+            self.post_rest(wr, refused, held)
         }
     }
 
@@ -203,15 +263,13 @@ impl<N: Nic> Qp<N> {
     /// Adds the requests from `wr` on to the staged list, publishes it and unlocks.
     #[inline(never)]
     unsafe fn post_rest(&self, mut wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>, held: Held) -> i32 {
-        // SAFETY: both callers keep the lock of a QP with queues, and were promised a valid list.
+        // SAFETY: the callers keep the lock of a QP with queues, and were promised a valid list.
         unsafe {
-            let queues = self.queues.as_ref().unwrap_unchecked();
-            let mut sender = queues.sender.resume(held);
+            let Queues { sender, origin, .. } = self.queues.as_ref().unwrap_unchecked();
+            let mut sender = sender.resume(held);
             let refusal = loop {
                 let payload = payload(wr, &sender.limits);
-                if let Err(refusal) =
-                    payload.and_then(|payload| sender.append(&queues.origin, Some(wr), payload))
-                {
+                if let Err(refusal) = payload.and_then(|payload| sender.append(origin, wr, payload)) {
                     note_refused(wr, refused);
                     break Some(refusal);
                 }
@@ -221,18 +279,12 @@ impl<N: Nic> Qp<N> {
                 }
             };
             let list = sender.staged.list;
-            let published = sender.publish(&queues.origin, list);
-            let Some(refusal) = refusal else { return Error::code(published) };
+            let published = sender.publish(origin, list, || ()).0;
+            let Some(refusal) = refusal else { return published };
             let pieces = sges(wr.sg_list, wr.num_sge as usize, sender.limits.sges).unwrap_or_default();
             let bytes = Payload::Gather(pieces).bytes();
-            Error::code(published.and(Err(self.explain(
-                &sender,
-                &queues.origin,
-                wr,
-                bytes,
-                refusal,
-                Api::PostSend,
-            ))))
+            let Error(errno) = self.explain(&sender, origin, wr, bytes, refusal, Api::PostSend);
+            if published == 0 { errno } else { published }
         }
     }
 
@@ -289,7 +341,7 @@ impl<N: Nic> Qp<N> {
         wr.__bindgen_anon_2.bind_mw =
             ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw: window, rkey, bind_info: bind.bind_info };
         // SAFETY: the list is one request, whose window and region are live.
-        match unsafe { self.post_send(&mut wr, None) } {
+        match unsafe { self.post_send::<false>(&mut wr, None) } {
             0 => window.rkey = rkey,
             errno => {
                 explain::adopt();

@@ -4,7 +4,6 @@ use crossbeam_utils::CachePadded;
 use ferroce_verbs_abi::*;
 
 use super::domain::Use;
-use super::post_send::Paths;
 use super::public::await_acknowledgements;
 use super::receive::Receiver;
 use super::send::Sender;
@@ -26,7 +25,6 @@ pub struct Qp<N: Nic> {
     pub context: &'static Context<N>,
     pub(super) handle: u32,
     pub(super) number: u32,
-    pub(super) send_paths: Paths<N>,
     /// A QP that was only opened, in an XRC domain, has none.
     pub(super) queues: Option<Queues<N>>,
     pub(super) _parent: Option<Use>,
@@ -40,6 +38,15 @@ pub struct Queues<N: Nic> {
     pub(super) sizes: ibv_qp_cap,
     /// The CQs that it completes on, each once.
     pub(super) cqs: [Option<&'static Cq<N>>; 2],
+}
+
+impl<N: Nic> Qp<N> {
+    /// Its type, which is in the cache line that a caller has just read. All but `IBV_QPT_XRC_RECV` have queues.
+    #[inline(always)]
+    pub(super) fn kind(&self) -> ibv_qp_type {
+        // SAFETY: the field does not change.
+        unsafe { (*self.public.get()).qp_base.qp_type }
+    }
 }
 
 impl<N: Nic> Queues<N> {

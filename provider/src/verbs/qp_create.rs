@@ -8,7 +8,6 @@ use ferroce_kernel_abi::uverbs::IB_UVERBS_QP_CREATE_SQ_SIG_ALL;
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
-use super::post_send::Paths;
 use super::receive::Receiver;
 use super::send::Sender;
 use super::{Context, Cq, Pd, Public, Qp, Queues, Srq, Xrcd};
@@ -175,11 +174,8 @@ impl<N: Nic> Qp<N> {
             qp_type: kind,
             ..Default::default()
         };
-        let this = place.fill(Self {
-            _parent: pd.and_then(Pd::hold),
-            send_paths: Paths::new(Some(transport)),
-            ..Self::new(context, public, Some(queues))
-        });
+        let this =
+            place.fill(Self { _parent: pd.and_then(Pd::hold), ..Self::new(context, public, Some(queues)) });
         let attach = |queues: &'static Queues<N>| queues.cqs().try_for_each(|cq| cq.attach(&queues.origin));
         if let Some(Err(error)) = this.queues.as_ref().map(attach) {
             drop(new.created.object);
@@ -201,7 +197,8 @@ impl<N: Nic> Qp<N> {
         let place = Place::new()?;
         let handle =
             context.device.kernel.open_qp(place.address(), xrcd.handle, wanted.qp_num, wanted.qp_type)?;
-        let public = convert!(wanted => ibv_qp { qp_context, qp_num, qp_type; handle: handle, state: IBV_QPS_UNKNOWN, });
+        // Linux opens no other type.
+        let public = convert!(wanted => ibv_qp { qp_context, qp_num; qp_type: IBV_QPT_XRC_RECV, handle: handle, state: IBV_QPS_UNKNOWN, });
         Ok(place.fill(Self::new(context, public, None)))
     }
 
@@ -213,7 +210,6 @@ impl<N: Nic> Qp<N> {
             context,
             handle: public.handle,
             number: public.qp_num,
-            send_paths: Paths::new(None),
             queues,
             _parent: None,
         }

@@ -1,22 +1,21 @@
 //! `ibv_post_recv` and `ibv_post_srq_recv`.
 
-use ferroce_verbs_abi::{ibv_qp, ibv_qp_cap, ibv_recv_wr, ibv_sge};
+use ferroce_verbs_abi::{IBV_QPT_XRC_RECV, ibv_qp, ibv_qp_cap, ibv_recv_wr, ibv_sge};
 
 use super::post_send::{Refused, note_refused};
 use super::send::sges;
 use super::{Qp, Queues, Srq};
 use crate::device::Device;
+use crate::explain;
 use crate::heap::SlotsView;
 use crate::hw::{Held, QueueLock};
-use crate::nic::{Nic, ReceiveQueue, SharedQueue};
+use crate::nic::{Nic, ReceiveQueue, Rung, SharedQueue, Turn};
 use crate::queue::{Api, Entry, Origin, Refusal, Window};
-use crate::{Error, Result, explain};
 
 /// The state behind a QP's receive lock.
+#[repr(C)]
 pub(crate) struct Receiver<N: Nic> {
     pub window: Window,
-    /// How many requests are written. Between calls, that is how many are published.
-    written: u32,
     most_sges: u32,
     /// rdma-core's tests hold every extended QP to the same refusals, also where the stock provider has none such.
     pub extended: bool,
@@ -34,7 +33,6 @@ impl<N: Nic> Receiver<N> {
         Self {
             extended,
             window: Window::new(sizes.max_recv_wr),
-            written: 0,
             most_sges: sizes.max_recv_sge,
             ledger,
             queue,
@@ -44,7 +42,6 @@ impl<N: Nic> Receiver<N> {
     pub(super) fn reset(&mut self) {
         self.queue.reset();
         self.window.reset();
-        self.written = 0;
     }
 }
 
@@ -54,39 +51,31 @@ trait Receiving {
     fn is_extended(&self) -> bool {
         false
     }
-    fn write(&mut self, wr: &ibv_recv_wr, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal>;
-    /// Publishes what was written, which is something.
-    fn publish(&mut self) -> Result<()>;
-
-    /// # Safety
-    /// `wr` must be valid, and have `count` SGEs.
-    #[inline(always)]
-    unsafe fn write_request(&mut self, wr: &ibv_recv_wr, count: i32) -> std::result::Result<(), Refusal> {
-        // SAFETY: the caller's promise.
-        self.write(wr, unsafe { sges(wr.sg_list, count as usize, self.most_sges()) }?)
-    }
-
-    /// Writes the requests from `wr` on, or as far as they have `one_sge`. Returns the first that it does not take.
-    ///
-    /// # Safety
-    /// `wr` must start a valid list.
-    #[inline(always)]
-    unsafe fn write_list<'a>(
+    fn begin(&self) -> Turn;
+    /// Unless it is `thorough`, it may refuse a request that needs a call.
+    fn write(
         &mut self,
-        mut wr: &'a ibv_recv_wr,
-        one_sge: bool,
-    ) -> Option<(&'a ibv_recv_wr, Refusal)> {
-        loop {
-            if one_sge && wr.num_sge != 1 {
-                return Some((wr, Refusal::TooManySges));
-            }
-            // SAFETY: the caller's promise.
-            if let Err(refusal) = unsafe { self.write_request(wr, wr.num_sge) } {
-                return Some((wr, refusal));
-            }
-            // SAFETY: the caller's promise.
-            wr = unsafe { wr.next.as_ref() }?;
-        }
+        turn: Turn,
+        id: u64,
+        scatter: &[ibv_sge],
+        thorough: bool,
+    ) -> std::result::Result<Turn, Refusal>;
+    /// Publishes what was written, which is something.
+    fn publish(self, turn: Turn, unlock: impl FnOnce()) -> Rung;
+
+    /// # Safety
+    /// `wr` must be valid, and have `sge_count` SGEs.
+    #[inline(always)]
+    unsafe fn write_request(
+        &mut self,
+        turn: Turn,
+        wr: &ibv_recv_wr,
+        sge_count: i32,
+        thorough: bool,
+    ) -> std::result::Result<Turn, Refusal> {
+        // SAFETY: the caller's promise.
+        let scatter = unsafe { sges(wr.sg_list, sge_count as usize, self.most_sges()) }?;
+        self.write(turn, wr.wr_id, scatter, thorough)
     }
 }
 
@@ -103,74 +92,91 @@ trait Target: Sized {
     /// Posts a list.
     ///
     /// # Safety
-    /// `first` must start a valid list.
+    /// `first` must start a valid list. To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
-    unsafe fn post(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
+    unsafe fn post<const TUNED: bool>(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
         // SAFETY: the caller's promise.
         unsafe {
             match (first.num_sge, first.next.is_null()) {
+                _ if !TUNED => self.post_any(first, refused),
                 (1, true) => self.post_common::<true, true>(first, refused),
                 (1, false) => self.post_common::<true, false>(first, refused),
-                _ => self.post_common::<false, false>(first, refused),
+                (_, true) => self.post_common::<false, true>(first, refused),
+                (_, false) => self.post_common::<false, false>(first, refused),
             }
         }
     }
 
     /// Makes no call unless it hands over, so it saves few registers.
     #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     unsafe fn post_common<const ONE_SGE: bool, const ALONE: bool>(
         &self,
-        first: &ibv_recv_wr,
+        mut wr: &ibv_recv_wr,
         refused: Refused<'_, ibv_recv_wr>,
     ) -> i32 {
         // SAFETY: `post` was promised a valid list.
         unsafe {
-            let Some(mut state) = self.lock().lock_if_owner() else {
-                return self.post_without_bias(first, refused);
-            };
-            let mut queue = self.receiving(&mut state);
-            let stop = if ALONE {
-                queue.write_request(first, 1).err().map(|_| first)
-            } else {
-                queue.write_list(first, ONE_SGE).map(|(wr, _)| wr)
-            };
-            let Some(stop) = stop else { return Error::code(queue.publish()) };
-            drop(queue);
-            self.post_rest(stop, refused, first, state.keep().1)
+            let Some(guard) = self.lock().lock_if_owner() else { return self.post_any(wr, refused) };
+            let (state, held) = guard.keep();
+            let mut queue = self.receiving(state);
+            let mut turn = queue.begin();
+            while let Ok(later) = queue.write_request(turn, wr, if ONE_SGE { 1 } else { wr.num_sge }, false) {
+                turn = later;
+                let Some(next) = wr.next.as_ref().filter(|_| !ALONE) else {
+                    return queue.publish(turn, self.lock().unlocker(held)).0;
+                };
+                wr = next;
+                if ONE_SGE && wr.num_sge != 1 {
+                    break;
+                }
+            }
+            std::hint::cold_path();
+            self.post_rest(wr, refused, turn, held)
         }
     }
 
     #[inline(never)]
-    unsafe fn post_without_bias(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
+    unsafe fn post_any(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
+        let (state, held) = self.lock().lock().keep();
+        let turn = self.receiving(state).begin();
         // SAFETY: `post` was promised a valid list.
-        unsafe { self.post_rest(first, refused, first, self.lock().lock().keep().1) }
+        unsafe { self.post_rest(first, refused, turn, held) }
     }
 
-    /// Writes the requests from `next` on, publishes all from `first` on, and unlocks.
+    /// Writes the requests from `wr` on, publishes the whole list, and unlocks.
     #[inline(never)]
     unsafe fn post_rest(
         &self,
-        next: &ibv_recv_wr,
+        wr: &ibv_recv_wr,
         refused: Refused<'_, ibv_recv_wr>,
-        first: &ibv_recv_wr,
+        mut turn: Turn,
         held: Held,
     ) -> i32 {
         // SAFETY: both callers keep the lock.
         let mut state = unsafe { self.lock().resume(held) };
-        let mut queue = self.receiving(&mut state);
-        // SAFETY: `post` was promised a valid list.
-        let Some((wr, refusal)) = (unsafe { queue.write_list(next, false) }) else {
-            return Error::code(queue.publish());
-        };
-        note_refused(wr, refused);
-        let published = if std::ptr::eq(wr, first) { Ok(()) } else { queue.publish() };
-        let errno = match refusal {
-            Refusal::TooManySges if queue.is_extended() => libc::EINVAL,
-            _ => Self::Nic::errno(refusal, Api::PostReceive),
-        };
-        let (device, qp) = self.name();
-        explain::post::receive(device, qp, wr, queue.most_sges(), refusal);
-        Error::code(published.and(Err(Error(errno))))
+        let (mut queue, mut next, mut errno) = (self.receiving(&mut state), Some(wr), 0);
+        while let Some(wr) = next {
+            // SAFETY: `post` was promised a valid list.
+            match unsafe { queue.write_request(turn, wr, wr.num_sge, true) } {
+                // SAFETY: as above.
+                Ok(later) => (turn, next) = (later, unsafe { wr.next.as_ref() }),
+                Err(refusal) => {
+                    note_refused(wr, refused);
+                    errno = match refusal {
+                        Refusal::TooManySges if queue.is_extended() => libc::EINVAL,
+                        _ => Self::Nic::errno(refusal, Api::PostReceive),
+                    };
+                    let (device, qp) = self.name();
+                    explain::post::receive(device, qp, wr, queue.most_sges(), refusal);
+                    break;
+                }
+            }
+        }
+        if turn.count != queue.begin().count {
+            queue.publish(turn, || ());
+        }
+        errno
     }
 }
 
@@ -185,20 +191,28 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
     }
 
     #[inline(always)]
-    fn write(&mut self, wr: &ibv_recv_wr, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
-        let (Receiver { window, ledger, queue, written, .. }, origin) = self;
-        let ordinal = *written;
-        window.admit(ordinal, |published| queue.retired(origin, published))?;
-        ledger.at(ordinal).set_id(wr.wr_id);
-        queue.write(ordinal, wr.wr_id, scatter)?;
-        *written = ordinal.wrapping_add(1);
-        Ok(())
+    fn begin(&self) -> Turn {
+        Turn { count: self.0.window.head, slot: 0 }
     }
 
     #[inline(always)]
-    fn publish(&mut self) -> Result<()> {
-        self.0.window.head = self.0.written;
-        self.0.queue.ring(self.0.written, self.1)
+    fn write(
+        &mut self,
+        Turn { count: ordinal, .. }: Turn,
+        id: u64,
+        scatter: &[ibv_sge],
+        _: bool,
+    ) -> std::result::Result<Turn, Refusal> {
+        let (Receiver { window, ledger, queue, .. }, origin) = self;
+        window.admit(ordinal, |published| queue.retired(origin, published))?;
+        ledger.at(ordinal).set_id(id);
+        queue.write(ordinal, id, scatter).map(|()| Turn { count: ordinal.wrapping_add(1), slot: 0 })
+    }
+
+    #[inline(always)]
+    fn publish(self, turn: Turn, unlock: impl FnOnce()) -> Rung {
+        self.0.window.head = turn.count;
+        self.0.queue.ring(turn.count, self.1, unlock)
     }
 }
 
@@ -210,7 +224,8 @@ impl<N: Nic> WithQueues<N> {
     #[inline(always)]
     fn of(qp: &Qp<N>) -> Option<&Self> {
         // SAFETY: the two types are the same memory.
-        qp.queues.is_some().then(|| unsafe { &*std::ptr::from_ref(qp).cast() })
+        (qp.kind() != IBV_QPT_XRC_RECV || qp.queues.is_some())
+            .then(|| unsafe { &*std::ptr::from_ref(qp).cast() })
     }
 
     #[inline(always)]
@@ -247,14 +262,26 @@ impl<N: Nic> Receiving for (&mut N::SharedQueue, &Srq<N>) {
     }
 
     #[inline(always)]
-    fn write(&mut self, wr: &ibv_recv_wr, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
-        self.0.write(&self.1.shared.slots, wr.wr_id, scatter)
+    fn begin(&self) -> Turn {
+        self.0.begin()
     }
 
     #[inline(always)]
-    fn publish(&mut self) -> Result<()> {
-        self.0.ring();
-        Ok(())
+    fn write(
+        &mut self,
+        turn: Turn,
+        id: u64,
+        scatter: &[ibv_sge],
+        thorough: bool,
+    ) -> std::result::Result<Turn, Refusal> {
+        self.0.write(turn, &self.1.shared.slots, (id, scatter), thorough)
+    }
+
+    #[inline(always)]
+    fn publish(self, turn: Turn, unlock: impl FnOnce()) -> Rung {
+        self.0.ring(turn);
+        unlock();
+        Rung(0)
     }
 }
 
@@ -282,13 +309,17 @@ impl<N: Nic> Qp<N> {
     /// those before it are posted.
     ///
     /// # Safety
-    /// `first` must be null or start a valid list.
+    /// `first` must be null or start a valid list. To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
-    pub unsafe fn post_receive(&self, first: *mut ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
+    pub unsafe fn post_receive<const TUNED: bool>(
+        &self,
+        first: *mut ibv_recv_wr,
+        refused: Refused<'_, ibv_recv_wr>,
+    ) -> i32 {
         // SAFETY: the caller's promise.
         unsafe {
             match (first.as_ref(), WithQueues::of(self)) {
-                (Some(first), Some(qp)) => qp.post(first, refused),
+                (Some(first), Some(qp)) => qp.post::<TUNED>(first, refused),
                 (Some(first), None) => self.no_queues(first, refused),
                 (None, _) => 0,
             }
@@ -300,10 +331,14 @@ impl<N: Nic> Srq<N> {
     /// `ibv_post_srq_recv`, with the rules of [`Qp::post_receive`].
     ///
     /// # Safety
-    /// `first` must be null or start a valid list.
+    /// `first` must be null or start a valid list. To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
-    pub unsafe fn post_receive(&self, first: *mut ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
+    pub unsafe fn post_receive<const TUNED: bool>(
+        &self,
+        first: *mut ibv_recv_wr,
+        refused: Refused<'_, ibv_recv_wr>,
+    ) -> i32 {
         // SAFETY: the caller's promise.
-        unsafe { first.as_ref().map_or(0, |first| self.post(first, refused)) }
+        unsafe { first.as_ref().map_or(0, |first| self.post::<TUNED>(first, refused)) }
     }
 }

@@ -7,12 +7,45 @@ use ferroce_verbs_abi::*;
 use super::builder::Staged;
 use crate::Result;
 use crate::heap::{self, SlotsView};
-use crate::nic::{Nic, SendQueue};
+use crate::nic::{Closing, DraftOf as Draft, Nic, Rung, SendQueue, Span};
 use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SendLimits, Transport, Window};
 
-/// Bits of [`Sender::common`]. A queue that takes no SGEs has neither.
-const GATHER: u8 = 1;
-const INLINE: u8 = 2;
+/// The kinds of data with which a request needs no further check.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Takes(pub u8);
+
+impl Takes {
+    pub const NOTHING: Self = Self(0);
+    const GATHER: u8 = 1;
+    const INLINE: u8 = 2;
+    /// One SGE of eight bytes, as an atomic has.
+    const OPERAND: u8 = 4;
+
+    /// On a QP that supports the opcode.
+    #[inline(always)]
+    pub fn of(opcode: ibv_wr_opcode) -> Self {
+        match opcode {
+            _ if Opcodes::INLINE.has(opcode) => Self(Self::GATHER | Self::INLINE),
+            _ if Opcodes::READ.has(opcode) => Self(Self::GATHER),
+            _ if Opcodes::ATOMIC.has(opcode) => Self(Self::OPERAND),
+            _ => Self::NOTHING,
+        }
+    }
+
+    #[inline(always)]
+    pub fn payload(self, payload: Payload<'_>, reach: Reach) -> bool {
+        let has = |kind: u8| self.0 & kind != 0;
+        match (payload, reach) {
+            (Payload::Inline(_), _) => has(Self::INLINE),
+            (_, Reach::Basic) => has(Self::GATHER),
+            (_, Reach::Transfers) if has(Self::GATHER) => true,
+            (_, Reach::Transfers) => {
+                std::hint::cold_path();
+                has(Self::OPERAND) && payload.is_operand()
+            }
+        }
+    }
+}
 
 /// The highest opcode that a path takes. Told so, the compiler drops an encoder's branches for the others.
 #[derive(Clone, Copy)]
@@ -23,17 +56,17 @@ pub(super) enum Reach {
     Transfers = IBV_WR_SEND_WITH_INV as isize,
 }
 
-/// The state behind a QP's send lock.
+/// The state behind a QP's send lock. What every request needs comes first.
 #[repr(C)]
 pub(crate) struct Sender<N: Nic> {
     pub window: Window,
-    /// By opcode: the kinds of payload with which it needs no further check.
-    common: [u8; 16],
-    pub(super) limits: SendLimits,
-    transport: Transport,
+    /// By opcode. A queue that takes no SGEs has nothing here.
+    takes: [Takes; 16],
     ledger: SlotsView<Entry<N::SendNote>>,
     pub queue: N::SendQueue,
+    pub(super) limits: SendLimits,
     pub(super) staged: Staged<N>,
+    pub(super) transport: Transport,
 }
 
 /// Requests that are written but not yet published.
@@ -61,15 +94,20 @@ pub(super) unsafe fn sges<'a>(
     count: usize,
     limit: u32,
 ) -> std::result::Result<&'a [ibv_sge], Refusal> {
+    if count.wrapping_sub(1) < limit as usize && !list.is_null() {
+        // SAFETY: the caller's promise.
+        return Ok(unsafe { slice::from_raw_parts(list, count) });
+    }
+    std::hint::cold_path();
     match count {
         0 => Ok(&[]),
         _ if count > limit as usize => Err(Refusal::TooManySges),
-        _ if list.is_null() => Err(Refusal::NullPointer),
-        // SAFETY: the caller's promise.
-        _ => Ok(unsafe { slice::from_raw_parts(list, count) }),
+        _ => Err(Refusal::NullPointer),
     }
 }
 
+/// The `common` methods leave anything unusual to the general ones, so that their callers make no calls and save
+/// few registers. They give no reason, and one SGE is always within their limit.
 impl<N: Nic> Sender<N> {
     pub(super) fn new(
         queue: N::SendQueue,
@@ -79,14 +117,10 @@ impl<N: Nic> Sender<N> {
         stash: Box<[ibv_sge]>,
     ) -> Self {
         let staged = Staged::new(List { batch: queue.begin(), next: 0 }, transport, stash);
-        let bit = |bit: u8, opcodes: Opcodes, opcode: u32| {
-            if limits.sges != 0 && limits.opcodes.has(opcode) && opcodes.has(opcode) { bit } else { 0 }
-        };
-        let transfers = Opcodes::INLINE.and(Opcodes::READ).and(Opcodes::ATOMIC);
-        let common = std::array::from_fn(|opcode| {
-            bit(GATHER, transfers, opcode as u32) | bit(INLINE, Opcodes::INLINE, opcode as u32)
-        });
-        Self { window: Window::new(limits.requests), common, limits, transport, ledger, queue, staged }
+        let is_supported = |opcode| limits.sges != 0 && limits.opcodes.has(opcode);
+        let takes = std::array::from_fn(|opcode| opcode as u32)
+            .map(|opcode| if is_supported(opcode) { Takes::of(opcode) } else { Takes::NOTHING });
+        Self { window: Window::new(limits.requests), takes, limits, transport, ledger, queue, staged }
     }
 
     /// Room for the data of a request whose target `ibv_wr_*` gives only afterwards.
@@ -105,9 +139,53 @@ impl<N: Nic> Sender<N> {
         List { batch: self.queue.begin(), next: self.window.head }
     }
 
-    /// Adds a request of a common kind to a list: the one given, or else the staged request to the staged list.
-    /// Anything else is left to [`Self::append`], so that the callers of this make no calls and save few registers.
-    /// One SGE is always within the limit.
+    #[inline(always)]
+    pub(super) fn takes(&self, opcode: ibv_wr_opcode, reach: Reach) -> Takes {
+        self.takes[..=reach as usize].get(opcode as usize).copied().unwrap_or(Takes::NOTHING)
+    }
+
+    #[inline(always)]
+    fn admit(&mut self, origin: &Origin<N>, ordinal: u32) -> std::result::Result<(), Refusal> {
+        self.window.admit(ordinal, |published| self.queue.retired(origin, published))
+    }
+
+    /// Starts the next request of a list. The queue must support its opcode, which changes no key.
+    ///
+    /// # Safety
+    /// As for [`Request::new`].
+    #[inline(always)]
+    pub(super) unsafe fn open(
+        &mut self,
+        origin: &Origin<N>,
+        transport: Transport,
+        list: List<N>,
+        wr: &ibv_send_wr,
+    ) -> std::result::Result<Draft<N>, Refusal> {
+        // SAFETY: the caller's promise.
+        let request = unsafe { Request::new(wr, transport, list.next) };
+        self.admit(origin, list.next)?;
+        self.queue.open(list.batch, &self.ledger, request)
+    }
+
+    /// Ends the request that [`Self::open`] started, in the list given or else the staged one. Without the request's
+    /// `opcode`, its data must be such as it [`Takes`].
+    #[inline(always)]
+    pub(super) fn close(
+        &mut self,
+        transport: Transport,
+        list: Option<&mut List<N>>,
+        (draft, opcode): (Draft<N>, Option<ibv_wr_opcode>),
+        payload: Payload<'_>,
+    ) -> std::result::Result<(), Refusal> {
+        let List { batch, next } = list.unwrap_or(&mut self.staged.list);
+        let odd_atomic = opcode.is_some_and(|opcode| Opcodes::ATOMIC.has(opcode) && !payload.is_operand());
+        let request = Closing { draft, transport, ordinal: *next, thorough: opcode.is_some(), odd_atomic };
+        self.queue.close(batch, request, payload)?;
+        *next = next.wrapping_add(1);
+        Ok(())
+    }
+
+    /// Adds a request to a list.
     ///
     /// # Safety
     /// As for [`Request::new`].
@@ -116,22 +194,48 @@ impl<N: Nic> Sender<N> {
         &mut self,
         origin: &Origin<N>,
         transport: Transport,
-        given: Option<(&mut List<N>, &ibv_send_wr)>,
-        payload: Payload<'_>,
+        list: &mut List<N>,
+        (wr, payload): (&ibv_send_wr, Payload<'_>),
         reach: Reach,
-    ) -> bool {
-        let Self { window, common, ledger, queue, staged, .. } = self;
-        let (list, wr) = given.unwrap_or((&mut staged.list, &staged.wr));
-        let kind = if matches!(payload, Payload::Gather(_)) { GATHER } else { INLINE };
-        if common[..=reach as usize].get(wr.opcode as usize).is_none_or(|kinds| kinds & kind == 0) {
-            return false;
-        }
+    ) -> Option<()> {
+        self.takes(wr.opcode, reach).payload(payload, reach).then_some(())?;
         // SAFETY: the caller's promise.
-        let request = unsafe { Request::new(wr, transport, list.next, true) };
-        list.push(window, queue, ledger, origin, request, payload).is_ok()
+        let draft = unsafe { self.open(origin, transport, *list, wr) }.ok()?;
+        self.close(transport, Some(list), (draft, None), payload).ok()
     }
 
-    /// Adds any request to the staged list, or says which rule it breaks. Without `wr`, it is the staged request.
+    /// Adds a bind or an invalidation to the list given, or else the staged one.
+    ///
+    /// # Safety
+    /// As for [`Request::new`].
+    #[inline(always)]
+    pub(super) unsafe fn change_key(
+        &mut self,
+        origin: &Origin<N>,
+        list: Option<&mut List<N>>,
+        wr: &ibv_send_wr,
+    ) -> std::result::Result<(), Refusal> {
+        let ordinal = list.as_ref().map_or(self.staged.list.next, |list| list.next);
+        // SAFETY: the caller's promise.
+        let request = unsafe { Request::new(wr, self.transport, ordinal) };
+        self.check(wr.opcode, Payload::Gather(&[]))?;
+        self.admit(origin, ordinal)?;
+        let list = list.unwrap_or(&mut self.staged.list);
+        self.queue.change_key(&mut list.batch, &self.ledger, request)?;
+        list.next = ordinal.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn check(&self, opcode: ibv_wr_opcode, payload: Payload<'_>) -> std::result::Result<(), Refusal> {
+        match payload {
+            _ if !self.limits.opcodes.has(opcode) => Err(Refusal::Opcode),
+            Payload::Inline(_) if !Opcodes::INLINE.has(opcode) => Err(Refusal::CannotInline),
+            _ => Ok(()),
+        }
+    }
+
+    /// Adds any request to the staged list, or says which rule it breaks.
     ///
     /// # Safety
     /// As for [`Request::new`].
@@ -139,53 +243,54 @@ impl<N: Nic> Sender<N> {
     pub(super) unsafe fn append(
         &mut self,
         origin: &Origin<N>,
-        wr: Option<&ibv_send_wr>,
+        wr: &ibv_send_wr,
         payload: Payload<'_>,
     ) -> std::result::Result<(), Refusal> {
-        let Self { window, limits, transport, ledger, queue, staged, .. } = self;
-        let wr = wr.unwrap_or(&staged.wr);
-        if !limits.opcodes.has(wr.opcode) {
-            return Err(Refusal::Opcode);
-        }
-        if matches!(payload, Payload::Inline(_)) && !Opcodes::INLINE.has(wr.opcode) {
-            return Err(Refusal::CannotInline);
-        }
+        self.check(wr.opcode, payload)?;
         // SAFETY: the caller's promise.
-        let request = unsafe { Request::new(wr, *transport, staged.list.next, false) };
-        staged.list.push(window, queue, ledger, origin, request, payload)
+        unsafe {
+            if Opcodes::WINDOW.has(wr.opcode) {
+                return self.change_key(origin, None, wr);
+            }
+            let draft = self.open(origin, self.transport, self.staged.list, wr)?;
+            self.complete_draft(draft, wr.opcode, payload)
+        }
     }
 
-    /// Hands a list to the NIC.
+    /// Gives any data to the open request of the staged list, or says which rule that breaks.
+    #[inline(never)]
+    pub(super) fn complete_draft(
+        &mut self,
+        draft: Draft<N>,
+        opcode: ibv_wr_opcode,
+        payload: Payload<'_>,
+    ) -> std::result::Result<(), Refusal> {
+        self.check(opcode, payload)?;
+        self.close(self.transport, None, (draft, Some(opcode)), payload)
+    }
+
+    /// Hands a list to the NIC, and calls `unlock` once the queue is no longer needed.
     #[inline(always)]
-    pub(super) fn publish(&mut self, origin: &Origin<N>, list: List<N>) -> Result<()> {
+    pub(super) fn publish(&mut self, origin: &Origin<N>, list: List<N>, unlock: impl FnOnce()) -> Rung {
         match list.next.wrapping_sub(self.window.head) {
-            0 => Ok(()),
-            count => self.publish_counted(origin, list, count),
+            0 => {
+                unlock();
+                Rung(0)
+            }
+            count => self.publish_counted(origin, list, count, unlock),
         }
     }
 
     /// The same for a list that is known to have `count` requests, at least one.
     #[inline(always)]
-    pub(super) fn publish_counted(&mut self, origin: &Origin<N>, list: List<N>, count: u32) -> Result<()> {
-        self.window.head = list.next;
-        self.queue.ring(list.batch, count, origin)
-    }
-}
-
-impl<N: Nic> List<N> {
-    #[inline(always)]
-    fn push(
+    pub(super) fn publish_counted(
         &mut self,
-        window: &mut Window,
-        queue: &mut N::SendQueue,
-        ledger: &SlotsView<Entry<N::SendNote>>,
         origin: &Origin<N>,
-        request: Request<'_, N>,
-        payload: Payload<'_>,
-    ) -> std::result::Result<(), Refusal> {
-        window.admit(request.ordinal, |published| queue.retired(origin, published))?;
-        queue.write(&mut self.batch, ledger, request, payload)?;
-        self.next = request.ordinal.wrapping_add(1);
-        Ok(())
+        list: List<N>,
+        count: u32,
+        unlock: impl FnOnce(),
+    ) -> Rung {
+        self.window.head = list.next;
+        self.queue.ring(list.batch, Span { count, end: list.next }, origin, unlock)
     }
 }

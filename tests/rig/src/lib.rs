@@ -16,7 +16,7 @@ use ferroce_emulator::probe::Layout;
 pub use ferroce_verbs::abi::*;
 pub use ferroce_verbs::*;
 pub use machine::{KERNEL, Link, SPY, peek, plug_in, poke, spoil};
-use {ferroce as _, ferroce_preload as _};
+use {ferroce_plugin as _, ferroce_preload as _};
 
 /// The size of [`Rig::memory`].
 pub const MEMORY_BYTES: usize = 1 << 16;

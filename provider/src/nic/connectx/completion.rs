@@ -1,12 +1,12 @@
 //! A CQ's doorbell record, and the parts of decoding that do not depend on a CQE's layout.
 
-use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::*;
 
-use crate::hw::{DmaBuffer, Record, Segment, barrier};
+use crate::hw::{DmaBuffer, Record, barrier};
+use crate::queue::Outcome;
 
 /// The doorbell record of a CQ.
 pub struct CqRecord {
@@ -80,58 +80,16 @@ pub fn status(syndrome: u8) -> ibv_wc_status {
     }
 }
 
-/// What a completed send request tells the program. A table, because real traffic mixes opcodes.
-#[derive(Clone, Copy)]
-#[repr(C, align(32))]
-pub struct Sent {
-    /// A successful status and the opcode, and no source QP and the flags: two words of an `ibv_wc`.
-    outcome: u64,
-    flags: u64,
-    /// Keeps the CQE's byte count for a read, and drops it otherwise.
-    length_mask: u32,
-    fixed_length: u32,
-}
-
-impl Sent {
-    /// The entry for the opcode in a CQE.
-    #[inline(always)]
-    pub fn of(opcode: u32) -> &'static Self {
-        &SENT[opcode as usize % SENT.len()]
-    }
-
-    /// Fills a completion with three stores, where field by field it takes twelve.
-    #[inline(always)]
-    pub fn complete(&self, completion: &mut ibv_wc, id: u64, qp: u32, byte_count: impl FnOnce() -> u32) {
-        const {
-            assert!(
-                size_of::<ibv_wc>() == 48
-                    && offset_of!(ibv_wc, qp_num) == 28
-                    && offset_of!(ibv_wc, wc_flags) == 36
-            )
-        };
-        let thirds = std::ptr::from_mut(completion).cast::<Segment>();
-        // SAFETY: an `ibv_wc` is 48 bytes of integers.
-        let put = |third: usize, low: u64, high: u64| unsafe {
-            thirds.add(third).write_unaligned(Segment::new(low, high))
-        };
-        put(0, id, self.outcome);
-        put(2, self.flags, 0);
-        put(1, u64::from(byte_count() & self.length_mask | self.fixed_length) << 32, u64::from(qp) << 32);
-    }
-}
-
-const SENT: [Sent; 32] = {
-    const fn sent(opcode: u32, flags: u32, fixed_length: u32) -> Sent {
-        Sent { outcome: (opcode as u64) << 32, flags: (flags as u64) << 32, length_mask: 0, fixed_length }
-    }
-    let mut table = [sent(IBV_WC_SEND, 0, 0); 32];
-    table[opcode::SEND_IMMEDIATE as usize] = sent(IBV_WC_SEND, IBV_WC_WITH_IMM, 0);
-    table[opcode::WRITE as usize] = sent(IBV_WC_RDMA_WRITE, 0, 0);
-    table[opcode::WRITE_IMMEDIATE as usize] = sent(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM, 0);
-    table[opcode::READ as usize] = Sent { length_mask: u32::MAX, ..sent(IBV_WC_RDMA_READ, 0, 0) };
-    table[opcode::COMPARE_SWAP as usize] = sent(IBV_WC_COMP_SWAP, 0, 8);
-    table[opcode::FETCH_ADD as usize] = sent(IBV_WC_FETCH_ADD, 0, 8);
-    table[opcode::BIND as usize] = sent(IBV_WC_BIND_MW, 0, 0);
-    table[opcode::LOCAL_INVALIDATE as usize] = sent(IBV_WC_LOCAL_INV, 0, 0);
+/// By the low bits of the opcode in a CQE.
+pub const SENT: [Outcome; 32] = {
+    let mut table = [Outcome::sent(IBV_WC_SEND, 0); 32];
+    table[opcode::SEND_IMMEDIATE as usize] = Outcome::sent(IBV_WC_SEND, IBV_WC_WITH_IMM);
+    table[opcode::WRITE as usize] = Outcome::sent(IBV_WC_RDMA_WRITE, 0);
+    table[opcode::WRITE_IMMEDIATE as usize] = Outcome::sent(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM);
+    table[opcode::READ as usize] = Outcome::received(IBV_WC_RDMA_READ, 0);
+    table[opcode::COMPARE_SWAP as usize] = Outcome::sent(IBV_WC_COMP_SWAP, 0).of_length(8);
+    table[opcode::FETCH_ADD as usize] = Outcome::sent(IBV_WC_FETCH_ADD, 0).of_length(8);
+    table[opcode::BIND as usize] = Outcome::sent(IBV_WC_BIND_MW, 0);
+    table[opcode::LOCAL_INVALIDATE as usize] = Outcome::sent(IBV_WC_LOCAL_INV, 0);
     table
 };

@@ -5,7 +5,6 @@ use ferroce_verbs_abi::ibv_sge;
 
 use super::{OPERATIONS, SgeList};
 use crate::nic::Wqe;
-use crate::queue::Opcodes;
 
 impl SgeList {
     /// The request with this id whose buffers these are: a receive, or what `opcode` says.
@@ -43,13 +42,12 @@ impl SgeList {
 /// A request that moves data, from the `segments` behind its control segment and its target.
 pub fn recall_transfer(nic_opcode: u8, id: u64, segments: SgeList) -> Option<Wqe> {
     let (opcode, operation) =
-        (0..).zip(OPERATIONS).find(|(_, known)| known.opcode == nic_opcode && nic_opcode != opcode::NOP)?;
-    let data =
-        segments.skip(usize::from(operation.has_remote_address) + usize::from(Opcodes::ATOMIC.has(opcode)));
+        (0..).zip(OPERATIONS).find(|(_, known)| known.opcode() == nic_opcode && nic_opcode != opcode::NOP)?;
+    let data = segments.skip(operation.segments() - 1);
     let inline = data.inline_bytes();
     let mut wqe = if inline.is_some() { Wqe::new(Some(opcode), id) } else { data.recall(Some(opcode), id) };
     wqe.inline = inline;
     let remote: RemoteAddress = segments.ring.block::<16>(segments.start).get(0);
-    wqe.remote = operation.has_remote_address.then(|| (remote.address.get(), remote.rkey.get()));
+    wqe.remote = (operation.segments() > 1).then(|| (remote.address.get(), remote.rkey.get()));
     Some(wqe)
 }

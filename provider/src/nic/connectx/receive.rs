@@ -8,8 +8,8 @@ use ferroce_verbs_abi::{ibv_sge, ibv_srq_attr};
 use super::{check_size, data_pointer};
 use crate::Result;
 use crate::device::Device;
-use crate::hw::{DmaBuffer, Record, Ring, barrier};
-use crate::nic::{Nic, ReceiveQueue, SharedQueue};
+use crate::hw::{DmaBuffer, Record, Ring, Segment, barrier};
+use crate::nic::{Nic, ReceiveQueue, Rung, SharedQueue, Turn, write_sges};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 
 /// A ring of receive WQEs of one size.
@@ -25,6 +25,13 @@ impl ReceiveRing {
     pub fn list(self, index: u32, skipped: usize) -> SgeList {
         let start = index as usize * self.stride as usize + skipped * SEGMENT_BYTES;
         SgeList { ring: self.ring, start, bytes: self.stride as usize - skipped * SEGMENT_BYTES }
+    }
+
+    /// Writes the [`SrqLink`] that starts a WQE.
+    #[inline(always)]
+    fn link(self, slot: u32, next: u32) {
+        let segment = self.ring.block::<16>(slot as usize * self.stride as usize);
+        segment.set(0, Segment::new(next.to_be().into(), 0));
     }
 }
 
@@ -48,17 +55,12 @@ impl SgeList {
     /// Fills the list, which has room for `pieces`.
     #[inline(always)]
     fn write(self, pieces: &[ibv_sge]) {
-        let mut at = self.start;
-        for piece in pieces {
-            // To the NIC a length of zero means 2 GiB, so an empty piece is written over.
-            let step = if piece.length != 0 { SEGMENT_BYTES } else { 0 };
-            self.ring.block::<16>(at).put(0, data_pointer(piece));
-            at += step;
-        }
-        if at - self.start != self.bytes {
-            self.ring
-                .block::<16>(at)
-                .put(0, DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() });
+        // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
+        let written =
+            write_sges(pieces, |at, sge| self.ring.block::<16>(self.start + at).set(0, data_pointer(sge)));
+        if written != self.bytes {
+            let terminator = DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() };
+            self.ring.block::<16>(self.start + written).set(0, Segment::of(terminator));
         }
     }
 }
@@ -79,10 +81,11 @@ impl<N: Nic> ReceiveQueue<N> for Receives {
     }
 
     #[inline(always)]
-    fn ring(&mut self, count: u32, _: &Origin<N>) -> Result<()> {
+    fn ring(&mut self, count: u32, _: &Origin<N>, unlock: impl FnOnce()) -> Rung {
         barrier::to_device();
         self.record.store(RECORD_RECEIVE, (count & 0xffff).to_be());
-        Ok(())
+        unlock();
+        Rung(0)
     }
 
     fn reset(&mut self) {
@@ -112,14 +115,8 @@ impl SharedReceives {
             unsafe { (ReceiveRing { ring: ring.ring(0, bytes), stride }, record.as_record()) };
         let resting = Vec::from(crate::heap::collect((in_use..slots).map(|slot| slot as u16))?).into();
         let queue = Self { ring, record, posted: 0, slots: FreeList::new(in_use, slots)?, resting };
-        (1..slots).for_each(|next| queue.link(next as u16 - 1, if next == in_use { 0 } else { next as u16 }));
+        (1..slots).for_each(|next| ring.link(next - 1, if next == in_use { 0 } else { next }));
         Ok(queue)
-    }
-
-    #[inline(always)]
-    fn link(&self, slot: u16, next: u16) {
-        let segment = self.ring.ring.block::<16>(usize::from(slot) * self.ring.stride as usize);
-        segment.put(0, SrqLink { next: next.into(), ..Default::default() });
     }
 
     /// Posts anew the request in `slot`, which the NIC gave up on at a page fault.
@@ -134,33 +131,39 @@ impl SharedReceives {
         }
         ledger.release(slot.into());
         // It cannot be full: a slot has just come free.
-        if self.write(ledger, id, &scatter).is_ok() {
-            self.ring();
+        if let Ok(turn) = self.write(self.begin(), ledger, (id, &scatter), true) {
+            self.ring(turn);
         }
     }
 }
 
 impl SharedQueue for SharedReceives {
     #[inline(always)]
-    fn write(
-        &mut self,
-        ledger: &SlotLedger,
-        id: u64,
-        scatter: &[ibv_sge],
-    ) -> std::result::Result<(), Refusal> {
-        let slot = self.slots.current();
-        let next = self.slots.advance(ledger).ok_or(Refusal::QueueFull)?;
-        self.link(slot, next);
-        self.ring.list(slot.into(), 1).write(scatter);
-        ledger.occupy(slot.into(), id);
-        self.posted = self.posted.wrapping_add(1);
-        Ok(())
+    fn begin(&self) -> Turn {
+        Turn { count: self.posted, slot: self.slots.current.into() }
     }
 
     #[inline(always)]
-    fn ring(&mut self) {
+    fn write(
+        &mut self,
+        Turn { count, slot }: Turn,
+        ledger: &SlotLedger,
+        (id, scatter): (u64, &[ibv_sge]),
+        search: bool,
+    ) -> std::result::Result<Turn, Refusal> {
+        let next = self.slots.advance(slot, ledger, search).ok_or(Refusal::QueueFull)?;
+        ledger.occupy(slot, id);
+        let ring = self.ring;
+        ring.link(slot, next);
+        ring.list(slot, 1).write(scatter);
+        Ok(Turn { count: count.wrapping_add(1), slot: next })
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, turn: Turn) {
+        (self.posted, self.slots.current) = (turn.count, turn.slot as u16);
         barrier::to_device();
-        self.record.store(RECORD_RECEIVE, self.posted.to_be());
+        self.record.store(RECORD_RECEIVE, turn.count.to_be());
     }
 }
 

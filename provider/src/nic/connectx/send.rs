@@ -1,51 +1,73 @@
 //! The segments that send WQEs have in common, and the register that takes a whole WQE.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::cell::UnsafeCell;
 
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::*;
 
-use crate::hw::{Block, Mapping, Register, Ring, barrier};
+use crate::hw::{Block, Mapping, NO, Register, Ring, Segment, barrier, opaque};
 use crate::nic::Nic;
-use crate::queue::{Refusal, Request};
+use crate::queue::{Opcodes, Refusal, Request};
 use crate::{Error, Result};
 
 /// How an operation is encoded. A table, because real traffic mixes opcodes.
 #[derive(Clone, Copy)]
-#[repr(C, align(8))]
+#[repr(C, align(16))]
 pub struct Operation {
+    /// The first eight bytes of its WQE as a number: the opcode, and how many segments come before the data.
+    pub head: u64,
     /// Keeps the request's immediate data, or drops it.
-    pub immediate_mask: u32,
-    pub opcode: u8,
-    pub has_remote_address: bool,
+    immediate_mask: u32,
 }
 
 pub const OPERATIONS: [Operation; 16] = {
-    const fn operation(opcode: u8, has_remote_address: bool, has_immediate: bool) -> Operation {
-        Operation { immediate_mask: if has_immediate { u32::MAX } else { 0 }, opcode, has_remote_address }
+    const fn operation(opcode: u8, segments: u8, has_immediate: bool) -> Operation {
+        Operation {
+            head: head(opcode, segments as u32),
+            immediate_mask: if has_immediate { u32::MAX } else { 0 },
+        }
     }
-    let mut table = [operation(opcode::NOP, false, false); 16];
-    table[IBV_WR_SEND as usize] = operation(opcode::SEND, false, false);
-    table[IBV_WR_SEND_WITH_IMM as usize] = operation(opcode::SEND_IMMEDIATE, false, true);
-    table[IBV_WR_SEND_WITH_INV as usize] = operation(opcode::SEND_INVALIDATE, false, true);
-    table[IBV_WR_RDMA_WRITE as usize] = operation(opcode::WRITE, true, false);
-    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = operation(opcode::WRITE_IMMEDIATE, true, true);
-    table[IBV_WR_RDMA_READ as usize] = operation(opcode::READ, true, false);
-    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = operation(opcode::COMPARE_SWAP, true, false);
-    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = operation(opcode::FETCH_ADD, true, false);
+    let mut table = [operation(opcode::NOP, 1, false); 16];
+    table[IBV_WR_SEND as usize] = operation(opcode::SEND, 1, false);
+    table[IBV_WR_SEND_WITH_IMM as usize] = operation(opcode::SEND_IMMEDIATE, 1, true);
+    table[IBV_WR_SEND_WITH_INV as usize] = operation(opcode::SEND_INVALIDATE, 1, true);
+    table[IBV_WR_RDMA_WRITE as usize] = operation(opcode::WRITE, 2, false);
+    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = operation(opcode::WRITE_IMMEDIATE, 2, true);
+    table[IBV_WR_RDMA_READ as usize] = operation(opcode::READ, 2, false);
+    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = operation(opcode::COMPARE_SWAP, 3, false);
+    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = operation(opcode::FETCH_ADD, 3, false);
     table
 };
 
+/// Both families have the opcode and the size in the same bytes.
+pub const fn head(opcode: u8, segments: u32) -> u64 {
+    (opcode as u64) << 32 | segments as u64
+}
+
 impl Operation {
-    /// The last word of the control segment, as a number.
     #[inline(always)]
-    pub fn immediate<N: Nic>(self, request: Request<'_, N>) -> u32 {
+    pub fn of<N: Nic>(request: Request<'_, N>) -> &'static Self {
+        &OPERATIONS[request.opcode() as usize]
+    }
+
+    pub fn opcode(&self) -> u8 {
+        (self.head >> 32) as u8
+    }
+
+    /// The control segment, and those of a remote address and an atomic's operands.
+    pub fn segments(&self) -> usize {
+        usize::from(self.head as u8)
+    }
+
+    /// The last word of the control segment, as it lies in memory.
+    #[inline(always)]
+    pub fn immediate<N: Nic>(&self, request: Request<'_, N>) -> u32 {
         let value = request.immediate() & self.immediate_mask;
         if request.opcode() == IBV_WR_SEND_WITH_INV {
             std::hint::cold_path();
-            return value;
+            return value.to_be();
         }
-        u32::from_be(value)
+        value
     }
 }
 
@@ -59,75 +81,112 @@ pub fn check_length(sge: &ibv_sge) -> std::result::Result<(), Refusal> {
     Err(Refusal::SgeTooLong)
 }
 
+/// A [`DataPointer`], from the bytes of an `ibv_sge`.
 #[inline(always)]
-pub fn data_pointer(sge: &ibv_sge) -> DataPointer {
-    DataPointer { length: sge.length.into(), lkey: sge.lkey.into(), address: sge.addr.into() }
+pub fn data_pointer(sge: Segment) -> Segment {
+    sge.pick([11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0])
 }
 
+/// A [`RemoteAddress`].
 #[inline(always)]
-pub fn remote_address((address, rkey): (u64, u32)) -> RemoteAddress {
-    RemoteAddress { address: address.into(), rkey: rkey.into(), reserved: 0.into() }
+fn remote_address((address, rkey): (u64, u32)) -> Segment {
+    Segment::new(address, 0).with_word(2, rkey).pick([7, 6, 5, 4, 3, 2, 1, 0, 11, 10, 9, 8, NO, NO, NO, NO])
 }
 
+/// Writes what a connected request has between `at` and its data.
 #[inline(always)]
-pub fn atomic_segments<N: Nic>(request: Request<'_, N>) -> (RemoteAddress, AtomicOperands) {
+pub fn write_target<N: Nic>(block: Block<64>, at: usize, request: Request<'_, N>) {
+    if !Opcodes::ATOMIC.has(request.opcode()) {
+        // Written whatever the opcode, to save a branch: a SEND's data goes on top of it.
+        return block.set(at, remote_address(request.remote()));
+    }
     let atomic = request.atomic();
     let (swap_or_add, compare) = match request.opcode() {
         IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
         _ => (atomic.compare_add, 0),
     };
-    let operands = AtomicOperands { swap_or_add: swap_or_add.into(), compare: compare.into() };
-    (remote_address((atomic.remote_addr, atomic.rkey)), operands)
+    block.set(at, remote_address((atomic.remote_addr, atomic.rkey)));
+    block.put(at + 16, AtomicOperands { swap_or_add: swap_or_add.into(), compare: compare.into() });
 }
 
 /// A write-combined register of two halves, which take turns. It must have one writer at a time.
 #[repr(C)]
 pub struct BlueFlame {
-    register: Register,
+    /// The half whose turn it is.
+    turn: UnsafeCell<Register>,
     /// The size of a half; zero in a register that takes only the first eight bytes of a WQE.
-    half: u32,
-    /// The offset of the half whose turn it is.
-    turn: AtomicU32,
+    half: usize,
 }
+
+// SAFETY: `write` demands one writer at a time, unless there is no turn to keep.
+unsafe impl Sync for BlueFlame {}
 
 impl BlueFlame {
     /// # Safety
     /// It may be used only while `page` lives.
     pub unsafe fn new(page: &Mapping, offset: usize, bytes: usize) -> Result<Self> {
-        if !bytes.is_multiple_of(2 * BLOCK_BYTES) {
+        if bytes != 0
+            && !(bytes.is_power_of_two() && bytes >= 2 * BLOCK_BYTES && offset.is_multiple_of(bytes))
+        {
             return Err(Error::BAD_ANSWER);
         }
         // SAFETY: the caller keeps the page.
         let register = unsafe { page.register(offset, bytes.max(8)) }?;
-        Ok(Self { register, half: bytes as u32 / 2, turn: AtomicU32::new(0) })
+        Ok(Self { turn: UnsafeCell::new(register), half: bytes / 2 })
     }
 
     /// Whether a WQE of this size fits, and has more to say than a doorbell.
     #[inline(always)]
     pub fn takes(&self, segments: u32) -> bool {
-        segments > 1 && segments as usize * SEGMENT_BYTES <= self.half as usize
+        segments > 1 && segments as usize * SEGMENT_BYTES <= self.half
     }
 
     /// Writes the first eight bytes of the WQE that starts in `first`, or if it fits and `whole` says so, all of it.
+    ///
+    /// # Safety
+    /// No other thread may be writing a register that has halves.
     #[inline(always)]
-    pub fn write(&self, ring: &Ring, first: Block<64>, segments: u32, whole: bool) {
-        let (register, half, turn) = (self.register, self.half, self.turn.load(Relaxed));
-        // SAFETY: the register is two halves long, and no copy is longer than one.
-        let target = |offset: usize| unsafe { register.at(turn as usize + offset) };
-        let whole = whole && self.takes(segments);
-        barrier::write_combining();
-        if whole {
-            target(0).write_block(first);
-            let mut offset = BLOCK_BYTES;
-            while offset < segments as usize * SEGMENT_BYTES {
-                target(offset).write_block(ring.block(ring.offset_of(first) + offset));
-                offset += BLOCK_BYTES;
+    pub unsafe fn write(&self, ring: &Ring, first: Block<64>, segments: u32, whole: bool) {
+        // SAFETY: the caller is the only writer. The register is aligned to its two halves, and no copy is longer than one.
+        unsafe {
+            let (target, half, whole) = (*self.turn.get(), self.half, whole && self.takes(segments));
+            barrier::write_combining();
+            if whole {
+                target.write_block(first);
+                let mut offset = BLOCK_BYTES;
+                while offset < segments as usize * SEGMENT_BYTES {
+                    target.at(offset).write_block(ring.block(ring.offset_of(first) + offset));
+                    offset = opaque(offset + BLOCK_BYTES);
+                }
+            } else {
+                std::hint::cold_path();
+                target.write64(first.load(0));
+                if half == 0 {
+                    return barrier::write_combining();
+                }
             }
-        } else {
-            std::hint::cold_path();
-            target(0).write64(first.load(0));
+            barrier::write_combining();
+            *self.turn.get() = target.twin(half);
         }
-        barrier::write_combining();
-        self.turn.store(turn ^ half, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::IntoBytes;
+
+    use super::*;
+
+    #[test]
+    fn shuffles_give_the_layouts() {
+        let (address, length, key) = (0x0102_0304_0506_0708, 0x1112_1314, 0x2122_2324);
+        let bytes = |segment: Segment| [0, 1, 2, 3].map(|index| segment.word(index));
+        let (sge, remote) = (ibv_sge { addr: address, length, lkey: key }, remote_address((address, key)));
+        let pointer = DataPointer { length: length.into(), lkey: key.into(), address: address.into() };
+        for loaded in [Segment::of_sge(&sge), Segment::of_fresh_sge(&sge)] {
+            assert_eq!(bytes(data_pointer(loaded)).as_bytes(), pointer.as_bytes());
+        }
+        let expected = RemoteAddress { address: address.into(), rkey: key.into(), reserved: 0.into() };
+        assert_eq!(bytes(remote).as_bytes(), expected.as_bytes());
     }
 }

@@ -1,32 +1,31 @@
 //! The CQE decoder.
 
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::*;
 
 use super::Hns;
-use crate::hw::{Block, Record, Register, barrier};
+use crate::hw::{Block, NO, Record, Register, Segment, barrier};
 use crate::nic::{CompletionQueue, Decoded, Owner};
-use crate::queue::{CqeFormat, CqeRing, Origin, Receiver, Sources};
+use crate::queue::{CqeFormat, CqeRing, Origin, Outcome, Receiver, Sources, as_invalidated_key};
 
 pub struct Format;
 
-impl CqeFormat for Format {
+impl CqeFormat<32> for Format {
+    const OWNER_BYTE: usize = offset_of!(Cqe, kind);
     const OWNER: u8 = cqe_kind::OWNER;
+    const FIRST_LAP: u8 = cqe_kind::OWNER;
 
-    fn owner_offset(_: usize) -> usize {
+    fn fields_offset(_: u32) -> u32 {
         0
-    }
-
-    #[inline(always)]
-    fn is_written(byte: u8, odd_lap: bool) -> bool {
-        (byte & cqe_kind::OWNER != 0) != odd_lap
     }
 }
 
+#[repr(C)]
 pub struct Completions {
-    pub ring: CqeRing<Format>,
+    pub ring: CqeRing<Format, 32>,
     pub record: Record,
     /// For a NIC that does not read the record.
     pub doorbell: Option<Register>,
@@ -53,38 +52,31 @@ fn completion_status(status: u8) -> ibv_wc_status {
     }
 }
 
-/// What an opcode tells the program. Tables, because real traffic mixes opcodes.
-#[derive(Clone, Copy)]
-#[repr(C, align(8))]
-struct Meaning {
-    /// Keeps a send's byte count or a receive's immediate data, or drops it.
-    mask: u32,
-    opcode: u8,
-    flags: u8,
-}
-
-const fn meaning(opcode: u32, flags: u32, keeps: bool) -> Meaning {
-    Meaning { mask: if keeps { u32::MAX } else { 0 }, opcode: opcode as u8, flags: flags as u8 }
-}
-
-const SENT: [Meaning; 8] = {
-    let mut table = [meaning(IBV_WC_SEND, 0, false); 8];
-    table[opcode::SEND_IMMEDIATE as usize] = meaning(IBV_WC_SEND, IBV_WC_WITH_IMM, false);
-    table[opcode::WRITE as usize] = meaning(IBV_WC_RDMA_WRITE, 0, false);
-    table[opcode::WRITE_IMMEDIATE as usize] = meaning(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM, false);
-    table[opcode::READ as usize] = meaning(IBV_WC_RDMA_READ, 0, true);
-    table[opcode::COMPARE_SWAP as usize] = meaning(IBV_WC_COMP_SWAP, 0, true);
-    table[opcode::FETCH_ADD as usize] = meaning(IBV_WC_FETCH_ADD, 0, true);
+const SENT: [Outcome; 8] = {
+    let mut table = [Outcome::sent(IBV_WC_SEND, 0); 8];
+    table[opcode::SEND_IMMEDIATE as usize] = Outcome::sent(IBV_WC_SEND, IBV_WC_WITH_IMM);
+    table[opcode::WRITE as usize] = Outcome::sent(IBV_WC_RDMA_WRITE, 0);
+    table[opcode::WRITE_IMMEDIATE as usize] = Outcome::sent(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM);
+    table[opcode::READ as usize] = Outcome::received(IBV_WC_RDMA_READ, 0);
+    table[opcode::COMPARE_SWAP as usize] = Outcome::received(IBV_WC_COMP_SWAP, 0);
+    table[opcode::FETCH_ADD as usize] = Outcome::received(IBV_WC_FETCH_ADD, 0);
     table
 };
 
-const RECEIVED: [Meaning; 4] = {
-    let mut table = [meaning(IBV_WC_RECV, 0, false); 4];
-    table[cqe_kind::WRITE_IMMEDIATE as usize] = meaning(IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM, true);
-    table[cqe_kind::RECEIVED_IMMEDIATE as usize] = meaning(IBV_WC_RECV, IBV_WC_WITH_IMM, true);
-    table[cqe_kind::RECEIVED_INVALIDATE as usize] = meaning(IBV_WC_RECV, IBV_WC_WITH_INV, true);
+const RECEIVED: [Outcome; 4] = {
+    let mut table = [Outcome::received(IBV_WC_RECV, 0); 4];
+    table[cqe_kind::WRITE_IMMEDIATE as usize] = Outcome::received(IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM);
+    table[cqe_kind::RECEIVED_IMMEDIATE as usize] = Outcome::received(IBV_WC_RECV, IBV_WC_WITH_IMM);
+    table[cqe_kind::RECEIVED_INVALIDATE as usize] = Outcome::received(IBV_WC_RECV, IBV_WC_WITH_INV);
     table
 };
+
+/// The length, the immediate data and the QP number, where a completion has them.
+#[inline(always)]
+fn middle(fields: Block<32>) -> Segment {
+    const { assert!(offset_of!(Cqe, detail_qpn) == 12 && offset_of!(Cqe, byte_count) == 16) };
+    fields.window(offset_of!(Cqe, immediate)).pick([NO, NO, NO, NO, 12, 13, 14, 15, 3, 2, 1, 0, 8, 9, 10, NO])
+}
 
 /// RoCE has no service level to report, so `sl` has the kind of packet: 0 for RoCE v1, 1 for IPv6, 2 for IPv4.
 #[inline(always)]
@@ -106,13 +98,11 @@ fn sent_request(cqe: &Cqe, origin: &Origin<Hns>) -> Option<(u64, u32)> {
 }
 
 #[inline(always)]
-fn sent(cqe: &Cqe, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Option<Decoded> {
-    let qp_num = cqe.detail_qpn & LOW_24_BITS;
-    let origin = sources.qps.get(qp_num)?;
-    let (wr_id, done) = sent_request(cqe, origin)?;
-    let Meaning { mask, opcode, flags } = SENT[usize::from(cqe.kind) % SENT.len()];
-    let (opcode, byte_len, wc_flags) = (opcode.into(), cqe.byte_count & mask, flags.into());
-    *completion = ibv_wc { wr_id, opcode, byte_len, qp_num, wc_flags, ..Default::default() };
+fn sent(fields: Block<32>, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Option<Decoded> {
+    let cqe: Cqe = fields.get(0);
+    let origin = sources.qps.get(cqe.detail_qpn & LOW_24_BITS)?;
+    let (id, done) = sent_request(&cqe, origin)?;
+    SENT[usize::from(cqe.kind) % SENT.len()].fill(completion, id, middle(fields), None);
     origin.send.retire(done);
     Some(Decoded::Success)
 }
@@ -126,48 +116,68 @@ impl Completions {
     #[inline(always)]
     fn received<const PLAIN: bool>(
         &self,
-        cqe: &Cqe,
+        fields: Block<32>,
         sources: &Sources<Hns>,
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
-        let (qp_num, place) = (cqe.detail_qpn & LOW_24_BITS, u32::from(cqe.wqe_index));
-        let origin = sources.qps.get(qp_num);
-        let receiver = Receiver::of_origin(sources, origin, cqe.srq_flags & LOW_24_BITS)?;
-        let Meaning { mask, opcode, flags } = RECEIVED[usize::from(cqe.kind) % RECEIVED.len()];
-        let value = cqe.immediate & mask;
-        let imm_data = if u32::from(flags) == IBV_WC_WITH_INV { value } else { value.to_be() };
-        *completion = ibv_wc {
-            wr_id: receiver.id(place)?,
-            opcode: opcode.into(),
-            byte_len: cqe.byte_count,
-            __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data },
-            qp_num,
-            wc_flags: flags.into(),
-            ..Default::default()
+        let origin = sources.qps.get(fields.get::<Cqe>(0).detail_qpn & LOW_24_BITS);
+        let is_datagram = origin.is_some_and(|origin| origin.nic.is_datagram);
+        // Each kind of queue gets its own copy of the rest, without the other's branches.
+        match Receiver::of(sources, origin, || fields.get::<Cqe>(0).srq_flags & LOW_24_BITS)? {
+            own @ Receiver::Own(_) => self.received_by::<PLAIN>(own, is_datagram, fields, completion),
+            shared @ Receiver::Shared(_) => {
+                self.received_by::<PLAIN>(shared, is_datagram, fields, completion)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn received_by<const PLAIN: bool>(
+        &self,
+        receiver: Receiver<Hns>,
+        is_datagram: bool,
+        fields: Block<32>,
+        completion: &mut ibv_wc,
+    ) -> Option<Decoded> {
+        // Each field is loaded where it is used, so that few are in registers at once.
+        let cqe = || fields.get::<Cqe>(0);
+        let (place, kind) = (u32::from(cqe().wqe_index), cqe().kind % RECEIVED.len() as u8);
+        RECEIVED[usize::from(kind)].fill(completion, receiver.id(place)?, middle(fields), None);
+        if kind == cqe_kind::RECEIVED_INVALIDATE {
+            std::hint::cold_path();
+            as_invalidated_key(completion);
+        }
+        if is_datagram {
+            (completion.src_qp, completion.sl) = (cqe().source & LOW_24_BITS, packet_kind(&cqe()));
+            completion.wc_flags |= if cqe().source & CQE_HAS_GRH != 0 { IBV_WC_GRH } else { 0 };
+        }
+        let decoded = if holds_data(&cqe()) {
+            self.scatter::<PLAIN>(fields, receiver, completion)?
+        } else {
+            Decoded::Success
         };
-        if origin.is_some_and(|origin| origin.nic.is_datagram) {
-            (completion.src_qp, completion.sl) = (cqe.source & LOW_24_BITS, packet_kind(cqe));
-            completion.wc_flags |= if cqe.source & CQE_HAS_GRH != 0 { IBV_WC_GRH } else { 0 };
-        }
-        let mut decoded = Decoded::Success;
-        if !PLAIN && holds_data(cqe) {
-            decoded = self.scatter(cqe, receiver, completion)?;
-        }
         receiver.retire(place);
         Some(decoded)
     }
 
     /// Copies a message that the NIC left in the CQE or over the WQE to the buffers of its request.
+    /// Plainly, it is in the CQE, and one buffer takes it all.
     #[inline(always)]
-    fn scatter(&self, cqe: &Cqe, receiver: Receiver<Hns>, completion: &mut ibv_wc) -> Option<Decoded> {
+    fn scatter<const PLAIN: bool>(
+        &self,
+        fields: Block<32>,
+        receiver: Receiver<Hns>,
+        completion: &mut ibv_wc,
+    ) -> Option<Decoded> {
+        let cqe: Cqe = fields.get(0);
         let (place, length) = (u32::from(cqe.wqe_index), cqe.byte_count);
         let ((ring, start), room) = match receiver {
-            _ if cqe.srq_flags & CQE_HOLDS_DATA != 0 => (
-                self.ring.place(self.ring.consumed(), size_of::<Cqe>() as u32),
-                self.ring.stride() - size_of::<Cqe>() as u32,
-            ),
-            Receiver::Own(origin) => (origin.nic.receives.place(place), origin.nic.receives.stride),
-            Receiver::Shared(_) => return None,
+            _ if cqe.srq_flags & CQE_HOLDS_DATA != 0 => {
+                let (ring, offset) = self.ring.place(fields);
+                ((ring, offset + size_of::<Cqe>()), (self.ring.stride() - size_of::<Cqe>() as u32).min(32))
+            }
+            Receiver::Own(origin) if !PLAIN => (origin.nic.receives.place(place), origin.nic.receives.stride),
+            _ => return None,
         };
         let lists = match receiver {
             _ if length > room => return None,
@@ -180,12 +190,12 @@ impl Completions {
             // SAFETY: the program posted this buffer, and the request is not retired yet.
             unsafe { ring.copy_to(start + copied as usize, sge.address as *mut u8, bytes as usize) };
             copied += bytes;
-            if copied == length {
+            if copied == length || PLAIN {
                 break;
             }
         }
-        if copied == length {
-            return Some(Decoded::Success);
+        if copied == length || PLAIN {
+            return (copied == length).then_some(Decoded::Success);
         }
         completion.status = IBV_WC_LOC_LEN_ERR;
         if let Receiver::Own(origin) = receiver {
@@ -206,7 +216,7 @@ fn failed(cqe: &Cqe, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Option<
         (completion.wr_id, done) = sent_request(cqe, origin?)?;
         origin?.send.retire(done);
     } else {
-        let receiver = Receiver::of_origin(sources, origin, cqe.srq_flags & LOW_24_BITS)?;
+        let receiver = Receiver::of(sources, origin, || cqe.srq_flags & LOW_24_BITS)?;
         let place = match receiver {
             // Linux does not rely on the index here either. The record says whether there is a request.
             Receiver::Own(origin) => {
@@ -229,35 +239,57 @@ impl CompletionQueue<Hns> for Completions {
 
     #[inline(always)]
     fn peek(&self) -> Option<Block<32>> {
-        self.ring.peek_fields()
+        self.ring.peek()
     }
 
     #[inline(always)]
     fn decode(&self, fields: Block<32>, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Decoded {
         let cqe: Cqe = fields.get(0);
         match (cqe.status, cqe.kind & cqe_kind::IS_RECEIVE) {
-            (status::SUCCESS, 0) => sent(&cqe, sources, completion),
-            (status::SUCCESS, _) => self.received::<false>(&cqe, sources, completion),
+            (status::SUCCESS, 0) => sent(fields, sources, completion),
+            (status::SUCCESS, _) => self.received::<false>(fields, sources, completion),
             _ => failed(&fields.get(0), sources, completion),
         }
         .unwrap_or(Decoded::Unknown)
     }
 
     #[inline(always)]
-    fn decode_plain(&self, fields: Block<32>, sources: &Sources<Hns>, completion: &mut ibv_wc) -> bool {
-        let cqe: Cqe = fields.get(0);
-        match (cqe.status, cqe.kind & cqe_kind::IS_RECEIVE) {
-            (status::SUCCESS, 0) => sent(&cqe, sources, completion).is_some(),
-            (status::SUCCESS, _) => {
-                !holds_data(&cqe) && self.received::<true>(&cqe, sources, completion).is_some()
+    fn is_send(fields: Block<32>) -> bool {
+        fields.get::<Cqe>(0).kind & cqe_kind::IS_RECEIVE == 0
+    }
+
+    #[inline(always)]
+    fn decode_plain<const SEND: bool>(
+        &self,
+        fields: Block<32>,
+        sources: &Sources<Hns>,
+        completion: &mut ibv_wc,
+    ) -> bool {
+        // The status and the kind, in one test.
+        let status_and_kind =
+            u16::from_le_bytes(fields.get(0)) & u16::from_le_bytes([cqe_kind::IS_RECEIVE, 0xff]);
+        match status_and_kind.to_le_bytes() {
+            [0, status::SUCCESS] => sent(fields, sources, completion).is_some(),
+            [cqe_kind::IS_RECEIVE, status::SUCCESS] if !SEND => {
+                self.received::<true>(fields, sources, completion).is_some()
             }
             _ => false,
         }
     }
 
     #[inline(always)]
-    fn advance(&mut self) {
-        self.ring.advance();
+    fn behind(&self, fields: Block<32>) -> Option<Block<32>> {
+        self.ring.behind(fields)
+    }
+
+    #[inline(always)]
+    fn skip_to(&mut self, fields: Block<32>, count: u32) {
+        self.ring.skip_to(fields, count);
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) -> bool {
+        self.ring.advance()
     }
 
     #[inline(always)]
@@ -278,7 +310,7 @@ impl CompletionQueue<Hns> for Completions {
 
     fn clean(&mut self, mut unwanted: impl FnMut(Owner) -> bool) {
         let removed = self.ring.remove(|ring, index| {
-            let cqe: Cqe = ring.fields::<32>(index).get(0);
+            let cqe: Cqe = ring.fields(index).get(0);
             let is_receive = cqe.kind & cqe_kind::IS_RECEIVE != 0;
             let receive = is_receive.then_some((cqe.wqe_index.into(), cqe.srq_flags & LOW_24_BITS));
             unwanted(Owner { qp: cqe.detail_qpn & LOW_24_BITS, receive })

@@ -3,6 +3,7 @@
 //! The NIC may run a WQE as soon as its owner bit says so, before any doorbell. So each WQE is written with
 //! the bit of the lap before, and only ringing turns the bits of a list, behind a barrier.
 
+use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferroce_kernel_abi::hns::*;
@@ -11,8 +12,8 @@ use ferroce_verbs_abi::*;
 use super::flush::State;
 use super::{Hns, sge};
 use crate::heap::SlotsView;
-use crate::hw::{Block, Record, Register, Ring, barrier};
-use crate::nic::SendQueue;
+use crate::hw::{Block, Record, Register, Ring, Segment, barrier, opaque};
+use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{Entry, Inline, Opcodes, Origin, Payload, Refusal, Request, Transport};
 
 /// How many requests are done when this one is. It tells a request from those of other laps.
@@ -74,16 +75,18 @@ pub struct Rings {
 }
 
 /// A send queue.
+#[repr(C)]
 pub struct Sends {
     rings: Rings,
-    doorbell: Register,
+    published: Batch,
+    /// Brings the bit of a WQE's offset that tells the laps apart to the place of the owner bit.
+    lap_shift: u32,
     /// The register is the QP's own window, which takes a whole WQE in place of a doorbell.
     is_direct: bool,
-    qpn: u32,
+    doorbell: Register,
+    /// A doorbell's word without its parameter.
+    command: u64,
     state: State,
-    /// How many requests have been published.
-    posted: u32,
-    published: Batch,
     pub qkey: u32,
     /// Inline data must fit one packet.
     pub mtu: u32,
@@ -97,29 +100,26 @@ pub struct Batch {
     level: u32,
 }
 
-/// What a WQE says of its data.
-struct Data {
-    length: u32,
-    sges: u32,
-    /// [`control::INLINE`], or 0.
-    control: u32,
-    /// [`INLINE_EXTENDED`], or 0.
-    placement: u32,
-    /// How many entries of the extended SGE ring it takes.
-    taken: u32,
+/// Where both kinds of WQE have the fields that describe their data.
+const LENGTH: usize = offset_of!(ConnectedWqe, length);
+const SGE_COUNT: usize = offset_of!(ConnectedWqe, sges_srq) + 3;
+const FIRST_EXTENDED: usize = offset_of!(ConnectedWqe, first_extended);
+
+#[inline(always)]
+fn set_bits(wqe: Block<64>, at: usize, bits: u32) {
+    wqe.store(at, wqe.load::<u32>(at) | bits);
 }
 
 impl Sends {
     pub fn new(rings: Rings, shared: Register, direct: Option<Register>, qpn: u32, state: State) -> Self {
-        let (doorbell, published) = (direct.unwrap_or(shared), Batch { extended: 0, level: 0 });
         Self {
             rings,
-            doorbell,
+            published: Batch { extended: 0, level: 0 },
+            lap_shift: rings.wqes.bytes().ilog2() - control::OWNER.ilog2(),
             is_direct: direct.is_some(),
-            qpn,
+            doorbell: direct.unwrap_or(shared),
+            command: Doorbell::word(ring::SEND, qpn, 0),
             state,
-            posted: 0,
-            published,
             qkey: 0,
             mtu: 4096,
         }
@@ -129,165 +129,112 @@ impl Sends {
         self.published.level = (level & HIGHEST_LEVEL).into();
     }
 
+    #[inline(always)]
+    fn wqe(&self, ordinal: u32) -> Block<64> {
+        self.rings.wqes.block(ordinal.wrapping_mul(WQE_BYTES) as usize)
+    }
+
     /// Writes the SGEs that are not empty: up to `in_wqe` of them into `wqe`, and the others from `first` on.
+    /// Returns how many entries of the extended SGE ring they take.
     #[inline(always)]
     fn write_sges(
         &self,
         wqe: Block<64>,
-        in_wqe: u32,
+        in_wqe: usize,
         first: u32,
         pieces: &[ibv_sge],
-    ) -> Result<Data, Refusal> {
-        let (mut length, mut sges) = (0, 0);
-        for piece in pieces {
-            if piece.length != 0 {
-                match sges {
-                    0 if in_wqe > 0 => wqe.put(32, sge(piece)),
-                    1 if in_wqe > 1 => wqe.put(48, sge(piece)),
-                    _ => {
-                        let at = first.wrapping_add(sges - in_wqe).wrapping_mul(SGE_BYTES);
-                        self.rings.extended.block::<16>(at as usize).put(0, sge(piece));
-                    }
-                }
-                (length, sges) = (length + u64::from(piece.length), sges + 1);
-            }
-        }
-        if in_wqe > 1 && sges < 2 {
-            wqe.put(48, Sge::default());
-            if sges == 0 {
-                wqe.put(32, Sge::default());
-            }
-        }
-        let length = length.try_into().map_err(|_| Refusal::MessageTooLong)?;
-        Ok(Data { length, sges, control: 0, placement: 0, taken: sges.saturating_sub(in_wqe) })
-    }
-
-    #[inline(always)]
-    fn write_long_inline(&self, first: u32, inline: Inline<'_>) -> Result<Data, Refusal> {
-        let (ring, length) = (self.rings.extended, inline.length());
-        if length > self.mtu {
-            return Err(Refusal::InlineAboveMtu);
-        }
-        let (start, sges) = (first as usize * SGE_BYTES as usize, length.div_ceil(SGE_BYTES));
-        ring.block::<16>(start + length as usize - 1).put(0, Sge::default());
-        copy_inline(ring, start, inline);
-        Ok(Data { length, sges, control: control::INLINE, placement: INLINE_EXTENDED, taken: sges })
-    }
-
-    /// The index that a WQE gives for entry `first` of the extended SGE ring.
-    #[inline(always)]
-    fn extended_index(&self, first: u32) -> u32 {
-        first & (self.rings.extended.bytes() as u32 / SGE_BYTES - 1)
-    }
-
-    /// Writes an RC or XRC WQE, and returns how many extended entries it takes.
-    #[inline(always)]
-    fn write_connected(
-        &self,
-        start: usize,
-        first: u32,
-        control: u32,
-        request: Request<'_, Hns>,
-        payload: Payload<'_>,
     ) -> Result<u32, Refusal> {
-        let (wqe, operation) = (self.rings.wqes.block::<64>(start), OPERATIONS[request.opcode() as usize]);
-        let (mut remote_address, mut rkey) = request.remote();
-        let data = match payload {
-            Payload::Gather(pieces) if Opcodes::ATOMIC.has(request.opcode()) => {
-                let ([piece @ ibv_sge { length: 8, .. }], atomic) = (pieces, request.atomic()) else {
-                    return Err(Refusal::AtomicOperand);
-                };
-                let (swap_or_add, compare) = match request.opcode() {
-                    IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
-                    _ => (atomic.compare_add, 0),
-                };
-                (remote_address, rkey) = (atomic.remote_addr, atomic.rkey);
-                wqe.put(32, sge(piece));
-                wqe.put(48, AtomicOperands { swap_or_add, compare });
-                Data { length: 8, sges: 1, control: 0, placement: 0, taken: 0 }
-            }
-            Payload::Gather(pieces) => self.write_sges(wqe, SGES_IN_WQE, first, pieces)?,
-            Payload::Inline(inline) => {
-                wqe.put(32, [0u64; 4]);
-                if inline.length() > INLINE_IN_WQE {
-                    self.write_long_inline(first, inline)?
-                } else {
-                    let sges = copy_inline(self.rings.wqes, start + 32, inline);
-                    Data { length: inline.length(), sges, control: control::INLINE, placement: 0, taken: 0 }
-                }
-            }
+        let (mut length, mut near, mut pieces) = (0, 0, pieces.iter());
+        let mut next = || {
+            let piece = pieces.find(|piece| piece.length != 0)?;
+            length += u64::from(piece.length);
+            Some(sge(Segment::of_sge(piece)))
         };
-        let value = request.immediate() & operation.immediate_mask;
-        let target = if request.transport == Transport::Xrc { request.target_srq() & LOW_24_BITS } else { 0 };
-        wqe.put(
-            0,
-            ConnectedWqe {
-                control: control | operation.opcode | data.control,
-                length: data.length,
-                immediate: if request.opcode() == IBV_WR_SEND_WITH_INV { value } else { u32::from_be(value) },
-                sges_srq: data.sges << 24 | target,
-                first_extended: self.extended_index(first) | data.placement,
-                rkey: rkey & operation.remote_mask as u32,
-                remote_address: remote_address & operation.remote_mask,
-            },
-        );
-        Ok(data.taken)
+        if in_wqe != 0 {
+            let first = next();
+            wqe.set(32, first.unwrap_or(Segment::ZERO));
+            near = u32::from(first.is_some());
+            if let Some(second) = next() {
+                wqe.set(48, second);
+                near = 2;
+            }
+        }
+        let (ring, start) = (self.rings.extended, first as usize * SGE_BYTES as usize);
+        let mut at = start;
+        while let Some(sge) = next() {
+            ring.block::<16>(at).set(0, sge);
+            at = opaque(at + SGE_BYTES as usize);
+        }
+        let far = (at - start) as u32 / SGE_BYTES;
+        wqe.store(LENGTH, u32::try_from(length).map_err(|_| Refusal::MessageTooLong)?);
+        wqe.store(SGE_COUNT, (near + far) as u8);
+        Ok(far)
     }
 
-    /// Writes a UD WQE, and returns how many extended entries it takes, and its service level.
+    /// Writes inline data, and returns how many entries of the extended SGE ring it takes.
     #[inline(always)]
-    fn write_datagram(
+    fn write_inline(
         &self,
-        start: usize,
+        request: &Closing<Block<64>>,
         first: u32,
-        control: u32,
-        request: Request<'_, Hns>,
-        payload: Payload<'_>,
-    ) -> Result<(u32, u32), Refusal> {
-        let (wqe, operation) = (self.rings.wqes.block::<64>(start), OPERATIONS[request.opcode() as usize]);
-        let (template, qpn, qkey) = request.destination()?;
-        let (mut first_extended, mut short) = (self.extended_index(first), 0);
-        let data = match payload {
-            Payload::Gather(pieces) => self.write_sges(wqe, 0, first, pieces)?,
-            Payload::Inline(inline) if inline.length() > INLINE_IN_DATAGRAM => {
-                self.write_long_inline(first, inline)?
+        inline: Inline<'_>,
+    ) -> Result<u32, Refusal> {
+        let (wqe, is_datagram, length) =
+            (request.draft, request.transport == Transport::Datagram, inline.length());
+        set_bits(wqe, 0, control::INLINE);
+        wqe.store(LENGTH, length);
+        if !is_datagram {
+            wqe.set(32, Segment::ZERO);
+        }
+        if length > if is_datagram { INLINE_IN_DATAGRAM } else { INLINE_IN_WQE } {
+            if length > self.mtu {
+                return Err(Refusal::InlineAboveMtu);
             }
-            Payload::Inline(inline) => {
-                // The pieces come together in a field that is written over below.
-                wqe.store(56, 0u64);
-                copy_inline(self.rings.wqes, start + 56, inline);
-                (first_extended, short) = (0, wqe.load(56));
-                Data { length: inline.length(), sges: 0, control: control::INLINE, placement: 0, taken: 0 }
-            }
-        };
-        let fields = DatagramWqe {
-            control: control & !control::STRONG_ORDER | operation.opcode | data.control,
-            length: data.length,
-            immediate: u32::from_be(request.immediate() & operation.immediate_mask),
-            sges_pd: data.sges << 24 | template.sges_pd,
-            first_extended: first_extended | data.placement,
-            qkey: if qkey & OWN_QKEY == 0 { qkey } else { self.qkey },
-            remote_qpn: qpn & LOW_24_BITS,
-            ..*template
-        };
-        wqe.put(0, fields.with_data(short));
-        Ok((data.taken, template.level_flow >> 20))
+            let (ring, sges) = (self.rings.extended, length.div_ceil(SGE_BYTES));
+            let at = first as usize * SGE_BYTES as usize;
+            ring.block::<16>(at + length as usize - 1).set(0, Segment::ZERO);
+            ring.write_pieces(at, inline.pieces(), request.thorough)
+                .then_some(())
+                .ok_or(Refusal::Uncommon)?;
+            wqe.store(SGE_COUNT, sges as u8);
+            set_bits(wqe, FIRST_EXTENDED, INLINE_EXTENDED);
+            return Ok(sges);
+        }
+        if is_datagram {
+            // The pieces come together in a field that is put back afterwards.
+            let borrowed: u64 = wqe.load(56);
+            wqe.store(56, 0u64);
+            copy_short(wqe, 56, inline);
+            let fields = DatagramWqe { first_extended: 0, ..wqe.get(0) };
+            let fields =
+                DatagramWqe { sges_pd: fields.sges_pd & LOW_24_BITS, ..fields }.with_data(wqe.load(56));
+            wqe.store(56, borrowed);
+            wqe.store(LENGTH, fields.length);
+            wqe.store(offset_of!(DatagramWqe, sges_pd), fields.sges_pd);
+            wqe.store(FIRST_EXTENDED, fields.first_extended);
+            wqe.store(offset_of!(DatagramWqe, source_port), fields.source_port);
+        } else {
+            wqe.store(SGE_COUNT, copy_short(wqe, 32, inline));
+        }
+        Ok(0)
     }
 }
 
-/// Copies inline data to `at`, and returns how many pieces it has.
+/// Copies inline data that fits to `at`, and returns how many pieces it has.
 #[inline(always)]
-fn copy_inline(ring: Ring, mut at: usize, inline: Inline<'_>) -> u32 {
+fn copy_short(wqe: Block<64>, mut at: usize, inline: Inline<'_>) -> u8 {
     let mut count = 0;
     for piece in inline.pieces() {
-        ring.write_bytes(at, piece);
-        (at, count) = (at + piece.len(), count + u32::from(!piece.is_empty()));
+        wqe.write_bytes(at, piece);
+        (at, count) = (at + piece.len(), count + u8::from(!piece.is_empty()));
     }
     count
 }
 
 impl SendQueue<Hns> for Sends {
     type Batch = Batch;
+    /// A WQE that lacks only the length and the SGE of a request that has one.
+    type Draft = Block<64>;
 
     #[inline(always)]
     fn begin(&self) -> Batch {
@@ -295,61 +242,131 @@ impl SendQueue<Hns> for Sends {
     }
 
     #[inline(always)]
-    fn write(
+    fn open(
         &mut self,
-        batch: &mut Batch,
+        batch: Batch,
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Hns>,
-        payload: Payload<'_>,
-    ) -> Result<(), Refusal> {
-        let start = request.ordinal as usize * WQE_BYTES as usize;
-        let not_yet_owned = if start & self.rings.wqes.bytes() != 0 { control::OWNER } else { 0 };
-        let control = FLAGS[request.flags() as usize % FLAGS.len()] | not_yet_owned;
-        let (taken, level) = match request.transport {
-            Transport::Datagram => self.write_datagram(start, batch.extended, control, request, payload)?,
-            _ => (self.write_connected(start, batch.extended, control, request, payload)?, batch.level),
-        };
-        let entry = ledger.at(request.ordinal);
+    ) -> Result<Block<64>, Refusal> {
+        let (entry, operation) = (ledger.at(request.ordinal), &OPERATIONS[request.opcode() as usize]);
         entry.set_id(request.id());
         entry.note.store(request.ordinal.wrapping_add(1), Relaxed);
-        *batch = Batch { extended: batch.extended.wrapping_add(taken), level };
+        let wqe = self.wqe(request.ordinal).settled();
+        let not_yet_owned =
+            request.ordinal.wrapping_mul(WQE_BYTES).wrapping_shr(self.lap_shift) & control::OWNER;
+        let control = FLAGS[request.flags() as usize % FLAGS.len()] | not_yet_owned | operation.opcode;
+        let immediate = request.immediate() & operation.immediate_mask;
+        let is_key = request.opcode() == IBV_WR_SEND_WITH_INV;
+        let immediate = u64::from(if is_key { immediate } else { u32::from_be(immediate) });
+        let with_one_sge = |number: u32| u64::from(1 << 24 | number) << 32 | immediate;
+        wqe.store(FIRST_EXTENDED, batch.extended);
+        if request.transport == Transport::Datagram {
+            let (template, qpn, qkey) = request.destination()?;
+            let [_, _, path, gid]: [[u64; 2]; 4] = zerocopy::transmute!(*template);
+            wqe.store(0, control & !control::STRONG_ORDER);
+            wqe.store(offset_of!(DatagramWqe, immediate), with_one_sge(template.sges_pd));
+            wqe.store(offset_of!(DatagramWqe, source_port), template.source_port);
+            wqe.store(offset_of!(DatagramWqe, qkey), if qkey & OWN_QKEY == 0 { qkey } else { self.qkey });
+            wqe.store(offset_of!(DatagramWqe, remote_qpn), qpn & LOW_24_BITS);
+            wqe.set(32, Segment::of(path));
+            wqe.set(48, Segment::of(gid));
+            return Ok(wqe);
+        }
+        let target = if request.transport == Transport::Xrc { request.target_srq() & LOW_24_BITS } else { 0 };
+        wqe.store(0, control);
+        wqe.store(offset_of!(ConnectedWqe, immediate), with_one_sge(target));
+        let (address, rkey) = if Opcodes::ATOMIC.has(request.opcode()) {
+            let atomic = request.atomic();
+            let (swap_or_add, compare) = match request.opcode() {
+                IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
+                _ => (atomic.compare_add, 0),
+            };
+            wqe.put(48, AtomicOperands { swap_or_add, compare });
+            (atomic.remote_addr, atomic.rkey)
+        } else {
+            wqe.set(48, Segment::ZERO);
+            let (address, rkey) = request.remote();
+            (address & operation.remote_mask, rkey & operation.remote_mask as u32)
+        };
+        wqe.store(offset_of!(ConnectedWqe, rkey), rkey);
+        wqe.store(offset_of!(ConnectedWqe, remote_address), address);
+        Ok(wqe)
+    }
+
+    #[inline(always)]
+    fn close(
+        &mut self,
+        batch: &mut Batch,
+        request: Closing<Block<64>>,
+        payload: Payload<'_>,
+    ) -> Result<(), Refusal> {
+        let (wqe, is_datagram) = (request.draft, request.transport == Transport::Datagram);
+        let taken = match payload {
+            _ if request.odd_atomic => return Err(Refusal::AtomicOperand),
+            Payload::Single(piece) if is_datagram => {
+                wqe.store(LENGTH, piece.sge().length);
+                let entry = self.rings.extended.block::<16>(batch.extended as usize * SGE_BYTES as usize);
+                entry.set(0, sge(Segment::of_fresh_sge(piece.sge())));
+                1
+            }
+            Payload::Single(piece) => {
+                let ibv_sge { addr, length, lkey } = *piece.sge();
+                wqe.store(LENGTH, length);
+                wqe.store(32 + offset_of!(Sge, length), length);
+                wqe.store(32 + offset_of!(Sge, lkey), lkey);
+                wqe.store(32 + offset_of!(Sge, address), addr);
+                return Ok(());
+            }
+            Payload::Gather(pieces) => self.write_sges(
+                wqe,
+                if is_datagram { 0 } else { SGES_IN_WQE as usize },
+                batch.extended,
+                pieces,
+            )?,
+            Payload::Inline(inline) => self.write_inline(&request, batch.extended, inline)?,
+        };
+        if taken != 0 {
+            batch.extended = (batch.extended + taken) & (self.rings.extended.bytes() as u32 / SGE_BYTES - 1);
+        }
+        if is_datagram {
+            batch.level = wqe.load::<u32>(offset_of!(DatagramWqe, level_flow)) >> 20;
+        }
         Ok(())
     }
 
     #[inline(always)]
-    fn ring(&mut self, batch: Batch, count: u32, origin: &Origin<Hns>) -> crate::Result<()> {
-        let (wqes, first, posted) = (self.rings.wqes, self.posted, self.posted.wrapping_add(count));
-        (self.posted, self.published) = (posted, batch);
-        let wqe = |ordinal: u32| wqes.block::<64>(ordinal as usize * WQE_BYTES as usize);
-        wqe(posted).prefetch();
-        let hand_over = |wqe: Block<64>, fields: u32| {
-            wqe.store(0, wqe.load::<u64>(0) ^ u64::from(control::OWNER | fields))
-        };
+    fn ring(&mut self, batch: Batch, span: Span, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
+        let (wqes, posted) = (self.rings.wqes, span.end & 0xffff);
+        self.published = batch;
         barrier::to_device();
-        if count == 1 && self.is_direct {
-            hand_over(wqe(first), control::direct(posted as u16, batch.level as u8));
-            barrier::to_device();
-            self.doorbell.write_block(wqe(first));
-        } else {
-            let mut ordinal = first;
-            loop {
-                hand_over(wqe(ordinal), 0);
-                ordinal = ordinal.wrapping_add(1);
-                if ordinal == posted {
-                    break;
-                }
-            }
-            barrier::to_device();
-            let parameter = batch.level << ring::LEVEL_SHIFT | posted & 0xffff;
-            self.doorbell.write64(Doorbell::word(ring::SEND, self.qpn, parameter));
+        let offset = |ordinal: u32| ordinal.wrapping_mul(WQE_BYTES) as usize;
+        let last = offset(span.end.wrapping_sub(span.count)) + (span.count as usize - 1) * WQE_BYTES as usize;
+        let mut at = offset(span.end.wrapping_sub(span.count));
+        while at != last {
+            let wqe = wqes.block::<16>(at);
+            wqe.store(0, wqe.load::<u32>(0) ^ control::OWNER);
+            at = opaque(at + WQE_BYTES as usize);
         }
+        let wqe = wqes.block::<64>(last);
+        if span.count == 1 && self.is_direct {
+            let fields = control::direct(posted as u16, batch.level as u8);
+            wqe.store(0, wqe.load::<u32>(0) ^ (control::OWNER | fields));
+            barrier::to_device();
+            self.doorbell.write_block(wqe);
+        } else {
+            wqe.store(0, wqe.load::<u32>(0) ^ control::OWNER);
+            barrier::to_device();
+            let parameter = batch.level << ring::LEVEL_SHIFT | posted;
+            self.doorbell.write64(self.command | Doorbell::word(0, 0, parameter));
+        }
+        wqe.prefetch(WQE_BYTES as usize);
         // Only the kernel reads this record, to flush.
-        self.rings.record.store(0, posted & 0xffff);
-        self.state.after_post(&origin.nic.flusher)
+        self.rings.record.store(0, posted);
+        self.state.after_post(&origin.nic.flusher, unlock)
     }
 
     fn reset(&mut self) {
-        (self.posted, self.published.extended) = (0, 0);
+        self.published.extended = 0;
         self.rings.record.store(0, 0);
         // Old WQEs would have the owner bit of the first lap.
         self.rings.wqes.clear();

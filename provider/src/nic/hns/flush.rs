@@ -13,6 +13,7 @@ use ferroce_verbs_abi::{IBV_QP_STATE, IBV_QPS_ERR, ibv_qp, ibv_qp_attr};
 use super::Hns;
 use crate::Result;
 use crate::hw::{Record, fence_all_threads};
+use crate::nic::Rung;
 
 /// A QP's `ibv_qp.state`. libibverbs sets it too, also when `ibv_query_qp` finds that the QP has failed.
 #[derive(Clone, Copy)]
@@ -38,12 +39,13 @@ impl State {
 
     /// Follows a post, whose record has been stored.
     #[inline(always)]
-    pub fn after_post(self, flusher: &Flusher) -> Result<()> {
+    pub fn after_post(self, flusher: &Flusher, unlock: impl FnOnce()) -> Rung {
         compiler_fence(SeqCst);
         if self.cell().load(Relaxed) == IBV_QPS_ERR {
-            flusher.flush();
+            return flusher.flush_before(unlock);
         }
-        Ok(())
+        unlock();
+        Rung(0)
     }
 }
 
@@ -64,6 +66,14 @@ impl Flusher {
     fn flush(&self) {
         let attributes = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
         let _ = super::qp::submit(self.nic, self.handle, &attributes, IBV_QP_STATE);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn flush_before(&self, unlock: impl FnOnce()) -> Rung {
+        self.flush();
+        unlock();
+        Rung::out_of_line()
     }
 
     fn mark_failed(&self) {

@@ -14,7 +14,7 @@ use ferroce_kernel_abi::uverbs::{RDMA_DRIVER_HNS, ib_uverbs_query_device_resp};
 use ferroce_verbs_abi::*;
 
 use super::*;
-use crate::hw::{Access, Purpose, Register, page_size};
+use crate::hw::{Access, Purpose, Register, Segment, page_size};
 use crate::verbs::Queues;
 
 /// The driver names no kinds of buffer to a parent domain's allocator.
@@ -121,7 +121,8 @@ fn check_not_zero(device: &Device, field: &str, wanted: u32) -> Result<()> {
     }
 }
 
+/// An [`Sge`], from the bytes of an `ibv_sge`.
 #[inline(always)]
-fn sge(piece: &ibv_sge) -> Sge {
-    Sge { length: piece.length, lkey: piece.lkey, address: piece.addr }
+fn sge(piece: Segment) -> Segment {
+    piece.pick([8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7])
 }

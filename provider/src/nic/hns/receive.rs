@@ -6,8 +6,8 @@ use ferroce_verbs_abi::{ibv_sge, ibv_srq_attr};
 use super::flush::State;
 use super::{BUFFER, Hns, check_not_zero, sge};
 use crate::Result;
-use crate::hw::{DmaBuffer, Record, Register, Ring, barrier};
-use crate::nic::{NewSrq, ReceiveQueue, SharedQueue, SrqSpec, check_size};
+use crate::hw::{DmaBuffer, Record, Register, Ring, Segment, barrier, opaque};
+use crate::nic::{NewSrq, ReceiveQueue, Rung, SharedQueue, SrqSpec, Turn, check_size, write_sges};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 use crate::uverbs::DriverData;
 
@@ -34,25 +34,19 @@ impl Lists {
     /// Fills list `index`, which has room for `pieces` and any marker, and the same list of `copies`.
     #[inline(always)]
     fn write(self, index: u32, pieces: &[ibv_sge], copies: Option<Ring>) {
-        let (ring, mut at) = self.place(index);
-        let end = at + self.stride as usize;
-        let put = |at: &mut usize, sge: Sge| {
-            ring.block::<16>(*at).put(0, sge);
+        let (ring, start) = self.place(index);
+        let put = |at: usize, sge: Segment| {
+            ring.block::<16>(start + at).set(0, sge);
             if let Some(copies) = copies {
-                copies.block::<16>(*at).put(0, sge);
+                copies.block::<16>(start + at).set(0, sge);
             }
-            *at += SGE_BYTES as usize;
         };
-        for piece in pieces {
-            if piece.length != 0 {
-                put(&mut at, sge(piece));
-            }
-        }
-        if at < end {
-            put(&mut at, Sge { length: self.end, lkey: 0, address: 0 });
-            while at < end && self.end == 0 {
-                ring.block::<16>(at).put(0, Sge::default());
-                at += SGE_BYTES as usize;
+        let mut at = write_sges(pieces, |at, piece| put(at, sge(piece)));
+        if at < self.stride as usize {
+            put(at, Segment::new(self.end.into(), 0));
+            while self.end == 0 && at + (SGE_BYTES as usize) < self.stride as usize {
+                at = opaque(at + SGE_BYTES as usize);
+                ring.block::<16>(start + at).set(0, Segment::ZERO);
             }
         }
     }
@@ -85,14 +79,14 @@ impl ReceiveQueue<Hns> for Receives {
     }
 
     #[inline(always)]
-    fn ring(&mut self, count: u32, origin: &Origin<Hns>) -> Result<()> {
+    fn ring(&mut self, count: u32, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
         barrier::to_device();
         self.record.store(0, count & 0xffff);
         if let Some(doorbell) = self.doorbell {
             std::hint::cold_path();
             doorbell.write64(Doorbell::word(ring::RECEIVE, origin.number, count & 0xffff));
         }
-        self.state.after_post(&origin.nic.flusher)
+        self.state.after_post(&origin.nic.flusher, unlock)
     }
 
     fn reset(&mut self) {
@@ -122,22 +116,28 @@ pub struct SharedReceives {
 
 impl SharedQueue for SharedReceives {
     #[inline(always)]
-    fn write(
-        &mut self,
-        ledger: &SlotLedger,
-        id: u64,
-        scatter: &[ibv_sge],
-    ) -> std::result::Result<(), Refusal> {
-        let slot = u32::from(self.slots.any(ledger).ok_or(Refusal::QueueFull)?);
-        self.wqes.write(slot, scatter, None);
-        self.order.block::<4>((self.posted & self.mask) as usize * 4).store(0, slot);
-        ledger.occupy(slot, id);
-        self.posted = self.posted.wrapping_add(1);
-        Ok(())
+    fn begin(&self) -> Turn {
+        Turn { count: self.posted, slot: self.slots.current.into() }
     }
 
     #[inline(always)]
-    fn ring(&mut self) {
+    fn write(
+        &mut self,
+        Turn { count, slot }: Turn,
+        ledger: &SlotLedger,
+        (id, scatter): (u64, &[ibv_sge]),
+        search: bool,
+    ) -> std::result::Result<Turn, Refusal> {
+        let slot = self.slots.any(slot, ledger, search).ok_or(Refusal::QueueFull)?;
+        ledger.occupy(slot, id);
+        self.order.block::<4>((count & self.mask) as usize * 4).store(0, slot);
+        self.wqes.write(slot, scatter, None);
+        Ok(Turn { count: count.wrapping_add(1), slot })
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, turn: Turn) {
+        (self.posted, self.slots.current) = (turn.count, turn.slot as u16);
         barrier::to_device();
         match self.doorbell {
             Some(doorbell) => {
@@ -166,7 +166,7 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
 
     let bytes = [slots * sges * SGE_BYTES, slots * 4].map(|bytes| bytes.max(64) as usize);
     let buffers = [memory.pages(bytes[0], BUFFER)?, memory.pages(bytes[1], BUFFER)?, memory.record(BUFFER)?];
-    let free = FreeList::new(slots - spare, slots)?;
+    let free = FreeList::new(slots - spare, slots)?.before_first();
     let request = hns_roce_ib_create_srq {
         buf_addr: buffers[0].address(),
         que_addr: buffers[1].address(),

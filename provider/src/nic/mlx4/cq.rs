@@ -23,7 +23,7 @@ pub struct Cq {
 }
 
 /// The firmware sets the owner bits when it is given the ring.
-fn new_ring(nic: &Mlx4, memory: DmaSource, entries: u32) -> Result<CqeRing<Format>> {
+fn new_ring(nic: &Mlx4, memory: DmaSource, entries: u32) -> Result<CqeRing<Format, 32>> {
     let buffer = memory.pages(entries as usize * nic.cqe_bytes as usize, BUFFER)?;
     Ok(CqeRing::new(buffer, entries, nic.cqe_bytes, 0))
 }

@@ -1,5 +1,6 @@
 //! The CQE decoder.
 
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_kernel_abi::mlx4::*;
@@ -7,35 +8,42 @@ use ferroce_verbs_abi::*;
 
 use super::Mlx4;
 use super::qp::INFINIBAND_LEVEL_SHIFT;
-use crate::hw::Block;
-use crate::nic::connectx::{ConsumerIndex, Receiver, Sent, status};
+use crate::hw::{Block, NO, Segment};
+use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, status};
 use crate::nic::{CompletionQueue, Decoded, Owner};
-use crate::queue::{CqeFormat, CqeRing, Sources};
+use crate::queue::{CqeFormat, CqeRing, Outcome, Sources, as_invalidated_key};
 
 pub struct Format;
 
-impl CqeFormat for Format {
+impl CqeFormat<32> for Format {
+    const OWNER_BYTE: usize = offset_of!(Cqe, owner_kind);
     const OWNER: u8 = OWNER;
+    const FIRST_LAP: u8 = 0;
 
     /// An entry that is padded to a larger cache line has its fields first, as one of 32 bytes does.
-    fn owner_offset(stride: usize) -> usize {
-        if stride == 64 { 63 } else { 31 }
-    }
-
-    #[inline(always)]
-    fn is_written(byte: u8, odd_lap: bool) -> bool {
-        (byte & OWNER != 0) == odd_lap
+    fn fields_offset(stride: u32) -> u32 {
+        if stride == 64 { 32 } else { 0 }
     }
 }
 
+/// By a CQE's kind.
+const RECEIVED: [Outcome; 4] = {
+    let mut table = [Outcome::received(IBV_WC_RECV, 0); 4];
+    table[cqe_kind::WRITE_IMMEDIATE as usize] = Outcome::received(IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM);
+    table[cqe_kind::RECEIVED_IMMEDIATE as usize] = Outcome::received(IBV_WC_RECV, IBV_WC_WITH_IMM);
+    table[cqe_kind::RECEIVED_INVALIDATE as usize] = Outcome::received(IBV_WC_RECV, IBV_WC_WITH_INV);
+    table
+};
+
+#[repr(C)]
 pub struct Completions {
-    pub ring: CqeRing<Format>,
+    pub ring: CqeRing<Format, 32>,
     pub record: ConsumerIndex,
 }
 
 #[inline(always)]
-pub fn cqe(ring: &CqeRing<Format>, index: u32) -> Cqe {
-    ring.fields::<32>(index).get(0)
+pub fn cqe(ring: &CqeRing<Format, 32>, index: u32) -> Cqe {
+    ring.fields(index).get(0)
 }
 
 /// Retires the send request that a CQE names, with all before it, and returns its `wr_id`.
@@ -54,7 +62,7 @@ fn retire_send(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<u64> {
 #[inline(always)]
 fn retire_receive(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<(u64, u8)> {
     let origin = sources.qps.get(cqe.qpn.get() & LOW_24_BITS);
-    let receiver = Receiver::of_origin(sources, origin, cqe.source.get() & LOW_24_BITS)?;
+    let receiver = Receiver::of(sources, origin, || cqe.source.get() & LOW_24_BITS)?;
     // Linux's drivers take the counter only from the CQEs of an SRQ, so nothing vouches for it in others.
     let place = match receiver {
         Receiver::Own(origin) => origin.receive.retired(),
@@ -66,37 +74,38 @@ fn retire_receive(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<(u64, u8)> {
     Some((id, level_shift))
 }
 
+/// The length, the immediate data and the QP number, where a completion has them.
 #[inline(always)]
-fn sent(cqe: &Cqe, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
-    let (sent, id) = (Sent::of(cqe.owner_kind.into()), retire_send(cqe, sources)?);
-    sent.complete(completion, id, cqe.qpn.get() & LOW_24_BITS, || cqe.byte_count.get());
+fn middle(fields: Block<32>) -> Segment {
+    let length = u32::from_ne_bytes(fields.get::<Cqe>(0).byte_count.to_bytes());
+    fields.window(0).with_word(3, length).pick([NO, NO, NO, NO, 15, 14, 13, 12, 4, 5, 6, 7, 3, 2, 1, NO])
+}
+
+#[inline(always)]
+fn sent(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
+    let outcome = &SENT[usize::from(fields.get::<Cqe>(0).owner_kind) % SENT.len()];
+    outcome.fill(completion, retire_send(&fields.get(0), sources)?, middle(fields), None);
     Some(())
 }
 
 #[inline(always)]
-fn received(cqe: &Cqe, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
-    let (wr_id, level_shift) = retire_receive(cqe, sources)?;
-    let (kind, immediate, source) = (cqe.owner_kind & cqe_kind::MASK, cqe.immediate.get(), cqe.source.get());
-    let (flags, value) = match kind {
-        cqe_kind::RECEIVED => (0, 0),
-        cqe_kind::RECEIVED_INVALIDATE => (IBV_WC_WITH_INV, immediate),
-        _ => (IBV_WC_WITH_IMM, immediate.to_be()),
-    };
-    *completion = ibv_wc {
-        wr_id,
-        status: IBV_WC_SUCCESS,
-        opcode: if kind == cqe_kind::WRITE_IMMEDIATE { IBV_WC_RECV_RDMA_WITH_IMM } else { IBV_WC_RECV },
-        vendor_err: 0,
-        byte_len: cqe.byte_count.get(),
-        __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: value },
-        qp_num: cqe.qpn.get() & LOW_24_BITS,
-        src_qp: source & LOW_24_BITS,
-        wc_flags: flags | if source & CQE_HAS_GRH != 0 { IBV_WC_GRH } else { 0 },
-        pkey_index: immediate as u16 & 0x7f,
-        slid: cqe.source_lid.get(),
-        sl: u32::from(cqe.level_vlan.get()).wrapping_shr(level_shift.into()) as u8,
-        dlid_path_bits: (source >> 24) as u8 & 0x7f,
-    };
+fn received(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
+    let (id, level_shift) = retire_receive(&fields.get(0), sources)?;
+    let cqe: Cqe = fields.get(0);
+    let ([path, ..], kind) = (cqe.source.to_bytes(), cqe.owner_kind & cqe_kind::MASK);
+    let level = u32::from(cqe.level_vlan.get()).wrapping_shr(level_shift.into());
+    let has_grh = u32::from(u32::from(path) << 24 & CQE_HAS_GRH != 0) * IBV_WC_GRH;
+    // The P_Key index is byte 7, the path bits 8, the QP 9 to 11 and the LID 14 and 15. The level goes to 0.
+    let sender = fields
+        .window(0)
+        .with_word(0, level)
+        .pick([11, 10, 9, NO, NO, NO, NO, NO, 7, NO, 15, 14, 0, 8, NO, NO]);
+    let sender = sender.and(Segment::of([u32::MAX, 0, 0xffff_007f, 0x7fff])).with_word(1, has_grh);
+    RECEIVED[usize::from(kind) % RECEIVED.len()].fill(completion, id, middle(fields), Some(sender));
+    if kind == cqe_kind::RECEIVED_INVALIDATE {
+        std::hint::cold_path();
+        as_invalidated_key(completion);
+    }
     Some(())
 }
 
@@ -123,23 +132,33 @@ impl CompletionQueue<Mlx4> for Completions {
 
     #[inline(always)]
     fn peek(&self) -> Option<Block<32>> {
-        self.ring.peek_fields()
+        self.ring.peek()
     }
 
     #[inline(always)]
     fn decode(&self, fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Decoded {
-        if self.decode_plain(fields, sources, completion) {
+        if self.decode_plain::<false>(fields, sources, completion) {
             return Decoded::Success;
         }
         failed(fields, sources, completion).unwrap_or(Decoded::Unknown)
     }
 
     #[inline(always)]
-    fn decode_plain(&self, fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> bool {
+    fn is_send(fields: Block<32>) -> bool {
+        fields.get::<Cqe>(0).owner_kind & cqe_kind::IS_SEND != 0
+    }
+
+    #[inline(always)]
+    fn decode_plain<const SEND: bool>(
+        &self,
+        fields: Block<32>,
+        sources: &Sources<Mlx4>,
+        completion: &mut ibv_wc,
+    ) -> bool {
         const LAST_SENT: u8 = cqe_kind::IS_SEND | opcode::LOCAL_INVALIDATE;
         match fields.get::<Cqe>(0).owner_kind & (cqe_kind::IS_SEND | cqe_kind::MASK) {
-            cqe_kind::IS_SEND..=LAST_SENT => sent(&fields.get(0), sources, completion).is_some(),
-            ..=cqe_kind::RECEIVED_INVALIDATE => received(&fields.get(0), sources, completion).is_some(),
+            cqe_kind::IS_SEND..=LAST_SENT => sent(fields, sources, completion).is_some(),
+            ..=cqe_kind::RECEIVED_INVALIDATE if !SEND => received(fields, sources, completion).is_some(),
             _ => false,
         }
     }
@@ -153,8 +172,18 @@ impl CompletionQueue<Mlx4> for Completions {
     }
 
     #[inline(always)]
-    fn advance(&mut self) {
-        self.ring.advance();
+    fn behind(&self, fields: Block<32>) -> Option<Block<32>> {
+        self.ring.behind(fields)
+    }
+
+    #[inline(always)]
+    fn skip_to(&mut self, fields: Block<32>, count: u32) {
+        self.ring.skip_to(fields, count);
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) -> bool {
+        self.ring.advance()
     }
 
     #[inline(always)]

@@ -12,24 +12,21 @@ use ferroce_verbs_abi::*;
 
 use super::Mlx4;
 use crate::heap::{Slots, SlotsView};
-use crate::hw::{Block, QueueLock, Register, Ring, barrier};
-use crate::nic::SendQueue;
-use crate::nic::connectx::{
-    BlueFlame, OPERATIONS, atomic_segments, check_length, data_pointer, remote_address,
-};
-use crate::queue::{Entry, Inline, Origin, Payload, Refusal, Request, Transport};
+use crate::hw::{Block, Guard, QueueLock, Register, Ring, Segment, barrier, opaque};
+use crate::nic::connectx::{BlueFlame, Operation, check_length, data_pointer, head, write_target};
+use crate::nic::{Closing, Rung, SendQueue, Span};
+use crate::queue::{Entry, Inline, Ordinary, Origin, Payload, Refusal, Request, Transport};
 
 /// The word before each block's share of inline data.
 pub const INLINE_HEADER: usize = 4;
 
 /// What each set of the three lowest `IBV_SEND_*` bits adds to the two words of a [`Control`].
-const CONTROL_FLAGS: [[u64; 2]; 8] = {
+const CONTROL_FLAGS: [[u32; 2]; 8] = {
     let (mut table, mut bits) = ([[0; 2]; 8], 0);
     while bits < table.len() as u32 {
         let flags = if bits & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
             | if bits & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 };
-        table[bits as usize] =
-            [if bits & IBV_SEND_FENCE != 0 { FENCE as u64 } else { 0 }, flags.to_be() as u64];
+        table[bits as usize] = [if bits & IBV_SEND_FENCE != 0 { FENCE } else { 0 }, flags.to_be()];
         bits += 1;
     }
     table
@@ -38,6 +35,7 @@ const CONTROL_FLAGS: [[u64; 2]; 8] = {
 const OWNER_IN_HEAD: u64 = (OWNER as u64) << 56;
 
 /// A send queue. Each request has a slot of one or more blocks.
+#[repr(C)]
 pub struct Sends {
     ring: Ring,
     stride: u32,
@@ -56,11 +54,18 @@ pub struct Sends {
 
 #[derive(Clone, Copy)]
 pub struct Batch {
-    /// The last request, and the first block of its WQE.
-    last: u32,
+    /// The first block of the last WQE.
     block: Block<64>,
     /// The NIC could start on it with nothing but that WQE, which is when BlueFlame pays.
     self_contained: bool,
+}
+
+/// A WQE that waits for its size.
+#[derive(Clone, Copy)]
+pub struct Draft {
+    block: Block<64>,
+    /// Its first eight bytes as a number, with the segments so far, and the owner bit of the lap before.
+    head: u64,
 }
 
 impl Sends {
@@ -118,7 +123,8 @@ impl Sends {
         let (mut header, mut room) = (at, BLOCK_BYTES - INLINE_HEADER - at % BLOCK_BYTES);
         while left > room {
             self.lead(start, header, INLINE_DATA | room as u32);
-            (header, left, room) = (header + INLINE_HEADER + room, left - room, BLOCK_BYTES - INLINE_HEADER);
+            (header, left, room) =
+                (header + INLINE_HEADER + room, opaque(left - room), BLOCK_BYTES - INLINE_HEADER);
         }
         // The padding goes first, and the header or the data on top of it.
         let last = (header + INLINE_HEADER + left - 1) & !(SEGMENT_BYTES - 1);
@@ -135,7 +141,8 @@ impl Sends {
             let mut room = BLOCK_BYTES - cursor % BLOCK_BYTES;
             while let Some((share, rest)) = piece.split_at_checked(room) {
                 ring.block::<64>(start + cursor).write_bytes(cursor % BLOCK_BYTES, share);
-                (cursor, piece, room) = (cursor + room + INLINE_HEADER, rest, BLOCK_BYTES - INLINE_HEADER);
+                (cursor, piece, room) =
+                    (opaque(cursor + room + INLINE_HEADER), rest, BLOCK_BYTES - INLINE_HEADER);
             }
             ring.block::<64>(start + cursor).write_bytes(cursor % BLOCK_BYTES, piece);
             cursor += piece.len();
@@ -143,63 +150,51 @@ impl Sends {
         last + SEGMENT_BYTES
     }
 
-    /// Writes the data behind the first `at` bytes of a WQE, and returns its size then.
+    /// Writes SGEs behind the first `at` bytes of a WQE, and returns its size then.
     #[inline(always)]
-    fn write_payload(&self, block: Block<64>, mut at: usize, payload: Payload<'_>) -> Result<usize, Refusal> {
-        let (ring, start) = (self.ring, self.ring.offset_of(block));
-        // To the NIC a length of zero means 2 GiB, and no bytes inline mean none.
-        let length = |piece: &ibv_sge| if piece.length == 0 { INLINE_DATA } else { piece.length };
-        Ok(match payload {
-            Payload::Gather([piece]) if at < BLOCK_BYTES => {
+    fn write_sges(&self, start: usize, at: usize, pieces: &[ibv_sge]) -> Result<usize, Refusal> {
+        let mut at = start + at;
+        for piece in pieces {
+            let mut pointer = data_pointer(Segment::of_sge(piece));
+            if Ordinary::new(piece).is_none() {
+                // To the NIC a length of zero means 2 GiB, and no bytes inline mean none.
                 check_length(piece)?;
-                block.put(at, data_pointer(&ibv_sge { length: length(piece), ..*piece }));
-                at + SEGMENT_BYTES
+                pointer = pointer.with_word(0, INLINE_DATA.to_be());
             }
-            Payload::Inline(inline) if inline.length() == 0 => at,
-            Payload::Inline(inline) => self.write_inline(start, at, inline),
-            Payload::Gather(pieces) => {
-                for piece in pieces {
-                    check_length(piece)?;
-                    self.lead(start, at, length(piece));
-                    let segment = ring.block::<16>(start + at);
-                    segment.store(offset_of!(DataPointer, lkey), piece.lkey.to_be());
-                    segment.store(offset_of!(DataPointer, address), piece.addr.to_be());
-                    at += SEGMENT_BYTES;
-                }
-                at
-            }
-        })
+            self.write_pointer(at, pointer);
+            at = opaque(at + SEGMENT_BYTES);
+        }
+        Ok(at - start)
     }
 
-    /// Writes all of a WQE that moves data but its control segment, and returns its size.
     #[inline(always)]
-    fn write_transfer(
+    fn write_pointer(&self, at: usize, mut pointer: Segment) {
+        if at.is_multiple_of(BLOCK_BYTES) {
+            self.withheld.at((at / BLOCK_BYTES) as u32).store(pointer.word(0), Relaxed);
+            pointer = pointer.with_word(0, STAMP);
+        }
+        self.ring.block::<16>(at).set(0, pointer);
+    }
+
+    /// Notes a request, and writes the second half of its control segment.
+    #[inline(always)]
+    fn draft(
         &self,
-        block: Block<64>,
+        ledger: &SlotsView<Entry<AtomicU32>>,
         request: Request<'_, Mlx4>,
-        payload: Payload<'_>,
-    ) -> Result<usize, Refusal> {
-        if request.transport == Transport::Datagram {
-            let (vector, qpn, qkey) = request.destination()?;
-            let mut words: [u64; 6] = zerocopy::transmute!(*vector);
-            words[offset_of!(AddressVector, remote_qpn) / 8] =
-                (u64::from(qpn) << 32 | u64::from(qkey)).to_be();
-            block.put(16, words);
-            return self.write_payload(block, BLOCK_BYTES, payload);
-        }
-        if let (Payload::Gather(pieces), IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD) =
-            (payload, request.opcode())
-        {
-            let one @ [_] = pieces else { return Err(Refusal::AtomicOperand) };
-            let (target, operands) = atomic_segments(request);
-            block.put(16, target);
-            block.put(32, operands);
-            return self.write_payload(block, 48, Payload::Gather(one));
-        }
-        // Written whatever the opcode, to save a branch: a SEND's data goes on top of it.
-        block.put(16, remote_address(request.remote()));
-        let has_remote_address = OPERATIONS[request.opcode() as usize].has_remote_address;
-        self.write_payload(block, if has_remote_address { 32 } else { 16 }, payload)
+        (head, more_flags, immediate): (u64, u32, u32),
+    ) -> Draft {
+        let (ordinal, entry) = (request.ordinal, ledger.at(request.ordinal));
+        entry.set_id(request.id());
+        entry.note.store(ordinal.wrapping_add(1), Relaxed);
+        let block = self.ring.block::<64>(self.start(ordinal)).settled();
+        let target = if request.transport == Transport::Xrc { request.target_srq() << 8 } else { 0 };
+        let [fence, flags] =
+            CONTROL_FLAGS[(request.flags() | self.signal_all) as usize % CONTROL_FLAGS.len()];
+        block.store(8, flags | (more_flags | target).to_be());
+        block.store(12, immediate);
+        let owner = if ordinal & self.slots == 0 { OWNER_IN_HEAD } else { 0 };
+        Draft { block, head: owner | u64::from(fence) | head }
     }
 
     /// Writes the segment of a bind or an invalidation, and returns the NIC's opcode.
@@ -227,31 +222,100 @@ impl Sends {
         Ok(opcode::BIND)
     }
 
-    /// Gives the NIC a WQE that is written and has a barrier behind it. `extra` goes into its first eight bytes.
+    /// Replaces the stamps of a WQE that is written and has a barrier behind it.
     #[inline(always)]
-    fn hand_over(&self, block: Block<64>, extra: u64) {
-        if self.has_stamps() {
-            let (start, mut at) = (self.ring.offset_of(block), BLOCK_BYTES);
-            while at < segments(block) as usize * SEGMENT_BYTES {
-                let word = self.withheld.at(((start + at) / BLOCK_BYTES) as u32).load(Relaxed);
-                self.ring.block::<4>(start + at).store(0, word);
-                at += BLOCK_BYTES;
-            }
-            barrier::to_device();
+    fn replace_stamps(&self, block: Block<64>) {
+        let start = self.ring.offset_of(block);
+        let (mut at, end) = (start + BLOCK_BYTES, start + segments(block) as usize * SEGMENT_BYTES);
+        while at < end {
+            self.ring.block::<64>(at).store(0, self.withheld.at((at / BLOCK_BYTES) as u32).load(Relaxed));
+            at = opaque(at + BLOCK_BYTES);
         }
-        block.store(0, block.load::<u64>(0) ^ (OWNER_IN_HEAD | extra).to_be());
+        barrier::to_device();
+    }
+
+    /// Gives the NIC a list whose last WQE is in `last`, and rings the doorbell.
+    #[inline(always)]
+    fn ring_register<const STAMPS: bool>(&self, last: Block<64>, Span { count, end }: Span) {
+        let hand_over = |block: Block<64>| {
+            if STAMPS {
+                self.replace_stamps(block);
+            }
+            block.store(0, block.load::<u8>(0) ^ OWNER);
+        };
+        barrier::to_device();
+        let (mut ordinal, last_ordinal) = (end.wrapping_sub(count), end.wrapping_sub(1));
+        while ordinal != last_ordinal {
+            hand_over(self.ring.block(self.start(ordinal)));
+            if STAMPS {
+                self.stamp(ordinal.wrapping_add(self.headroom));
+            }
+            ordinal = opaque(ordinal as usize + 1) as u32;
+        }
+        hand_over(last);
+        barrier::to_device();
+        self.doorbell.write32(self.qpn.to_be());
+        if STAMPS {
+            self.stamp(last_ordinal.wrapping_add(self.headroom));
+        }
+    }
+
+    #[inline(never)]
+    fn ring_with_stamps(&self, last: Block<64>, span: Span, unlock: impl FnOnce()) -> Rung {
+        self.ring_register::<true>(last, span);
+        unlock();
+        Rung::out_of_line()
     }
 
     /// Hands over the only request of a list through BlueFlame, if it fits.
-    #[inline(always)]
-    fn push(&self, register: &BlueFlame, Batch { last, block, .. }: Batch) -> bool {
-        let segments = segments(block);
-        let fits = register.takes(segments);
-        if fits {
-            self.hand_over(block, u64::from(last as u16) << 40 | u64::from(self.qpn));
-            register.write(&self.ring, block, segments, true);
+    #[inline(never)]
+    fn push(&self, block: Block<64>, end: u32, unlock: impl FnOnce()) -> Rung {
+        let Some(register) = self.blueflame else {
+            return self.ring_with_stamps(block, Span { count: 1, end }, unlock);
+        };
+        match register.lock_if_owner() {
+            Some(register) => self.push_locked(register, block, end, unlock),
+            None => self.push_without_bias(register, block, end, unlock),
         }
-        fits
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn push_without_bias(
+        &self,
+        register: &QueueLock<BlueFlame>,
+        block: Block<64>,
+        end: u32,
+        unlock: impl FnOnce(),
+    ) -> Rung {
+        self.push_locked(register.lock(), block, end, unlock)
+    }
+
+    #[inline(always)]
+    fn push_locked(
+        &self,
+        register: Guard<'_, BlueFlame>,
+        block: Block<64>,
+        end: u32,
+        unlock: impl FnOnce(),
+    ) -> Rung {
+        let (segments, ordinal) = (segments(block), end.wrapping_sub(1));
+        if !register.takes(segments) {
+            drop(register);
+            return self.ring_with_stamps(block, Span { count: 1, end }, unlock);
+        }
+        barrier::to_device();
+        if self.has_stamps() {
+            self.replace_stamps(block);
+        }
+        let identity = u64::from(ordinal as u16) << 40 | u64::from(self.qpn);
+        block.store(0, block.load::<u64>(0) ^ (OWNER_IN_HEAD | identity).to_be());
+        // SAFETY: the guard is the register's. The closing barrier comes before its unlock.
+        unsafe { register.write(&self.ring, block, segments, true) };
+        drop(register);
+        self.stamp(ordinal.wrapping_add(self.headroom));
+        unlock();
+        Rung::out_of_line()
     }
 
     #[inline(always)]
@@ -261,10 +325,11 @@ impl Sends {
 
     #[inline(always)]
     fn stamp(&self, ordinal: u32) {
-        let mut at = BLOCK_BYTES;
-        while at < self.largest as usize {
-            self.ring.block::<4>(self.start(ordinal) + at).store(0, STAMP);
-            at += BLOCK_BYTES;
+        let start = self.start(ordinal);
+        let (mut at, end) = (start + BLOCK_BYTES, start + self.largest as usize);
+        while at < end {
+            self.ring.block::<64>(at).store(0, STAMP);
+            at = opaque(at + BLOCK_BYTES);
         }
     }
 }
@@ -276,74 +341,98 @@ fn segments(block: Block<64>) -> u32 {
 
 impl SendQueue<Mlx4> for Sends {
     type Batch = Batch;
+    type Draft = Draft;
 
     #[inline(always)]
     fn begin(&self) -> Batch {
-        Batch { last: 0, block: self.ring.block(0), self_contained: false }
+        Batch { block: Ring::absent().block(0), self_contained: false }
     }
 
     #[inline(always)]
-    fn write(
+    fn open(
+        &mut self,
+        _: Batch,
+        ledger: &SlotsView<Entry<AtomicU32>>,
+        request: Request<'_, Mlx4>,
+    ) -> Result<Draft, Refusal> {
+        let operation = Operation::of(request);
+        let mut draft = self.draft(ledger, request, (operation.head, 0, operation.immediate(request)));
+        if request.transport == Transport::Datagram {
+            let (vector, qpn, qkey) = request.destination()?;
+            let mut words: [u64; 6] = zerocopy::transmute!(*vector);
+            words[offset_of!(AddressVector, remote_qpn) / 8] =
+                (u64::from(qpn) << 32 | u64::from(qkey)).to_be();
+            draft.block.put(16, words);
+            draft.head += 3;
+        } else {
+            write_target(draft.block, 16, request);
+        }
+        Ok(draft)
+    }
+
+    #[inline(always)]
+    fn close(
+        &mut self,
+        batch: &mut Batch,
+        request: Closing<Draft>,
+        payload: Payload<'_>,
+    ) -> Result<(), Refusal> {
+        let Closing { draft: Draft { block, head }, transport, ordinal, odd_atomic, .. } = request;
+        let (start, is_datagram) = (self.start(ordinal), transport == Transport::Datagram);
+        let at = if is_datagram { BLOCK_BYTES } else { (head as usize & 3) * SEGMENT_BYTES };
+        let is_read = (head >> 32) as u8 == opcode::READ;
+        let (bytes, self_contained) = match payload {
+            Payload::Single(piece) => {
+                let pointer = data_pointer(Segment::of_fresh_sge(piece.sge()));
+                if is_datagram {
+                    self.write_pointer(start + at, pointer)
+                } else {
+                    block.set(at, pointer)
+                }
+                (at + SEGMENT_BYTES, is_read && !is_datagram)
+            }
+            Payload::Gather(pieces) if odd_atomic && pieces.len() != 1 => return Err(Refusal::AtomicOperand),
+            Payload::Gather([]) => (at, at == 2 * SEGMENT_BYTES),
+            Payload::Gather(pieces) => (self.write_sges(start, at, pieces)?, is_read),
+            Payload::Inline(inline) if inline.length() == 0 => (at, false),
+            Payload::Inline(inline) => (self.write_inline(start, at, inline), true),
+        };
+        if bytes > BLOCK_BYTES && bytes > self.largest as usize {
+            std::hint::cold_path();
+            self.largest = bytes as u32;
+        }
+        block.store(0, (head + ((bytes - at) / SEGMENT_BYTES) as u64).to_be());
+        *batch = Batch { block, self_contained };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn change_key(
         &mut self,
         batch: &mut Batch,
         ledger: &SlotsView<Entry<AtomicU32>>,
         request: Request<'_, Mlx4>,
-        payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let (ordinal, operation) = (request.ordinal, &OPERATIONS[request.opcode() as usize]);
-        let block = self.ring.block::<64>(self.start(ordinal));
-        let mut more_flags = if request.transport == Transport::Xrc { request.target_srq() << 8 } else { 0 };
-        let (opcode, bytes) = if request.changes_key() {
-            more_flags |= control::STRONG_ORDER;
-            (self.write_key_change(block, request)?, size_of::<(Control, BindWindow)>())
-        } else {
-            (operation.opcode, self.write_transfer(block, request, payload)?)
-        };
-        if bytes > BLOCK_BYTES {
-            self.largest = self.largest.max(bytes as u32);
-        }
-        // The two words of a `Control`. The owner bit stays that of the lap before.
-        let [fence, flags] =
-            CONTROL_FLAGS[(request.flags() | self.signal_all) as usize % CONTROL_FLAGS.len()];
-        let owner = if ordinal & self.slots == 0 { OWNER_IN_HEAD } else { 0 };
-        block.store(0, (owner | u64::from(opcode) << 32 | fence | (bytes / SEGMENT_BYTES) as u64).to_be());
-        block.store(
-            8,
-            u64::from(operation.immediate(request).to_be()) << 32 | flags | u64::from(more_flags.to_be()),
-        );
-        let entry = ledger.at(ordinal);
-        entry.set_id(request.id());
-        entry.note.store(ordinal.wrapping_add(1), Relaxed);
-        let self_contained = match payload {
-            Payload::Inline(inline) => inline.length() != 0,
-            Payload::Gather([]) => operation.has_remote_address,
-            Payload::Gather(_) => request.opcode() == IBV_WR_RDMA_READ,
-        };
-        *batch = Batch { last: ordinal, block, self_contained };
+        let segments = (size_of::<(Control, BindWindow)>() / SEGMENT_BYTES) as u32;
+        let opcode = self.write_key_change(self.ring.block(self.start(request.ordinal)), request)?;
+        let draft = self.draft(ledger, request, (head(opcode, segments), control::STRONG_ORDER, 0));
+        draft.block.store(0, draft.head.to_be());
+        *batch = Batch { block: draft.block, self_contained: false };
         Ok(())
     }
 
     #[inline(always)]
-    fn ring(&mut self, batch: Batch, count: u32, _: &Origin<Mlx4>) -> crate::Result<()> {
-        barrier::to_device();
-        let mut ordinal = batch.last.wrapping_sub(count - 1);
-        while ordinal != batch.last {
-            self.hand_over(self.ring.block(self.start(ordinal)), 0);
-            self.stamp(ordinal.wrapping_add(self.headroom));
-            ordinal = ordinal.wrapping_add(1);
+    fn ring(&mut self, batch: Batch, span: Span, _: &Origin<Mlx4>, unlock: impl FnOnce()) -> Rung {
+        batch.block.prefetch(self.stride as usize);
+        if batch.self_contained && span.count == 1 {
+            return self.push(batch.block, span.end, unlock);
         }
-        // The closing barrier of a push comes before the unlock, or the next writer's stores could mix with it.
-        let pushed = batch.self_contained
-            && count == 1
-            && self.blueflame.is_some_and(|register| self.push(&register.lock(), batch));
-        if !pushed {
-            self.hand_over(batch.block, 0);
-            barrier::to_device();
-            self.doorbell.write32(self.qpn.to_be());
+        if self.has_stamps() {
+            return self.ring_with_stamps(batch.block, span, unlock);
         }
-        self.stamp(batch.last.wrapping_add(self.headroom));
-        self.ring.block::<64>(self.start(batch.last.wrapping_add(1))).prefetch();
-        Ok(())
+        self.ring_register::<false>(batch.block, span);
+        unlock();
+        Rung(0)
     }
 
     /// The first lap is even, so a slot that looks written on an odd one is not the NIC's.

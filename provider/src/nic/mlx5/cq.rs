@@ -22,7 +22,7 @@ pub struct Cq {
     conversion: Option<Conversion>,
 }
 
-fn new_ring(memory: DmaSource, entries: u32, stride: u32) -> Result<CqeRing<Format>> {
+fn new_ring(memory: DmaSource, entries: u32, stride: u32) -> Result<CqeRing<Format, 64>> {
     let buffer = memory.pages(entries as usize * stride as usize, CQ_RING)?;
     Ok(CqeRing::new(buffer, entries, stride, cqe_kind::INVALID << 4))
 }
@@ -78,9 +78,9 @@ pub fn resize(
     let request =
         mlx5_ib_resize_cq { buf_addr: ring.address(), cqe_size: ring.stride() as u16, ..Default::default() };
     nic.device.kernel.resize_cq(handle, entries - 1, DriverData::new(&request, &mut ()))?;
-    let moved = queue.ring.move_to(ring, |ring, index| {
-        ring.fields::<64>(index).get::<Cqe>(0).kind_owner >> 4 == cqe_kind::RESIZED
-    });
+    let moved = queue
+        .ring
+        .move_to(ring, |ring, index| ring.fields(index).get::<Cqe>(0).kind_owner >> 4 == cqe_kind::RESIZED);
     queue.release();
     if moved { Ok(entries - 1) } else { Err(Error::BAD_ANSWER) }
 }

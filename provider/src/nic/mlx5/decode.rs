@@ -1,59 +1,90 @@
 //! The CQE decoder.
 
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx5;
-use crate::hw::Block;
-use crate::nic::connectx::{ConsumerIndex, Receiver, Sent, SgeList, status};
+use crate::hw::{Block, NO, Segment};
+use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, SgeList, status};
 use crate::nic::{CompletionQueue, Decoded, Owner};
-use crate::queue::{CqeFormat, CqeRing, Sources};
+use crate::queue::{CqeFormat, CqeRing, Outcome, Sources, as_invalidated_key};
 
 const NUMBER: u32 = 0xff_ffff;
 /// With [`syndrome::REMOTE_ABORTED`]: a receive met a page fault, and has to be posted again.
 const VENDOR_PAGE_FAULT: u32 = 0x93;
 
-/// The opcode and the flags of a receive's completion, by the low bits of its kind.
-const RECEIVED: [(ibv_wc_opcode, u32); 4] = {
-    let mut table = [(IBV_WC_RECV, 0); 4];
-    table[cqe_kind::WRITE_IMMEDIATE as usize] = (IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM);
-    table[cqe_kind::RECEIVED_IMMEDIATE as usize].1 = IBV_WC_WITH_IMM;
-    table[cqe_kind::RECEIVED_INVALIDATE as usize % 4].1 = IBV_WC_WITH_INV;
+const HOLDS_DATA: u8 = CQE_HOLDS_32 | CQE_HOLDS_64;
+
+/// By the low bits of a CQE's kind.
+const RECEIVED: [Outcome; 4] = {
+    let mut table = [Outcome::received(IBV_WC_RECV, 0); 4];
+    table[cqe_kind::WRITE_IMMEDIATE as usize] = Outcome::received(IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM);
+    table[cqe_kind::RECEIVED_IMMEDIATE as usize] = Outcome::received(IBV_WC_RECV, IBV_WC_WITH_IMM);
+    table[cqe_kind::RECEIVED_INVALIDATE as usize % 4] = Outcome::received(IBV_WC_RECV, IBV_WC_WITH_INV);
     table
 };
 
 pub struct Format;
 
-impl CqeFormat for Format {
+impl CqeFormat<64> for Format {
+    const OWNER_BYTE: usize = offset_of!(Cqe, kind_owner);
     const OWNER: u8 = CQE_OWNER;
+    const FIRST_LAP: u8 = 0;
 
-    #[inline(always)]
-    fn owner_offset(stride: usize) -> usize {
-        stride - 1
+    fn fields_offset(stride: u32) -> u32 {
+        stride - 64
     }
 
     #[inline(always)]
-    fn is_written(byte: u8, odd_lap: bool) -> bool {
-        (byte ^ u8::from(odd_lap)) & CQE_OWNER == 0 && byte >> 4 != cqe_kind::INVALID
+    fn is_valid(byte: u8) -> bool {
+        byte >> 4 != cqe_kind::INVALID
     }
 }
 
+/// The length and the QP number, where a completion has them.
+#[inline(always)]
+fn middle(fields: Block<64>) -> Segment {
+    const { assert!(offset_of!(Cqe, opcode_qpn) - offset_of!(Cqe, byte_count) == 12) };
+    fields
+        .window(offset_of!(Cqe, byte_count))
+        .pick([NO, NO, NO, NO, 3, 2, 1, 0, NO, NO, NO, NO, 15, 14, 13, NO])
+}
+
+/// What a receive's completion says of the sender.
+#[inline(always)]
+fn sender(fields: Block<64>) -> Segment {
+    let cqe: Cqe = fields.get(0);
+    let has_grh = u32::from(cqe.flags_source_qpn.to_bytes()[0] & 0x30 != 0) * IBV_WC_GRH;
+    // From offset 16: the path bits are byte 1, the LID 6 and 7, the level 8 and the QP 9 to 11. The P_Key index goes to 14.
+    let source = fields.window(16).with_word(3, u32::from_ne_bytes(cqe.immediate.to_bytes()));
+    let source = source.pick([11, 10, 9, NO, NO, NO, NO, NO, 15, 14, 7, 6, 8, 1, NO, NO]);
+    source.and(Segment::of([u32::MAX, 0, u32::MAX, 0x7f0f])).with_word(1, has_grh)
+}
+
+#[repr(C)]
 pub struct Completions {
-    pub ring: CqeRing<Format>,
+    pub ring: CqeRing<Format, 64>,
     pub record: ConsumerIndex,
     pub null_lkey: Option<u32>,
 }
 
 #[inline(always)]
-fn receiver(cqe: &Cqe, sources: &Sources<Mlx5>) -> Option<Receiver<Mlx5>> {
-    Receiver::of(sources, cqe.opcode_qpn.get() & NUMBER, cqe.user_index.get() & NUMBER)
+fn receiver(fields: Block<64>, sources: &Sources<Mlx5>) -> Option<Receiver<Mlx5>> {
+    let origin = sources.qps.get(fields.get::<Cqe>(0).opcode_qpn.get() & NUMBER);
+    Receiver::of(sources, origin, || fields.get::<Cqe>(0).user_index.get() & NUMBER)
 }
+
+/// How much of a CQE's work a decoder does.
+const NO_DATA: u8 = 0;
+const PLAIN: u8 = 1;
+const ALL: u8 = 2;
 
 impl Completions {
     #[inline(always)]
-    fn sent<const PLAIN: bool>(
+    fn sent<const WORK: u8>(
         &self,
         fields: Block<64>,
         sources: &Sources<Mlx5>,
@@ -61,88 +92,86 @@ impl Completions {
     ) -> Option<Decoded> {
         // Each field is loaded where it is used, so that few are in registers at once.
         let cqe = || fields.get::<Cqe>(0);
-        let (opcode_qpn, block) = (cqe().opcode_qpn.get(), cqe().wqe_counter.get());
-        let origin = sources.qps.get(opcode_qpn & NUMBER)?;
-        let entry = origin.send.entries.at(block.into());
-        let done = entry.note.retires(&origin.send)?;
-        Sent::of(opcode_qpn >> 24)
-            .complete(completion, entry.id(), opcode_qpn & NUMBER, || cqe().byte_count.get());
+        let origin = sources.qps.get(cqe().opcode_qpn.get() & NUMBER)?;
+        let entry = origin.send.entries.at(cqe().wqe_counter.get().into());
+        let (done, [opcode, ..]) = (entry.note.retires(&origin.send)?, cqe().opcode_qpn.to_bytes());
+        SENT[usize::from(opcode) % SENT.len()].fill(completion, entry.id(), middle(fields), None);
         let mut decoded = Decoded::Success;
-        if opcode_qpn >> 24 == opcode::UMR.into() {
+        if opcode == opcode::UMR {
             std::hint::cold_path();
             completion.opcode = entry.note.window_opcode.load(Relaxed);
-        } else if !PLAIN && cqe().kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
-            decoded = self.scatter(cqe().kind_owner, origin.nic.gather_list(block)?, completion)?;
+        } else if WORK != NO_DATA && cqe().kind_owner & HOLDS_DATA != 0 {
+            decoded =
+                self.scatter::<WORK>(fields, origin.nic.gather_list(cqe().wqe_counter.get())?, completion)?;
         }
         origin.send.retire(done);
         Some(decoded)
     }
 
     #[inline(always)]
-    fn received<const PLAIN: bool>(
+    fn received<const WORK: u8>(
         &self,
         fields: Block<64>,
         sources: &Sources<Mlx5>,
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
-        let cqe = || fields.get::<Cqe>(0);
-        let qp = cqe().opcode_qpn.get() & NUMBER;
-        completion.qp_num = qp;
         // Each kind of queue gets its own copy of the rest, without the other's branches.
-        match Receiver::of(sources, qp, cqe().user_index.get() & NUMBER)? {
-            own @ Receiver::Own(_) => self.received_by::<PLAIN>(own, fields, completion),
-            shared @ Receiver::Shared(_) => self.received_by::<PLAIN>(shared, fields, completion),
+        match receiver(fields, sources)? {
+            own @ Receiver::Own(_) => self.received_by::<WORK>(own, fields, completion),
+            shared @ Receiver::Shared(_) => self.received_by::<WORK>(shared, fields, completion),
         }
     }
 
     #[inline(always)]
-    fn received_by<const PLAIN: bool>(
+    fn received_by<const WORK: u8>(
         &self,
         receiver: Receiver<Mlx5>,
         fields: Block<64>,
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
         let cqe = || fields.get::<Cqe>(0);
-        let place = cqe().wqe_counter.get().into();
-        completion.wr_id = receiver.id(place)?;
-        let kind = cqe().kind_owner >> 4;
-        let (opcode, flags) = RECEIVED[usize::from(kind) % RECEIVED.len()];
-        (completion.status, completion.opcode, completion.vendor_err) = (IBV_WC_SUCCESS, opcode, 0);
-        let source = cqe().flags_source_qpn.get();
-        completion.wc_flags = flags | if source >> 28 & 3 != 0 { IBV_WC_GRH } else { 0 };
-        (completion.src_qp, completion.sl) = (source & NUMBER, (source >> 24) as u8 & 0xf);
-        let immediate = cqe().immediate.get();
-        completion.__bindgen_anon_1.imm_data =
-            if kind == cqe_kind::RECEIVED_INVALIDATE { immediate } else { immediate.to_be() };
-        completion.pkey_index = immediate as u16;
-        completion.byte_len = cqe().byte_count.get();
-        completion.slid = cqe().source_lid.get();
-        completion.dlid_path_bits = cqe().destination_path_bits & 0x7f;
+        let (place, kind_owner) = (cqe().wqe_counter.get().into(), cqe().kind_owner);
+        let (id, middle) = (
+            receiver.id(place)?,
+            middle(fields).with_word(2, u32::from_ne_bytes(cqe().immediate.to_bytes())),
+        );
+        RECEIVED[usize::from(kind_owner >> 4) % RECEIVED.len()].fill(
+            completion,
+            id,
+            middle,
+            Some(sender(fields)),
+        );
+        if WORK == ALL && kind_owner >> 4 == cqe_kind::RECEIVED_INVALIDATE {
+            as_invalidated_key(completion);
+        }
         let mut decoded = Decoded::Success;
-        if !PLAIN && cqe().kind_owner & (CQE_HOLDS_32 | CQE_HOLDS_64) != 0 {
+        if kind_owner & HOLDS_DATA != 0 {
             let list = match receiver {
                 Receiver::Own(origin) => origin.nic.scatter_list(origin.receive.retired())?,
                 Receiver::Shared(srq) => srq.nic.scatter_list(place),
             };
-            decoded = self.scatter(cqe().kind_owner, list, completion)?;
+            decoded = self.scatter::<WORK>(fields, list, completion)?;
         }
         receiver.retire(place);
         Some(decoded)
     }
 
-    /// Copies data that the NIC left in the CQE to the buffers of its request.
+    /// Copies data that the NIC left in the CQE to the buffers of its request. Plainly, one buffer takes it all.
     #[inline(always)]
-    fn scatter(&self, kind_owner: u8, list: SgeList, completion: &mut ibv_wc) -> Option<Decoded> {
-        let (offset, room) = match kind_owner & CQE_HOLDS_32 {
-            0 => (0, self.ring.stride() - 64),
-            _ => (self.ring.stride() - 64, 32),
+    fn scatter<const WORK: u8>(
+        &self,
+        fields: Block<64>,
+        list: SgeList,
+        completion: &mut ibv_wc,
+    ) -> Option<Decoded> {
+        let (data, room) = if fields.get::<Cqe>(0).kind_owner & CQE_HOLDS_32 != 0 {
+            (fields, 32)
+        } else {
+            let (ring, offset) = self.ring.place(fields);
+            (ring.block(offset.wrapping_sub(64)), self.ring.stride() - 64)
         };
-        let (data, length) =
-            (self.ring.part::<64>(self.ring.consumed(), offset), completion.byte_len as usize);
-        if length > room as usize {
-            return None;
-        }
-        let mut copied = 0;
+        let (length, mut copied) = (completion.byte_len as usize, 0);
+        (length <= room as usize).then_some(())?;
         for sge in list.sges() {
             let bytes = (sge.length.get() as usize).min(length - copied);
             if Some(sge.lkey.get()) != self.null_lkey {
@@ -150,7 +179,7 @@ impl Completions {
                 unsafe { data.copy_to(copied, sge.address.get() as *mut u8, bytes) };
             }
             copied += bytes;
-            if copied == length {
+            if copied == length || WORK != ALL {
                 break;
             }
         }
@@ -158,7 +187,7 @@ impl Completions {
             return Some(Decoded::Success);
         }
         completion.status = IBV_WC_LOC_LEN_ERR;
-        Some(Decoded::Failure)
+        (WORK == ALL).then_some(Decoded::Failure)
     }
 
     #[cold]
@@ -177,7 +206,7 @@ impl Completions {
                 send.retire(entry.note.retires(send)?);
             }
             cqe_kind::RECEIVE_ERROR => {
-                let receiver = receiver(&cqe, sources)?;
+                let receiver = receiver(fields, sources)?;
                 completion.wr_id = receiver.id(place)?;
                 if let (Receiver::Shared(srq), syndrome::REMOTE_ABORTED, VENDOR_PAGE_FAULT) =
                     (receiver, syndrome, completion.vendor_err)
@@ -198,15 +227,15 @@ impl CompletionQueue<Mlx5> for Completions {
 
     #[inline(always)]
     fn peek(&self) -> Option<Block<64>> {
-        self.ring.peek_fields()
+        self.ring.peek()
     }
 
     #[inline(always)]
     fn decode(&self, fields: Block<64>, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> Decoded {
         match fields.get::<Cqe>(0).kind_owner >> 4 {
-            cqe_kind::SENT => self.sent::<false>(fields, sources, completion),
+            cqe_kind::SENT => self.sent::<ALL>(fields, sources, completion),
             cqe_kind::WRITE_IMMEDIATE..=cqe_kind::RECEIVED_INVALIDATE => {
-                self.received::<false>(fields, sources, completion)
+                self.received::<ALL>(fields, sources, completion)
             }
             _ => self.failed(fields, sources, completion),
         }
@@ -214,17 +243,28 @@ impl CompletionQueue<Mlx5> for Completions {
     }
 
     #[inline(always)]
-    fn decode_plain(&self, fields: Block<64>, sources: &Sources<Mlx5>, completion: &mut ibv_wc) -> bool {
+    fn is_send(fields: Block<64>) -> bool {
+        fields.get::<Cqe>(0).kind_owner >> 4 == cqe_kind::SENT
+    }
+
+    #[inline(always)]
+    fn decode_plain<const SEND: bool>(
+        &self,
+        fields: Block<64>,
+        sources: &Sources<Mlx5>,
+        completion: &mut ibv_wc,
+    ) -> bool {
         let kind_owner = fields.get::<Cqe>(0).kind_owner;
-        let holds_data = CQE_HOLDS_32 | CQE_HOLDS_64;
-        let decoded = if kind_owner & (0xf0 | holds_data) == cqe_kind::SENT << 4 {
-            self.sent::<true>(fields, sources, completion)
-        } else if kind_owner & holds_data == 0 && kind_owner >> 4 <= cqe_kind::RECEIVED_IMMEDIATE {
-            self.received::<true>(fields, sources, completion)
-        } else {
-            None
-        };
-        decoded.is_some()
+        match kind_owner >> 4 {
+            _ if SEND && kind_owner & (0xf0 | HOLDS_DATA) != cqe_kind::SENT << 4 => None,
+            _ if SEND => self.sent::<NO_DATA>(fields, sources, completion),
+            cqe_kind::WRITE_IMMEDIATE..=cqe_kind::RECEIVED_IMMEDIATE => {
+                self.received::<PLAIN>(fields, sources, completion)
+            }
+            cqe_kind::SENT => self.sent::<PLAIN>(fields, sources, completion),
+            _ => None,
+        }
+        .is_some()
     }
 
     #[inline(always)]
@@ -233,8 +273,18 @@ impl CompletionQueue<Mlx5> for Completions {
     }
 
     #[inline(always)]
-    fn advance(&mut self) {
-        self.ring.advance();
+    fn behind(&self, fields: Block<64>) -> Option<Block<64>> {
+        self.ring.behind(fields)
+    }
+
+    #[inline(always)]
+    fn skip_to(&mut self, fields: Block<64>, count: u32) {
+        self.ring.skip_to(fields, count);
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) -> bool {
+        self.ring.advance()
     }
 
     #[inline(always)]
@@ -244,7 +294,7 @@ impl CompletionQueue<Mlx5> for Completions {
 
     fn clean(&mut self, mut unwanted: impl FnMut(Owner) -> bool) {
         let removed = self.ring.remove(|ring, index| {
-            let cqe: Cqe = ring.fields::<64>(index).get(0);
+            let cqe: Cqe = ring.fields(index).get(0);
             let is_receive = !matches!(cqe.kind_owner >> 4, cqe_kind::SENT | cqe_kind::SEND_ERROR);
             let receive = is_receive.then(|| (cqe.wqe_counter.get().into(), cqe.user_index.get() & NUMBER));
             unwanted(Owner { qp: cqe.opcode_qpn.get() & NUMBER, receive })

@@ -8,7 +8,8 @@ use ferroce_kernel_abi::mlx5::*;
 
 use crate::device::Device;
 use crate::heap::Place;
-use crate::hw::{Access, Block, Mapping, QueueLock, Register, Ring};
+use crate::hw::{Access, Block, Guard, Mapping, QueueLock, Register, Ring};
+use crate::nic::Rung;
 use crate::nic::connectx::BlueFlame;
 use crate::uverbs::{Kind, Owned};
 use crate::{Error, Result};
@@ -49,27 +50,54 @@ impl Doorbell {
     /// Tells the NIC of the WQE that starts in `first`. If it is the only new one and fits, the NIC gets
     /// all of it through BlueFlame, and need not fetch it.
     #[inline(always)]
-    pub fn ring(&self, ring: &Ring, first: Block<64>, segments: u32, alone: bool) {
+    pub fn ring(
+        &self,
+        ring: &Ring,
+        first: Block<64>,
+        segments: u32,
+        alone: bool,
+        unlock: impl FnOnce(),
+    ) -> Rung {
         if self.needs_lock {
-            return self.ring_shared(ring, first, segments, alone);
+            std::hint::cold_path();
+            // A doorbell says only how the WQE starts.
+            return self.ring_shared(ring, first, if alone { segments } else { 0 }, unlock);
         }
-        self.register.write(ring, first, segments, alone);
+        // SAFETY: the register is that of one QP, whose lock the caller holds, or else it has no halves.
+        unsafe { self.register.write(ring, first, segments, alone) };
+        unlock();
+        Rung(0)
     }
 
-    /// The closing barrier comes before the unlock, or the next writer's stores could mix with these.
-    #[inline(always)]
-    fn ring_shared(&self, ring: &Ring, first: Block<64>, segments: u32, alone: bool) {
+    #[inline(never)]
+    fn ring_shared(&self, ring: &Ring, first: Block<64>, segments: u32, unlock: impl FnOnce()) -> Rung {
         match self.lock.lock_if_owner() {
-            Some(_guard) => self.register.write(ring, first, segments, alone),
-            None => self.ring_without_bias(ring, first, segments, alone),
+            Some(guard) => self.ring_locked(guard, ring, first, segments, unlock),
+            None => self.ring_without_bias(ring, first, segments, unlock),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn ring_without_bias(&self, ring: &Ring, first: Block<64>, segments: u32, alone: bool) {
-        let _guard = self.lock.lock();
-        self.register.write(ring, first, segments, alone);
+    fn ring_without_bias(&self, ring: &Ring, first: Block<64>, segments: u32, unlock: impl FnOnce()) -> Rung {
+        self.ring_locked(self.lock.lock(), ring, first, segments, unlock)
+    }
+
+    /// The closing barrier comes before the unlock, or the next writer's stores could mix with these.
+    #[inline(always)]
+    fn ring_locked(
+        &self,
+        guard: Guard<'_, ()>,
+        ring: &Ring,
+        first: Block<64>,
+        segments: u32,
+        unlock: impl FnOnce(),
+    ) -> Rung {
+        // SAFETY: the guard is the register's.
+        unsafe { self.register.write(ring, first, segments, true) };
+        drop(guard);
+        unlock();
+        Rung::out_of_line()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The send WQE encoder.
 
-use std::mem::offset_of;
+use std::mem::{MaybeUninit, offset_of};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferroce_kernel_abi::mlx5::*;
@@ -10,10 +10,10 @@ use zerocopy::FromZeros;
 use super::doorbell::Doorbell;
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
-use crate::hw::{Block, Record, Ring, barrier};
-use crate::nic::SendQueue;
-use crate::nic::connectx::{OPERATIONS, atomic_segments, check_length, data_pointer, remote_address};
-use crate::queue::{Entry, Ledger, Origin, Payload, Refusal, Request, Transport};
+use crate::hw::{Block, Record, Ring, Segment, barrier, opaque};
+use crate::nic::connectx::{Operation, check_length, data_pointer, head, write_target};
+use crate::nic::{Closing, Rung, SendQueue, Span};
+use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Refusal, Request, Transport};
 
 const SEGMENTS_PER_BLOCK: u32 = (BLOCK_BYTES / SEGMENT_BYTES) as u32;
 
@@ -56,15 +56,16 @@ const CONTROL_FLAGS: [u32; 16] = {
 };
 
 /// A send queue.
+#[repr(C)]
 pub struct Sends {
     ring: Ring,
     record: Record,
     doorbell: &'static Doorbell,
     /// The QP number, where a control segment has it.
-    qpn: u32,
-    /// The share of the ring that each request may take.
-    most_segments: u32,
+    qpn: u64,
     next: Position,
+    /// The share of the ring that each request may take; at least a block.
+    most_segments: u32,
 }
 
 /// Where the next WQE starts, in bytes since the last reset. That is a multiple of 64, and the low bits hold
@@ -94,9 +95,29 @@ impl Position {
 #[derive(Clone, Copy)]
 pub struct Batch {
     next: Position,
-    /// The first block of the last WQE, and that WQE's size.
-    last: Block<64>,
-    segments: u32,
+    /// The first block of the last WQE, and that WQE's size. To give an empty list any would take two more stores.
+    last: MaybeUninit<Block<64>>,
+    segments: MaybeUninit<u32>,
+}
+
+/// A WQE whose control segment waits for its size.
+#[derive(Clone, Copy)]
+pub struct Draft {
+    block: Block<64>,
+    /// The control segment's first eight bytes as a number, with the segments so far.
+    head: u64,
+    /// Its other eight, as they lie in memory.
+    options: u64,
+}
+
+impl Draft {
+    /// Writes the control segment of a WQE that has got `more` segments, and so `segments` in all.
+    #[inline(always)]
+    fn finish(self, batch: &mut Batch, more: u32, segments: u32) {
+        self.block.set(0, Segment::new((self.head + u64::from(more)).to_be(), self.options));
+        let (last, next) = (MaybeUninit::new(self.block), batch.next.after(segments));
+        *batch = Batch { next, last, segments: MaybeUninit::new(segments) };
+    }
 }
 
 impl Sends {
@@ -109,187 +130,199 @@ impl Sends {
         signal_all: bool,
     ) -> Self {
         let next = Position(if signal_all { SIGNAL_ALL as usize } else { 0 });
-        Self { ring, record, doorbell, qpn: qpn << 8, most_segments, next }
+        Self {
+            ring,
+            record,
+            doorbell,
+            qpn: (qpn << 8).into(),
+            most_segments: most_segments.max(SEGMENTS_PER_BLOCK),
+            next,
+        }
     }
 
     /// A QP that declared few operations has small WQEs, which others may not fit.
     #[inline(always)]
-    fn check_size(&self, segments: u32) -> Result<(), Refusal> {
-        let fits = segments <= SEGMENTS_PER_BLOCK || segments <= self.most_segments;
-        if fits { Ok(()) } else { Err(Refusal::LargerThanWqe) }
+    fn check_size(&self, segments: usize) -> Result<(), Refusal> {
+        if segments <= self.most_segments as usize { Ok(()) } else { Err(Refusal::LargerThanWqe) }
     }
 
-    /// Writes the data behind the `header` segments of the WQE in `block`, and returns how many it has then.
+    /// Notes a request, and returns the first block of its WQE.
+    #[inline(always)]
+    fn note(&self, position: Position, entry: &Entry<Note>, request: Request<'_, Mlx5>) -> Block<64> {
+        entry.set_id(request.id());
+        entry.note.done.store(request.ordinal.wrapping_add(1), Relaxed);
+        self.ring.block(position.0).settled()
+    }
+
+    #[inline(always)]
+    fn draft(
+        &self,
+        position: Position,
+        block: Block<64>,
+        flags: u32,
+        (head, immediate): (u64, u32),
+    ) -> Draft {
+        Draft {
+            block,
+            head: u64::from(position.block() as u16) << 40 | self.qpn | head,
+            options: u64::from(immediate) << 32 | u64::from(position.control_flags(flags)),
+        }
+    }
+
+    /// Writes data from `at` on, behind `header` segments, and returns how many segments it takes.
     #[inline(always)]
     fn write_payload(
         &self,
-        block: Block<64>,
+        at: usize,
         header: usize,
         payload: Payload<'_>,
-        atomic: bool,
-    ) -> Result<u32, Refusal> {
-        let pointer = |piece: &ibv_sge| {
-            data_pointer(&ibv_sge { length: if atomic { 8 } else { piece.length }, ..*piece })
-        };
-        let (ring, data) = (self.ring, self.ring.offset_of(block) + header * SEGMENT_BYTES);
-        let in_block = header < SEGMENTS_PER_BLOCK as usize;
-        // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
+        request: &Closing<Draft>,
+    ) -> Result<usize, Refusal> {
+        let ring = self.ring;
         match payload {
-            Payload::Gather([piece]) if in_block => {
-                check_length(piece)?;
-                let segments = header as u32 + u32::from(piece.length != 0);
-                block.put(header * SEGMENT_BYTES, pointer(piece));
-                Ok(segments)
+            Payload::Single(piece) => {
+                self.check_size(header + 1)?;
+                ring.block::<16>(at).set(0, data_pointer(Segment::of_fresh_sge(piece.sge())));
+                Ok(1)
             }
             Payload::Gather(pieces) => {
-                self.check_size((header + pieces.len()) as u32)?;
-                let mut end = data;
+                self.check_size(header + pieces.len())?;
+                let mut end = at;
                 for piece in pieces {
-                    check_length(piece)?;
-                    let step = if piece.length != 0 { SEGMENT_BYTES } else { 0 };
-                    ring.block::<16>(end).put(0, pointer(piece));
-                    end += step;
+                    // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
+                    if Ordinary::new(piece).is_none() {
+                        check_length(piece)?;
+                        continue;
+                    }
+                    let sge = Segment::of_sge(piece);
+                    ring.block::<16>(end)
+                        .set(0, data_pointer(if request.odd_atomic { sge.with_word(2, 8) } else { sge }));
+                    end = opaque(end + SEGMENT_BYTES);
                 }
-                Ok((header + (end - data) / SEGMENT_BYTES) as u32)
+                Ok((end - at) / SEGMENT_BYTES)
             }
-            Payload::Inline(inline) if inline.length() == 0 => Ok(header as u32),
+            Payload::Inline(inline) if inline.length() == 0 => Ok(0),
             Payload::Inline(inline) => {
                 // The length takes the first four bytes.
                 let last = (inline.length() as usize + 3) / SEGMENT_BYTES;
-                self.check_size((header + last + 1) as u32)?;
-                ring.block::<16>(data + last * SEGMENT_BYTES).put(0, [0u64; 2]);
-                ring.block::<4>(data).store(0, (INLINE_DATA | inline.length()).to_be());
-                let mut at = data + 4;
-                for piece in inline.pieces() {
-                    ring.write_bytes(at, piece);
-                    at += piece.len();
-                }
-                Ok((header + last + 1) as u32)
+                self.check_size(header + last + 1)?;
+                ring.block::<16>(at + last * SEGMENT_BYTES).set(0, Segment::ZERO);
+                ring.block::<16>(at).store(0, (INLINE_DATA | inline.length()).to_be());
+                ring.write_pieces(at + 4, inline.pieces(), request.thorough)
+                    .then_some(last + 1)
+                    .ok_or(Refusal::Uncommon)
             }
         }
-    }
-
-    /// Writes all of a WQE that moves data but its control segment, and returns its size in segments.
-    #[inline(always)]
-    fn write_transfer(
-        &self,
-        block: Block<64>,
-        request: Request<'_, Mlx5>,
-        payload: Payload<'_>,
-    ) -> Result<u32, Refusal> {
-        let header = match request.transport {
-            Transport::Connected => 1,
-            Transport::Xrc => {
-                block.put(16, XrcTarget { srq_number: request.target_srq().into(), ..Default::default() });
-                2
-            }
-            Transport::Datagram => {
-                let (vector, qpn, qkey) = request.destination()?;
-                let mut words: [u64; 6] = zerocopy::transmute!(*vector);
-                // Both fields start a word, and are zero in the handle.
-                words[offset_of!(AddressVector, qkey) / 8] |= u64::from(qkey.to_be());
-                words[offset_of!(AddressVector, remote_qpn) / 8] |= u64::from((qpn | EXTENDED_AV).to_be());
-                block.put(16, words);
-                return self.write_payload(block, SEGMENTS_PER_BLOCK as usize, payload, false);
-            }
-        };
-        if let (Payload::Gather(_), IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD) =
-            (payload, request.opcode())
-        {
-            let (target, operands) = atomic_segments(request);
-            block.put(header * 16, target);
-            block.put(header * 16 + 16, operands);
-            return self.write_payload(block, header + 2, payload, true);
-        }
-        // Written whatever the opcode, to save a branch: a SEND's data goes on top of it.
-        block.put(header * 16, remote_address(request.remote()));
-        let has_remote_address = OPERATIONS[request.opcode() as usize].has_remote_address;
-        self.write_payload(block, header + usize::from(has_remote_address), payload, false)
-    }
-
-    /// Writes the control segment of a WQE whose other `segments` are in place.
-    #[inline(always)]
-    fn finish(
-        &self,
-        batch: &mut Batch,
-        request: Request<'_, Mlx5>,
-        (block, segments): (Block<64>, u32),
-        (opcode, immediate): (u8, impl FnOnce() -> u32),
-    ) {
-        let position = batch.next;
-        *batch = Batch { next: position.after(segments), last: block, segments };
-        // The two words of a `Control`, which the compiler would otherwise put together byte by byte.
-        let index = u64::from(position.block() as u16);
-        let identity = (index << 40 | u64::from(opcode) << 32 | u64::from(self.qpn | segments)).to_be();
-        block.put(
-            0,
-            [
-                identity,
-                u64::from(immediate().to_be()) << 32 | u64::from(position.control_flags(request.flags())),
-            ],
-        );
-    }
-
-    #[inline(always)]
-    fn write_key_change(
-        &self,
-        batch: &mut Batch,
-        ledger: &SlotsView<Entry<Note>>,
-        request: Request<'_, Mlx5>,
-    ) -> Result<(), Refusal> {
-        let (change, start) = (window::KeyChange::of(request)?, batch.next.0);
-        self.check_size(change.segments())?;
-        change.write(self.ring, start, self.qpn);
-        let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
-        ledger.at(batch.next.block()).note.window_opcode.store(completes_as, Relaxed);
-        self.finish(
-            batch,
-            request,
-            (self.ring.block(start), change.segments()),
-            (opcode::UMR, || change.key()),
-        );
-        batch.next.0 |= AFTER_KEY_CHANGE as usize;
-        Ok(())
     }
 }
 
 impl SendQueue<Mlx5> for Sends {
     type Batch = Batch;
+    type Draft = Draft;
 
     #[inline(always)]
     fn begin(&self) -> Batch {
-        Batch { next: self.next, last: self.ring.block(0), segments: 0 }
+        Batch { next: self.next, last: MaybeUninit::uninit(), segments: MaybeUninit::uninit() }
     }
 
     #[inline(always)]
-    fn write(
+    fn open(
+        &mut self,
+        batch: Batch,
+        ledger: &SlotsView<Entry<Note>>,
+        request: Request<'_, Mlx5>,
+    ) -> Result<Draft, Refusal> {
+        let block = self.note(batch.next, ledger.at(batch.next.block()), request);
+        let addressing = match request.transport {
+            Transport::Connected => {
+                write_target(block, 16, request);
+                0
+            }
+            Transport::Xrc => {
+                block.put(16, XrcTarget { srq_number: request.target_srq().into(), ..Default::default() });
+                write_target(block, 32, request);
+                1
+            }
+            Transport::Datagram => {
+                let (vector, qpn, qkey) = request.destination()?;
+                let [first, second, third] = zerocopy::transmute!(*vector);
+                let first = Segment::of::<[u32; 4]>(first)
+                    .with_word(offset_of!(AddressVector, qkey) / 4, qkey.to_be())
+                    .with_word(offset_of!(AddressVector, remote_qpn) / 4, (qpn | EXTENDED_AV).to_be());
+                block.set(16, first);
+                block.set(32, Segment::of(second));
+                block.set(48, Segment::of(third));
+                3
+            }
+        };
+        let operation = Operation::of(request);
+        Ok(self.draft(
+            batch.next,
+            block,
+            request.flags(),
+            (operation.head + addressing, operation.immediate(request)),
+        ))
+    }
+
+    #[inline(always)]
+    fn close(
+        &mut self,
+        batch: &mut Batch,
+        request: Closing<Draft>,
+        payload: Payload<'_>,
+    ) -> Result<(), Refusal> {
+        let Closing { draft, transport, .. } = request;
+        // The masks change nothing, but tell the compiler how large a header can be.
+        let header = match transport {
+            Transport::Connected => draft.head as usize & 3,
+            Transport::Xrc => draft.head as usize & 7,
+            Transport::Datagram => SEGMENTS_PER_BLOCK as usize,
+        };
+        let more = match payload {
+            Payload::Single(piece) if header < SEGMENTS_PER_BLOCK as usize => {
+                draft.block.set(header * SEGMENT_BYTES, data_pointer(Segment::of_fresh_sge(piece.sge())));
+                // SAFETY: a header has the control segment.
+                unsafe { std::hint::assert_unchecked(header != 0) };
+                1
+            }
+            _ => {
+                let at = (batch.next.0 & !(BLOCK_BYTES - 1)) + header * SEGMENT_BYTES;
+                self.write_payload(at, header, payload, &request)?
+            }
+        };
+        draft.finish(batch, more as u32, (header + more) as u32);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn change_key(
         &mut self,
         batch: &mut Batch,
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
-        payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let entry = ledger.at(batch.next.block());
-        entry.set_id(request.id());
-        entry.note.done.store(request.ordinal.wrapping_add(1), Relaxed);
-        if request.changes_key() {
-            return self.write_key_change(batch, ledger, request);
-        }
-        let block = self.ring.block(batch.next.0).settled();
-        let segments = self.write_transfer(block, request, payload)?;
-        let operation = &OPERATIONS[request.opcode() as usize];
-        self.finish(batch, request, (block, segments), (operation.opcode, || operation.immediate(request)));
+        let (change, entry) = (window::KeyChange::of(request)?, ledger.at(batch.next.block()));
+        self.check_size(change.segments() as usize)?;
+        let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
+        entry.note.window_opcode.store(completes_as, Relaxed);
+        let block = self.note(batch.next, entry, request);
+        change.write(self.ring, batch.next.0, self.qpn as u32);
+        let draft =
+            self.draft(batch.next, block, request.flags(), (head(opcode::UMR, 0), change.key().to_be()));
+        draft.finish(batch, change.segments(), change.segments());
+        batch.next.0 |= AFTER_KEY_CHANGE as usize;
         Ok(())
     }
 
     #[inline(always)]
-    fn ring(&mut self, batch: Batch, count: u32, _: &Origin<Mlx5>) -> crate::Result<()> {
+    fn ring(&mut self, batch: Batch, span: Span, _: &Origin<Mlx5>, unlock: impl FnOnce()) -> Rung {
+        // SAFETY: a list that is rung has a request.
+        let (last, segments) = unsafe { (batch.last.assume_init(), batch.segments.assume_init()) };
         self.next = batch.next;
-        self.ring.block::<64>(batch.next.0).prefetch();
+        last.prefetch(Position(0).after(segments).0);
         barrier::to_device();
         self.record.store(RECORD_SEND, (batch.next.block() & 0xffff).to_be());
-        self.doorbell.ring(&self.ring, batch.last, batch.segments, count == 1);
-        Ok(())
+        self.doorbell.ring(&self.ring, last, segments, span.count == 1, unlock)
     }
 
     fn reset(&mut self) {

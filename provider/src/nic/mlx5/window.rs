@@ -1,10 +1,12 @@
 //! Binding and invalidating memory windows, which to the NIC are changes of a memory key (UMR).
 
+use std::mem::offset_of;
+
 use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx5;
-use crate::hw::Ring;
+use crate::hw::{Block, Ring, Segment};
 use crate::nic::connectx::data_pointer;
 use crate::queue::{Bind, Refusal, Request};
 
@@ -14,6 +16,22 @@ const LONGEST_WINDOW: u64 = 1 << 31;
 const ANY_QP: u32 = 0xffff_ff00;
 /// A bind's WQE: the two control segments, the key's context and its translation take a block each.
 pub const BIND_BYTES: u32 = 3 * BLOCK_BYTES as u32;
+
+const MASK_ACCESS: u64 =
+    umr::MASK_LOCAL_WRITE | umr::MASK_REMOTE_READ | umr::MASK_REMOTE_WRITE | umr::MASK_ATOMIC;
+
+/// The NIC's access bits, by the four lowest `IBV_ACCESS_*` bits.
+const ACCESS: [u8; 16] = {
+    let (mut table, mut bits) = ([0; 16], 0);
+    while bits < table.len() as u32 {
+        table[bits as usize] = if bits & IBV_ACCESS_LOCAL_WRITE != 0 { umr::ACCESS_LOCAL_WRITE } else { 0 }
+            | if bits & IBV_ACCESS_REMOTE_READ != 0 { umr::ACCESS_REMOTE_READ } else { 0 }
+            | if bits & IBV_ACCESS_REMOTE_WRITE != 0 { umr::ACCESS_REMOTE_WRITE } else { 0 }
+            | if bits & IBV_ACCESS_REMOTE_ATOMIC != 0 { umr::ACCESS_ATOMIC } else { 0 };
+        bits += 1;
+    }
+    table
+};
 
 /// A bind of no bytes frees the key, and that is also what an invalidation is.
 pub struct KeyChange(Bind);
@@ -45,38 +63,36 @@ impl KeyChange {
     pub fn write(&self, ring: Ring, start: usize, qpn: u32) {
         let bind = &self.0;
         let per_qp = bind.window_type == IBV_MW_TYPE_2;
+        let for_qp = |value: u8| if per_qp { value } else { 0 };
         let mut mask = umr::MASK_FREE | umr::MASK_KEY | if per_qp { umr::MASK_QPN } else { 0 };
-        let mut control = UmrControl { flags: umr::INLINE | umr::TRANSLATION_OFFSET, ..Default::default() };
-        let mut context = MemoryKeyContext::default();
-        context.qpn_key.set(if per_qp && bind.length != 0 { qpn } else { ANY_QP } | bind.new_rkey & 0xff);
+        let key = if per_qp && bind.length != 0 { qpn } else { ANY_QP } | bind.new_rkey & 0xff;
+        // Each word is put together as a big-endian number. Byte by byte through the layouts, it takes twice as long.
+        let byte = |offset: usize, value: u8| u64::from(value) << (56 - 8 * offset);
+        let mut control = byte(offset_of!(UmrControl, flags), umr::INLINE | umr::TRANSLATION_OFFSET);
+        let (mut context, mut range) = (u64::from(key), Segment::ZERO);
         if bind.length == 0 {
-            control.flags |= if per_qp { umr::CHECK_QPN } else { 0 };
-            context.free = umr::FREE;
+            control |= byte(offset_of!(UmrControl, flags), for_qp(umr::CHECK_QPN));
+            context |= byte(offset_of!(MemoryKeyContext, free), umr::FREE);
         } else {
-            control.flags |= if per_qp { umr::CHECK_FREE } else { 0 };
-            control.translation_segments.set(4);
-            mask |= umr::MASK_LENGTH | umr::MASK_START;
-            for (asked, granted, changed) in [
-                (IBV_ACCESS_LOCAL_WRITE, umr::ACCESS_LOCAL_WRITE, umr::MASK_LOCAL_WRITE),
-                (IBV_ACCESS_REMOTE_READ, umr::ACCESS_REMOTE_READ, umr::MASK_REMOTE_READ),
-                (IBV_ACCESS_REMOTE_WRITE, umr::ACCESS_REMOTE_WRITE, umr::MASK_REMOTE_WRITE),
-                (IBV_ACCESS_REMOTE_ATOMIC, umr::ACCESS_ATOMIC, umr::MASK_ATOMIC),
-            ] {
-                context.access |= if bind.access & asked != 0 { granted } else { 0 };
-                mask |= changed;
-            }
-            context.start.set(if bind.access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { bind.address });
-            context.length.set(bind.length);
-            let range = data_pointer(&ibv_sge {
-                addr: bind.address,
-                length: bind.length as u32,
-                lkey: bind.region_lkey,
-            });
-            let none = DataPointer::default();
-            ring.block::<64>(start + 2 * BLOCK_BYTES).put(0, [range, none, none, none]);
+            control |= byte(offset_of!(UmrControl, flags), for_qp(umr::CHECK_FREE))
+                | byte(offset_of!(UmrControl, translation_segments) + 1, 4);
+            mask |= umr::MASK_LENGTH | umr::MASK_START | MASK_ACCESS;
+            context |=
+                byte(offset_of!(MemoryKeyContext, access), ACCESS[bind.access as usize % ACCESS.len()]);
+            let first = if bind.access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { bind.address };
+            range = Segment::new(first.to_be(), bind.length.to_be());
+            let piece = ibv_sge { addr: bind.address, length: bind.length as u32, lkey: bind.region_lkey };
+            fill(ring.block(start + 2 * BLOCK_BYTES), 0, &[data_pointer(Segment::of_fresh_sge(&piece))]);
         }
-        control.mask.set(mask);
-        ring.block::<64>(start).put(SEGMENT_BYTES, control);
-        ring.block::<64>(start + BLOCK_BYTES).put(0, context);
+        fill(ring.block(start), 1, &[Segment::new(control.to_be(), mask.to_be())]);
+        fill(ring.block(start + BLOCK_BYTES), 0, &[Segment::new(context.to_be(), 0), range]);
+    }
+}
+
+/// Writes `segments` into a block from its segment `first` on, and zeros behind them.
+#[inline(always)]
+fn fill(block: Block<64>, first: usize, segments: &[Segment]) {
+    for index in first..BLOCK_BYTES / SEGMENT_BYTES {
+        block.set(index * SEGMENT_BYTES, segments.get(index - first).copied().unwrap_or(Segment::ZERO));
     }
 }

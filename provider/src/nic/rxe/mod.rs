@@ -31,6 +31,7 @@ impl Nic for Rxe {
         pci_devices: &[],
         name_pattern: Some(c"rdma_device:*Nrxe*"),
     };
+    const POSTS_DIRECTLY: bool = false;
 
     type Pd = ();
     type ThreadDomain = ();

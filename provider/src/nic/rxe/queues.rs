@@ -1,5 +1,7 @@
 //! WQEs and completions.
 
+use std::mem::offset_of;
+
 use ferroce_kernel_abi::rxe::*;
 use ferroce_kernel_abi::uverbs::ib_uverbs_wc;
 use ferroce_verbs_abi::*;
@@ -9,7 +11,10 @@ use super::Rxe;
 use super::fifo::Fifo;
 use crate::heap::SlotsView;
 use crate::hw::Ring;
-use crate::nic::{CompletionQueue, Decoded, Notifier, Owner, ReceiveQueue, SendQueue, SharedQueue};
+use crate::nic::{
+    Closing, CompletionQueue, Decoded, Notifier, Owner, ReceiveQueue, Rung, SendQueue, SharedQueue, Span,
+    Turn,
+};
 use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SlotLedger, Sources, Transport};
 use crate::uverbs::Kernel;
 
@@ -36,13 +41,9 @@ pub struct Sends {
     pub handle: u32,
 }
 
-/// The fixed part of a request's WQE.
-fn header(request: Request<'_, Rxe>, payload: Payload<'_>) -> Result<SendWqe, Refusal> {
+/// The fixed part of a request's WQE, but for what describes its data.
+fn header(request: Request<'_, Rxe>) -> Result<SendWqe, Refusal> {
     let (opcode, (address, rkey), atomic) = (request.opcode(), request.remote(), request.atomic());
-    let (sges, inline) = match payload {
-        Payload::Gather(pieces) => (pieces.len(), 0),
-        Payload::Inline(_) => (0, IBV_SEND_INLINE),
-    };
     let carries_word = Opcodes::of(&[
         IBV_WR_SEND_WITH_IMM,
         IBV_WR_RDMA_WRITE_WITH_IMM,
@@ -52,9 +53,8 @@ fn header(request: Request<'_, Rxe>, payload: Payload<'_>) -> Result<SendWqe, Re
     let mut wqe = SendWqe {
         id: request.id(),
         opcode,
-        flags: request.flags() & !IBV_SEND_INLINE | inline,
+        flags: request.flags() & !IBV_SEND_INLINE,
         immediate: if carries_word.has(opcode) { request.immediate() } else { 0 },
-        transfer: transfer(payload.bytes(), sges)?,
         ..Default::default()
     };
     wqe.operands = match opcode {
@@ -71,7 +71,7 @@ fn header(request: Request<'_, Rxe>, payload: Payload<'_>) -> Result<SendWqe, Re
             )
         }
         IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD => {
-            if wqe.transfer.length < 8 || !address.is_multiple_of(8) {
+            if !address.is_multiple_of(8) {
                 return Err(Refusal::AtomicOperand);
             }
             wqe.remote_address = address;
@@ -106,41 +106,71 @@ fn header(request: Request<'_, Rxe>, payload: Payload<'_>) -> Result<SendWqe, Re
 
 impl SendQueue<Rxe> for Sends {
     type Batch = u32;
+    /// The opcode and the flags.
+    type Draft = (u32, u32);
 
     fn begin(&self) -> u32 {
         self.fifo.position
     }
 
     #[inline(never)]
-    fn write(
+    fn open(
         &mut self,
-        position: &mut u32,
+        position: u32,
         _: &SlotsView<Entry<()>>,
         request: Request<'_, Rxe>,
-        payload: Payload<'_>,
-    ) -> Result<(), Refusal> {
-        let (ring, start) = (self.fifo.ring, self.fifo.offset(*position));
-        let (mut wqe, mut data) = (header(request, payload)?, start + size_of::<SendWqe>());
-        match payload {
-            _ if request.opcode() == IBV_WR_ATOMIC_WRITE => {
-                wqe.transfer = transfer(8, 0)?;
-                ring.write_bytes(data, request.atomic().swap.as_bytes());
-            }
-            Payload::Gather(pieces) => write_sges(ring, data, pieces),
-            Payload::Inline(inline) => inline.pieces().for_each(|piece| {
-                ring.write_bytes(data, piece);
-                data += piece.len();
-            }),
+    ) -> Result<(u32, u32), Refusal> {
+        let (ring, start, mut wqe) = (self.fifo.ring, self.fifo.offset(position), header(request)?);
+        if request.opcode() == IBV_WR_ATOMIC_WRITE {
+            wqe.transfer = transfer(8, 0)?;
+            ring.write_bytes(start + size_of::<SendWqe>(), request.atomic().swap.as_bytes());
         }
         ring.write_bytes(start, wqe.as_bytes());
-        *position = position.wrapping_add(1);
+        Ok((wqe.opcode, wqe.flags))
+    }
+
+    #[inline(never)]
+    fn close(
+        &mut self,
+        batch: &mut u32,
+        request: Closing<(u32, u32)>,
+        payload: Payload<'_>,
+    ) -> Result<(), Refusal> {
+        let position = *batch;
+        let (ring, start, (opcode, flags)) = (self.fifo.ring, self.fifo.offset(position), request.draft);
+        let mut data = start + size_of::<SendWqe>();
+        let sges = match payload {
+            _ if Opcodes::PERSISTENT.has(opcode) => {
+                *batch = position.wrapping_add(1);
+                return Ok(());
+            }
+            _ if request.odd_atomic && payload.bytes() < 8 => return Err(Refusal::AtomicOperand),
+            Payload::Single(piece) => std::slice::from_ref(piece.sge()),
+            Payload::Gather(pieces) => pieces,
+            Payload::Inline(inline) => {
+                ring.write_bytes(start + offset_of!(SendWqe, flags), (flags | IBV_SEND_INLINE).as_bytes());
+                for piece in inline.pieces() {
+                    ring.write_bytes(data, piece);
+                    data += piece.len();
+                }
+                &[]
+            }
+        };
+        ring.write_bytes(
+            start + offset_of!(SendWqe, transfer),
+            transfer(payload.bytes(), sges.len())?.as_bytes(),
+        );
+        write_sges(ring, data, sges);
+        *batch = position.wrapping_add(1);
         Ok(())
     }
 
-    fn ring(&mut self, position: u32, _: u32, _: &Origin<Rxe>) -> crate::Result<()> {
+    fn ring(&mut self, position: u32, _: Span, _: &Origin<Rxe>, unlock: impl FnOnce()) -> Rung {
         self.fifo.position = position;
         self.fifo.publish();
-        self.kernel.post_send(self.handle)
+        let outcome = self.kernel.post_send(self.handle);
+        unlock();
+        Rung(crate::Error::code(outcome))
     }
 
     fn retired(&self, origin: &Origin<Rxe>, published: u32) -> u32 {
@@ -162,9 +192,10 @@ impl ReceiveQueue<Rxe> for Fifo {
         Ok(())
     }
 
-    fn ring(&mut self, _: u32, _: &Origin<Rxe>) -> crate::Result<()> {
+    fn ring(&mut self, _: u32, _: &Origin<Rxe>, unlock: impl FnOnce()) -> Rung {
         self.publish();
-        Ok(())
+        unlock();
+        Rung(0)
     }
 
     fn retired(&self, _: &Origin<Rxe>, published: u32) -> u32 {
@@ -177,14 +208,24 @@ impl ReceiveQueue<Rxe> for Fifo {
 }
 
 impl SharedQueue for Fifo {
-    fn write(&mut self, _: &SlotLedger, id: u64, scatter: &[ibv_sge]) -> Result<(), Refusal> {
+    fn begin(&self) -> Turn {
+        Turn { count: 0, slot: 0 }
+    }
+
+    fn write(
+        &mut self,
+        turn: Turn,
+        _: &SlotLedger,
+        (id, scatter): (u64, &[ibv_sge]),
+        _: bool,
+    ) -> Result<Turn, Refusal> {
         if self.lead(self.position) == self.capacity() {
             return Err(Refusal::QueueFull);
         }
-        ReceiveQueue::write(self, 0, id, scatter)
+        ReceiveQueue::write(self, 0, id, scatter).map(|()| Turn { count: turn.count + 1, ..turn })
     }
 
-    fn ring(&mut self) {
+    fn ring(&mut self, _: Turn) {
         self.publish();
     }
 }
@@ -212,8 +253,9 @@ impl CompletionQueue<Rxe> for Fifo {
     }
 
     #[inline(always)]
-    fn advance(&mut self) {
+    fn advance(&mut self) -> bool {
         self.position = self.position.wrapping_add(1);
+        true
     }
 
     #[inline(always)]
