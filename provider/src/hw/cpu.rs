@@ -21,3 +21,16 @@ pub fn opaque(mut value: usize) -> usize {
     unsafe { std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
     value
 }
+
+/// Starts to bring memory into the cache. This is only a hint to the CPU: no device can see it.
+#[inline(always)]
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "nothing is dereferenced")]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch cannot fault, and changes nothing.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}

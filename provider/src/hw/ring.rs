@@ -138,6 +138,30 @@ impl Ring {
         fits
     }
 
+    /// Stores the `segment` of each item from `offset` on. It gives up at an item that has none, and before it
+    /// would pass the ring's end.
+    #[inline(always)]
+    pub fn write_segments<T>(
+        self,
+        offset: usize,
+        items: &[T],
+        segment: impl Fn(&T) -> Option<Segment>,
+    ) -> Option<()> {
+        const { assert!(size_of::<T>() == size_of::<Segment>()) };
+        let (offset, bytes) = (offset & self.mask, size_of_val(items));
+        (offset + bytes <= self.bytes()).then_some(())?;
+        // One index serves both sides.
+        let mut at = 0;
+        while at != bytes {
+            // SAFETY: the index is that of an item, and of a segment before the ring's end.
+            unsafe {
+                Block::<16>(self.base.add(offset + at)).set(0, segment(&*items.as_ptr().byte_add(at))?)
+            };
+            at = opaque(at + size_of::<Segment>());
+        }
+        Some(())
+    }
+
     /// Copies `pieces` to `offset`. Unless it `may_wrap`, which takes a call, it gives up at the ring's end.
     #[inline(always)]
     pub fn write_pieces<'a>(
@@ -224,17 +248,10 @@ impl<const N: usize> Block<N> {
     }
 
     /// Starts to bring what lies `distance` bytes further on into the cache. A doorbell's fence waits for every
-    /// store before it, so a miss on a WQE costs its whole latency. This is only a hint to the CPU: no device can see it.
+    /// store before it, so a miss on a WQE costs its whole latency.
     #[inline(always)]
     pub fn prefetch(self, distance: usize) {
-        let address = self.0.as_ptr().wrapping_add(distance);
-        // SAFETY: a prefetch cannot fault, and changes nothing.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-        }
+        super::prefetch(self.0.as_ptr().wrapping_add(distance));
     }
 
     /// Stores a segment with one instruction.

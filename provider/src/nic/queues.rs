@@ -198,6 +198,12 @@ pub trait CompletionQueue<N: Nic>: Send {
     /// Fills every field of `completion`, and retires the request.
     fn decode(&self, cqe: Self::Cqe, sources: &Sources<N>, completion: &mut ibv_wc) -> Decoded;
 
+    /// The QP number in a CQE, for a NIC that needs to look it up.
+    #[inline(always)]
+    fn qp_number(_: Self::Cqe) -> u32 {
+        0
+    }
+
     /// Whether a CQE is for a send request.
     #[inline(always)]
     fn is_send(_: Self::Cqe) -> bool {

@@ -3,6 +3,7 @@
 //! A general hash map would take as long as all the rest of a completion. NICs hand out numbers in
 //! arithmetic runs, which Fibonacci hashing spreads without collisions, so one probe is the rule.
 
+use crate::hw::prefetch;
 use crate::{Result, heap};
 
 const VACANT: u32 = u32::MAX;
@@ -10,6 +11,8 @@ const VACANT: u32 = u32::MAX;
 const FIBONACCI: u32 = 0x9e37_79b9;
 /// The table has at least this many places for each queue.
 const SPARSENESS: usize = 3;
+
+const CROWD: usize = 1024;
 
 /// A map with open addressing and linear probing.
 pub struct Table<T: 'static> {
@@ -55,6 +58,20 @@ impl<T> Table<T> {
         }
         // SAFETY: only a vacant place has no queue, and its key has the top bit.
         Some(unsafe { queue.unwrap_unchecked() })
+    }
+
+    /// Whether it has so many queues that they are unlikely to be in the cache.
+    #[inline(always)]
+    pub fn is_crowded(&self) -> bool {
+        self.count >= CROWD
+    }
+
+    /// Starts to fetch the queues with these numbers. All of the misses of one step overlap, whereas a decoder
+    /// would wait for two in a row, again and again.
+    #[inline(always)]
+    pub fn prefetch(&self, keys: &[u32]) {
+        keys.iter().for_each(|&key| prefetch(&self.places[self.home(key)]));
+        keys.iter().filter_map(|&key| self.get(key)).for_each(|queue| prefetch(queue));
     }
 
     /// Adds a queue, or replaces the one with its number.

@@ -14,6 +14,23 @@ const EMPTY: Error = Error(libc::ENOENT);
 /// What all stock providers return for a CQE that they cannot place, through both APIs.
 const UNKNOWN_CQE: Error = Error(-2);
 
+/// How many completions programs tend to take at a time.
+const USUAL_BATCH: usize = 16;
+
+impl<N: Nic> Poller<N> {
+    /// Starts to fetch the QPs that the `count` CQEs from `first` on are for.
+    fn prefetch_qps(&self, first: Cqe<N>, count: usize) {
+        let mut numbers = [0; 4 * USUAL_BATCH];
+        let cqes = std::iter::successors(Some(first), |&cqe| self.queue.behind(cqe)).take(count);
+        let found = numbers
+            .iter_mut()
+            .zip(cqes)
+            .map(|(number, cqe)| *number = N::CompletionQueue::qp_number(cqe))
+            .count();
+        self.sources.qps.prefetch(&numbers[..found]);
+    }
+}
+
 impl<N: Nic> Cq<N> {
     /// `ibv_poll_cq`: how many of `completions` were filled, or a negative number.
     ///
@@ -42,16 +59,29 @@ impl<N: Nic> Cq<N> {
         poller: Guard<'_, Poller<N>>,
     ) -> i32 {
         let Some(cqe) = poller.queue.peek() else { return 0 };
-        let held = poller.keep().1;
+        let (poller, held) = poller.keep();
         // SAFETY: the lock is kept, and the caller has checked the CPU.
         unsafe {
             match (N::CompletionQueue::is_send(cqe), completions) {
                 (_, completions) if !TUNED => self.poll_rest(completions, held, 0),
                 (true, [completion]) => self.poll_one::<true>(completion, held, cqe),
                 (false, [completion]) => self.poll_one::<false>(completion, held, cqe),
+                (_, completions) if poller.sources.qps.is_crowded() => {
+                    self.poll_crowd(completions, held, cqe)
+                }
                 (true, completions) => self.poll_plain::<true>(completions, held, 0, cqe),
                 (false, completions) => self.poll_plain::<false>(completions, held, 0, cqe),
             }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn poll_crowd(&self, completions: &mut [ibv_wc], held: Held, cqe: Cqe<N>) -> i32 {
+        // SAFETY: the caller keeps the lock, and has checked the CPU.
+        unsafe {
+            self.polling.poller.kept().prefetch_qps(cqe, completions.len());
+            self.poll_plain::<false>(completions, held, 0, cqe)
         }
     }
 
@@ -241,7 +271,23 @@ impl<N: Nic> Cq<N> {
         poller.held = held;
         self.polling.thread.store(this_thread(), Relaxed);
         // SAFETY: the caller has checked the CPU.
-        unsafe { self.step_to::<TUNED, true>(cqe) }
+        unsafe {
+            if poller.sources.qps.is_crowded() {
+                self.start_crowd::<TUNED>(cqe)
+            } else {
+                self.step_to::<TUNED, true>(cqe)
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn start_crowd<const TUNED: bool>(&self, cqe: Cqe<N>) -> i32 {
+        // SAFETY: the caller has started a session, and checked the CPU.
+        unsafe {
+            self.polling.poller.kept().prefetch_qps(cqe, USUAL_BATCH);
+            self.step_to::<TUNED, true>(cqe)
+        }
     }
 
     /// `ibv_next_poll`, which returns an errno.

@@ -7,6 +7,7 @@ use ferroce_verbs_abi::*;
 use super::builder::Staged;
 use crate::Result;
 use crate::heap::{self, SlotsView};
+use crate::hw::opaque;
 use crate::nic::{Closing, DraftOf as Draft, Nic, Rung, SendQueue, Span};
 use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SendLimits, Transport, Window};
 
@@ -39,9 +40,10 @@ impl Takes {
             (Payload::Inline(_), _) => has(Self::INLINE),
             (_, Reach::Basic) => has(Self::GATHER),
             (_, Reach::Transfers) if has(Self::GATHER) => true,
+            // Or the compiler merges the tests, and the common case takes a branch.
             (_, Reach::Transfers) => {
                 std::hint::cold_path();
-                has(Self::OPERAND) && payload.is_operand()
+                opaque(self.0.into()) as u8 & Self::OPERAND != 0 && payload.is_operand()
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::queue::Outcome;
 /// The doorbell record of a CQ.
 pub struct CqRecord {
     record: Record,
-    /// Tells the NIC which event an arming request follows.
+    /// Tells the NIC which event an arming request follows. It is kept as the request has it.
     sequence: AtomicU32,
     buffer: DmaBuffer,
 }
@@ -22,7 +22,11 @@ pub struct ConsumerIndex(Record);
 impl CqRecord {
     pub fn new(buffer: DmaBuffer, first_sequence: u32) -> Self {
         // SAFETY: the record is kept together with its buffer.
-        Self { record: unsafe { buffer.as_record() }, sequence: AtomicU32::new(first_sequence), buffer }
+        Self {
+            record: unsafe { buffer.as_record() },
+            sequence: AtomicU32::new(sequence_bits(first_sequence)),
+            buffer,
+        }
     }
 
     /// The address to give the kernel.
@@ -36,19 +40,23 @@ impl CqRecord {
         ConsumerIndex(self.record)
     }
 
-    /// Records an arming request, and returns it for the doorbell.
+    /// Records an arming request, and returns it for the doorbell, as it lies in memory.
     #[inline(always)]
     pub fn request_event(&self, command: u32) -> u32 {
         // The record has the consumer index, so arming needs no lock.
-        let consumed = u32::from_be(self.record.load(RECORD_CONSUMER));
-        let request = (self.sequence.load(Relaxed) & 3) << ARM_SEQUENCE_SHIFT | command | consumed;
-        self.record.store(RECORD_ARM, request.to_be());
+        let request = self.record.load(RECORD_CONSUMER) | self.sequence.load(Relaxed) | command.to_be();
+        self.record.store(RECORD_ARM, request);
         request
     }
 
     pub fn count_event(&self) {
-        self.sequence.fetch_add(1, Relaxed);
+        let next = |sequence: u32| Some(sequence_bits((u32::from_be(sequence) >> ARM_SEQUENCE_SHIFT) + 1));
+        let _ = self.sequence.fetch_update(Relaxed, Relaxed, next);
     }
+}
+
+fn sequence_bits(sequence: u32) -> u32 {
+    ((sequence & 3) << ARM_SEQUENCE_SHIFT).to_be()
 }
 
 impl ConsumerIndex {

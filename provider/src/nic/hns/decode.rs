@@ -120,7 +120,7 @@ impl Completions {
         sources: &Sources<Hns>,
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
-        let origin = sources.qps.get(fields.get::<Cqe>(0).detail_qpn & LOW_24_BITS);
+        let origin = sources.qps.get(Completions::qp_number(fields));
         let is_datagram = origin.is_some_and(|origin| origin.nic.is_datagram);
         // Each kind of queue gets its own copy of the rest, without the other's branches.
         match Receiver::of(sources, origin, || fields.get::<Cqe>(0).srq_flags & LOW_24_BITS)? {
@@ -251,6 +251,11 @@ impl CompletionQueue<Hns> for Completions {
             _ => failed(&fields.get(0), sources, completion),
         }
         .unwrap_or(Decoded::Unknown)
+    }
+
+    #[inline(always)]
+    fn qp_number(fields: Block<32>) -> u32 {
+        fields.get::<Cqe>(0).detail_qpn & LOW_24_BITS
     }
 
     #[inline(always)]

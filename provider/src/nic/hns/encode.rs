@@ -259,13 +259,14 @@ impl SendQueue<Hns> for Sends {
         let is_key = request.opcode() == IBV_WR_SEND_WITH_INV;
         let immediate = u64::from(if is_key { immediate } else { u32::from_be(immediate) });
         let with_one_sge = |number: u32| u64::from(1 << 24 | number) << 32 | immediate;
-        wqe.store(FIRST_EXTENDED, batch.extended);
+        // Two words to a store, because stores are what limits this.
+        let extended_and = |behind: u32| u64::from(behind) << 32 | u64::from(batch.extended);
         if request.transport == Transport::Datagram {
             let (template, qpn, qkey) = request.destination()?;
             let [_, _, path, gid]: [[u64; 2]; 4] = zerocopy::transmute!(*template);
             wqe.store(0, control & !control::STRONG_ORDER);
             wqe.store(offset_of!(DatagramWqe, immediate), with_one_sge(template.sges_pd));
-            wqe.store(offset_of!(DatagramWqe, source_port), template.source_port);
+            wqe.store(FIRST_EXTENDED, extended_and(template.source_port));
             wqe.store(offset_of!(DatagramWqe, qkey), if qkey & OWN_QKEY == 0 { qkey } else { self.qkey });
             wqe.store(offset_of!(DatagramWqe, remote_qpn), qpn & LOW_24_BITS);
             wqe.set(32, Segment::of(path));
@@ -288,7 +289,7 @@ impl SendQueue<Hns> for Sends {
             let (address, rkey) = request.remote();
             (address & operation.remote_mask, rkey & operation.remote_mask as u32)
         };
-        wqe.store(offset_of!(ConnectedWqe, rkey), rkey);
+        wqe.store(FIRST_EXTENDED, extended_and(rkey));
         wqe.store(offset_of!(ConnectedWqe, remote_address), address);
         Ok(wqe)
     }
@@ -312,8 +313,7 @@ impl SendQueue<Hns> for Sends {
             Payload::Single(piece) => {
                 let ibv_sge { addr, length, lkey } = *piece.sge();
                 wqe.store(LENGTH, length);
-                wqe.store(32 + offset_of!(Sge, length), length);
-                wqe.store(32 + offset_of!(Sge, lkey), lkey);
+                wqe.store(32, u64::from(lkey) << 32 | opaque(length as usize) as u64);
                 wqe.store(32 + offset_of!(Sge, address), addr);
                 return Ok(());
             }

@@ -19,7 +19,8 @@ const MOST_COMPLETIONS: u32 = (1 << 22) - 1;
 pub struct Cq {
     record: CqRecord,
     doorbell: Register,
-    number: u32,
+    /// Its number, as a doorbell has it.
+    identity: u32,
 }
 
 /// The firmware sets the owner bits when it is given the ring.
@@ -48,7 +49,12 @@ pub fn create(nic: &'static Mlx4, spec: CqSpec) -> Result<NewCq<Mlx4>> {
     let (object, _) = spec.command.submit(entries, DriverData::new(&request, &mut answer))?;
     // SAFETY: the two halves of the CQ are dropped together.
     let queue = Completions { ring, record: unsafe { record.consumer() } };
-    Ok(NewCq { object, entries, cq: Cq { record, doorbell: nic.cq_doorbell, number: answer.cqn }, queue })
+    Ok(NewCq {
+        object,
+        entries,
+        cq: Cq { record, doorbell: nic.cq_doorbell, identity: answer.cqn.to_be() },
+        queue,
+    })
 }
 
 pub fn resize(
@@ -82,9 +88,9 @@ impl Notifier for Cq {
     #[inline(always)]
     fn arm(&self, solicited_only: bool) -> Result<()> {
         let request = self.record.request_event(if solicited_only { ARM_SOLICITED } else { ARM_ANY });
-        let (command, consumed) = (request & !LOW_24_BITS, request & LOW_24_BITS);
+        let (command, consumed) = (request & !LOW_24_BITS.to_be(), request & LOW_24_BITS.to_be());
         barrier::to_device();
-        self.doorbell.write64((u64::from(command | self.number) << 32 | u64::from(consumed)).to_be());
+        self.doorbell.write64(u64::from(consumed) << 32 | u64::from(command | self.identity));
         Ok(())
     }
 

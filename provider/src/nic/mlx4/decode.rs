@@ -144,6 +144,11 @@ impl CompletionQueue<Mlx4> for Completions {
     }
 
     #[inline(always)]
+    fn qp_number(fields: Block<32>) -> u32 {
+        fields.get::<Cqe>(0).qpn.get() & LOW_24_BITS
+    }
+
+    #[inline(always)]
     fn is_send(fields: Block<32>) -> bool {
         fields.get::<Cqe>(0).owner_kind & cqe_kind::IS_SEND != 0
     }

@@ -17,7 +17,8 @@ use crate::{Error, Result, refuse, settings};
 pub struct Cq {
     record: CqRecord,
     doorbell: Register,
-    number: u32,
+    /// Its number, as a doorbell has it.
+    identity: u64,
     /// None where the NIC stamps completions with the time of day itself.
     conversion: Option<Conversion>,
 }
@@ -61,7 +62,12 @@ pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
     // SAFETY: the two halves of the CQ are dropped together.
     let consumer = unsafe { record.consumer() };
     let queue = Completions { ring, record: consumer, null_lkey: super::Nic::null_lkey(nic) };
-    Ok(NewCq { object, entries, cq: Cq { record, doorbell, number: answer.cqn, conversion }, queue })
+    Ok(NewCq {
+        object,
+        entries,
+        cq: Cq { record, doorbell, identity: u64::from(answer.cqn).to_be(), conversion },
+        queue,
+    })
 }
 
 pub fn resize(
@@ -90,7 +96,7 @@ impl Notifier for Cq {
     fn arm(&self, solicited_only: bool) -> Result<()> {
         let request = self.record.request_event(if solicited_only { ARM_SOLICITED } else { 0 });
         barrier::write_combining();
-        self.doorbell.write64((u64::from(request) << 32 | u64::from(self.number)).to_be());
+        self.doorbell.write64(self.identity | u64::from(request));
         barrier::write_combining();
         Ok(())
     }

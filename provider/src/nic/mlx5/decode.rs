@@ -73,7 +73,7 @@ pub struct Completions {
 
 #[inline(always)]
 fn receiver(fields: Block<64>, sources: &Sources<Mlx5>) -> Option<Receiver<Mlx5>> {
-    let origin = sources.qps.get(fields.get::<Cqe>(0).opcode_qpn.get() & NUMBER);
+    let origin = sources.qps.get(Completions::qp_number(fields));
     Receiver::of(sources, origin, || fields.get::<Cqe>(0).user_index.get() & NUMBER)
 }
 
@@ -240,6 +240,11 @@ impl CompletionQueue<Mlx5> for Completions {
             _ => self.failed(fields, sources, completion),
         }
         .unwrap_or(Decoded::Unknown)
+    }
+
+    #[inline(always)]
+    fn qp_number(fields: Block<64>) -> u32 {
+        fields.get::<Cqe>(0).opcode_qpn.get() & NUMBER
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use zerocopy::FromZeros;
 use super::doorbell::Doorbell;
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
-use crate::hw::{Block, Record, Ring, Segment, barrier, opaque};
+use crate::hw::{Block, Record, Ring, Segment, barrier};
 use crate::nic::connectx::{Operation, check_length, data_pointer, head, write_target};
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Refusal, Request, Transport};
@@ -185,6 +185,12 @@ impl Sends {
                 ring.block::<16>(at).set(0, data_pointer(Segment::of_fresh_sge(piece.sge())));
                 Ok(1)
             }
+            Payload::Gather(pieces) if !request.thorough => {
+                self.check_size(header + pieces.len())?;
+                let pointer =
+                    |piece: &ibv_sge| Ordinary::new(piece).map(|_| data_pointer(Segment::of_sge(piece)));
+                ring.write_segments(at, pieces, pointer).map(|()| pieces.len()).ok_or(Refusal::Uncommon)
+            }
             Payload::Gather(pieces) => {
                 self.check_size(header + pieces.len())?;
                 let mut end = at;
@@ -197,7 +203,7 @@ impl Sends {
                     let sge = Segment::of_sge(piece);
                     ring.block::<16>(end)
                         .set(0, data_pointer(if request.odd_atomic { sge.with_word(2, 8) } else { sge }));
-                    end = opaque(end + SEGMENT_BYTES);
+                    end += SEGMENT_BYTES;
                 }
                 Ok((end - at) / SEGMENT_BYTES)
             }
