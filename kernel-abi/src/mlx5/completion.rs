@@ -30,7 +30,8 @@ layouts! {
         pub destination_path_bits: u8 = 17,
         pub reserved1: [u8; 4],
         pub source_lid: U16 = 22,
-        /// Bits 28 and 29: the kind of GRH. Bits 24 to 27: the service level. Below: the source QP.
+        /// Bits 28 and 29: the kind of GRH. Bits 24 to 27: the service level, or on RoCE the kind of
+        /// network header. Below: the source QP.
         pub flags_source_qpn: U32 = 24,
         pub checksum_status: u8 = 28,
         pub header_types: u8,

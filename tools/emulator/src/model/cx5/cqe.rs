@@ -4,7 +4,7 @@ use ferroce_kernel_abi::mlx5::{self, *};
 use zerocopy::IntoBytes;
 
 use super::QueueContext;
-use crate::engine::{self, Completion, Extra, Header, Work};
+use crate::engine::{self, Completion, Extra, Header, Origin, Work};
 use crate::fabric::{Cq, Qp, Srq, Transport};
 use crate::model::connectx::{cycles, syndromes};
 
@@ -58,9 +58,19 @@ pub(super) fn encode(cq: &Cq, qp: &Qp, srq: Option<&Srq>, completion: &Completio
     cqe.source_lid.set(origin.lid);
     // Only a datagram's buffer gets the header.
     let has_header = qp.transport == Transport::Ud && origin.header != Header::None;
-    cqe.flags_source_qpn
-        .set(u32::from(has_header) << 28 | u32::from(origin.service_level & 0xf) << 24 | origin.qpn);
+    cqe.flags_source_qpn.set(u32::from(has_header) << 28 | level_or_header(&origin) << 24 | origin.qpn);
     finish(cq, cqe, kind << 4 | if completion.solicited { SOLICITED } else { 0 }, completion.data)
+}
+
+/// `handle_responder` in cq.c. A RoCE packet, which has no LID, gives the kind of its network header in
+/// the place of the service level. UCX reads `wc.sl` to find the destination in a datagram's header.
+fn level_or_header(origin: &Origin) -> u32 {
+    match origin.header {
+        _ if origin.lid != 0 => u32::from(origin.service_level & 0xf),
+        Header::None | Header::Grh => 0,
+        Header::Ipv6 => 1,
+        Header::Ipv4 => 2,
+    }
 }
 
 /// The entry that tells the provider where the old ring of a resized CQ ends.
