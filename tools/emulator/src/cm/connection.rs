@@ -34,6 +34,9 @@ const RESPONSE_TIMEOUT: u8 = 20;
 const ACKNOWLEDGED_TIMEOUT: u8 = 24;
 /// `CMA_MAX_CM_RETRIES`.
 const RETRIES: u8 = 15;
+/// How often, and for how many nanoseconds, a request is delayed for a server that is about to listen.
+const MOST_DELAYS: u8 = 50;
+const DELAY: u64 = 10_000_000;
 
 /// A time in the protocol's logarithmic unit, rounded as `cm_convert_to_ms` does.
 fn nanoseconds(exponent: u8) -> u64 {
@@ -153,7 +156,11 @@ impl Machine {
 
     /// Sends, or sends again, the message whose answer the id is waiting for.
     fn transmit(&mut self, number: u32) {
-        let Id { exchange, delivered, .. } = *self.cm_id(number);
+        let Id { exchange, delivered, delays, .. } = *self.cm_id(number);
+        if exchange == Exchange::RequestSent && !delivered && delays < MOST_DELAYS && self.is_early(number) {
+            self.cm_id(number).delays += 1;
+            return self.start_timer(number, DELAY);
+        }
         let delivered = delivered
             || match exchange {
                 Exchange::RequestSent => self.deliver_request(number),
@@ -169,6 +176,16 @@ impl Machine {
                 nanoseconds(if acknowledged { ACKNOWLEDGED_TIMEOUT } else { RESPONSE_TIMEOUT }),
             );
         }
+    }
+
+    /// Whether a request's port is bound, but not yet listened on. qperf tells its client the port in between,
+    /// and counts on the time that a real request takes.
+    fn is_early(&self, number: u32) -> bool {
+        let (ids, client) = (&self.fabric.cm.ids, &self.fabric.cm.ids[number]);
+        let on_port =
+            |id: &Id| id.port_space == client.port_space && id.source.port() == client.destination.port();
+        self.fabric.cm.listeners.iter().all(|(_, &listener)| !on_port(&ids[listener]))
+            && ids.iter().any(|(_, id)| id.stage == Stage::Bound && on_port(id))
     }
 
     fn deliver_request(&mut self, number: u32) -> bool {

@@ -133,6 +133,8 @@ pub struct Id {
     /// The last message has reached the peer.
     delivered: bool,
     attempts: u8,
+    /// How often its request has been delayed for a server that does not listen yet.
+    delays: u8,
     /// When its timer runs out, on the clock of [`crate::now`], or 0.
     due: u64,
 }
