@@ -123,8 +123,8 @@ unsafe fn call(first: usize, second: usize, third: usize, verb: Verb, variant: u
                 wrap(&raw mut (*(first as *mut ibv_qp_ex)).wr_complete, Verb::Send);
                 result
             }
-            Verb::Poll => polling(run(), 0),
-            Verb::StartPoll => polling(run(), libc::ENOENT),
+            Verb::Poll => polling(run, 0),
+            Verb::StartPoll => polling(run, libc::ENOENT),
             Verb::CreateCq => {
                 let cq = run() as *mut ibv_cq_ex;
                 if !cq.is_null() {
@@ -151,14 +151,16 @@ fn ringing(posted: Posted, run: impl FnOnce() -> usize, argument: impl FnOnce(c_
     result
 }
 
-fn polling(result: usize, empty: c_int) -> usize {
+fn polling(poll: impl FnOnce() -> usize, empty: c_int) -> usize {
     thread_local!(static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) });
-    Kernel::current().inspect(|kernel| kernel.read_ahead());
-    let run = if result as c_int == empty { EMPTY_POLLS.get() + 1 } else { 0 };
-    EMPTY_POLLS.set(run % EMPTY_POLLS_PER_YIELD);
-    if run == EMPTY_POLLS_PER_YIELD {
+    // Before the poll, so that "empty" is fresh: libfabric acts on a disconnection next, and drops the CQ's entries.
+    if EMPTY_POLLS.get() == EMPTY_POLLS_PER_YIELD {
+        EMPTY_POLLS.set(0);
         rustix::thread::sched_yield();
     }
+    let result = poll();
+    Kernel::current().inspect(|kernel| kernel.read_ahead());
+    EMPTY_POLLS.set(if result as c_int == empty { EMPTY_POLLS.get() + 1 } else { 0 });
     result
 }
 
