@@ -151,6 +151,7 @@ struct PortView {
     up: bool,
     mtu: u64,
     lid: u16,
+    carried_bytes: u64,
     gids: Vec<GidView>,
 }
 
@@ -204,6 +205,7 @@ impl View {
                 up: port.up,
                 mtu: mtu_bytes(port.mtu),
                 lid: port.lid,
+                carried_bytes: port.carried,
                 gids: gids.collect(),
             })
         });
@@ -225,15 +227,16 @@ impl View {
 
     fn text(&self) -> Result<String, std::fmt::Error> {
         let mut text = String::new();
-        for PortView { device, model, port, netdev, link_layer, grh_required, up, mtu, lid, gids } in
-            &self.ports
-        {
+        for view in &self.ports {
+            let PortView {
+                device, model, port, netdev, link_layer, grh_required, up, mtu, lid, gids, ..
+            } = view;
             let state = if *up { "up" } else { "down" };
             write!(text, "{device}:{port} ({model}) {link_layer}, {state}, MTU {mtu}, netdev {netdev}")?;
             if *lid != 0 {
                 write!(text, ", LID {lid}{}", if *grh_required { ", GRH required" } else { "" })?;
             }
-            writeln!(text)?;
+            writeln!(text, ", {} bytes carried", view.carried_bytes)?;
             for GidView { index, gid, kind, netdev } in gids {
                 writeln!(text, "{}", format!("  GID {index:<3} {gid:<28} {kind} {netdev}").trim_end())?;
             }

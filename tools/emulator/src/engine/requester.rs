@@ -46,9 +46,14 @@ impl Machine {
             let outcome = self
                 .check_wqe(qpn, &wqe)
                 .map_err(Refusal::Failed)
-                .and_then(|request| self.execute(qpn, request, &mut answer));
+                .and_then(|request| self.execute(qpn, request, &mut answer).map(|()| request.length()));
             let failure = match outcome {
-                Ok(()) => None,
+                Ok(length) => {
+                    let qp = &self.fabric.qps[qpn];
+                    let place = (qp.device, qp.attributes.port_num);
+                    self.fabric.port_at_mut(place).carried += length;
+                    None
+                }
                 Err(Refusal::Failed(failure)) => Some(failure),
                 Err(refusal) => match self.retry(qpn, refusal) {
                     Ok(()) => return,

@@ -77,6 +77,8 @@ pub struct Port {
     pub lid: u16,
     pub mac: [u8; 6],
     pub gids: [Gid; MAX_GIDS],
+    /// The bytes of data in the requests that its QPs have carried out.
+    pub carried: u64,
 }
 
 /// The bytes in an `enum ib_mtu`.

@@ -190,7 +190,7 @@ impl State {
         &self.device(device).ports[usize::from(port) - 1]
     }
 
-    fn port_at_mut(&mut self, (device, port): (u8, u8)) -> &mut Port {
+    pub(crate) fn port_at_mut(&mut self, (device, port): (u8, u8)) -> &mut Port {
         &mut self.devices[usize::from(device)].ports[usize::from(port) - 1]
     }
 
