@@ -35,9 +35,9 @@ fn check_kind(nic: &Hns, spec: &QpSpec<'_, Hns>) -> Result<()> {
     let device = nic.device;
     match spec.command.kind {
         IBV_QPT_UC => Err(decline!(device, EOPNOTSUPP, "hip08 and hip09 have no UC QPs.")),
-        IBV_QPT_UD if nic.is_hip08() => Err(decline!(device, EINVAL, "hip08 has only RC QPs. hip09 has UD.")),
-        IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV if nic.is_hip08() => {
-            Err(decline!(device, EOPNOTSUPP, "hip08 has only RC QPs. hip09 has XRC."))
+        // The kernel's answer, on which programs fall back or skip. Stock gives EINVAL for UD.
+        IBV_QPT_UD | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV if nic.is_hip08() => {
+            Err(decline!(device, EOPNOTSUPP, "hip08 has only RC QPs. hip09 has UD and XRC."))
         }
         _ if spec.command.flags & !ferroce_kernel_abi::uverbs::IB_UVERBS_QP_CREATE_SQ_SIG_ALL != 0 => {
             Err(decline!(device, EOPNOTSUPP, "hip08 and hip09 have none of a QP's create_flags."))
@@ -46,13 +46,11 @@ fn check_kind(nic: &Hns, spec: &QpSpec<'_, Hns>) -> Result<()> {
     }
 }
 
-fn check_sizes(nic: &Hns, kind: ibv_qp_type, sizes: &ibv_qp_cap) -> Result<()> {
+/// A QP that only receives, as qperf makes them, gets the smallest send queue. Stock refuses it.
+fn check_sizes(nic: &Hns, sizes: &ibv_qp_cap) -> Result<()> {
     // A doorbell counts requests in 16 bits, and a WQE its SGEs in 8.
     let (device, requests, sges) =
         (nic.device, nic.limits.max_qp_wr.min(1 << 15), nic.limits.max_sge.min(128));
-    if kind != IBV_QPT_XRC_RECV {
-        check_not_zero(device, "a QP's max_send_wr", sizes.max_send_wr)?;
-    }
     if sizes.max_recv_wr != 0 {
         check_not_zero(device, "a QP's max_recv_sge", sizes.max_recv_sge)?;
     }
@@ -94,8 +92,8 @@ fn share_of_extended(nic: &Hns, transport: Transport, sizes: &mut ibv_qp_cap) ->
 
 pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
     let QpSpec { mut sizes, transport, memory, .. } = spec;
+    check_sizes(nic, &sizes)?;
     check_kind(nic, &spec)?;
-    check_sizes(nic, spec.command.kind, &sizes)?;
     // The driver wants a send ring even of an XRC target.
     sizes.max_send_wr = sizes.max_send_wr.next_power_of_two().max(FEWEST_WQES);
     let (share, most_sges) = share_of_extended(nic, transport, &mut sizes);
