@@ -6,13 +6,16 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
+use ferroce_provider::explain::{Level, report};
+use ferroce_provider::nic::UNSUPPORTED;
 use ferroce_verbs_abi::{ibv_context, ibv_qp};
 
 use crate::device::VerbsDevice;
 use crate::host::Loaded;
-use crate::register;
+use crate::{ops, register};
 
 const LIBMLX4: &CStr = c"libmlx4.so.1";
+const LIBMLX5: &CStr = c"libmlx5.so.1";
 
 /// # Safety
 /// `context` must be open.
@@ -37,11 +40,24 @@ unsafe extern "C" fn mlx5dv_query_device(context: *mut ibv_context, answer: *mut
     // SAFETY: the program passes an open context and room for the answer, as the vendor's function needs.
     unsafe {
         if !is_ours(context) {
-            return vendors!(c"libmlx5.so.1", c"mlx5dv_query_device"(context, answer) or libc::EOPNOTSUPP);
+            return vendors!(LIBMLX5, c"mlx5dv_query_device"(context, answer) or libc::EOPNOTSUPP);
         }
         answer.write([0; 3]);
     }
     0
+}
+
+/// The way to a context with DEVX. libmlx5 would refuse our device too, but give no reason.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mlx5dv_open_device(device: *mut VerbsDevice, wanted: *mut c_void) -> *const c_void {
+    // SAFETY: the program passes a listed device, whose `ibv_device` starts a `verbs_device`.
+    unsafe {
+        if !register::is_ours((*device).ops) {
+            return vendors!(LIBMLX5, c"mlx5dv_open_device"(device, wanted) or std::ptr::null());
+        }
+    }
+    report(Level::Info, format_args!("mlx5dv_open_device: ferroce has no DEVX. Use ibv_open_device."));
+    ops::pointer("open_device", Err(UNSUPPORTED))
 }
 
 /// `struct mlx4dv_context` has a version, the size of inline receives and a mask: all are zero.

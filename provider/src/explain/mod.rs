@@ -141,6 +141,12 @@ fn explain_errno(verb: &str, error: Error) {
         ("dereg_mr", libc::EBUSY | libc::EINVAL) => {
             (Level::Warn, "A memory window may still be bound to it.")
         }
+        ("resize_cq", libc::EINVAL) => {
+            (Level::Warn, "More completions may be waiting than the new size holds. Poll them first.")
+        }
+        ("modify_qp_rate_limit", libc::EINVAL) => {
+            (Level::Warn, "packet_pacing_caps must have this type of QP and this rate, and the QP be in RTS.")
+        }
         ("free_dm", libc::EBUSY) => (Level::Info, "Deregister the regions on this device memory first."),
         ("close_xrcd", libc::EBUSY) => (Level::Info, "Destroy the domain's QPs and SRQs first."),
         ("attach_mcast", libc::EINVAL) => {
