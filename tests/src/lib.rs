@@ -13,15 +13,18 @@ mod confinement;
 mod cores;
 mod pair;
 mod process;
+mod pyverbs;
 mod rdma_core;
 mod scenario;
 mod setup;
+mod verbs_table;
 
 pub use artefacts::{artefact, cache, reachable, target_directory, workspace};
 pub use confinement::{CROSS_PROCESS_CALLS, Filter};
 pub use cores::reserve_two_cores;
 pub use pair::{Pair, free_port};
 pub use process::{Outcome, Running};
+pub use pyverbs::{Report, pyverbs_suite};
 pub use rdma_core::RdmaCore;
 pub use scenario::network_of;
 pub use setup::{NOBODY, Provider, Setup};

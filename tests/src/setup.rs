@@ -28,7 +28,7 @@ pub struct Setup {
     pub(crate) model: Option<String>,
     fabric: String,
     pub(crate) provider: Provider,
-    rdma_core: RdmaCore,
+    pub(crate) rdma_core: RdmaCore,
     flags: Vec<OsString>,
     environment: Vec<(String, OsString)>,
     timeout: Duration,

@@ -87,3 +87,18 @@ unpack_packages() (
         rm "$package"
     done
 )
+
+# rdma-core's own tests, in $cache/pyverbs-suite. Debian ships them as compressed documentation, which
+# slim images leave out.
+install_pyverbs_suite() {
+    install_packages python3-pyverbs
+    [[ ! -e $cache/pyverbs-suite ]] || return 0
+    local files=$cache/pyverbs-package
+    local tests=$files/usr/share/doc/rdma-core/tests
+    step "Unpacking rdma-core's tests"
+    unpack_packages "$files" amd64 python3-pyverbs
+    gunzip -f "$tests"/*.gz
+    /usr/bin/python3 -m compileall -q "$tests"
+    mv "$tests" "$cache/pyverbs-suite"
+    rm -r "$files"
+}

@@ -5,6 +5,7 @@ mod diagnosis;
 mod installed;
 mod programs;
 mod pyverbs;
+mod verbs;
 
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
