@@ -98,11 +98,11 @@ trait Target: Sized {
         // SAFETY: the caller's promise.
         unsafe {
             match (first.num_sge, first.next.is_null()) {
-                _ if !TUNED => self.post_any(first, refused),
-                (1, true) => self.post_common::<true, true>(first, refused),
-                (1, false) => self.post_common::<true, false>(first, refused),
-                (_, true) => self.post_common::<false, true>(first, refused),
-                (_, false) => self.post_common::<false, false>(first, refused),
+                _ if !TUNED => self.receive_any(first, refused),
+                (1, true) => self.receive_common::<true, true>(first, refused),
+                (1, false) => self.receive_common::<true, false>(first, refused),
+                (_, true) => self.receive_common::<false, true>(first, refused),
+                (_, false) => self.receive_common::<false, false>(first, refused),
             }
         }
     }
@@ -110,14 +110,14 @@ trait Target: Sized {
     /// Makes no call unless it hands over, so it saves few registers.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn post_common<const ONE_SGE: bool, const ALONE: bool>(
+    unsafe fn receive_common<const ONE_SGE: bool, const ALONE: bool>(
         &self,
         mut wr: &ibv_recv_wr,
         refused: Refused<'_, ibv_recv_wr>,
     ) -> i32 {
         // SAFETY: `post` was promised a valid list.
         unsafe {
-            let Some(guard) = self.lock().lock_if_owner() else { return self.post_any(wr, refused) };
+            let Some(guard) = self.lock().lock_if_owner() else { return self.receive_any(wr, refused) };
             let (state, held) = guard.keep();
             let mut queue = self.receiving(state);
             let mut turn = queue.begin();
@@ -132,21 +132,21 @@ trait Target: Sized {
                 }
             }
             std::hint::cold_path();
-            self.post_rest(wr, refused, turn, held)
+            self.receive_rest(wr, refused, turn, held)
         }
     }
 
     #[inline(never)]
-    unsafe fn post_any(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
+    unsafe fn receive_any(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
         let (state, held) = self.lock().lock().keep();
         let turn = self.receiving(state).begin();
         // SAFETY: `post` was promised a valid list.
-        unsafe { self.post_rest(first, refused, turn, held) }
+        unsafe { self.receive_rest(first, refused, turn, held) }
     }
 
     /// Writes the requests from `wr` on, publishes the whole list, and unlocks.
     #[inline(never)]
-    unsafe fn post_rest(
+    unsafe fn receive_rest(
         &self,
         wr: &ibv_recv_wr,
         refused: Refused<'_, ibv_recv_wr>,
