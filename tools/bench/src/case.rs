@@ -138,6 +138,24 @@ pub fn table(max_inline: usize) -> Vec<Case> {
     cases
 }
 
+impl Case {
+    /// Whether it is what most programs do most: see "Everyday cases" in `report/page.md`.
+    pub fn is_everyday(&self) -> bool {
+        let is_plain = self.transport == IBV_QPT_RC && self.threads == Threads::One && self.signal_every == 1;
+        let has_usual_data = match (self.opcode, self.data) {
+            (IBV_WR_RDMA_WRITE | IBV_WR_SEND, data) => matches!(data, Data::Pointers(1) | Data::Inline(32)),
+            _ => false,
+        };
+        let has_usual_sizes = matches!(self.per_call, 1 | 16) && self.qps <= 256;
+        is_plain
+            && has_usual_data
+            && has_usual_sizes
+            && !self.srq
+            && !self.short_messages
+            && self.timed != Timed::Arming
+    }
+}
+
 impl fmt::Display for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let poll = if self.extended { "start_poll" } else { "poll_cq" };

@@ -151,9 +151,15 @@ fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort)
                 samples.time(role, if concurrent && role != Role::Floor { TYPICAL } else { UNDISTURBED })
             });
         match stock.zip(ferroce) {
-            Some((stock_ns, ferroce_ns)) => {
-                nic.data.push(DataRow { name, concurrent, stock_ns, stock_best_ns, ferroce_ns, floor_ns })
-            }
+            Some((stock_ns, ferroce_ns)) => nic.data.push(DataRow {
+                name,
+                everyday: case.is_everyday(),
+                concurrent,
+                stock_ns,
+                stock_best_ns,
+                ferroce_ns,
+                floor_ns,
+            }),
             None => nic.left_out.push((name, samples.lacks.unwrap_or_default())),
         }
     }

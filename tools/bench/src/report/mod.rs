@@ -38,6 +38,7 @@ pub struct Nic {
 #[derive(Serialize)]
 pub struct DataRow {
     pub name: String,
+    pub everyday: bool,
     /// Two threads ran at once.
     pub concurrent: bool,
     pub stock_ns: f64,
@@ -66,6 +67,7 @@ pub struct MemoryRow {
 #[derive(Serialize)]
 pub struct Summary {
     pub geometric_mean: f64,
+    pub geometric_mean_of_everyday_cases: Option<f64>,
     pub geometric_mean_against_stock_best: Option<f64>,
     /// What the floor would score in ferroce's place.
     pub geometric_mean_of_floor: Option<f64>,
@@ -109,6 +111,7 @@ impl Nic {
         let worst = self.data.iter().min_by(|a, b| a.speedup().total_cmp(&b.speedup()));
         self.summary = worst.zip(mean(|row| Some(row.speedup()))).map(|(worst, geometric_mean)| Summary {
             geometric_mean,
+            geometric_mean_of_everyday_cases: mean(|row| row.everyday.then(|| row.speedup())),
             geometric_mean_against_stock_best: mean(|row| Some(row.stock_best_ns? / row.ferroce_ns)),
             geometric_mean_of_floor: mean(|row| Some(row.stock_ns / row.floor_ns?)),
             worst: worst.speedup(),
@@ -160,6 +163,7 @@ mod tests {
     fn the_summary_is_a_geometric_mean_with_its_worst_case() {
         let row = |name: &str, stock_ns, floor_ns| DataRow {
             name: name.into(),
+            everyday: name != "at its floor",
             concurrent: false,
             stock_ns,
             stock_best_ns: None,
@@ -171,6 +175,7 @@ mod tests {
         nic.summarise();
         let summary = nic.summary.unwrap();
         assert!((summary.geometric_mean - 3.0).abs() < 1e-9);
+        assert!((summary.geometric_mean_of_everyday_cases.unwrap() - 18f64.sqrt()).abs() < 1e-9);
         assert_eq!((summary.worst_case.as_str(), summary.short_of_goal), ("slow", 1));
         assert_eq!(summary.geometric_mean_against_stock_best, None);
     }

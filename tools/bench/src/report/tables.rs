@@ -49,6 +49,7 @@ pub fn summary(report: &Report) -> String {
         let summary = nic.summary.as_ref()?;
         Some([
             nic.name.clone(),
+            times(summary.geometric_mean_of_everyday_cases),
             nic.data.len().to_string(),
             times(summary.geometric_mean),
             times(summary.geometric_mean_against_stock_best),
@@ -59,10 +60,19 @@ pub fn summary(report: &Report) -> String {
     };
     let rows: Vec<_> = report.nics.iter().filter_map(row).collect();
     if !rows.is_empty() {
-        text += "How many times as fast as stock, by geometric mean. A case is marked * if it is neither twice as fast\n\
-                 as stock nor within 25% of its floor.\n\n";
+        text += "How many times as fast as stock, by geometric mean. An everyday case is marked (e). One is marked * if it\n\
+                 is neither twice as fast as stock nor within 25% of its floor.\n\n";
         text += &table(
-            ["NIC", "cases", "ferroce", "against stock's best", "worst case", "marked *", "floor"],
+            [
+                "NIC",
+                "everyday cases",
+                "cases in all",
+                "all cases",
+                "against stock's best",
+                "worst case",
+                "marked *",
+                "floor",
+            ],
             rows,
         );
     }
@@ -81,7 +91,12 @@ fn nic(nic: &Nic) -> String {
     if !nic.data.is_empty() {
         let rows = nic.data.iter().map(|row| {
             [
-                format!("`{}`{}", row.name, if row.short_of_goal() { " *" } else { "" }),
+                format!(
+                    "`{}`{}{}",
+                    row.name,
+                    if row.everyday { " (e)" } else { "" },
+                    if row.short_of_goal() { " *" } else { "" }
+                ),
                 figure(row.stock_ns),
                 figure(row.stock_best_ns),
                 figure(row.ferroce_ns),
