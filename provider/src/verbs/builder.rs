@@ -299,7 +299,7 @@ impl<N: Nic> Builder<'_, N> {
             (wr.opcode, wr.send_flags, wr.__bindgen_anon_1, wr.wr) =
                 (staged.wr.opcode, staged.wr.send_flags, staged.wr.__bindgen_anon_1, staged.wr.wr);
             set(&mut wr);
-            let takes = self.sender.takes(wr.opcode, Reach::Transfers);
+            let takes = self.sender.takes(wr.opcode, Reach::Basic);
             if takes != Takes::NOTHING && self.open(transport, &wr, takes).is_some() {
                 return;
             }

@@ -141,15 +141,31 @@ impl BlueFlame {
         segments > 1 && segments as usize * SEGMENT_BYTES <= self.half
     }
 
-    /// Writes the first eight bytes of the WQE that starts in `first`, or if it fits and `whole` says so, all of it.
+    /// Writes a WQE of one block, which the register [`Self::takes`].
+    ///
+    /// # Safety
+    /// No other thread may be writing the register.
+    #[inline(always)]
+    pub unsafe fn write_short(&self, block: Block<64>) {
+        // SAFETY: the caller is the only writer. A register that takes any WQE has halves of a block or more.
+        unsafe {
+            let target = *self.turn.get();
+            barrier::write_combining();
+            target.write_block(block);
+            barrier::write_combining();
+            *self.turn.get() = target.twin(self.half);
+        }
+    }
+
+    /// Writes the first eight bytes of the WQE that starts in `first`, or if the register takes its `segments`, all of it.
     ///
     /// # Safety
     /// No other thread may be writing a register that has halves.
     #[inline(always)]
-    pub unsafe fn write(&self, ring: &Ring, first: Block<64>, segments: u32, whole: bool) {
+    pub unsafe fn write(&self, ring: &Ring, first: Block<64>, segments: u32) {
         // SAFETY: the caller is the only writer. The register is aligned to its two halves, and no copy is longer than one.
         unsafe {
-            let (target, half, whole) = (*self.turn.get(), self.half, whole && self.takes(segments));
+            let (target, half, whole) = (*self.turn.get(), self.half, self.takes(segments));
             barrier::write_combining();
             if whole {
                 target.write_block(first);
@@ -159,7 +175,6 @@ impl BlueFlame {
                     offset = opaque(offset + BLOCK_BYTES);
                 }
             } else {
-                std::hint::cold_path();
                 target.write64(first.load(0));
                 if half == 0 {
                     return barrier::write_combining();

@@ -45,7 +45,8 @@ pub struct Sends {
     /// The QP number, where a doorbell has it.
     qpn: u32,
     signal_all: u32,
-    headroom: u32,
+    /// How many bytes ahead of a WQE the slot is that is stamped behind it.
+    headroom: usize,
     doorbell: Register,
     blueflame: Option<&'static QueueLock<BlueFlame>>,
     /// The words that are to replace the stamps, by block.
@@ -84,7 +85,7 @@ impl Sends {
             largest: stride,
             qpn: 0,
             signal_all: if signal_all { IBV_SEND_SIGNALED } else { 0 },
-            headroom: headroom(stride),
+            headroom: (headroom(stride) * stride) as usize,
             doorbell: nic.send_doorbell,
             blueflame: nic.blueflame.as_deref(),
             withheld: Slots::new(if stride > BLOCK_BYTES as u32 {
@@ -176,24 +177,29 @@ impl Sends {
         self.ring.block::<16>(at).set(0, pointer);
     }
 
-    /// Notes a request, and writes the second half of its control segment.
+    /// Notes a request, and returns the first block of its WQE.
+    #[inline(always)]
+    fn note(&self, ledger: &SlotsView<Entry<AtomicU32>>, request: Request<'_, Mlx4>) -> Block<64> {
+        let entry = ledger.at(request.ordinal);
+        entry.set_id(request.id());
+        entry.note.store(request.ordinal.wrapping_add(1), Relaxed);
+        self.ring.block::<64>(self.start(request.ordinal)).settled()
+    }
+
+    /// Writes the second half of a control segment.
     #[inline(always)]
     fn draft(
         &self,
-        ledger: &SlotsView<Entry<AtomicU32>>,
+        block: Block<64>,
         request: Request<'_, Mlx4>,
         (head, more_flags, immediate): (u64, u32, u32),
     ) -> Draft {
-        let (ordinal, entry) = (request.ordinal, ledger.at(request.ordinal));
-        entry.set_id(request.id());
-        entry.note.store(ordinal.wrapping_add(1), Relaxed);
-        let block = self.ring.block::<64>(self.start(ordinal)).settled();
+        block.store(12, immediate);
         let target = if request.transport == Transport::Xrc { request.target_srq() << 8 } else { 0 };
         let [fence, flags] =
             CONTROL_FLAGS[(request.flags() | self.signal_all) as usize % CONTROL_FLAGS.len()];
         block.store(8, flags | (more_flags | target).to_be());
-        block.store(12, immediate);
-        let owner = if ordinal & self.slots == 0 { OWNER_IN_HEAD } else { 0 };
+        let owner = if request.ordinal & self.slots == 0 { OWNER_IN_HEAD } else { 0 };
         Draft { block, head: owner | u64::from(fence) | head }
     }
 
@@ -244,19 +250,20 @@ impl Sends {
             block.store(0, block.load::<u8>(0) ^ OWNER);
         };
         barrier::to_device();
-        let (mut ordinal, last_ordinal) = (end.wrapping_sub(count), end.wrapping_sub(1));
-        while ordinal != last_ordinal {
-            hand_over(self.ring.block(self.start(ordinal)));
+        let (mut at, stride) = (self.start(end.wrapping_sub(count)), self.stride as usize);
+        let last_at = at + (count as usize - 1) * stride;
+        while at != last_at {
+            hand_over(self.ring.block(at));
             if STAMPS {
-                self.stamp(ordinal.wrapping_add(self.headroom));
+                self.stamp(at + self.headroom);
             }
-            ordinal = opaque(ordinal as usize + 1) as u32;
+            at = opaque(at + stride);
         }
         hand_over(last);
         barrier::to_device();
         self.doorbell.write32(self.qpn.to_be());
         if STAMPS {
-            self.stamp(last_ordinal.wrapping_add(self.headroom));
+            self.stamp(last_at + self.headroom);
         }
     }
 
@@ -311,9 +318,9 @@ impl Sends {
         let identity = u64::from(ordinal as u16) << 40 | u64::from(self.qpn);
         block.store(0, block.load::<u64>(0) ^ (OWNER_IN_HEAD | identity).to_be());
         // SAFETY: the guard is the register's. The closing barrier comes before its unlock.
-        unsafe { register.write(&self.ring, block, segments, true) };
+        unsafe { register.write(&self.ring, block, segments) };
         drop(register);
-        self.stamp(ordinal.wrapping_add(self.headroom));
+        self.stamp(self.start(ordinal) + self.headroom);
         unlock();
         Rung::out_of_line()
     }
@@ -324,8 +331,7 @@ impl Sends {
     }
 
     #[inline(always)]
-    fn stamp(&self, ordinal: u32) {
-        let start = self.start(ordinal);
+    fn stamp(&self, start: usize) {
         let (mut at, end) = (start + BLOCK_BYTES, start + self.largest as usize);
         while at < end {
             self.ring.block::<64>(at).store(0, STAMP);
@@ -355,19 +361,20 @@ impl SendQueue<Mlx4> for Sends {
         ledger: &SlotsView<Entry<AtomicU32>>,
         request: Request<'_, Mlx4>,
     ) -> Result<Draft, Refusal> {
-        let operation = Operation::of(request);
-        let mut draft = self.draft(ledger, request, (operation.head, 0, operation.immediate(request)));
-        if request.transport == Transport::Datagram {
+        let (block, is_datagram) = (self.note(ledger, request), request.transport == Transport::Datagram);
+        if is_datagram {
             let (vector, qpn, qkey) = request.destination()?;
             let mut words: [u64; 6] = zerocopy::transmute!(*vector);
             words[offset_of!(AddressVector, remote_qpn) / 8] =
                 (u64::from(qpn) << 32 | u64::from(qkey)).to_be();
-            draft.block.put(16, words);
-            draft.head += 3;
+            block.put(16, words);
         } else {
-            write_target(draft.block, 16, request);
+            write_target(block, 16, request);
         }
-        Ok(draft)
+        let operation = Operation::of(request);
+        let head = operation.head
+            + if is_datagram { (size_of::<AddressVector>() / SEGMENT_BYTES) as u64 } else { 0 };
+        Ok(self.draft(block, request, (head, 0, operation.immediate(request))))
     }
 
     #[inline(always)]
@@ -414,8 +421,9 @@ impl SendQueue<Mlx4> for Sends {
         request: Request<'_, Mlx4>,
     ) -> Result<(), Refusal> {
         let segments = (size_of::<(Control, BindWindow)>() / SEGMENT_BYTES) as u32;
-        let opcode = self.write_key_change(self.ring.block(self.start(request.ordinal)), request)?;
-        let draft = self.draft(ledger, request, (head(opcode, segments), control::STRONG_ORDER, 0));
+        let block = self.note(ledger, request);
+        let opcode = self.write_key_change(block, request)?;
+        let draft = self.draft(block, request, (head(opcode, segments), control::STRONG_ORDER, 0));
         draft.block.store(0, draft.head.to_be());
         *batch = Batch { block: draft.block, self_contained: false };
         Ok(())
@@ -439,7 +447,7 @@ impl SendQueue<Mlx4> for Sends {
     fn reset(&mut self) {
         for slot in 0..self.slots {
             self.ring.block::<8>(self.start(slot)).store(0, OWNER_IN_HEAD.to_be());
-            self.stamp(slot);
+            self.stamp(self.start(slot));
         }
         self.largest = 0;
     }

@@ -19,6 +19,8 @@ pub const DEDICATED: u32 = 4;
 /// All later ones share this many.
 pub const SHARED: u32 = 12;
 
+pub const SEGMENTS_PER_BLOCK: u32 = (BLOCK_BYTES / SEGMENT_BYTES) as u32;
+
 const UAR: Kind = Kind { object: MLX5_IB_OBJECT_UAR, destroy: MLX5_IB_METHOD_UAR_OBJ_DESTROY };
 
 /// Who may use a register.
@@ -38,6 +40,8 @@ enum Sharing {
 #[repr(C)]
 pub struct Doorbell {
     register: BlueFlame,
+    /// Whether a WQE of one block can go straight to the register.
+    is_quick: bool,
     needs_lock: bool,
     lock: QueueLock<()>,
     /// The UAR's index, by which the kernel ties a queue to it.
@@ -58,19 +62,26 @@ impl Doorbell {
         alone: bool,
         unlock: impl FnOnce(),
     ) -> Rung {
-        if self.needs_lock {
-            std::hint::cold_path();
-            // A doorbell says only how the WQE starts.
-            return self.ring_shared(ring, first, if alone { segments } else { 0 }, unlock);
+        if alone && (2..=SEGMENTS_PER_BLOCK).contains(&segments) && self.is_quick {
+            first.prefetch(BLOCK_BYTES);
+            // SAFETY: the register is that of one QP, whose lock the caller holds.
+            unsafe { self.register.write_short(first) };
+            unlock();
+            return Rung(0);
         }
-        // SAFETY: the register is that of one QP, whose lock the caller holds, or else it has no halves.
-        unsafe { self.register.write(ring, first, segments, alone) };
-        unlock();
-        Rung(0)
+        first.prefetch((segments as usize * SEGMENT_BYTES).next_multiple_of(BLOCK_BYTES));
+        // A doorbell says only how the WQE starts.
+        self.ring_apart(ring, first, if alone { segments } else { 0 }, unlock)
     }
 
     #[inline(never)]
-    fn ring_shared(&self, ring: &Ring, first: Block<64>, segments: u32, unlock: impl FnOnce()) -> Rung {
+    fn ring_apart(&self, ring: &Ring, first: Block<64>, segments: u32, unlock: impl FnOnce()) -> Rung {
+        if !self.needs_lock {
+            // SAFETY: the register is that of one QP, whose lock the caller holds, or else it has no halves.
+            unsafe { self.register.write(ring, first, segments) };
+            unlock();
+            return Rung::out_of_line();
+        }
         match self.lock.lock_if_owner() {
             Some(guard) => self.ring_locked(guard, ring, first, segments, unlock),
             None => self.ring_without_bias(ring, first, segments, unlock),
@@ -94,7 +105,7 @@ impl Doorbell {
         unlock: impl FnOnce(),
     ) -> Rung {
         // SAFETY: the guard is the register's.
-        unsafe { self.register.write(ring, first, segments, true) };
+        unsafe { self.register.write(ring, first, segments) };
         drop(guard);
         unlock();
         Rung::out_of_line()
@@ -171,6 +182,7 @@ impl Page {
             doorbells.push(CachePadded::new(Doorbell {
                 // SAFETY: the doorbells are kept together with their mapping.
                 register: unsafe { BlueFlame::new(&mapping, offset, register_bytes) }?,
+                is_quick: sharing == Sharing::Dedicated && register_bytes != 0,
                 needs_lock: matches!(sharing, Sharing::Shared | Sharing::ThreadDomain),
                 lock: QueueLock::new(()),
                 uar: first_uar.wrapping_add(uar as u32),

@@ -7,15 +7,13 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 use zerocopy::FromZeros;
 
-use super::doorbell::Doorbell;
+use super::doorbell::{Doorbell, SEGMENTS_PER_BLOCK};
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, Segment, barrier};
 use crate::nic::connectx::{Operation, check_length, data_pointer, head, write_target};
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Refusal, Request, Transport};
-
-const SEGMENTS_PER_BLOCK: u32 = (BLOCK_BYTES / SEGMENT_BYTES) as u32;
 
 /// What the decoder needs of a request. A CQE names only the block at which its WQE starts.
 #[derive(FromZeros)]
@@ -325,7 +323,6 @@ impl SendQueue<Mlx5> for Sends {
         // SAFETY: a list that is rung has a request.
         let (last, segments) = unsafe { (batch.last.assume_init(), batch.segments.assume_init()) };
         self.next = batch.next;
-        last.prefetch(Position(0).after(segments).0);
         barrier::to_device();
         self.record.store(RECORD_SEND, (batch.next.block() & 0xffff).to_be());
         self.doorbell.ring(&self.ring, last, segments, span.count == 1, unlock)
