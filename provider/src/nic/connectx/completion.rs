@@ -22,11 +22,8 @@ pub struct ConsumerIndex(Record);
 impl CqRecord {
     pub fn new(buffer: DmaBuffer, first_sequence: u32) -> Self {
         // SAFETY: the record is kept together with its buffer.
-        Self {
-            record: unsafe { buffer.as_record() },
-            sequence: AtomicU32::new(sequence_bits(first_sequence)),
-            buffer,
-        }
+        let record = unsafe { buffer.as_record() };
+        Self { record, sequence: AtomicU32::new(sequence_bits(first_sequence)), buffer }
     }
 
     /// The address to give the kernel.
