@@ -103,7 +103,9 @@ impl<N: Nic> Srq<N> {
 
     /// `ibv_query_srq`.
     pub fn query(&self) -> Result<ibv_srq_attr> {
-        self.context.device.kernel.query_srq(self.handle)
+        let sizes = self.context.device.kernel.query_srq(self.handle)?;
+        // The kernel counts an SGE that the back end keeps for itself.
+        Ok(ibv_srq_attr { max_sge: sizes.max_sge.min(self.most_sges), ..sizes })
     }
 
     /// `ibv_destroy_srq`.

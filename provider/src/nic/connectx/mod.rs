@@ -28,19 +28,6 @@ pub fn cq_entries(wanted: u32, most: u32) -> Result<u32> {
     (wanted <= most).then(|| (wanted + 1).next_power_of_two()).ok_or(crate::Error(libc::EINVAL))
 }
 
-/// The NIC knows the first nine rates, in `verbs.h`'s order from 7 up. Others round up to one of those.
-pub fn static_rate(rate: u8) -> u8 {
-    let known = match u32::from(rate) {
-        rate @ IBV_RATE_2_5_GBPS..=IBV_RATE_120_GBPS => rate,
-        IBV_RATE_14_GBPS => IBV_RATE_20_GBPS,
-        IBV_RATE_25_GBPS | IBV_RATE_28_GBPS => IBV_RATE_30_GBPS,
-        IBV_RATE_50_GBPS | IBV_RATE_56_GBPS => IBV_RATE_60_GBPS,
-        IBV_RATE_100_GBPS | IBV_RATE_112_GBPS => IBV_RATE_120_GBPS,
-        _ => return 0,
-    };
-    (known - IBV_RATE_2_5_GBPS) as u8 + 7
-}
-
 /// A page of the device's file that is mapped on first use.
 #[derive(Default)]
 pub struct ReadOnlyPage(OnceLock<Mapping>);

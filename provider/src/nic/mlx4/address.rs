@@ -5,14 +5,16 @@ use ferroce_verbs_abi::ibv_ah_attr;
 
 use crate::address::{self, FLOW_LABEL_MASK, Gid};
 use crate::device::{Device, Link};
-use crate::nic::connectx::static_rate;
 use crate::{Error, Result};
+
+/// The NIC has `verbs.h`'s rates in their order, but this much higher.
+const RATE_OFFSET: u8 = 5;
 
 pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<AddressVector> {
     let (route, roce) = (&wanted.grh, device.link(wanted.port_num)? == Link::Roce);
     let mut vector = AddressVector {
         port_pd: (u32::from(wanted.port_num) << 24 | pd).into(),
-        static_rate: static_rate(wanted.static_rate),
+        static_rate: if wanted.static_rate == 0 { 0 } else { wanted.static_rate.wrapping_add(RATE_OFFSET) },
         level_class_flow: (u32::from(wanted.sl) << if roce { 29 } else { 28 }).into(),
         ..Default::default()
     };

@@ -6,7 +6,6 @@ use ferroce_verbs_abi::*;
 use crate::Result;
 use crate::address::{self, FLOW_LABEL_MASK, Gid, GidKind};
 use crate::device::{Device, Link};
-use crate::nic::connectx::static_rate;
 use crate::uverbs::DriverData;
 
 pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<(Option<u32>, AddressVector)> {
@@ -34,4 +33,17 @@ pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<(Option<
     let handle = device.kernel.create_ah(pd, wanted, DriverData::new(&(), &mut answer))?;
     vector.remote_mac = answer.dmac;
     Ok((Some(handle), vector))
+}
+
+/// The NIC knows the first nine rates, in `verbs.h`'s order from 7 up. Others round up to one of those.
+fn static_rate(rate: u8) -> u8 {
+    let known = match u32::from(rate) {
+        rate @ IBV_RATE_2_5_GBPS..=IBV_RATE_120_GBPS => rate,
+        IBV_RATE_14_GBPS => IBV_RATE_20_GBPS,
+        IBV_RATE_25_GBPS | IBV_RATE_28_GBPS => IBV_RATE_30_GBPS,
+        IBV_RATE_50_GBPS | IBV_RATE_56_GBPS => IBV_RATE_60_GBPS,
+        IBV_RATE_100_GBPS | IBV_RATE_112_GBPS => IBV_RATE_120_GBPS,
+        _ => return 0,
+    };
+    (known - IBV_RATE_2_5_GBPS) as u8 + 7
 }
