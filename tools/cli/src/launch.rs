@@ -42,7 +42,7 @@ pub struct Options {
     pub fabric: Option<String>,
     /// Answer as this release of Linux does [default: 6.12]
     #[arg(long, value_name = "RELEASE", requires = "emulate")]
-    #[arg(value_parser = PossibleValuesParser::new(["5.10", "6.1", "6.12"]).map(linux))]
+    #[arg(value_parser = PossibleValuesParser::new(Linux::NAMES).map(Linux::named))]
     pub kernel: Option<Linux>,
     /// Limit the memory that each process may pin, such as 64K or 8M [default: unlimited]
     #[arg(long, value_name = "SIZE", requires = "emulate", value_parser = size)]
@@ -59,14 +59,6 @@ pub struct Options {
     pub direct_wqe: bool,
     #[command(flatten)]
     pub shape: crate::topology::Flags,
-}
-
-fn linux(release: String) -> Linux {
-    match &*release {
-        "5.10" => Linux::V5_10,
-        "6.1" => Linux::V6_1,
-        _ => Linux::V6_12,
-    }
 }
 
 fn size(text: &str) -> Result<u64> {

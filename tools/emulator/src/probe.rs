@@ -1,7 +1,7 @@
 //! What the benchmark and the differential tests may ask about the device.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use crate::fabric::{Ring, WorkQueue};
 use crate::{Errno, Kernel, Result};
@@ -68,6 +68,7 @@ impl Kernel {
     /// Describes a QP of this process.
     pub fn layout(&'static self, qpn: u32) -> Result<Layout> {
         let machine = self.lock()?;
+        let qpn = machine.fabric.qp_named(qpn);
         let qp = machine.fabric.qps.get(qpn).ok_or(Errno::NOENT)?;
         let srq = machine.fabric.srqs.get(qp.srq);
         let completions = [qp.send_cq, qp.receive_cq].map(|number| {
@@ -105,6 +106,9 @@ impl Kernel {
         Ok(self.lock()?.local.pinned.load(Relaxed))
     }
 }
+
+/// A `write` command that is answered even where the kernel withholds it, for a provider too new for that kernel.
+pub static LENT_COMMAND: AtomicU32 = AtomicU32::new(u32::MAX);
 
 /// The number of a system call that does not exist, and that only a tracer sees.
 pub const MARKER_CALL: libc::c_long = 0x3fff;

@@ -35,6 +35,20 @@ pub enum Linux {
     V6_12,
 }
 
+impl Linux {
+    /// What a command line may call them.
+    pub const NAMES: [&str; 3] = ["5.10", "6.1", "6.12"];
+
+    /// The release with one of [`Self::NAMES`].
+    pub fn named(name: impl AsRef<str>) -> Self {
+        match name.as_ref() {
+            "5.10" => Self::V5_10,
+            "6.1" => Self::V6_1,
+            _ => Self::V6_12,
+        }
+    }
+}
+
 /// What is chosen when a fabric is created.
 #[derive(Clone, Copy, Debug, PartialEq, FromZeros)]
 pub struct Settings {

@@ -208,8 +208,13 @@ pub trait Driver: Send {
         Ok(())
     }
 
-    /// Judges a `REREG_MR` that sets the rights. `moved` says that the region gets other pages.
-    fn change_key(&mut self, call: &mut Call, old: &Key, new: &Key, moved: bool) -> Result<()> {
+    /// The answer when a region's pages cannot be pinned for this reason.
+    fn refuse_pages(&self, cause: Errno) -> Errno {
+        cause
+    }
+
+    /// Judges a `REREG_MR` that sets the rights.
+    fn change_key(&mut self, old: &Key, new: &Key) -> Result<()> {
         Ok(())
     }
 

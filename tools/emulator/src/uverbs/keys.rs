@@ -7,7 +7,7 @@ use memmap2::MmapOptions;
 use zerocopy::{FromBytes, FromZeros};
 
 use super::Call;
-use crate::fabric::{Access, Key, KeyKind, Pd};
+use crate::fabric::{Access, Key, KeyKind, Linux, Pd};
 use crate::memory::{check_mapped, pages_of};
 use crate::model::Driver;
 use crate::{Errno, Result, require};
@@ -37,8 +37,9 @@ fn access(call: &Call, flags: u32) -> Result<Access> {
     let written_remotely = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
     require(!written_remotely || access.contains(Access::LOCAL_WRITE), Errno::INVAL)?;
     let paging = call.model().attributes().odp_caps.general_caps & ON_DEMAND_PAGING != 0;
-    require(paging || !access.contains(Access::ON_DEMAND), Errno::OPNOTSUPP)?;
-    require(!access.intersects(Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT), Errno::OPNOTSUPP)?;
+    let unsupported = if call.linux() >= Linux::V6_12 { Errno::OPNOTSUPP } else { Errno::INVAL };
+    require(paging || !access.contains(Access::ON_DEMAND), unsupported)?;
+    require(!access.intersects(Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT), unsupported)?;
     Ok(access)
 }
 
@@ -47,10 +48,11 @@ fn same_page_offset(address: u64, start: u64) -> Result<()> {
 }
 
 /// Checks the memory of a region, as `ib_umem_get` or `ib_umem_odp_get` would.
-fn back(call: &mut Call, key: &mut Key) -> Result<()> {
+fn back(call: &mut Call, driver: &dyn Driver, key: &mut Key) -> Result<()> {
     if !key.access.contains(Access::ON_DEMAND) {
         key.pinned_for_writing = key.access.needs_writable_pages();
         call.pin_region(key.target, key.length, key.pinned_for_writing)
+            .map_err(|error| driver.refuse_pages(error))
     } else if (key.target, key.length) == (0, u64::MAX) {
         let implicit = call.model().attributes().odp_caps.general_caps & IMPLICIT_ON_DEMAND_PAGING != 0;
         require(implicit && key.start == 0 && !key.access.contains(Access::HUGE_PAGES), Errno::INVAL)
@@ -76,7 +78,7 @@ pub(super) fn register(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     same_page_offset(target, start)?;
     let (access, pd) = (access(call, access_flags)?, call.parent(UVERBS_OBJECT_PD, pd_handle)?);
     let mut key = Key { pd, access, start, length, target, ..Key::new_zeroed() };
-    back(call, &mut key)?;
+    back(call, driver, &mut key)?;
     let (mr_handle, value) = insert(call, driver, key)?;
     call.arguments.respond(ib_uverbs_reg_mr_resp { mr_handle, lkey: value, rkey: value, driver_data: [] })
 }
@@ -102,12 +104,18 @@ pub(super) fn reregister(call: &mut Call, driver: &mut dyn Driver) -> Result<()>
         same_page_offset(request.start, request.hca_va)?;
         (key.kind, key.target, key.start, key.length) =
             (KeyKind::Region, request.start, request.hca_va, request.length);
-        back(call, &mut key)?;
+        back(call, driver, &mut key)?;
     } else {
+        // `ib_umem_check_rereg` in core/umem.c.
+        let is_writable = old.pinned_for_writing || old.access.needs_writable_pages();
+        require(
+            is_writable || !key.access.needs_writable_pages() || call.linux() < Linux::V6_12,
+            Errno::ACCESS,
+        )?;
         require(!(key.access ^ old.access).contains(Access::ON_DEMAND), Errno::OPNOTSUPP)?;
     }
     if request.flags & ACCESS != 0 {
-        driver.change_key(call, &old, &key, request.flags & TRANSLATION != 0)?;
+        driver.change_key(&old, &key)?;
     }
     driver.create_key(call, &mut key)?;
     call.machine.fabric.keys[number] = key;

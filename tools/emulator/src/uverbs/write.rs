@@ -128,7 +128,8 @@ pub(super) fn opens_context(bundle: &Bundle) -> Result<bool> {
 
 pub(super) fn invoke(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     let command = carried(call.arguments)?;
-    require(call.model().has_command(call.linux(), command.id), Errno::OPNOTSUPP)?;
+    let is_lent = || command.id == crate::probe::LENT_COMMAND.load(std::sync::atomic::Ordering::Relaxed);
+    require(call.model().has_command(call.linux(), command.id) || is_lent(), Errno::OPNOTSUPP)?;
     (command.handler)(call, driver)
 }
 

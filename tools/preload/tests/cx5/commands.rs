@@ -1,60 +1,21 @@
 //! The kernel side refuses what Linux refuses, at the level of bytes.
 
-use std::fs::File;
-use std::io::Write;
-use std::os::fd::AsRawFd;
-
 use ferroce_emulator::fabric::Linux;
 use ferroce_kernel_abi::mlx5::*;
 use ferroce_kernel_abi::uverbs::*;
 use libc::{EBUSY, EFAULT, EINVAL, ENOENT, ENOMEM, ENOSPC, EOPNOTSUPP, EPERM, EPROTONOSUPPORT};
 use zerocopy::IntoBytes;
 
+use super::raw::*;
 use super::*;
 
-type Answer<T = ()> = Result<T, i32>;
-
-fn errno<T>(result: std::io::Result<T>) -> Answer<T> {
-    result.map_err(|error| error.raw_os_error().unwrap())
-}
-
-pub struct Raw(File);
-
 impl Raw {
-    fn open() -> Self {
-        Self(File::options().read(true).write(true).open("/dev/infiniband/uverbs0").unwrap())
-    }
-
     /// A context with static doorbell registers.
     pub fn with_context() -> Self {
         let (raw, request) =
-            (Self::open(), mlx5_ib_alloc_ucontext_req_v2 { total_num_bfregs: 4, ..Default::default() });
+            (Self::open(0), mlx5_ib_alloc_ucontext_req_v2 { total_num_bfregs: 4, ..Default::default() });
         raw.ask(IB_USER_VERBS_CMD_GET_CONTEXT, request.as_bytes(), 80).unwrap();
         raw
-    }
-
-    pub fn write(&self, command: u32, body: &[u8], response_bytes: usize) -> Answer {
-        let (in_words, out_words) = ((8 + body.len()) as u16 / 4, response_bytes as u16 / 4);
-        let bytes = [ib_uverbs_cmd_hdr { command, in_words, out_words }.as_bytes(), body].concat();
-        errno((&self.0).write(&bytes)).map(|written| assert_eq!(written, bytes.len()))
-    }
-
-    /// A command whose request is a response pointer followed by `rest`.
-    fn ask(&self, command: u32, rest: &[u8], response_bytes: usize) -> Answer<Vec<u32>> {
-        let mut response = vec![0u32; response_bytes / 4];
-        let pointer = response.as_mut_ptr() as u64;
-        self.write(command, &[pointer.as_bytes(), rest].concat(), response_bytes).map(|()| response)
-    }
-
-    pub fn method(&self, object: u32, method: u32, driver_id: u32, attributes: &[ib_uverbs_attr]) -> Answer {
-        let (length, num_attrs) = (24 + size_of_val(attributes) as u16, attributes.len() as u16);
-        let (object_id, method_id) = (object as u16, method as u16);
-        let header =
-            ib_uverbs_ioctl_hdr { length, object_id, method_id, num_attrs, driver_id, ..Default::default() };
-        let mut bytes = [header.as_bytes(), attributes.as_bytes()].concat();
-        // SAFETY: the buffer is as long as its header says.
-        let result = unsafe { libc::ioctl(self.0.as_raw_fd(), RDMA_VERBS_IOCTL.into(), bytes.as_mut_ptr()) };
-        if result == 0 { Ok(()) } else { errno(Err(std::io::Error::last_os_error())) }
     }
 }
 
@@ -71,13 +32,13 @@ fn attribute(id: u32, len: u16, data: u64) -> ib_uverbs_attr {
 #[test]
 fn write_commands_are_checked() {
     let _bench = Bench::new();
-    assert_eq!(Raw::open().ask(IB_USER_VERBS_CMD_ALLOC_PD, &[], 8), Err(EINVAL), "before GET_CONTEXT");
+    assert_eq!(Raw::open(0).ask(IB_USER_VERBS_CMD_ALLOC_PD, &[], 8), Err(EINVAL), "before GET_CONTEXT");
     let devx = mlx5_ib_alloc_ucontext_req_v2 {
         total_num_bfregs: 4,
         flags: MLX5_IB_ALLOC_UCTX_DEVX,
         ..Default::default()
     };
-    assert_eq!(Raw::open().ask(IB_USER_VERBS_CMD_GET_CONTEXT, devx.as_bytes(), 80), Err(EINVAL));
+    assert_eq!(Raw::open(0).ask(IB_USER_VERBS_CMD_GET_CONTEXT, devx.as_bytes(), 80), Err(EINVAL));
     let raw = Raw::with_context();
     assert_eq!(raw.ask(IB_USER_VERBS_CMD_QUERY_DEVICE, &[], 172), Err(ENOSPC));
     assert_eq!(raw.ask(IB_USER_VERBS_CMD_QUERY_DEVICE, &[1, 0, 0, 0], 176), Err(EOPNOTSUPP));
@@ -138,8 +99,7 @@ fn the_drivers_part_of_a_cq_is_checked() {
         mlx5_ib_create_cq { buf_addr: buffer, db_addr: buffer + 8192, cqe_size: 64, ..Default::default() };
     let create = |cqe, driver: mlx5_ib_create_cq| {
         let core = ib_uverbs_create_cq { cqe, comp_channel: -1, ..Default::default() };
-        raw.ask(IB_USER_VERBS_CMD_CREATE_CQ, &[&core.as_bytes()[8..], driver.as_bytes()].concat(), 16)
-            .map(|response| response[1])
+        raw.create(IB_USER_VERBS_CMD_CREATE_CQ, &core, &driver, 16).map(|response| response[1])
     };
     assert_eq!([create(16, good), create(1 << 22, good)], [Ok(31), Err(EINVAL)]);
     for (request, error) in [
@@ -160,6 +120,82 @@ fn the_drivers_part_of_a_cq_is_checked() {
     ] {
         assert_eq!(create(15, request), Err(error), "{request:?}");
     }
+}
+
+#[test]
+fn the_drivers_part_of_a_qp_is_checked() {
+    let (bench, raw) = (Bench::new(), Raw::with_context());
+    let (buffer, pd_handle) =
+        (bench.memory.at(0, 0) as u64, raw.ask(IB_USER_VERBS_CMD_ALLOC_PD, &[], 8).unwrap()[0]);
+    let cq =
+        mlx5_ib_create_cq { buf_addr: buffer, db_addr: buffer + 8192, cqe_size: 64, ..Default::default() };
+    let core = ib_uverbs_create_cq { cqe: 15, comp_channel: -1, ..Default::default() };
+    let cq = raw.create(IB_USER_VERBS_CMD_CREATE_CQ, &core, &cq, 16).unwrap()[0];
+    let create = |max_recv_wr, driver: mlx5_ib_create_qp| {
+        let (send_cq_handle, recv_cq_handle, qp_type) = (cq, cq, IB_UVERBS_QPT_RC as u8);
+        let core = ib_uverbs_create_qp {
+            pd_handle,
+            send_cq_handle,
+            recv_cq_handle,
+            qp_type,
+            max_recv_wr,
+            ..Default::default()
+        };
+        raw.create(IB_USER_VERBS_CMD_CREATE_QP, &core, &driver, 64).map(drop)
+    };
+    let good = mlx5_ib_create_qp {
+        buf_addr: buffer,
+        db_addr: buffer + 8192,
+        sq_wqe_count: 16,
+        uidx: 0xff_ffff,
+        ..Default::default()
+    };
+    let receiving = mlx5_ib_create_qp { rq_wqe_count: 16, rq_wqe_shift: 4, ..good };
+    assert_eq!([create(0, good), create(16, receiving)], [Ok(()); 2]);
+    for (max_recv_wr, request) in [
+        (0, mlx5_ib_create_qp { sq_wqe_count: 24, ..good }),
+        (0, mlx5_ib_create_qp { rq_wqe_shift: 4, ..good }),
+        (0, mlx5_ib_create_qp { uidx: 0, ..good }),
+        (0, mlx5_ib_create_qp { flags: 1 << 30, ..good }),
+        (0, mlx5_ib_create_qp { flags: MLX5_QP_FLAG_BFREG_INDEX | MLX5_QP_FLAG_UAR_PAGE_INDEX, ..good }),
+        (0, mlx5_ib_create_qp { reserved: 1, ..good }),
+        (0, receiving),
+        (1 << 20, receiving),
+    ] {
+        assert_eq!(create(max_recv_wr, request), Err(EINVAL), "{request:?}");
+    }
+}
+
+#[test]
+fn a_static_rate_must_exist() {
+    let bench = Bench::new();
+    let create =
+        |static_rate| errno(bench.pd.create_ah(&ibv_ah_attr { static_rate, ..bench.path.address })).map(drop);
+    assert_eq!([0, 1, 2].map(create), [Ok(()), Err(EINVAL), Ok(())]);
+}
+
+#[test]
+fn pages_that_were_pinned_for_reading_stay_so() {
+    let (bench, raw) = (Bench::new(), Raw::with_context());
+    let (start, pd_handle) =
+        (bench.memory.at(0, 0) as u64, raw.ask(IB_USER_VERBS_CMD_ALLOC_PD, &[], 8).unwrap()[0]);
+    let region = ib_uverbs_reg_mr { start, hca_va: start, length: 64, pd_handle, ..Default::default() };
+    let mr_handle = raw.create(IB_USER_VERBS_CMD_REG_MR, &region, &(), 12).unwrap()[0];
+    let change = |flags| {
+        let access_flags = IBV_ACCESS_LOCAL_WRITE;
+        let request = ib_uverbs_rereg_mr {
+            mr_handle,
+            flags,
+            start,
+            hca_va: start,
+            length: 64,
+            access_flags,
+            ..Default::default()
+        };
+        raw.create(IB_USER_VERBS_CMD_REREG_MR, &request, &(), 8).map(drop)
+    };
+    assert_eq!(change(IBV_REREG_MR_CHANGE_ACCESS), Err(libc::EACCES));
+    assert_eq!(change(IBV_REREG_MR_CHANGE_ACCESS | IBV_REREG_MR_CHANGE_TRANSLATION), Ok(()));
 }
 
 #[test]

@@ -3,6 +3,8 @@
 mod commands;
 mod events;
 mod protection;
+#[path = "../common/raw.rs"]
+mod raw;
 mod strictness;
 mod transport;
 

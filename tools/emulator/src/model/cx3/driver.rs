@@ -8,7 +8,7 @@ use ferroce_kernel_abi::uverbs::*;
 use rustix::mm::ProtFlags;
 
 use super::*;
-use crate::fabric::{Key, Linux, Path, Ring, Transport};
+use crate::fabric::{Key, Path, Ring, Transport};
 use crate::kernel::descriptors::MapRequest;
 use crate::kernel::pages::Pages;
 use crate::uverbs::{Change, Mask};
@@ -123,9 +123,8 @@ impl Driver for Context {
     }
 
     /// `mlx4_ib_rereg_user_mr`: pages that were pinned for reading stay so.
-    fn change_key(&mut self, call: &mut Call, old: &Key, new: &Key, moved: bool) -> Result<()> {
-        let error = if moved || call.linux() < Linux::V6_12 { Errno::PERM } else { Errno::ACCESS };
-        require(old.pinned_for_writing || !new.access.needs_writable_pages(), error)
+    fn change_key(&mut self, old: &Key, new: &Key) -> Result<()> {
+        require(old.pinned_for_writing || !new.access.needs_writable_pages(), Errno::PERM)
     }
 
     /// `mlx4_ib_dev_ops` has no `create_user_ah`.

@@ -297,7 +297,7 @@ impl Driver for Context {
             };
             call.arguments.driver_respond(&response.as_bytes()[..length]);
         }
-        Ok(())
+        queues::check_rate(call.arguments.request::<ib_uverbs_create_ah>()?.attr.static_rate)
     }
 
     fn create_cq(&mut self, call: &mut Call, number: u32, cq: &mut Cq, entries: u32) -> Result<u32> {

@@ -7,7 +7,7 @@ use ferroce_kernel_abi::uverbs::*;
 
 use super::context::Context;
 use super::*;
-use crate::fabric::{QpState, Ring, Transport};
+use crate::fabric::{Linux, QpState, Ring, Transport};
 use crate::uverbs::{Change, Mask, cleared_from};
 use crate::{Errno, require};
 
@@ -17,6 +17,11 @@ const NO_REGISTER: u32 = 1 << 31;
 const ECE_OPTIONS: u32 = 0x1000_0002;
 /// `IB_RATE_2_5_GBPS` to `IB_RATE_800_GBPS`.
 const STATIC_RATES: std::ops::RangeInclusive<u8> = 2..=23;
+
+/// `mlx5r_ib_rate`.
+pub(super) fn check_rate(rate: u8) -> Result<()> {
+    require(rate == 0 || STATIC_RATES.contains(&rate), Errno::INVAL)
+}
 
 /// Pins a buffer. The NIC takes its offset in units of a 64th of a page
 /// (`mlx5_umem_find_best_quantized_pgoff` in mem.c).
@@ -56,7 +61,8 @@ pub(super) fn create_cq(
     require(call.arguments.driver_bytes().len() >= offset_of!(mlx5_ib_create_cq, flags), Errno::INVAL)?;
     let request: mlx5_ib_create_cq = call.arguments.driver_request();
     let flags = u32::from(request.flags);
-    let (padded, real_time) = (MLX5_IB_CREATE_CQ_FLAGS_CQE_128B_PAD, MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS);
+    let real_time = if call.linux() > Linux::V5_10 { MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS } else { 0 };
+    let padded = MLX5_IB_CREATE_CQ_FLAGS_CQE_128B_PAD;
     require(flags & !(padded | real_time | MLX5_IB_CREATE_CQ_FLAGS_UAR_PAGE_INDEX) == 0, Errno::INVAL)?;
     require(request.reserved0 == 0 && request.reserved1 == 0, Errno::INVAL)?;
     cq.ring = cq_ring(call, request.buf_addr, entries, request.cqe_size)?;
@@ -123,11 +129,13 @@ pub(super) fn create_qp(context: &mut Context, call: &mut Call, qp: &mut Qp) -> 
         (call.arguments.driver_request(), call.arguments.driver_bytes());
     require(bytes.len() >= offset_of!(mlx5_ib_create_qp, ece_options), Errno::INVAL)?;
     require(cleared_from(bytes, offset_of!(mlx5_ib_create_qp, reserved)), Errno::INVAL)?;
-    require(request.flags & !FLAGS == 0 && qp.create_flags & !CREATE_FLAGS == 0, Errno::INVAL)?;
+    require(request.flags & !FLAGS == 0, Errno::INVAL)?;
+    let index = user_index(context, request.uidx, true)?;
+    require(qp.create_flags & !CREATE_FLAGS == 0, Errno::OPNOTSUPP)?;
     let mut nic = QueueContext { flags: request.flags, user_index: LOW_24_BITS, register: 0 };
     let mut response = mlx5_ib_create_qp_resp { ece_options: ECE_OPTIONS, ..Default::default() };
     if qp.transport != Transport::XrcReceive {
-        nic.user_index = user_index(context, request.uidx, true)?;
+        nic.user_index = index;
         lay_out(call, qp, &request)?;
         let fixed = context.uars.fixed.as_ref().ok_or(Errno::INVAL);
         let (register, uar) = match request.flags & (MLX5_QP_FLAG_UAR_PAGE_INDEX | MLX5_QP_FLAG_BFREG_INDEX) {
@@ -166,7 +174,7 @@ fn lay_out(call: &mut Call, qp: &mut Qp, request: &mlx5_ib_create_qp) -> Result<
         };
     } else {
         (qp.capacity.max_recv_wr, qp.capacity.max_recv_sge) = (0, 0);
-        require(request.rq_wqe_count == 0, Errno::INVAL)?;
+        require(request.rq_wqe_count == 0 && request.rq_wqe_shift == 0, Errno::INVAL)?;
     }
     let address = request.buf_addr.wrapping_add(qp.receive.ring.bytes());
     qp.send.ring = Ring { address, entries: request.sq_wqe_count, stride: BLOCK_BYTES as u32 };
@@ -190,8 +198,9 @@ pub(super) fn modify_qp(call: &mut Call, qp: &Qp, change: Change) -> Result<()> 
     require(!unknown, Errno::OPNOTSUPP)?;
     // Its table of firmware commands has no way into the drained state.
     require(change.to != QpState::Drained, Errno::INVAL)?;
-    let rate = qp.attributes.dest.static_rate;
-    require(!change.mask.contains(Mask::ADDRESS) || rate == 0 || STATIC_RATES.contains(&rate), Errno::INVAL)?;
+    if change.mask.contains(Mask::ADDRESS) {
+        check_rate(qp.attributes.dest.static_rate)?;
+    }
     let length = size_of::<mlx5_ib_modify_qp_resp>();
     if call.arguments.driver_capacity() >= length
         && (change.from, change.to) != (QpState::Reset, QpState::Reset)

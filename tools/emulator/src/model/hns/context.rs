@@ -96,6 +96,11 @@ impl Driver for Context {
         Ok(())
     }
 
+    /// `mtr_alloc_bufs` in hns_roce_mr.c.
+    fn refuse_pages(&self, _: Errno) -> Errno {
+        Errno::NOMEM
+    }
+
     /// `hns_roce_create_ah`.
     fn create_ah(&mut self, call: &mut Call, path: &Path) -> Result<()> {
         require(!self.chip.is_hip08(), Errno::OPNOTSUPP)?;
@@ -122,7 +127,7 @@ impl Driver for Context {
 
     /// `hns_roce_v2_modify_srq`.
     fn refuse_srq_resize(&self) -> Errno {
-        if self.linux >= Linux::V6_12 { Errno::OPNOTSUPP } else { Errno::INVAL }
+        if self.linux >= Linux::V6_1 { Errno::OPNOTSUPP } else { Errno::INVAL }
     }
 
     fn create_qp(&mut self, call: &mut Call, qpn: u32, qp: &mut Qp) -> Result<()> {

@@ -220,7 +220,7 @@ impl Model for Hip {
     }
 
     fn next_send(&self, _: u32, qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
-        wqe::next_send(qp, memory)
+        wqe::next_send(self, qp, memory)
     }
 
     fn next_receive(&self, queue: ReceiveQueue, memory: &Memory) -> Result<Option<Receive>> {

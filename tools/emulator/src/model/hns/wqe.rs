@@ -12,7 +12,7 @@ use crate::fabric::{Cursor, Path, Qp, QpState, Transport, mtu_bytes};
 use crate::memory::Memory;
 use crate::model::ReceiveQueue;
 
-pub(super) fn next_send(qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
+pub(super) fn next_send(chip: &Hip, qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
     let (ring, counter, context) = (&qp.send.ring, qp.send.cursor.taken, qp.nic.get::<QpContext>());
     let is_rung = qp.send.rung.wrapping_sub(counter) as i32 > 0;
     let reads_ahead = context.flags & HNS_ROCE_QP_CAP_OWNER_DB != 0 && qp.state == QpState::ReadyToSend;
@@ -37,6 +37,10 @@ pub(super) fn next_send(qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
                 let problem =
                     format!("is {first}, with {count} entries of a ring that has {}", extended.entries);
                 return Err(Malformed::new("first_extended", problem));
+            }
+            if header.first_extended & INLINE_EXTENDED != 0 && header.length > chip.max_inline {
+                let problem = format!("is {}, and the NIC inlines {} bytes", header.length, chip.max_inline);
+                return Err(Malformed::new("length", problem));
             }
             decode(qp, &header, &bytes)
         });
