@@ -11,18 +11,55 @@ fn compare(model: &str, arguments: &str) -> Option<Outcome> {
     Some(setup.start(command).wait())
 }
 
-fn agrees(model: &str) {
-    let Some(outcome) = compare(model, "--requests 5000") else { return };
-    outcome.assert_success().assert_prints("ring wraps after a WQE").assert_prints("receives through an SRQ");
+/// No difference is unlisted, and the run has covered all of `covered`.
+#[track_caller]
+fn agrees(model: &str, arguments: &str, covered: &[impl AsRef<str>]) {
+    if let Some(outcome) = compare(model, arguments) {
+        outcome.assert_success();
+        covered.iter().for_each(|what| _ = outcome.assert_prints(what.as_ref()));
+    }
+}
+
+/// What a full run must include on every model, and on those that a row names.
+const COVERED: &[(&str, &str)] = &[
+    (
+        "",
+        "ring wraps after a WQE, receives through an SRQ, CQ cleanings, completion events, asynchronous events",
+    ),
+    ("", "opcode SendInvalidate through post_send, opcode SendInvalidate through wr_*"),
+    (
+        "",
+        "command rereg_mr, command modify_cq, command modify_srq, thread domains, parent domains with an allocator",
+    ),
+    ("cx5 cx3 hip09", "transport UD through wr_*, address vectors"),
+    ("cx5 cx3 hip09", "transport XRC through post_send, transport XRC through wr_*, command open_qp"),
+    (
+        "cx5 cx3",
+        "transport UC through wr_*, doorbells that carry the WQE, command resize_cq, CQs with timestamps",
+    ),
+    (
+        "cx5 cx3",
+        "opcode Bind through post_send, opcode Bind through wr_*, opcode LocalInvalidate through wr_*",
+    ),
+    ("cx5 cx3", "command attach_mcast, datagrams to a group"),
+    ("cx5", "ring wraps inside a WQE, command advise_mr, command reg_dm_mr, command reg_dmabuf_mr"),
+    ("cx5", "imported contexts, command query_mr, command query_dm"),
+    ("hip08 hip09", "WQEs with extended SGEs"),
+];
+
+fn coverage(model: &str) -> Vec<String> {
+    let rows = COVERED.iter().filter(|(models, _)| models.is_empty() || models.contains(model));
+    let mut covered: Vec<_> = rows.flat_map(|(_, items)| items.split(", ")).map(String::from).collect();
     for api in ["post_send", "wr_*"] {
         for opcode in ["Send", "SendImmediate", "Write", "WriteImmediate", "Read", "CompareSwap", "FetchAdd"]
         {
-            outcome.assert_prints(&format!("opcode {opcode} through {api}"));
+            covered.push(format!("opcode {opcode} through {api}"));
         }
         for flag in ["fence", "signaled", "solicited", "inline"] {
-            outcome.assert_prints(&format!("flag {flag} through {api}"));
+            covered.push(format!("flag {flag} through {api}"));
         }
     }
+    covered
 }
 
 fn catches_faults(model: &str) {
@@ -46,17 +83,21 @@ macro_rules! models {
 
             #[test]
             fn no_difference_is_unlisted() {
-                super::agrees(MODEL);
+                super::agrees(MODEL, "--requests 5000", &super::coverage(MODEL));
             }
 
             #[test]
             fn no_byte_of_an_earlier_lap_survives() {
-                super::compare(MODEL, "--no-probes --garbage --seed 2 --requests 1500").inspect(|run| _ = run.assert_success());
+                super::agrees(MODEL, "--no-probes --garbage --seed 2 --requests 1500", &["ring wraps"]);
             }
 
             #[test]
-            fn the_oldest_kernel_gets_the_same_too() {
-                super::compare(MODEL, "--no-probes --oldest-kernel --seed 3 --requests 800").inspect(|run| _ = run.assert_success());
+            fn older_kernels_get_the_same_too() {
+                // How ferroce fills a ring does not depend on the kernel.
+                for (kernel, seed) in [("5.10", 3), ("6.1", 4)] {
+                    let arguments = format!("--kernel {kernel} --no-watch --seed {seed} --requests 1500");
+                    super::agrees(MODEL, &arguments, &["ring wraps"]);
+                }
             }
 
             #[test]
@@ -67,4 +108,16 @@ macro_rules! models {
     )*};
 }
 
-models!(cx5);
+models!(cx5 cx3 hip08 hip09);
+
+#[test]
+fn a_direct_wqe_is_stocks_wqe_with_stocks_doorbell() {
+    agrees("hip09", "--no-probes --direct-wqe --garbage --seed 5 --requests 1500", &["direct WQEs"]);
+}
+
+#[test]
+fn infiniband_addresses_are_the_same_too() {
+    for model in ["cx5", "cx3"] {
+        agrees(model, "--infiniband --probe address-vectors --requests 1", &["address vectors"]);
+    }
+}

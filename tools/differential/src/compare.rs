@@ -9,7 +9,7 @@ use std::io::BufRead;
 /// Lines that are shown before the first one that differs.
 const CONTEXT: usize = 8;
 /// The comparison stops after this many differing sections.
-const ENOUGH: usize = 40;
+const ENOUGH: usize = 100;
 
 /// How two runs compare.
 #[derive(Default)]
@@ -55,13 +55,12 @@ fn account(stock: &[String], ours: &[String]) -> String {
     text
 }
 
-/// Compares stock's transcript with ferroce's.
-pub fn compare(model: &Model, stock: impl BufRead, ours: impl BufRead) -> Verdict {
-    let (mut verdict, mut probed) = (Verdict::default(), false);
+/// Compares stock's transcript with ferroce's. In a run that `is_complete`, every listed probe must differ.
+pub fn compare(model: &Model, is_complete: bool, stock: impl BufRead, ours: impl BufRead) -> Verdict {
+    let mut verdict = Verdict::default();
     for (stock, ours) in sections(stock).zip(sections(ours)) {
         verdict.lines += stock.len();
         let label = stock[0].strip_prefix("probe ").and_then(|rest| rest.split(' ').next());
-        probed |= label.is_some();
         match label.filter(|label| differences::is_listed(model, label)) {
             _ if stock[0] == COVERAGE && ours[0] == COVERAGE => verdict.coverage = ours[1..].to_vec(),
             _ if stock == ours => {}
@@ -74,7 +73,7 @@ pub fn compare(model: &Model, stock: impl BufRead, ours: impl BufRead) -> Verdic
     }
     if verdict.coverage.is_empty() {
         verdict.problems.push("a player stopped before the end".into());
-    } else if probed {
+    } else if is_complete {
         let stale = differences::listed(model).filter(|label| !verdict.listed.contains(*label));
         verdict
             .problems
@@ -89,7 +88,7 @@ mod tests {
     use crate::model::MODELS;
 
     fn problems(stock: &str, ours: &str) -> Vec<String> {
-        compare(&MODELS[0], stock.as_bytes(), ours.as_bytes()).problems
+        compare(&MODELS[0], false, stock.as_bytes(), ours.as_bytes()).problems
     }
 
     #[test]

@@ -10,7 +10,9 @@ mod transcript;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use device::{Device, Fault};
+use ferroce_emulator::fabric::Linux;
 use model::Model;
 use std::io::BufReader;
 use std::path::PathBuf;
@@ -24,7 +26,7 @@ use ferroce_preload as _;
 struct Args {
     /// The emulated NIC
     #[arg(value_parser = Model::named)]
-    model: &'static Model,
+    model: Model,
     /// The prefix of the rdma-core to compare with, which should be release 65
     #[arg(long, value_name = "PREFIX")]
     rdma_core: Option<PathBuf>,
@@ -39,15 +41,25 @@ struct Args {
     /// Leave out the probes, which make each invalid or rare call once
     #[arg(long)]
     no_probes: bool,
+    /// Make only the probe of this name
+    #[arg(long, value_name = "NAME", conflicts_with = "no_probes")]
+    probe: Option<String>,
+    /// Put the port of a ConnectX in InfiniBand mode
+    #[arg(long)]
+    infiniband: bool,
     /// Do not follow each of ferroce's stores to its send ring, which is slow
     #[arg(long)]
     no_watch: bool,
     /// Give ferroce free slots that are full of garbage, while stock's are zero
     #[arg(long)]
     garbage: bool,
-    /// Answer as Linux 5.10 does
+    /// Answer as this release of Linux does
+    #[arg(long, value_name = "RELEASE", default_value = "6.12")]
+    #[arg(value_parser = PossibleValuesParser::new(Linux::NAMES).map(Linux::named))]
+    kernel: Linux,
+    /// On hip09, let ferroce write direct WQEs, and compare each with the doorbell that it stands for
     #[arg(long)]
-    oldest_kernel: bool,
+    direct_wqe: bool,
     /// Spoil one of ferroce's requests, to show that the comparison notices
     #[arg(long)]
     fault: Option<Fault>,
@@ -57,13 +69,13 @@ struct Args {
 }
 
 fn play(args: &Args, ferroce: bool) -> Result<()> {
-    transcript::section("start");
+    transcript::start()?;
     let player = play::Player::new(args.model, Device::start(args, ferroce)?)?;
     let context = ferroce_verbs::Context::open_first()?;
     ensure!(context.is_ferroce() == ferroce, "{} drives the device", context.provider_path()?.display());
     drop(context);
     if !args.no_probes {
-        player.probe()?;
+        player.probe(args.probe.as_deref())?;
     }
     player.play(args.seed, args.requests)?;
     transcript::finish();
@@ -85,7 +97,10 @@ fn compare(args: &Args) -> Result<ExitCode> {
     let mut players = [start("stock")?, start("ferroce")?];
     let [stock, ours] =
         players.each_mut().map(|player| player.stdout.take().map(BufReader::new).context("no pipe"));
-    let verdict = compare::compare(args.model, stock?, ours?);
+    // The manual's lists are complete for the defaults. Elsewhere a listed probe may agree, or not be made.
+    let is_complete =
+        args.kernel == Linux::default() && !args.infiniband && !args.no_probes && args.probe.is_none();
+    let verdict = compare::compare(&args.model, is_complete, stock?, ours?);
     for (player, side) in players.iter_mut().zip(["stock", "ferroce"]) {
         let status = player.wait()?;
         if !status.success() {
@@ -101,7 +116,8 @@ fn compare(args: &Args) -> Result<ExitCode> {
 }
 
 fn main() -> Result<ExitCode> {
-    let args = Args::parse();
+    let mut args = Args::parse();
+    args.model = args.model.under(args.kernel);
     let Some(side) = &args.play else { return compare(&args) };
     play(&args, side == "ferroce").inspect_err(|_| transcript::flush()).map(|()| ExitCode::SUCCESS)
 }

@@ -107,6 +107,7 @@ fn method_form(bundle: &Bundle, family: Family) -> Option<Form> {
     let form = |name, driver| Form { name, driver, ..Default::default() };
     Some(match (bundle.object, bundle.method, family) {
         (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT, _) => form("get_context", Vec::new()),
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_CONTEXT, _) => form("query_context", Vec::new()),
         (UVERBS_OBJECT_DEVICE | UVERBS_OBJECT_ASYNC_EVENT | DRIVER_OBJECTS.., ..) => return None,
         (UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE, Family::Mlx5) => form(
             "create_cq",
@@ -143,6 +144,9 @@ fn method_form(bundle: &Bundle, family: Family) -> Option<Form> {
         (UVERBS_OBJECT_MR, UVERBS_METHOD_DM_MR_REG, _) => form("reg_dm_mr", Vec::new()),
         (UVERBS_OBJECT_MR, UVERBS_METHOD_ADVISE_MR, _) => form("advise_mr", Vec::new()),
         (UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, _) => form("reg_dmabuf_mr", Vec::new()),
+        (UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR, _) => form("query_mr", Vec::new()),
+        (UVERBS_OBJECT_PD, DRIVER_OBJECTS.., _) => form("query_pd", Vec::new()),
+        (UVERBS_OBJECT_DM, DRIVER_OBJECTS.., _) => form("query_dm", Vec::new()),
         _ => form("destroy", Vec::new()),
     })
 }
@@ -192,9 +196,17 @@ fn normalised(bytes: &[u8], fields: &[Field], handles: &Handles) -> String {
     bytes.chunks(4).map(hex::encode).collect::<Vec<_>>().join(".")
 }
 
+fn has_write_form(bundle: &Bundle) -> bool {
+    (bundle.object, bundle.method) == (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE)
+}
+
+pub fn queries_qp(bundle: &Bundle) -> bool {
+    has_write_form(bundle) && bundle.get::<u32>(UVERBS_ATTR_WRITE_CMD) == IB_USER_VERBS_CMD_QUERY_QP
+}
+
 /// Writes a command down.
 pub fn note(family: Family, handles: &mut Handles, bundle: &Bundle, result: Result<(), Errno>) {
-    let by_number = (bundle.object, bundle.method) == (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE);
+    let by_number = has_write_form(bundle);
     let form = if by_number {
         write_form(bundle.get(UVERBS_ATTR_WRITE_CMD), family)
     } else {

@@ -36,11 +36,15 @@ pub fn blueflame_half(family: Family, address: usize, length: usize) -> Option<u
 }
 
 /// Without a flow label, a RoCE v2 datagram's UDP source port is drawn at random. Only its range counts.
-fn blur_source_port(family: Family, wqe: &mut [u8]) {
+/// mlx4 has no such port, but a VLAN field that stock fills from uninitialised memory unless it is in use.
+fn blur_address(family: Family, wqe: &mut [u8]) {
     let word = |offset: usize| <[u8; 4]>::try_from(&wqe[offset..offset + 4]).unwrap_or_default();
     let (flow_label, high, low) = match family {
         Family::Mlx5 => (u32::from_be_bytes(word(44)), 30, 31),
         Family::Hns => (u32::from_le_bytes(word(36)), 23, 22),
+        Family::Mlx4 if u32::from_be_bytes(word(16)) & ferroce_kernel_abi::mlx4::AV_HAS_VLAN == 0 => {
+            return wqe[56..58].fill(0);
+        }
         Family::Mlx4 => return,
     };
     if flow_label & 0xf_ffff == 0 && wqe[high] >= 0xc0 {
@@ -54,7 +58,7 @@ pub fn send_wqe(family: Family, bytes: &[u8], datagram: bool) -> String {
         if family == Family::Hns { bytes.len() } else { usize::from(bytes[7] & 0x3f) * SEGMENT_BYTES };
     let mut wqe = bytes[..stated.min(bytes.len())].to_vec();
     if datagram && wqe.len() >= 64 {
-        blur_source_port(family, &mut wqe);
+        blur_address(family, &mut wqe);
     }
     segments(&wqe)
 }

@@ -3,6 +3,7 @@
 mod commands;
 mod fault;
 mod format;
+mod hns;
 mod ring;
 mod stores;
 mod trap;
@@ -12,17 +13,21 @@ use crate::model::Family;
 use crate::transcript::{cover, note};
 use anyhow::{Context, Result};
 use ferroce_emulator::engine::Posted;
-use ferroce_emulator::fabric::{Linux, Settings};
+use ferroce_emulator::fabric::{QpState, Settings};
 use ferroce_emulator::kernel::hold;
-use ferroce_emulator::probe::Layout;
+use ferroce_emulator::network::PortShape;
+use ferroce_emulator::probe::{LENT_COMMAND, Layout, RingLayout};
 use ferroce_emulator::trace::{self, Observer};
 use ferroce_emulator::uverbs::Bundle;
 use ferroce_emulator::{Errno, Kernel};
+use ferroce_kernel_abi::uverbs::{IB_USER_VERBS_CMD_FLAG_EXTENDED, IB_USER_VERBS_EX_CMD_MODIFY_QP};
 use ferroce_verbs::Qp;
+use ferroce_verbs::abi::{ibv_qp_attr, ibv_qp_init_attr};
 use ring::SendRing;
 use std::collections::HashMap;
 use std::sync::Mutex;
-use stores::Stores;
+use std::sync::atomic::Ordering::Relaxed;
+use stores::{Raw, Stores};
 
 pub use fault::Fault;
 
@@ -42,23 +47,53 @@ pub struct Device {
 struct State {
     stores: Stores,
     handles: commands::Handles,
-    /// The QPs whose records are followed.
-    followed: HashMap<u32, Layout>,
+    /// The QPs whose records are followed: each one's send ring, and whether it receives through an SRQ.
+    followed: HashMap<u32, (RingLayout, bool)>,
     /// The ring that the provider is being called for.
     ring: Option<SendRing>,
+    /// The posting calls of this episode. A WQE may be flushed long after its own.
+    calls: Vec<Call>,
+    querying: bool,
     posts: u32,
     fault: Option<Fault>,
     /// The fault that goes into the current call.
     injecting: Option<Fault>,
 }
 
+struct Call {
+    qpn: u32,
+    /// The counter of its first WQE.
+    first: u32,
+    is_built: bool,
+}
+
+fn add_nic(kernel: &'static Kernel, args: &Args) -> Result<()> {
+    let model = ferroce_emulator::model::find(args.model.name).context("the emulator lacks the model")?;
+    let mut machine = kernel.lock()?;
+    if args.infiniband {
+        let device = machine.fabric.add_bare_device(model)?;
+        machine
+            .fabric
+            .add_port(device, &PortShape { infiniband: true, ..Default::default() })
+            .map_err(anyhow::Error::msg)?;
+    } else {
+        machine.fabric.add_device(model)?;
+    }
+    Ok(())
+}
+
 impl Device {
     /// Makes a fabric with one NIC for this process.
     pub fn start(args: &Args, ferroce: bool) -> Result<&'static Self> {
-        let linux = if args.oldest_kernel { Linux::V5_10 } else { Linux::default() };
-        let kernel = Kernel::create(Settings { linux, ..Default::default() })?;
-        let model = ferroce_emulator::model::find(args.model.name).context("the emulator lacks the model")?;
-        kernel.lock()?.fabric.add_device(model)?;
+        // Stock's copy of a direct WQE never ends on x86-64.
+        let direct_wqe = args.direct_wqe && ferroce;
+        let kernel = Kernel::create(Settings { linux: args.kernel, direct_wqe, ..Default::default() })?;
+        if !ferroce {
+            // Stock hns knows no other way to change a QP, and so does not run on Linux 5.10.
+            LENT_COMMAND.store(IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_MODIFY_QP, Relaxed);
+        }
+        let writer = hns::Writer { is_stock: !ferroce, ..Default::default() };
+        add_nic(kernel, args)?;
         kernel.install();
         let device = Box::leak(Box::new(Self {
             kernel,
@@ -67,6 +102,7 @@ impl Device {
             watch: ferroce && !args.no_watch,
             state: Mutex::new(State { fault: args.fault.filter(|_| ferroce), ..Default::default() }),
         }));
+        hold(&device.state).stores.writer = writer;
         trace::observe(device);
         trap::install(device)?;
         Ok(device)
@@ -85,17 +121,52 @@ impl Device {
     /// Follows the records of these QPs from now on.
     pub fn follow<'a>(&self, qps: impl Iterator<Item = &'a Qp>) {
         let layouts: Vec<_> = qps.map(|qp| (self.layout(qp), qp.kind())).collect();
-        let mut state = hold(&self.state);
         for (layout, kind) in layouts {
+            let shared =
+                self.kernel.lock().is_ok_and(|machine| machine.fabric.qps[layout.send.number].srq != 0);
+            let mut state = hold(&self.state);
             state.stores.datagrams = kind == ferroce_verbs::abi::IBV_QPT_UD;
             state.stores.follow(self.family, &layout);
-            state.followed.insert(layout.send.number, layout);
+            state.followed.insert(
+                layout.send.number,
+                (layout.send, shared || kind == ferroce_verbs::abi::IBV_QPT_XRC_RECV),
+            );
         }
     }
 
-    /// Writes down what the provider has stored since the last line.
-    pub fn catch_up(&self) {
-        hold(&self.state).stores.catch_up(self.family);
+    /// Makes a polling call, and then writes down the records.
+    pub fn polling<T>(&self, call: impl FnOnce() -> T) -> T {
+        hold(&self.state).stores.polling = true;
+        let result = call();
+        let stores = &mut hold(&self.state).stores;
+        stores.polling = false;
+        stores.catch_up(self.family);
+        result
+    }
+
+    /// Queries a QP. ferroce also does that unasked, to explain a failure, and such commands are left out.
+    pub fn query(&self, qp: &Qp, mask: u32) -> std::io::Result<(ibv_qp_attr, ibv_qp_init_attr)> {
+        hold(&self.state).querying = true;
+        let answer = qp.query(mask);
+        hold(&self.state).querying = false;
+        answer
+    }
+
+    /// Resets a QP. Stock hns leaves its records at their old counts, so they are cleared for it.
+    pub fn reset(&self, qp: &Qp) -> std::io::Result<()> {
+        let Layout { send, receive, srq_indexes, .. } = self.layout(qp);
+        // hns_roce refuses to do it twice.
+        if self.kernel.lock()?.fabric.qps[send.number].state != QpState::Reset {
+            qp.set_state(ferroce_verbs::abi::IBV_QPS_RESET)?;
+        }
+        if self.family == Family::Hns && hold(&self.state).stores.writer.is_stock {
+            for record in [send.record, if srq_indexes.entries == 0 { receive.record } else { 0 }] {
+                if record != 0 {
+                    Raw(record as usize..record as usize + 4).change(|count| count.fill(0));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Forgets an episode's queues, which are about to be destroyed.
@@ -103,14 +174,17 @@ impl Device {
         let mut state = hold(&self.state);
         state.stores.forget_records();
         state.followed.clear();
+        state.calls.clear();
     }
 
     /// Makes a posting call, and lets the device finish what comes of it.
     pub fn posting<T>(&self, qp: &Qp, single: bool, call: impl FnOnce() -> T) -> T {
         let mut ring = SendRing::new(self.family, self.layout(qp), single);
         let mut state = hold(&self.state);
+        state.calls.push(Call { qpn: qp.number(), first: ring.first_free(), is_built: false });
         ring.fill(self.filler);
         state.posts += 1;
+        state.stores.writer.qpn = qp.number();
         if single && state.posts > POSTS_BEFORE_FAULT {
             state.injecting = state.fault.take();
         }
@@ -146,6 +220,7 @@ impl Device {
 
     /// Says that a batch is built, and that `ibv_wr_complete` or `ibv_wr_abort` comes next.
     pub fn batch_built(&self) {
+        hold(&self.state).calls.last_mut().into_iter().for_each(|call| call.is_built = true);
         if self.watch && hold(&self.state).ring.as_ref().is_some_and(SendRing::has_published) {
             note!("violation: a WQE was published before ibv_wr_complete");
         }
@@ -155,6 +230,9 @@ impl Device {
 impl Observer for Device {
     fn command(&self, bundle: &Bundle, result: Result<(), Errno>) {
         let mut state = hold(&self.state);
+        if commands::queries_qp(bundle) && !state.querying {
+            return;
+        }
         state.stores.catch_up(self.family);
         commands::note(self.family, &mut state.handles, bundle, result);
     }
@@ -168,11 +246,17 @@ impl Observer for Device {
     }
 
     fn send_wqe(&self, qpn: u32, index: u32, bytes: &[u8]) {
-        note!(
-            "send WQE {index} of QP {qpn:#x}: {}",
-            format::send_wqe(self.family, bytes, hold(&self.state).stores.datagrams)
-        );
-        if let Some(ring) = hold(&self.state).followed.get(&qpn).map(|layout| layout.send) {
+        let Stores { writer, datagrams, .. } = hold(&self.state).stores;
+        let is_built = (hold(&self.state).calls.iter())
+            .rfind(|call| call.qpn == qpn && call.first <= index)
+            .is_some_and(|call| call.is_built);
+        let even =
+            if self.family == Family::Hns { &hns::wqe(bytes, writer, is_built, datagrams) } else { bytes };
+        note!("send WQE {index} of QP {qpn:#x}: {}", format::send_wqe(self.family, even, datagrams));
+        if self.family == Family::Hns && bytes.len() > 64 {
+            cover("WQEs with extended SGEs");
+        }
+        if let Some(&(ring, _)) = hold(&self.state).followed.get(&qpn) {
             let slots = if self.family == Family::Mlx5 { bytes.len().div_ceil(64) as u32 } else { 1 };
             match (index % ring.entries + slots).cmp(&ring.entries) {
                 std::cmp::Ordering::Less => {}
@@ -183,10 +267,7 @@ impl Observer for Device {
     }
 
     fn receive_wqe(&self, qpn: u32, _index: u32, bytes: &[u8]) {
-        let shared = hold(&self.state)
-            .followed
-            .get(&qpn)
-            .is_some_and(|layout| layout.send.entries == 0 || layout.receive.number != qpn);
+        let shared = hold(&self.state).followed.get(&qpn).is_some_and(|&(_, shared)| shared);
         note!("receive WQE for QP {qpn:#x}: {}", format::receive_wqe(self.family, bytes, shared));
     }
 

@@ -5,6 +5,7 @@ use super::trap;
 use crate::model::Family;
 use crate::transcript::note;
 use ferroce_emulator::probe::{Layout, RingLayout};
+use ferroce_kernel_abi::mlx4::headroom;
 
 /// mlx4 may fetch each block of a WQE on its own, and takes one as valid unless it starts with this.
 const STAMP: [u8; 4] = [0xff; 4];
@@ -54,6 +55,24 @@ impl SendRing {
         Raw(self.layout.send.record as usize + 4..self.layout.send.record as usize + 8)
     }
 
+    /// How many slots hold WQEs that the device has yet to take.
+    fn waiting(&self) -> u32 {
+        let ring = &self.layout.send;
+        match self.family {
+            // Stock leaves owner bits behind when a batch is aborted or the QP reset.
+            Family::Hns => {
+                let record = Raw(ring.record as usize..ring.record as usize + 2).read();
+                u16::from_le_bytes([record[0], record[1]]).wrapping_sub(ring.next as u16).into()
+            }
+            _ => (0..ring.entries).take_while(|&ahead| self.is_published(ahead)).count() as u32,
+        }
+    }
+
+    /// The counter of the WQE that is posted next.
+    pub fn first_free(&self) -> u32 {
+        self.layout.send.next.wrapping_add(self.waiting())
+    }
+
     /// Overwrites every slot that is not waiting for the device, except for the marks that say so.
     ///
     /// Stock leaves unused fields as they were. This way they are compared, and none has to be masked.
@@ -65,8 +84,7 @@ impl SendRing {
             Family::Mlx4 => offset % BLOCK_BYTES < STAMP.len() || offset == 7,
             Family::Hns => offset == 0,
         };
-        let waiting = (0..ring.entries).take_while(|&ahead| self.is_published(ahead)).count() as u32;
-        for ahead in waiting..ring.entries {
+        for ahead in self.waiting()..ring.entries {
             let place = slot(ring, ring.next.wrapping_add(ahead));
             let old = place.read();
             place.change(|bytes| {
@@ -137,7 +155,9 @@ impl SendRing {
             Family::Mlx4 if offset < 7 => false,
             Family::Hns if offset < 4 => false,
             Family::Mlx4 if offset >= BLOCK_BYTES && offset % BLOCK_BYTES >= STAMP.len() => {
-                Raw(block..block + STAMP.len()).read() != STAMP || self.is_published(ahead)
+                let behind = ahead.checked_sub(headroom(self.layout.send.entry_bytes));
+                let in_reach = behind.is_none_or(|behind| self.is_published(behind));
+                in_reach && Raw(block..block + STAMP.len()).read() != STAMP || self.is_published(ahead)
             }
             _ => self.is_published(ahead),
         }

@@ -1,10 +1,11 @@
 //! Doorbell records and stores to BAR pages, in the order in which the provider made them.
 
-use super::format;
 use super::trap::{self, PAGE_BYTES, WIDEST_STORE};
+use super::{format, hns};
 use crate::model::Family;
 use crate::transcript::{cover, note};
 use ferroce_emulator::probe::Layout;
+use ferroce_kernel_abi::hns::DOORBELL_OFFSET;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -51,15 +52,17 @@ pub struct Stores {
     pub losing: bool,
     /// The episode's QPs are UD.
     pub datagrams: bool,
+    pub writer: hns::Writer,
+    /// A poll is under way, which may update its CQ's record at each completion or at its end.
+    pub polling: bool,
 }
 
 impl Stores {
     pub fn add_bar(&mut self, range: Range<usize>) {
         self.last_halves.retain(|register, _| !range.contains(register));
         trap::guard(range.clone(), true);
-        if !self.bars.contains(&range) {
-            self.bars.push(range);
-        }
+        self.bars.retain(|bar| bar.end <= range.start || range.end <= bar.start);
+        self.bars.push(range);
     }
 
     /// Follows the records of a QP and of its CQs.
@@ -78,7 +81,7 @@ impl Stores {
 
     /// Writes down the finished run, and then the records that have changed.
     pub fn catch_up(&mut self, family: Family) {
-        if let Some((address, bytes)) = self.run.take() {
+        if let Some((address, mut bytes)) = self.run.take() {
             cover(if bytes.len() > 8 { "doorbells that carry the WQE" } else { "plain doorbells" });
             let place = match format::blueflame_half(family, address, bytes.len()) {
                 // Which register a QP gets is the provider's choice. That its halves take turns is not.
@@ -91,11 +94,18 @@ impl Stores {
                     };
                     format!("{:#x} in {turn} half of a BlueFlame register", address % half)
                 }
+                // The emulator checks that only a QP's own doorbells go to its window, and copies of its WQEs.
+                None if family == Family::Hns => {
+                    bytes = hns::doorbell(&bytes, self.writer);
+                    let is_window =
+                        self.bars.iter().any(|bar| bar.start == address && bar.len() > PAGE_BYTES);
+                    format!("{:#x}", if is_window { DOORBELL_OFFSET } else { address % PAGE_BYTES })
+                }
                 None => format!("{:#x}", address % PAGE_BYTES),
             };
             note!("store at {place}: {}", format::pushed(family, &bytes, self.datagrams));
         }
-        for record in &mut self.records {
+        for record in self.records.iter_mut().filter(|_| !self.polling) {
             let now = record.place.read();
             if now != record.last {
                 note!("record of {}: {}", record.name, hex::encode(&now));

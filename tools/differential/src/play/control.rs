@@ -40,9 +40,10 @@ impl Episode<'_> {
     }
 
     fn query_qp(&mut self) {
-        let Some((now, initial)) =
-            outcome("query_qp", self.ends[0].qp.query(IBV_QP_STATE | IBV_QP_CAP | IBV_QP_AV))
-        else {
+        let Some((now, initial)) = outcome(
+            "query_qp",
+            self.player.device.query(&self.ends[0].qp, IBV_QP_STATE | IBV_QP_CAP | IBV_QP_AV),
+        ) else {
             return;
         };
         let numbers =
@@ -56,7 +57,8 @@ impl Episode<'_> {
             now.rnr_retry,
         );
         note!("{numbers:?} {limits:?} {}", describe(&now.ah_attr));
-        note!("{:?}, at first {:?}, type {}, {}", now.cap, initial.cap, initial.qp_type, initial.sq_sig_all);
+        let [now, at_first] = [now.cap, initial.cap].map(|cap| self.player.model.comparable(cap));
+        note!("{now:?}, at first {at_first:?}, type {}, {}", initial.qp_type, initial.sq_sig_all);
     }
 
     fn limit_srq(&mut self) {

@@ -112,7 +112,7 @@ impl<'a> Episode<'a> {
                 max_recv_sge: smallish(&mut random, 4, model.max_sge),
                 max_inline_data: u32::from(random.u8(..4) > 0) * smallish(&mut random, 100, model.max_inline),
             },
-            srq: random.u8(..3) == 0,
+            srq: random.u8(..3) == 0 && model.srq,
             signal_all: random.u8(..5) == 0,
             builder: random.u8(..4) > 0,
             separate_cqs: random.bool(),
@@ -166,20 +166,27 @@ impl<'a> Episode<'a> {
         if shape.builder && (context.is_ferroce() || model.family != Family::Mlx4) {
             spec = spec.with_builder();
             spec.send_ops |= u32::from(windows) * (IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV);
-            spec.send_ops |=
-                u32::from(windows && shape.transport == IBV_QPT_RC) * IBV_QP_EX_WITH_SEND_WITH_INV;
+            spec.send_ops |= u32::from(shape.transport == IBV_QPT_RC) * IBV_QP_EX_WITH_SEND_WITH_INV;
         }
         let other = match xrcd {
             Some(_) => {
-                QpSpec { xrcd, cap: Default::default(), ..QpSpec::new(IBV_QPT_XRC_RECV, &spec.recv_cq) }
+                // A target has no CQ. Stock hns would clean one that was named for it.
+                let unused = context.create_cq(1, None)?;
+                QpSpec { xrcd, cap: Default::default(), ..QpSpec::new(IBV_QPT_XRC_RECV, &unused) }
             }
             None => spec.clone(),
         };
-        let [Some(first), Some(second)] =
+        let [Some(mut first), Some(mut second)] =
             [&spec, &other].map(|spec| outcome("create_qp", pd.create_qp(spec)))
         else {
             return Ok(None);
         };
+        if model.family == Family::Hns {
+            // Stock tells its true limit only here.
+            first.cap.max_send_sge = first.query(IBV_QP_CAP)?.0.cap.max_send_sge;
+        }
+        first.cap = model.comparable(first.cap);
+        second.cap = first.cap;
         note!("granted {:?}", first.cap);
         spec.send_ops = u32::from(shape.builder);
         let receive_limits = match srq {
@@ -216,14 +223,16 @@ impl<'a> Episode<'a> {
 
     /// An address of this port, with every field that a program may choose drawn at random.
     pub fn random_path(&mut self) -> Result<Path> {
-        // The default table has six entries in use.
-        let mut path = self.context.path_by_gid(1, self.random.u8(..6))?;
+        // The default table of a RoCE port has six entries in use.
+        let is_roce = self.path.address.dlid == 0;
+        let mut path = self.context.path_by_gid(1, self.random.u8(..if is_roce { 6 } else { 1 }))?;
         let (address, random) = (&mut path.address, &mut self.random);
         (address.sl, address.grh.traffic_class, address.grh.hop_limit) =
             (random.u8(..8), random.u8(..), random.u8(1..));
         address.grh.flow_label = u32::from(random.u8(..4) > 0) * random.u32(..1 << 20);
         address.static_rate =
             random.choice([IBV_RATE_MAX, IBV_RATE_10_GBPS, IBV_RATE_40_GBPS]).unwrap_or(0) as u8;
+        address.is_global = u8::from(is_roce || random.bool());
         // Waiting for a receive would make the outcome depend on time.
         Ok(Path { rnr_retries: 0, retries: 0, timeout: 1, reads: 1 << random.u8(..4), ..path })
     }
@@ -243,7 +252,7 @@ impl<'a> Episode<'a> {
     /// Resets both QPs, which takes their completions out of the CQs.
     pub fn reset(&mut self) -> Result<()> {
         for end in &mut self.ends {
-            end.qp.set_state(IBV_QPS_RESET)?;
+            self.player.device.reset(&end.qp)?;
             (end.unsignaled, end.queued, end.credits) = (0, 0, 0);
         }
         if let Some(window) = self.window.as_mut().filter(|(_, key)| key.is_some() || self.failed) {

@@ -11,7 +11,7 @@ use ferroce_verbs::*;
 
 impl Episode<'_> {
     /// Posts a valid request, then one that `spoil` has changed, then another valid one.
-    fn spoiled(&mut self, builder: bool, spoil: impl FnOnce(&mut Self, &mut Wanted)) -> Result<()> {
+    pub fn spoiled(&mut self, builder: bool, spoil: impl FnOnce(&mut Self, &mut Wanted)) -> Result<()> {
         self.drain();
         let mut list = [(); 3].map(|()| self.simple(Op::Send));
         spoil(self, &mut list[1]);
@@ -23,7 +23,9 @@ impl Episode<'_> {
     fn atomic_with(&mut self, builder: bool, lengths: &[usize], flags: u32) -> Result<()> {
         self.spoiled(builder, |episode, wanted| {
             (wanted.op, wanted.flags) = (Op::FetchAdd(episode.remote(), 1), wanted.flags | flags);
-            wanted.pieces = lengths.iter().map(|&length| episode.piece(length)).collect();
+            // Stock hns reads the first SGE even of an empty list, so the old one stays in the allocation.
+            wanted.pieces.clear();
+            wanted.pieces.extend(lengths.iter().map(|&length| episode.piece(length)));
         })
     }
 
@@ -31,10 +33,15 @@ impl Episode<'_> {
     fn too_early(&mut self, steps: usize, call: impl FnOnce(&mut Self)) -> Result<()> {
         self.drain();
         self.reset()?;
-        for (attributes, mask) in &self.path.transitions(self.spec.kind, self.ends[1].qp.number())[..steps] {
+        let transitions = self.path.transitions(self.spec.kind, self.ends[1].qp.number());
+        for (attributes, mask) in &transitions[..steps] {
             self.ends[0].qp.modify(attributes, *mask)?;
         }
         call(self);
+        if let Some((attributes, mask)) = transitions.first().filter(|_| steps == 0) {
+            // A refused batch spoils stock hns's counters, and only a reset from another state mends them.
+            self.ends[0].qp.modify(attributes, *mask)?;
+        }
         self.recover()
     }
 
@@ -45,7 +52,7 @@ impl Episode<'_> {
         })
     }
 
-    fn bad_qp(&mut self, spoil: fn(&mut QpSpec)) -> Result<()> {
+    pub fn bad_qp(&mut self, spoil: fn(&mut QpSpec)) -> Result<()> {
         let mut spec = QpSpec::new(self.spec.kind, &self.spec.send_cq);
         spoil(&mut spec);
         note!("{:?}", outcome("create_qp", self.pd.create_qp(&spec)).map(|qp| qp.cap));
@@ -75,7 +82,7 @@ probes! {
     "negative-sge-count", ANY, ONE, |e, api| e.spoiled(api, |_, w| w.spoil = |wr| wr.num_sge = -1);
     "inline-too-long", ANY, BOTH, |e, api| e.spoiled(api, |e, w| {
         w.flags |= IBV_SEND_INLINE;
-        w.pieces = vec![e.piece(e.ends[0].qp.cap.max_inline_data as usize + 1)];
+        w.pieces = vec![e.piece(e.ends[0].qp.cap.max_inline_data.max(32) as usize + 1)];
     });
     "unknown-opcode", ANY, ONE, |e, api| e.spoiled(api, |_, w| w.spoil = |wr| wr.opcode = 99);
     "read-on-uc", &[IBV_QPT_UC], ONE, |e, api| e.spoiled(api, |e, w| w.op = Op::Read(e.remote()));

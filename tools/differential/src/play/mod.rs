@@ -5,6 +5,7 @@
 
 mod control;
 mod episode;
+mod features;
 mod mistakes;
 mod polling;
 mod posting;
@@ -16,7 +17,7 @@ use crate::device::Device;
 use crate::differences;
 use crate::model::Model;
 use crate::transcript::{self, note};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use episode::Episode;
 use fastrand::Rng;
 use ferroce_verbs::{Buffer, Context};
@@ -28,7 +29,7 @@ const MEMORY_BYTES: usize = 32 << 10;
 
 /// What all episodes share.
 pub struct Player {
-    model: &'static Model,
+    model: Model,
     device: &'static Device,
     memory: Buffer,
 }
@@ -39,17 +40,23 @@ fn outcome<T>(call: &str, result: io::Result<T>) -> Option<T> {
         Ok(_) => note!("{call}: done"),
         Err(error) => note!("{call}: {error}"),
     }
+    // So that a later call that fails without setting it shows as such.
+    // SAFETY: errno is this thread's own.
+    unsafe { *libc::__errno_location() = 0 };
     result.ok()
 }
 
 impl Player {
-    pub fn new(model: &'static Model, device: &'static Device) -> Result<Self> {
+    pub fn new(model: Model, device: &'static Device) -> Result<Self> {
         Ok(Self { model, device, memory: Buffer::at_address(MEMORY_ADDRESS, MEMORY_BYTES)? })
     }
 
-    /// Makes each probe once through each API, on queues of its own.
-    pub fn probe(&self) -> Result<()> {
-        for (probe, builder) in probe::all() {
+    /// Makes each probe, or only the one named, once through each API, on queues of its own.
+    pub fn probe(&self, name: Option<&str>) -> Result<()> {
+        let chosen: Vec<_> =
+            probe::all().filter(|(probe, _)| name.is_none_or(|name| probe.name == name)).collect();
+        ensure!(!chosen.is_empty(), "there is no probe {:?}", name.unwrap_or_default());
+        for (probe, builder) in chosen {
             for &transport in probe.transports.iter().filter(|kind| self.model.transports.contains(kind)) {
                 self.device.section(&format!("probe {} on QP type {transport}", probe.label(builder)))?;
                 let mut episode = Episode::plain(self, &Context::open_first()?, transport)?;
@@ -65,7 +72,7 @@ impl Player {
     /// Plays random episodes until this many requests have been accepted.
     pub fn play(&self, seed: u64, requests: u64) -> Result<()> {
         let agreed = probe::all()
-            .filter(|(probe, builder)| !differences::is_listed(self.model, &probe.label(*builder)));
+            .filter(|(probe, builder)| !differences::is_listed(&self.model, &probe.label(*builder)));
         let agreed: Vec<_> = agreed.collect();
         let mut seeds = Rng::with_seed(seed);
         while transcript::covered("requests") < requests {

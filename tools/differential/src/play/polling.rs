@@ -43,11 +43,10 @@ impl Episode<'_> {
         let queue = &self.queues[queue];
         let extended = queue.extended.as_ref().filter(|_| extended);
         let api = if extended.is_some() { "start_poll" } else { "poll_cq" };
-        let result = match extended {
+        let result = self.player.device.polling(|| match extended {
             Some(cq) => cq.poll_ex(&mut room),
             None => queue.cq.poll(&mut room),
-        };
-        self.player.device.catch_up();
+        });
         note!("{api} for {}: {result:?}", room.len());
         for wc in &room[..result.unwrap_or(0)] {
             note!("{}", describe(wc, self.ah.is_some(), extended.is_some()));

@@ -2,6 +2,7 @@
 
 use super::episode::Episode;
 use super::{MEMORY_BYTES, outcome};
+use crate::model::Family;
 use crate::transcript::{cover, note};
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
@@ -115,7 +116,9 @@ impl Episode<'_> {
             };
             let most = (cap.max_send_sge as usize).min(self.player.model.max_sge as usize);
             let count = if self.random.bool() { 1 } else { self.random.usize(..=most) };
-            wanted.pieces = self.pieces(total, count);
+            // The probe `empty-inline` has that case.
+            let fewest = usize::from(inline && self.player.model.family != Family::Mlx5);
+            wanted.pieces = self.pieces(total, count.max(fewest));
         }
         let some = |flag, one_in, random: &mut fastrand::Rng| flag * u32::from(random.u8(..one_in) == 0);
         wanted.flags = u32::from(inline) * IBV_SEND_INLINE
@@ -173,7 +176,8 @@ impl Episode<'_> {
             // Short pieces first, so that even data inside a CQE is scattered.
             let (count, total) = (self.random.usize(..self.receive_limits.1), self.random.usize(..80));
             let mut pieces = self.pieces(total, count);
-            pieces.retain(|piece| self.srq.is_none() || piece.raw().length > 0);
+            let skips_empty = self.srq.is_none() && self.player.model.family != Family::Mlx4;
+            pieces.retain(|piece| skips_empty || piece.raw().length > 0);
             pieces.push(self.piece(LONGEST_MESSAGE + GRH_BYTES));
             pieces
         };
@@ -187,7 +191,11 @@ impl Episode<'_> {
         // SAFETY: a spoiled request names no more memory than before.
         requests.iter_mut().for_each(|request| spoil(unsafe { request.raw_mut() }));
         let result = match &self.srq {
-            Some(srq) => srq.post_recv(link(&mut requests)),
+            // Stock mlx4 has no errno for a full SRQ, or for too many SGEs.
+            Some(srq) => srq.post_recv(link(&mut requests)).map_err(|error| match error.code {
+                -1 if !self.context.is_ferroce() => PostError { code: libc::ENOMEM, ..error },
+                _ => error,
+            }),
             None => self.ends[end].qp.post_recv(link(&mut requests)),
         };
         note!("post_recv of {} to end {end}: {result:?}", lists.len());
@@ -272,7 +280,7 @@ impl Episode<'_> {
                 self.ah.iter().for_each(|ah| _ = batch.to(ah, self.ends[1 - end].qp.number(), wanted.qkey));
                 self.xrc_srq_number.iter().for_each(|&number| _ = batch.to_srq(number));
             };
-            let address_first = coin() || self.player.model.family == crate::model::Family::Hns;
+            let address_first = coin();
             if address_first {
                 address(&mut batch);
             }

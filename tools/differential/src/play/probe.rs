@@ -36,6 +36,6 @@ pub(super) use probes;
 
 /// Every probe, with each of its APIs.
 pub fn all() -> impl Iterator<Item = (&'static Probe, bool)> {
-    let probes = super::mistakes::PROBES.iter().chain(super::rare::PROBES);
+    let probes = super::mistakes::PROBES.iter().chain(super::rare::PROBES).chain(super::features::PROBES);
     probes.flat_map(|probe| probe.apis.iter().map(move |&builder| (probe, builder)))
 }

@@ -10,13 +10,13 @@ use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 use std::os::fd::{AsRawFd, FromRawFd};
 
-const MEMORY: *mut std::ffi::c_void = MEMORY_ADDRESS as _;
+pub const MEMORY: *mut std::ffi::c_void = MEMORY_ADDRESS as _;
 /// Where a region appears to start, when that is not its address.
-const ALIAS: u64 = 0x7000_0000;
+pub const ALIAS: u64 = 0x7000_0000;
 
 impl Episode<'_> {
     /// Reads from `source` into `sink`, to show that their keys work.
-    fn read_through(&mut self, source: Remote, sink: Sge) {
+    pub fn read_through(&mut self, source: Remote, sink: Sge) {
         self.drain();
         let list = [Wanted { pieces: vec![sink], ..self.simple(Op::Read(source)) }];
         self.post(0, &list, false);
@@ -27,7 +27,7 @@ impl Episode<'_> {
     ///
     /// # Safety
     /// `raw` is what a registering call has just returned.
-    unsafe fn try_region(
+    pub unsafe fn try_region(
         &mut self,
         call: &str,
         raw: *mut ibv_mr,
@@ -166,36 +166,8 @@ fn moderation(e: &mut Episode, _: bool) -> Result<()> {
     Ok(())
 }
 
-fn special_cq(e: &mut Episode, fields: u32, flags: u32) -> Result<()> {
-    outcome(
-        "create_cq_ex",
-        e.context.create_cq_ex(&CqSpec { entries: 30, fields, flags, ..Default::default() }),
-    );
-    Ok(())
-}
-
-fn multicast(e: &mut Episode, _: bool) -> Result<()> {
-    let (verbs, qp) = (library()?, e.ends[1].qp.raw());
-    let group = ibv_gid { raw: std::net::Ipv6Addr::new(0xff0e, 0, 0, 0, 0, 0, 0, 0x1234).octets() };
-    // SAFETY: a live QP.
-    let results = unsafe {
-        [verbs.ibv_attach_mcast, verbs.ibv_detach_mcast, verbs.ibv_detach_mcast]
-            .map(|call| call(qp, &group, 0))
-    };
-    note!("attach, detach and detach again: {results:?}");
-    Ok(())
-}
-
-fn thread_domain(e: &mut Episode, _: bool) -> Result<()> {
-    // SAFETY: the player has one thread.
-    let Some(thread) = outcome("alloc_td", unsafe { e.context.alloc_td() }) else { return Ok(()) };
-    if let Some(domain) = outcome("alloc_parent_domain", e.pd.parent_domain(Some(&thread))) {
-        note!(
-            "{:?}",
-            outcome("create_qp", domain.create_qp(&QpSpec::new(IBV_QPT_RC, &e.spec.send_cq)))
-                .map(|qp| qp.cap)
-        );
-    }
+fn special_cq(e: &mut Episode, flags: u32) -> Result<()> {
+    outcome("create_cq_ex", e.context.create_cq_ex(&CqSpec { entries: 30, flags, ..Default::default() }));
     Ok(())
 }
 
@@ -263,14 +235,9 @@ fn open_qp(e: &mut Episode, _: bool) -> Result<()> {
 
 /// Stock mlx5 and ferroce differ in which empty pieces they pass on, so random receives of an SRQ have none.
 fn empty_srq_piece(e: &mut Episode, _: bool) -> Result<()> {
-    let srq = e.pd.create_srq(4, 2)?;
-    let (from, _to) = e.pd.connected_pair(
-        &QpSpec { srq: Some(srq.clone()), ..QpSpec::new(IBV_QPT_RC, &e.spec.send_cq) },
-        &e.path,
-    )?;
-    e.drain();
+    let (srq, [from, _to]) = e.pair_with_srq()?;
     srq.post_recv(&mut RecvWr::new(1, &[e.mr.sge(0, 0), e.mr.sge(MEMORY_BYTES - 200, 200)]))?;
-    from.post_send(&mut SendWr::new(2, Op::Send, &[e.mr.sge(0, 100)]))?;
+    e.send_on(&from, Op::Send)?;
     e.drain();
     Ok(())
 }
@@ -286,11 +253,8 @@ probes! {
     "dma-buffer", RC, ONE, dma_buffer;
     "window-of-type-1", RC, ONE, first_type_window;
     "cq-moderation", RC, ONE, moderation;
-    "cq-with-timestamps", RC, ONE, |e, _| special_cq(e, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP, 0);
-    "single-threaded-cq", RC, ONE, |e, _| special_cq(e, 0, IBV_CREATE_CQ_ATTR_SINGLE_THREADED);
-    "cq-that-may-overrun", RC, ONE, |e, _| special_cq(e, 0, IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN);
-    "multicast", UD, ONE, multicast;
-    "thread-domain", RC, ONE, thread_domain;
+    "single-threaded-cq", RC, ONE, |e, _| special_cq(e, IBV_CREATE_CQ_ATTR_SINGLE_THREADED);
+    "cq-that-may-overrun", RC, ONE, |e, _| special_cq(e, IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN);
     "ece", RC, ONE, connection_options;
     "rate-limit", RC, ONE, rate_limit;
     "data-in-order", RC, ONE, data_in_order;

@@ -58,7 +58,7 @@ impl Episode<'_> {
     fn clean(&mut self) -> Result<()> {
         self.send_some();
         self.send_some();
-        self.ends[self.random.usize(..2)].qp.set_state(IBV_QPS_RESET)?;
+        self.player.device.reset(&self.ends[self.random.usize(..2)].qp)?;
         cover("CQ cleanings");
         self.recover()
     }
