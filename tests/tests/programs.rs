@@ -38,6 +38,19 @@ fn pingpongs(nic: &Nic) {
     pingpong(&setup, &setup, "ibv_rc_pingpong -s 20000 -N");
 }
 
+fn older_kernels(nic: &Nic) {
+    for kernel in ["5.10", "6.1"] {
+        let setup = Setup::emulated(nic.model).flag("--kernel", kernel);
+        setup.run("ibv_devinfo -v").assert_served().assert_prints("PORT_ACTIVE");
+        pingpong(&setup, &setup, "ibv_rc_pingpong -s 20000 -N");
+        pingpong(&setup, &setup, "ibv_srq_pingpong -e");
+        // hns_roce got UD for programs in Linux 5.11.
+        if nic.transports.contains(&"ud") && (nic.model, kernel) != ("hip09", "5.10") {
+            pingpong(&setup, &setup, "ibv_ud_pingpong");
+        }
+    }
+}
+
 fn talks_to_stock(nic: &Nic) {
     let ours = Setup::emulated(nic.model);
     let stock = ours.clone().provider(Provider::Stock).rdma_core(RdmaCore::oracle());
@@ -82,6 +95,11 @@ macro_rules! nics {
             }
 
             #[test]
+            fn older_kernels() {
+                super::older_kernels(&NIC);
+            }
+
+            #[test]
             fn talks_to_stock() {
                 super::talks_to_stock(&NIC);
             }
@@ -106,6 +124,15 @@ nics! {
     cx3: "mlx4_0", ["rc", "uc", "ud", "srq"];
     hip08: "hns_0", ["rc", "srq"];
     hip09: "hns_0", ["rc", "ud", "srq"];
+}
+
+/// On aarch64 these are the default.
+#[test]
+fn hip09_with_direct_wqes() {
+    let setup = Setup::emulated("hip09").flags("--direct-wqe --read-ahead");
+    for program in ["ibv_rc_pingpong -s 16", "ibv_rc_pingpong -N", "ibv_srq_pingpong", "ibv_ud_pingpong"] {
+        pingpong(&setup, &setup, program);
+    }
 }
 
 /// perftest picks `ibv_wr_*` by itself on ConnectX-5, and the older API on the other models.

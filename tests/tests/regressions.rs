@@ -1,30 +1,83 @@
-//! Faults that rdma-core's providers have had, on every model and through both APIs.
+//! Faults that rdma-core's providers have had, on every model that could have them and through both APIs.
 //!
-//! The differential tests cover the rest: address vectors, and rings that are full of garbage.
+//! The differential tests cover the rest: address vectors, the bit of a fence, and rings that are full of garbage.
 
 use std::path::Path;
 
-use ferroce_tests::{Setup, reachable};
+use ferroce_tests::{Outcome, Setup, reachable};
 
-const MODELS: &[&str] = &["cx5"];
+/// A model, flags of `ferroce run`, and the transports that it then has.
+type Nic = (&'static str, &'static str, &'static str);
 
-fn check(setup: Setup, name: &str) {
-    let program = reachable(Path::new(env!("CARGO_BIN_EXE_ferroce-regressions")));
-    setup.spawn([program.as_os_str(), name.as_ref()]).wait().assert_served();
+const CX5: Nic = ("cx5", "", "rc ud");
+const CX3: Nic = ("cx3", "--read-ahead", "rc ud");
+const HIP08: Nic = ("hip08", "--read-ahead", "rc");
+const HIP09: Nic = ("hip09", "--direct-wqe", "rc ud");
+
+/// On the last two, an SRQ has a doorbell, and nothing comes inside a CQE or has room as long inline data.
+const HIP09_VARIANTS: &[Nic] = &[
+    HIP09,
+    ("hip09", "--read-ahead", "rc ud"),
+    ("hip09", "--kernel 6.1", "rc ud"),
+    ("hip09", "--kernel 5.10", "rc"),
+];
+const OTHER_VARIANTS: &[Nic] =
+    &[CX5, ("cx5", "--kernel 5.10 --cache-line 128", "rc ud"), CX3, HIP08, ("hip08", "--kernel 5.10", "rc")];
+
+fn every() -> impl Iterator<Item = &'static Nic> {
+    OTHER_VARIANTS.iter().chain(HIP09_VARIANTS)
 }
 
-macro_rules! on_every_model {
-    ($($name:ident)*) => {$(
+/// Runs a check on those of `transports` that the NIC has.
+fn run((model, flags, present): &Nic, name: &str, transports: &str) -> Outcome {
+    let program = reachable(Path::new(env!("CARGO_BIN_EXE_ferroce-regressions")));
+    let transports: Vec<_> = transports.split(' ').filter(|transport| present.contains(transport)).collect();
+    let arguments = [program.to_str().expect("a path in UTF-8"), name].into_iter().chain(transports.clone());
+    let outcome = Setup::emulated(model).flags(flags).spawn(arguments).wait();
+    outcome.assert_served().assert_omits("ferroce: emulator");
+    outcome
+        .assert_prints(&format!("holds on {}, through the newer", transports.last().expect("a transport")));
+    outcome
+}
+
+macro_rules! checks {
+    ($($name:ident: $transports:literal on $nics:expr;)*) => {$(
         #[test]
         fn $name() {
-            MODELS.iter().for_each(|model| check(Setup::emulated(model), stringify!($name)));
+            $nics.into_iter().for_each(|nic| _ = run(nic, stringify!($name), $transports));
         }
     )*};
 }
 
-on_every_model!(ring_end data_in_cqe destroy_while_polling failed_start_poll reused_slots counter_overflow source_qp);
+checks! {
+    ring_end: "rc ud" on every();
+    last_slot: "rc ud" on &[CX3, HIP08, HIP09, HIP09_VARIANTS[1]];
+    direct_then_ordinary: "rc ud" on &[CX5, CX3, HIP09];
+    inline_across_the_end: "rc ud" on HIP09_VARIANTS;
+    all_advertised_inline: "rc ud" on every();
+    reused_slots: "rc ud" on &[CX5, CX3, HIP08, HIP09];
+    counter_overflow: "rc" on &[CX5, CX3, HIP08, HIP09];
+    empty_send: "rc ud" on every();
+    short_shared_receive: "rc ud" on every();
+    data_in_cqe: "rc" on every();
+    destroy_while_polling: "rc" on every();
+    failed_start_poll: "rc" on every();
+    cleaning: "rc" on &[CX5, OTHER_VARIANTS[1], CX3, HIP08, HIP09];
+    // ConnectX-5 scatters an atomic's answer over any list, with either provider.
+    atomic_takes_one_sge: "rc" on &[CX3, HIP08, HIP09];
+    post_while_failing: "rc" on every();
+    failed_start: "rc ud" on every();
+    reset_frees_srq_slots: "rc ud" on every();
+}
 
 #[test]
-fn data_in_long_cqe() {
-    check(Setup::emulated("cx5").env("MLX5_CQE_SIZE", "128"), "data_in_cqe");
+fn source_qp() {
+    for nic in every().filter(|(_, _, transports)| transports.contains("ud")) {
+        let outcome = run(nic, "source_qp", "ud");
+        let levels: Vec<_> =
+            outcome.stdout.lines().filter_map(|line| line.strip_prefix("sl ")?.split(' ').next()).collect();
+        // hns tells an IPv4 packet by 2.
+        let expected = if nic.0 == "hip09" { "2" } else { levels[0] };
+        assert_eq!(levels, [expected; 4], "{nic:?}");
+    }
 }

@@ -1,4 +1,4 @@
-//! rdma-core's own mlx5 provider runs real programs on the emulated ConnectX-5. That checks the emulator.
+//! rdma-core's own providers run real programs on the emulated NICs, mostly on ConnectX-5. That checks the emulator.
 
 use ferroce_tests::{Provider, RdmaCore, Setup};
 
@@ -63,6 +63,34 @@ fn other_kernels_addresses_and_entry_sizes() {
         &oracle().env("MLX5_SHUT_UP_BF", "1").env("MLX5_QP_SIGNATURE", "1"),
         "ibv_rc_pingpong -g 2 -c",
     );
+}
+
+#[test]
+fn hip08_and_hip09() {
+    for (model, kernel, transports) in [
+        ("hip08", "6.12", &["rc", "srq"][..]),
+        ("hip09", "6.12", &["rc", "srq", "ud"]),
+        ("hip09", "6.1", &["srq", "ud"]),
+    ] {
+        let setup = Setup::emulated(model).provider(Provider::Stock).rdma_core(RdmaCore::oracle());
+        let setup = setup.flag("--kernel", kernel);
+        setup.run("ibv_devinfo -v").assert_served().assert_prints("hns_0").assert_prints("PORT_ACTIVE");
+        for transport in transports {
+            assert_passes(&setup, &format!("ibv_{transport}_pingpong -g 3 -c -n 600 -e"));
+        }
+        assert_passes(&setup, "ibv_rc_pingpong -g 3 -c -n 40 -s 16 -N");
+        match model {
+            "hip08" => assert_passes(&setup, "ib_read_bw -F -x 3 -n 100"),
+            _ => assert_passes(&setup, "ibv_xsrq_pingpong -g 3"),
+        }
+    }
+}
+
+/// Newer releases need a command that this kernel withholds from hns.
+#[test]
+fn hip08_on_the_oldest_kernel() {
+    let setup = Setup::emulated("hip08").provider(Provider::Stock).flags("--kernel 5.10");
+    assert_passes(&setup, "ibv_rc_pingpong -g 3 -c -n 40");
 }
 
 #[test]
