@@ -8,7 +8,6 @@ mod send;
 use std::sync::OnceLock;
 
 pub use completion::*;
-use ferroce_verbs_abi::*;
 pub use recall::recall_transfer;
 pub use receive::*;
 pub use send::*;

@@ -97,7 +97,9 @@ pub fn misuse(user: &User) -> io::Result<()> {
     // SAFETY: the kernel only tries to pin the page, which is never mapped. The QP keeps the domain and the CQ.
     unsafe {
         let is_refused = (verbs.ibv_reg_mr)(user.pd.raw(), 4096 as _, 4096, 0).is_null();
-        user.is_told(verdict(check(-i32::from(is_refused))), "EFAULT", facts!["4 KiB at 0x1000", "unmapped"]);
+        let outcome = verdict(check(-i32::from(is_refused)));
+        let errno = if user.nic == Nic::Hns { "ENOMEM" } else { "EFAULT" };
+        user.is_told(outcome, errno, facts!["4 KiB at 0x1000", "unmapped"]);
         let outcome = verdict(check((verbs.ibv_dealloc_pd)(user.pd.raw())));
         user.is_spared(outcome, "EBUSY", facts!["protection domain", "QP {number:#x}, 1 memory region"]);
         let outcome = verdict(check((verbs.ibv_destroy_cq)(cq.raw())));
