@@ -65,6 +65,8 @@ pub fn compare(model: &Model, is_complete: bool, stock: impl BufRead, ours: impl
             _ if stock[0] == COVERAGE && ours[0] == COVERAGE => verdict.coverage = ours[1..].to_vec(),
             _ if stock == ours => {}
             Some(label) if stock[0] == ours[0] => _ = verdict.listed.insert(label.into()),
+            // After a difference, the players reach their number of requests at different times.
+            _ if stock[0] != ours[0] && !verdict.problems.is_empty() => {}
             _ => verdict.problems.push(account(&stock, &ours)),
         }
         if verdict.problems.len() == ENOUGH || stock[0] != ours[0] {

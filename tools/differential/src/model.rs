@@ -17,6 +17,7 @@ pub struct Model {
     /// As `--emulate` takes it.
     pub name: &'static str,
     pub(crate) family: Family,
+    pub(crate) linux: Linux,
     /// In the proportions in which they are drawn.
     pub(crate) transports: &'static [ibv_qp_type],
     pub(crate) max_inline: u32,
@@ -29,6 +30,7 @@ pub struct Model {
 const CX5: Model = Model {
     name: "cx5",
     family: Family::Mlx5,
+    linux: Linux::V6_12,
     transports: &[IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND],
     max_inline: 828,
     max_sge: 30,
@@ -86,8 +88,8 @@ impl Model {
     pub fn under(self, linux: Linux) -> Self {
         match (self.family, linux) {
             // That driver has only RC. Stock sizes an SRQ, and the room for long inline data, as only later ones do.
-            (Family::Hns, Linux::V5_10) => Self { name: self.name, srq: false, ..HIP08 },
-            _ => self,
+            (Family::Hns, Linux::V5_10) => Self { name: self.name, linux, srq: false, ..HIP08 },
+            _ => Self { linux, ..self },
         }
     }
 }

@@ -3,6 +3,7 @@
 use super::trap::PAGE_BYTES;
 use crate::model::Family;
 use ferroce_emulator::probe::{Layout, RingLayout};
+use ferroce_kernel_abi::mlx4::AV_HAS_VLAN;
 use std::ops::Range;
 
 const SEGMENT_BYTES: usize = 16;
@@ -36,16 +37,17 @@ pub fn blueflame_half(family: Family, address: usize, length: usize) -> Option<u
 }
 
 /// Without a flow label, a RoCE v2 datagram's UDP source port is drawn at random. Only its range counts.
-/// mlx4 has no such port, but a VLAN field that stock fills from uninitialised memory unless it is in use.
+/// mlx4 has no such port, but a VLAN and a MAC that stock fills from uninitialised memory unless they are in use.
 fn blur_address(family: Family, wqe: &mut [u8]) {
     let word = |offset: usize| <[u8; 4]>::try_from(&wqe[offset..offset + 4]).unwrap_or_default();
     let (flow_label, high, low) = match family {
         Family::Mlx5 => (u32::from_be_bytes(word(44)), 30, 31),
         Family::Hns => (u32::from_le_bytes(word(36)), 23, 22),
-        Family::Mlx4 if u32::from_be_bytes(word(16)) & ferroce_kernel_abi::mlx4::AV_HAS_VLAN == 0 => {
-            return wqe[56..58].fill(0);
+        Family::Mlx4 => {
+            let (has_vlan, has_lid) =
+                (u32::from_be_bytes(word(16)) & AV_HAS_VLAN != 0, wqe[22..24] != [0; 2]);
+            return wqe[if has_vlan { 58 } else { 56 }..if has_lid { 64 } else { 58 }].fill(0);
         }
-        Family::Mlx4 => return,
     };
     if flow_label & 0xf_ffff == 0 && wqe[high] >= 0xc0 {
         (wqe[high], wqe[low]) = (0xc0, 0);

@@ -130,7 +130,7 @@ impl Bench {
                 offset as i64,
             ) {
                 libc::MAP_FAILED => errno(Err(std::io::Error::last_os_error())),
-                start => Ok(assert_eq!(libc::munmap(start, bytes), 0)),
+                start => errno(ferroce_verbs::check(libc::munmap(start, bytes))),
             }
         }
     }
