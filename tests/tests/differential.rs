@@ -83,7 +83,7 @@ macro_rules! models {
 
             #[test]
             fn no_difference_is_unlisted() {
-                super::agrees(MODEL, "--requests 5000", &super::coverage(MODEL));
+                super::agrees(MODEL, "--requests 4000", &super::coverage(MODEL));
             }
 
             #[test]
@@ -95,7 +95,7 @@ macro_rules! models {
             fn older_kernels_get_the_same_too() {
                 // How ferroce fills a ring does not depend on the kernel.
                 for (kernel, seed) in [("5.10", 3), ("6.1", 4)] {
-                    let arguments = format!("--kernel {kernel} --no-watch --seed {seed} --requests 1500");
+                    let arguments = format!("--kernel {kernel} --no-watch --seed {seed} --requests 1000");
                     super::agrees(MODEL, &arguments, &["ring wraps"]);
                 }
             }

@@ -9,7 +9,7 @@ use std::io::BufRead;
 /// Lines that are shown before the first one that differs.
 const CONTEXT: usize = 8;
 /// The comparison stops after this many differing sections.
-const ENOUGH: usize = 100;
+const ENOUGH: usize = 40;
 
 /// How two runs compare.
 #[derive(Default)]

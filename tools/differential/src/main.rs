@@ -35,7 +35,7 @@ struct Args {
     provider: Option<PathBuf>,
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// How many send requests to get accepted
+    /// How many send requests to get accepted after the probes
     #[arg(long, default_value_t = 5000)]
     requests: u64,
     /// Leave out the probes, which make each invalid or rare call once

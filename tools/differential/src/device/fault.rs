@@ -17,13 +17,13 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub(super) fn before_call(self, ring: &SendRing) {
+    pub(super) fn before_call(self, ring: &mut SendRing) {
         match (self, ring.family) {
             (Self::EarlyOwner, Family::Mlx5) => ring.record().change(|record| {
                 let next = u16::from_be_bytes([record[2], record[3]]).wrapping_add(1);
                 record[2..].copy_from_slice(&next.to_be_bytes());
             }),
-            (Self::EarlyOwner, _) => ring.next_slot().change(|wqe| wqe[0] ^= 0x80),
+            (Self::EarlyOwner, _) => ring.publishes_early = true,
             _ => {}
         }
     }

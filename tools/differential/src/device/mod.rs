@@ -188,7 +188,7 @@ impl Device {
         if single && state.posts > POSTS_BEFORE_FAULT {
             state.injecting = state.fault.take();
         }
-        state.injecting.inspect(|fault| fault.before_call(&ring));
+        state.injecting.inspect(|fault| fault.before_call(&mut ring));
         state.stores.losing = state.injecting == Some(Fault::MissingDoorbell);
         if self.watch {
             ring.guard(true);

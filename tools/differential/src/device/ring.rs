@@ -25,6 +25,8 @@ pub struct SendRing {
     published_before: bool,
     /// The call posts one request.
     alone: bool,
+    /// An injected fault: each store to the first slot finds its owner bit turned already.
+    pub publishes_early: bool,
 }
 
 fn slot(ring: &RingLayout, counter: u32) -> Raw {
@@ -42,6 +44,7 @@ impl SendRing {
             loose_sges: false,
             published_before: false,
             alone,
+            publishes_early: false,
         }
     }
 
@@ -176,6 +179,9 @@ impl SendRing {
         let ring = self.layout.send.range();
         self.loose_sges |= self.layout.extended_sges.range().contains(&address);
         if ring.contains(&address) {
+            if self.publishes_early && self.locate(address).0 == 0 && !self.has_published() {
+                self.next_slot().change(|wqe| wqe[0] ^= 0x80);
+            }
             let bytes = Raw::reach(address).read().into_iter().zip(address..ring.end);
             self.before = bytes.map(|(byte, address)| (byte, self.is_final(address))).collect();
             self.published_before = self.is_published(self.locate(address).0);

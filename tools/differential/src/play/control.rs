@@ -73,7 +73,7 @@ impl Episode<'_> {
     /// Destroys a QP whose flushed receives lie between the others' completions.
     fn third_qp(&mut self) -> Result<()> {
         let mut spec = QpSpec::new(IBV_QPT_RC, &self.spec.recv_cq);
-        (spec.cap.max_send_wr, spec.cap.max_recv_wr) = (self.random.u32(..9), 4);
+        (spec.cap.max_send_wr, spec.cap.max_recv_wr) = (self.random.u32(1..9), 4);
         let Some(qp) = outcome("create_qp", self.pd.create_qp(&spec)) else { return Ok(()) };
         let (attributes, mask) = self.path.transitions(IBV_QPT_RC, 0)[0];
         qp.modify(&attributes, mask)?;

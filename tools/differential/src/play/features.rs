@@ -286,6 +286,7 @@ probes! {
         e.receive(1, &[pieces], |_| {});
         e.spoiled(api, |_, _| {})
     };
+    "qp-without-sends", RC, ONE, |e, _| e.bad_qp(|spec| spec.cap.max_send_wr = 0);
     "largest-wqe", RC, ONE, |e, _| e.bad_qp(|spec| spec.cap.max_inline_data = 800);
     "invalidate-unknown-key", RC, BOTH, |e, api| e.spoiled(api, |_, w| w.op = Op::SendInvalidate(0x1234_5678));
 }

@@ -75,7 +75,9 @@ impl Player {
             .filter(|(probe, builder)| !differences::is_listed(&self.model, &probe.label(*builder)));
         let agreed: Vec<_> = agreed.collect();
         let mut seeds = Rng::with_seed(seed);
-        while transcript::covered("requests") < requests {
+        // The providers may have taken different numbers of the probes' requests.
+        let end = transcript::covered("requests") + requests;
+        while transcript::covered("requests") < end {
             let seed = seeds.u64(..);
             self.device.section(&format!("episode {seed:#x}"))?;
             let context = Context::open_first()?;
