@@ -65,7 +65,7 @@ pub fn is_ours(ops: *const c_void) -> bool {
 /// Registers once, if libibverbs is loaded and we know it. Other processes are left alone.
 extern "C" fn register() {
     static REGISTERED: Once = Once::new();
-    if settings::text("FERROCE_PROVIDER").is_some_and(|wanted| wanted == "stock") {
+    if settings::text(c"FERROCE_PROVIDER").is_some_and(|wanted| wanted.eq_ignore_ascii_case(b"stock")) {
         return;
     }
     if let Some(host) = Host::find() {

@@ -8,7 +8,7 @@ fn is_privileged() -> bool {
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
-/// The variable's value as it is, without an allocation.
+/// The variable's value as it is. Nothing here allocates, since that could fail.
 pub fn raw(name: &CStr) -> Option<&'static CStr> {
     // SAFETY: the answer is null or a C string, and the C library never frees a value that it has set.
     unsafe {
@@ -17,15 +17,12 @@ pub fn raw(name: &CStr) -> Option<&'static CStr> {
     }
 }
 
-/// The variable's value, trimmed and in lower case.
-pub fn text(name: &str) -> Option<String> {
-    if is_privileged() {
-        return None;
-    }
-    Some(std::env::var_os(name)?.to_string_lossy().trim().to_ascii_lowercase())
+/// The variable's value without the spaces around it.
+pub fn text(name: &CStr) -> Option<&'static [u8]> {
+    raw(name).map(|value| value.to_bytes().trim_ascii())
 }
 
 /// A switch as rdma-core reads them: `0` is off, and anything else is on.
-pub fn switch(name: &str) -> Option<bool> {
-    text(name).map(|value| value != "0")
+pub fn switch(name: &CStr) -> Option<bool> {
+    text(name).map(|value| value != b"0")
 }

@@ -33,7 +33,7 @@ pub enum Level {
 
 static LEVEL: LazyLock<Level> = LazyLock::new(|| {
     let names = [("off", Level::Off), ("warn", Level::Warn), ("info", Level::Info), ("debug", Level::Debug)];
-    let given = settings::raw(c"FERROCE_LOG").unwrap_or_default().to_bytes().trim_ascii();
+    let given = settings::text(c"FERROCE_LOG").unwrap_or_default();
     let known = names.into_iter().find(|(name, _)| given.eq_ignore_ascii_case(name.as_bytes()));
     if known.is_none() && !given.is_empty() {
         let given = given.escape_ascii();

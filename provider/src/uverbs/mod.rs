@@ -86,7 +86,7 @@ impl Drop for Owned {
 
 /// With `RDMAV_ALLOW_DISASSOC_DESTROY`, destroying an object of a removed device counts as success.
 static DESTROY_AFTER_REMOVAL: LazyLock<bool> = LazyLock::new(|| {
-    ["RDMAV_ALLOW_DISASSOC_DESTROY", "MLX4_DEVICE_FATAL_CLEANUP"]
+    [c"RDMAV_ALLOW_DISASSOC_DESTROY", c"MLX4_DEVICE_FATAL_CLEANUP"]
         .iter()
         .any(|name| settings::switch(name) == Some(true))
 });

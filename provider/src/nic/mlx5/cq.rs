@@ -29,10 +29,13 @@ fn new_ring(memory: DmaSource, entries: u32, stride: u32) -> Result<CqeRing<Form
 }
 
 pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
-    let stride = match settings::text("MLX5_CQE_SIZE").as_deref() {
-        None | Some("64") => 64,
-        Some("128") => 128,
-        Some(other) => return Err(refuse!(nic.device, EINVAL, "MLX5_CQE_SIZE is {other:?}, not 64 or 128.")),
+    let stride = match settings::text(c"MLX5_CQE_SIZE") {
+        None | Some(b"64") => 64,
+        Some(b"128") => 128,
+        Some(other) => {
+            let other = other.escape_ascii();
+            return Err(refuse!(nic.device, EINVAL, "MLX5_CQE_SIZE is \"{other}\", not 64 or 128."));
+        }
     };
     let wall_clock = spec.fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK != 0;
     let real_time = wall_clock

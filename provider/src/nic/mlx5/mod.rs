@@ -67,7 +67,7 @@ impl Mlx5 {
             doorbells: doorbell::Doorbells::new(
                 device,
                 &limits,
-                settings::switch("MLX5_SHUT_UP_BF") == Some(true),
+                settings::switch(c"MLX5_SHUT_UP_BF") == Some(true),
             )?,
             clocks: clock::Clocks::default(),
             xrc_srqs: AtomicU32::new(0),

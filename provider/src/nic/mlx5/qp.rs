@@ -173,7 +173,7 @@ pub fn create(nic: &'static Mlx5, spec: QpSpec<'_, Mlx5>) -> Result<NewQp<Mlx5>>
     let buffers = [memory.pages(receive_bytes + send_bytes, QP_RINGS)?, memory.record(RECORD)?];
     let (doorbell, lease) = nic.doorbells.for_qp(spec.thread_domain)?;
 
-    let scatter_to_cqe = settings::switch("MLX5_SCATTER_TO_CQE").unwrap_or(true);
+    let scatter_to_cqe = settings::switch(c"MLX5_SCATTER_TO_CQE").unwrap_or(true);
     let request = mlx5_ib_create_qp {
         buf_addr: buffers[0].address(),
         db_addr: buffers[1].address(),
