@@ -19,24 +19,33 @@ fn check(result: libc::c_int) -> io::Result<()> {
 impl Filter {
     /// Each call fails with EPERM, but `clone3` with ENOSYS, from which the C library falls back.
     pub fn denying(calls: &[c_long]) -> Self {
+        Self::answering(calls, |call| if call == libc::SYS_clone3 { libc::ENOSYS } else { libc::EPERM })
+    }
+
+    /// Each call does nothing, and seems to succeed.
+    pub fn skipping(calls: &[c_long]) -> Self {
+        Self::answering(calls, |_| 0)
+    }
+
+    fn answering(calls: &[c_long], errno: fn(c_long) -> i32) -> Self {
         let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
         let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
         for &call in calls {
-            let error = if call == libc::SYS_clone3 { libc::ENOSYS } else { libc::EPERM };
             steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32));
-            steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | error as u32));
+            steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno(call) as u32));
         }
         steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
         Self(steps)
     }
 
-    /// Puts it on this thread and its later children. It may be called between `fork` and `exec`.
+    /// Puts it on all threads, and on later children. It may be called between `fork` and `exec`.
     pub fn install(&self) -> io::Result<()> {
         let program = libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_ptr().cast_mut() };
         // SAFETY: the program outlives the call, and only takes rights away from us.
         unsafe {
             check(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))?;
-            check(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program))
+            let (operation, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
+            check(libc::syscall(libc::SYS_seccomp, operation, flags, &program) as libc::c_int)
         }
     }
 }

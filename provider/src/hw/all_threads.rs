@@ -1,8 +1,17 @@
 //! Thread identity, and a memory barrier on every thread of the process: what a biased lock stands on.
 
 use std::arch::asm;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::compiler_fence;
+pub(super) use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{fs, io, mem};
+
+pub(super) use crossbeam_utils::Backoff;
+
+/// How many turns in a row earn a bias, at first and at most. Taking one back costs microseconds, which the
+/// longest streak makes negligible.
+pub(super) const STREAKS: RangeInclusive<u32> = 8..=1 << 16;
 
 static BIAS_ENABLED: AtomicBool = AtomicBool::new(false);
 
@@ -36,6 +45,17 @@ pub(super) fn bias_enabled() -> bool {
     BIAS_ENABLED.load(Relaxed)
 }
 
+/// Costs nothing, and is a full fence whenever another thread's [`barrier`] needs it to be.
+#[inline(always)]
+pub(super) fn half_barrier() {
+    compiler_fence(SeqCst);
+}
+
+/// Waits for far longer than any store stays in a CPU's buffer.
+pub(super) fn pause() {
+    std::thread::sleep(std::time::Duration::from_millis(1));
+}
+
 /// Returns true only if every thread of the process has passed a full barrier since the call began.
 pub(super) fn barrier() -> bool {
     if membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
@@ -47,10 +67,10 @@ pub(super) fn barrier() -> bool {
 }
 
 /// Makes other threads' earlier stores visible here, and this thread's to their later loads. Where the system
-/// allows no barrier, it waits for far longer than any store stays in a CPU's buffer. No lock may rest on that.
+/// allows no barrier, it only pauses. No lock may rest on that.
 pub fn fence_all_threads() {
     if !barrier() {
-        std::thread::sleep(std::time::Duration::from_millis(1));
+        pause();
     }
 }
 
@@ -95,6 +115,46 @@ impl Cpus {
         match unsafe { libc::sched_setaffinity(0, mem::size_of::<Self>(), self.0.as_ptr().cast()) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+// They are here because the model check compiles all of lock.rs.
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+    use crate::hw::QueueLock;
+
+    fn take_turns(lock: &QueueLock<u64>, turns: u32) {
+        (0..turns).for_each(|_| *lock.lock() += 1);
+    }
+
+    #[test]
+    fn the_bias_passes_from_a_set_up_thread_to_a_worker() {
+        enable_bias();
+        let lock = QueueLock::new(0);
+        take_turns(&lock, 8);
+        assert_eq!(lock.lock_if_owner().is_some(), bias_enabled());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                assert!(lock.lock_if_owner().is_none());
+                take_turns(&lock, 64);
+                assert_eq!(lock.lock_if_owner().is_some(), bias_enabled());
+            });
+        });
+        assert!(lock.lock_if_owner().is_none());
+        assert_eq!(*lock.lock(), 72);
+    }
+
+    #[test]
+    fn threads_that_share_a_lock_lose_no_update() {
+        enable_bias();
+        for _ in 0..50 {
+            let lock = QueueLock::new(0);
+            thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| take_turns(&lock, 20_000)))));
+            assert_eq!(*lock.lock(), 80_000);
         }
     }
 }

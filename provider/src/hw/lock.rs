@@ -8,12 +8,10 @@
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
-use std::time::Duration;
+use std::sync::atomic::compiler_fence;
 
-use crossbeam_utils::Backoff;
-
-use super::all_threads::{self, this_thread};
+// The model check compiles this file with an `all_threads` of its own.
+use super::all_threads::{self, AtomicBool, AtomicUsize, Backoff, STREAKS, this_thread};
 
 /// How many owners a lock can have in its life. Each has a flag of its own, because a former owner may
 /// still raise and lower its flag long after it lost the bias.
@@ -22,10 +20,7 @@ const OWNERS: usize = 7;
 const PLAIN: usize = OWNERS;
 const NOBODY: usize = 0;
 
-const FIRST_STREAK: u32 = 8;
 const STREAK_GROWTH: u32 = 8;
-/// A withdrawal costs microseconds, which this many turns make negligible.
-const LONGEST_STREAK: u32 = 1 << 16;
 
 /// Guards a queue's state.
 #[repr(C)]
@@ -65,7 +60,7 @@ impl<T> QueueLock<T> {
     /// An open lock without an owner.
     pub fn new(state: T) -> Self {
         let history =
-            History { last_thread: NOBODY, last_bias: NOBODY, streak: 0, streak_needed: FIRST_STREAK };
+            History { last_thread: NOBODY, last_bias: NOBODY, streak: 0, streak_needed: *STREAKS.start() };
         Self {
             bias: AtomicUsize::new(NOBODY),
             flags: Default::default(),
@@ -90,8 +85,7 @@ impl<T> QueueLock<T> {
         let bias = self.bias.load(Relaxed);
         let flag = bias ^ this_thread();
         self.flags[..OWNERS].get(flag)?.store(true, Relaxed);
-        // The barrier that `withdraw` puts on this thread makes this a full fence when it matters.
-        compiler_fence(SeqCst);
+        all_threads::half_barrier();
         let guard = Guard { lock: self, flag };
         // Relaxed: whoever else had the state withdrew the bias first, and only this thread can renew it.
         let still_owner = self.bias.load(Relaxed) == bias;
@@ -118,7 +112,7 @@ impl<T> QueueLock<T> {
         let bias = self.bias.load(Relaxed);
         if bias != NOBODY {
             self.withdraw(bias);
-            history.streak_needed = (history.streak_needed * STREAK_GROWTH).min(LONGEST_STREAK);
+            history.streak_needed = (history.streak_needed * STREAK_GROWTH).min(*STREAKS.end());
         }
         if let Some(bias) = history.note_turn(thread) {
             self.bias.store(bias, Relaxed);
@@ -132,7 +126,7 @@ impl<T> QueueLock<T> {
             // Without a barrier the flag proves nothing. Only the owner's word does.
             self.unconfirmed.store(bias, Release);
             while self.unconfirmed.load(Acquire) == bias && !all_threads::barrier() {
-                std::thread::sleep(Duration::from_millis(1));
+                all_threads::pause();
             }
             self.unconfirmed.store(NOBODY, Relaxed);
         }
@@ -231,43 +225,5 @@ impl<T> Drop for Guard<'_, T> {
     fn drop(&mut self) {
         // SAFETY: a guard is made only with the index of a flag. Release: the next holder sees this one's writes.
         unsafe { self.lock.flags.get_unchecked(self.flag) }.store(false, Release);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::thread;
-
-    use super::*;
-
-    fn take_turns(lock: &QueueLock<u64>, turns: u32) {
-        (0..turns).for_each(|_| *lock.lock() += 1);
-    }
-
-    #[test]
-    fn the_bias_passes_from_a_set_up_thread_to_a_worker() {
-        all_threads::enable_bias();
-        let lock = QueueLock::new(0);
-        take_turns(&lock, FIRST_STREAK);
-        assert_eq!(lock.lock_if_owner().is_some(), all_threads::bias_enabled());
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                assert!(lock.lock_if_owner().is_none());
-                take_turns(&lock, FIRST_STREAK * STREAK_GROWTH);
-                assert_eq!(lock.lock_if_owner().is_some(), all_threads::bias_enabled());
-            });
-        });
-        assert!(lock.lock_if_owner().is_none());
-        assert_eq!(*lock.lock(), u64::from(FIRST_STREAK * (1 + STREAK_GROWTH)));
-    }
-
-    #[test]
-    fn threads_that_share_a_lock_lose_no_update() {
-        all_threads::enable_bias();
-        for _ in 0..50 {
-            let lock = QueueLock::new(0);
-            thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| take_turns(&lock, 20_000)))));
-            assert_eq!(*lock.lock(), 80_000);
-        }
     }
 }

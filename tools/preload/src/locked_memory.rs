@@ -10,6 +10,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 const CAP_IPC_LOCK: u32 = 14;
 
+// A sanitizer asks for its limits before instrumented code can run.
+#[cfg(not(fuzzing))]
 interpose! {
     fn [getrlimit, getrlimit64](resource: c_uint, out: *mut libc::rlimit) -> c_int {
         (resource == libc::RLIMIT_MEMLOCK && !out.is_null()).then_some(())?;

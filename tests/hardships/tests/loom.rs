@@ -1,0 +1,185 @@
+//! A model check of the queue lock's own source. loom tries the orders in which threads can run and see each
+//! other's stores, and fails if two of them are ever at the state without one happening before the other.
+//!
+//! loom knows no `membarrier`, so a fence on each side stands in for it. `ferroce-hardships duel` tries the real one.
+
+#[allow(dead_code)]
+#[path = "../../../provider/src/hw/lock.rs"]
+mod lock;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use all_threads::{AtomicBool, BARRIER, Barrier};
+use lock::QueueLock;
+use loom::cell::UnsafeCell;
+use loom::thread;
+
+mod all_threads {
+    use std::cell::Cell;
+    use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
+
+    pub use loom::sync::atomic::AtomicUsize;
+    use loom::sync::atomic::fence;
+    pub use loom::thread::yield_now as pause;
+
+    /// Every turn at the spinlock earns the bias, so that it moves as often as it can.
+    pub const STREAKS: std::ops::RangeInclusive<u32> = 1..=1;
+
+    #[derive(Clone, Copy, PartialEq)]
+    pub enum Barrier {
+        Works,
+        Denied,
+        /// It claims to work, and does nothing.
+        Missing,
+    }
+
+    // loom runs all threads of a model on the test's own.
+    thread_local! {
+        pub static BARRIER: Cell<Barrier> = const { Cell::new(Barrier::Works) };
+        static THREADS: Cell<usize> = const { Cell::new(0) };
+    }
+
+    pub fn this_thread() -> usize {
+        loom::thread_local!(static POINTER: usize = 16 * (THREADS.replace(THREADS.get() + 1) + 1));
+        POINTER.with(|pointer| *pointer)
+    }
+
+    pub fn bias_enabled() -> bool {
+        BARRIER.get() != Barrier::Denied
+    }
+
+    pub fn half_barrier() {
+        if BARRIER.get() == Barrier::Works {
+            fence(SeqCst);
+        }
+    }
+
+    pub fn barrier() -> bool {
+        half_barrier();
+        bias_enabled()
+    }
+
+    #[derive(Default)]
+    pub struct AtomicBool(loom::sync::atomic::AtomicBool);
+
+    impl AtomicBool {
+        /// loom lets a swap that changes nothing hide another thread's later store for ever, which no CPU does.
+        pub fn swap(&self, value: bool, order: Ordering) -> bool {
+            self.0.compare_exchange(!value, value, order, Relaxed).unwrap_or_else(|found| found)
+        }
+    }
+
+    impl std::ops::Deref for AtomicBool {
+        type Target = loom::sync::atomic::AtomicBool;
+
+        fn deref(&self) -> &Self::Target {
+            &self.0
+        }
+    }
+
+    pub struct Backoff;
+
+    impl Backoff {
+        pub fn new() -> Self {
+            Self
+        }
+
+        pub fn snooze(&self) {
+            pause();
+        }
+    }
+}
+
+type Counter = Arc<QueueLock<UnsafeCell<u32>>>;
+
+fn add(state: &UnsafeCell<u32>) -> u32 {
+    // SAFETY: loom checks that no other thread can be here.
+    state.with_mut(|count| unsafe { count.replace(*count + 1) } + 1)
+}
+
+fn turn(counter: &Counter) -> u32 {
+    add(&counter.lock())
+}
+
+/// Runs `threads` in all orders with this many preemptions, on a lock whose bias the first thread has.
+fn check(barrier: Barrier, preemptions: usize, threads: fn(Counter)) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = model.preemption_bound.or(Some(preemptions));
+    model.check(move || {
+        BARRIER.set(Barrier::Works);
+        let counter = Arc::new(QueueLock::new(UnsafeCell::new(0)));
+        turn(&counter);
+        assert!(counter.lock_if_owner().is_some());
+        BARRIER.set(barrier);
+        threads(counter);
+    });
+}
+
+fn spawn(counter: &Counter, turns: usize) -> thread::JoinHandle<()> {
+    let counter = counter.clone();
+    thread::spawn(move || (0..turns).for_each(|_| _ = turn(&counter)))
+}
+
+/// The other thread takes the bias and uses it, while the first may still raise its old flag, and takes it back.
+fn back_and_forth(counter: Counter) {
+    let other = spawn(&counter, 2);
+    (0..2).for_each(|_| _ = turn(&counter));
+    other.join().unwrap();
+    assert_eq!(turn(&counter), 6);
+}
+
+#[test]
+fn the_bias_is_handed_back_and_forth() {
+    check(Barrier::Works, 3, back_and_forth);
+}
+
+#[test]
+#[should_panic = "Causality violation"]
+fn the_model_notices_a_missing_barrier() {
+    check(Barrier::Missing, 3, back_and_forth);
+}
+
+#[test]
+fn two_threads_take_the_bias_from_a_third() {
+    check(Barrier::Works, 1, |counter| {
+        let others = [(); 2].map(|()| spawn(&counter, 1));
+        turn(&counter);
+        others.into_iter().for_each(|other| other.join().unwrap());
+        assert_eq!(turn(&counter), 5);
+    });
+}
+
+#[test]
+fn a_lock_that_is_kept_between_calls_stays_locked() {
+    check(Barrier::Works, 3, |counter| {
+        let other = spawn(&counter, 1);
+        let (state, held) = counter.lock().keep();
+        let first = add(state);
+        thread::yield_now();
+        // SAFETY: this thread has kept the lock, and has finished with `state`.
+        assert_eq!(add(&*unsafe { counter.resume(held) }), first + 1);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn without_a_barrier_only_the_owners_word_grants_the_lock() {
+    check(Barrier::Denied, 3, |counter| {
+        let done = Arc::new(AtomicBool::default());
+        let (its_counter, its_done) = (counter.clone(), done.clone());
+        let other = thread::spawn(move || {
+            turn(&its_counter);
+            its_done.store(true, Relaxed);
+        });
+        // The owner gives its word when it next comes for the lock.
+        let mut turns = 0;
+        while !done.load(Relaxed) {
+            turns += 1;
+            turn(&counter);
+            thread::yield_now();
+        }
+        other.join().unwrap();
+        assert_eq!(turn(&counter), turns + 3);
+    });
+}
