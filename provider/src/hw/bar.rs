@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use memmap2::{MmapOptions, MmapRaw};
 use volatile_register::{RO, WO};
 
-use super::{Block, Record, Ring};
+use super::{Record, Ring, Segment};
 use crate::{Error, Result};
 
 /// What a mapping may be used for. The kernel refuses a writable mapping of a clock.
@@ -127,28 +127,29 @@ impl Register {
         unsafe { self.0.cast::<WO<u64>>().as_ref().write(value) }
     }
 
-    /// Copies a block in ascending order, so that the CPU combines it into one PCIe write.
+    /// Stores 64 bytes in ascending order, so that the CPU combines them into one PCIe write.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    pub fn write_block(self, block: Block<64>) {
-        for offset in [0, 16, 32, 48] {
+    pub fn write_block(self, segments: [Segment; 4]) {
+        for (index, segment) in segments.into_iter().enumerate() {
             // SAFETY: a register that takes blocks is at least a block long, and aligned to one.
-            unsafe { self.0.add(offset).cast::<WO<super::Segment>>().as_ref().write(block.segment(offset)) }
+            unsafe { self.0.cast::<WO<Segment>>().add(index).as_ref().write(segment) }
         }
     }
 
-    /// Copies a block with a single store instruction: Arm cores combine little else reliably.
+    /// Stores 64 bytes with a single instruction: Arm cores combine little else reliably.
     #[cfg(target_arch = "aarch64")]
     #[inline(always)]
-    pub fn write_block(self, block: Block<64>) {
-        // SAFETY: both ends are 64 mapped bytes, and the vector registers are declared as clobbered.
+    pub fn write_block(self, segments: [Segment; 4]) {
+        use std::arch::aarch64::{vreinterpretq_u64_u32, vzip1q_u64, vzip2q_u64};
+        // SAFETY: the register is 64 mapped bytes.
         unsafe {
+            // The instruction takes its words from each register in turn.
+            let [a, b, c, d] = segments.map(|segment| vreinterpretq_u64_u32(segment.0));
             std::arch::asm!(
-                "ld4 {{v0.2d-v3.2d}}, [{from}]",
-                "st4 {{v0.2d-v3.2d}}, [{to}]",
-                from = in(reg) block.as_ptr(),
-                to = in(reg) self.0.as_ptr(),
-                out("v0") _, out("v1") _, out("v2") _, out("v3") _,
+                "st4 {{v0.2d-v3.2d}}, [{}]",
+                in(reg) self.0.as_ptr(),
+                in("v0") vzip1q_u64(a, c), in("v1") vzip2q_u64(a, c), in("v2") vzip1q_u64(b, d), in("v3") vzip2q_u64(b, d),
                 options(nostack, preserves_flags),
             );
         }

@@ -278,14 +278,6 @@ impl<const N: usize> Block<N> {
         }
     }
 
-    /// Loads 16 bytes with one instruction. That is quick only if one store wrote them, or none lately.
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    pub(super) fn segment(self, at: usize) -> Segment {
-        // SAFETY: `field` checks the bounds and the alignment.
-        unsafe { self.field::<Segment>(at).read_volatile() }
-    }
-
     /// Sixteen bytes from any offset in a block that the device has finished with.
     #[inline(always)]
     pub fn window(self, at: usize) -> Segment {
@@ -340,11 +332,15 @@ impl<const N: usize> Block<N> {
         // SAFETY: the field is inside the block.
         unsafe { self.0.add(at).cast() }
     }
+}
 
-    #[cfg(target_arch = "aarch64")]
+impl Block<64> {
+    /// Loads all of it. That is quick only if one store wrote each segment, or none lately.
     #[inline(always)]
-    pub(super) fn as_ptr(self) -> *const u8 {
-        self.0.as_ptr()
+    pub fn segments(self) -> [Segment; 4] {
+        // SAFETY: `field` checks the bounds and the alignment.
+        let load = |at| unsafe { self.field::<Segment>(at).read_volatile() };
+        [load(0), load(16), load(32), load(48)]
     }
 }
 

@@ -16,7 +16,10 @@ pub const NO: u8 = 16;
 /// The bytes, in the order that they have in memory.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Segment(#[cfg(target_arch = "x86_64")] __m128, #[cfg(target_arch = "aarch64")] uint32x4_t);
+pub struct Segment(
+    #[cfg(target_arch = "x86_64")] __m128,
+    #[cfg(target_arch = "aarch64")] pub(super) uint32x4_t,
+);
 
 impl Segment {
     /// All zeros.
@@ -122,6 +125,18 @@ impl Segment {
             return Self(_mm_or_ps(self.0, bits.0));
             #[cfg(target_arch = "aarch64")]
             return Self(vorrq_u32(self.0, bits.0));
+        }
+    }
+
+    /// `self` where `mask` has ones, and elsewhere `other`.
+    #[inline(always)]
+    pub fn or_else(self, mask: Self, other: Self) -> Self {
+        // SAFETY: as in `new`.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            return Self(_mm_or_ps(_mm_and_ps(mask.0, self.0), _mm_andnot_ps(mask.0, other.0)));
+            #[cfg(target_arch = "aarch64")]
+            return Self(vbslq_u32(mask.0, self.0, other.0));
         }
     }
 

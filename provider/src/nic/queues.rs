@@ -6,7 +6,7 @@ use super::Nic;
 use crate::Result;
 use crate::heap::SlotsView;
 use crate::hw::{Segment, opaque};
-use crate::queue::{Entry, Origin, Payload, Refusal, Request, SlotLedger, Sources, Transport};
+use crate::queue::{Entry, Ordinary, Origin, Payload, Refusal, Request, SlotLedger, Sources, Transport};
 
 /// A request that [`SendQueue::open`] has started.
 pub struct Closing<Draft> {
@@ -91,6 +91,18 @@ pub trait SendQueue<N: Nic>: Send {
     /// with it: nothing is left to do afterwards, so the common case saves no registers.
     fn ring(&mut self, batch: Self::Batch, span: Span, origin: &Origin<N>, unlock: impl FnOnce()) -> Rung;
 
+    /// All three steps for a list of one send, write or read. A refusal does not call `unlock`.
+    #[inline(always)]
+    fn post_alone(
+        &mut self,
+        ledger: &SlotsView<Entry<N::SendNote>>,
+        (request, piece): (Request<'_, N>, Ordinary<'_>),
+        origin: &Origin<N>,
+        unlock: impl FnOnce(),
+    ) -> std::result::Result<Rung, Refusal> {
+        post_in_steps(self, ledger, (request, piece), origin, unlock)
+    }
+
     /// How many of the `published` requests have left the queue.
     #[inline(always)]
     fn retired(&self, origin: &Origin<N>, _published: u32) -> u32 {
@@ -99,6 +111,22 @@ pub trait SendQueue<N: Nic>: Send {
 
     /// Follows the QP to RESET.
     fn reset(&mut self);
+}
+
+/// [`SendQueue::post_alone`], for a NIC that has no shorter way.
+#[inline(always)]
+pub fn post_in_steps<N: Nic, Queue: SendQueue<N> + ?Sized>(
+    queue: &mut Queue,
+    ledger: &SlotsView<Entry<N::SendNote>>,
+    (request, piece): (Request<'_, N>, Ordinary<'_>),
+    origin: &Origin<N>,
+    unlock: impl FnOnce(),
+) -> std::result::Result<Rung, Refusal> {
+    let (mut batch, Request { transport, ordinal, .. }) = (queue.begin(), request);
+    let draft = queue.open(batch, ledger, request)?;
+    let request = Closing { draft, transport, ordinal, thorough: false, odd_atomic: false };
+    queue.close(&mut batch, request, Payload::Single(piece))?;
+    Ok(queue.ring(batch, Span { count: 1, end: ordinal.wrapping_add(1) }, origin, unlock))
 }
 
 /// Hands `write` each SGE that is not empty, with its offset in a list. Returns the list's size.

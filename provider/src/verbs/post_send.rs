@@ -9,7 +9,7 @@ use super::send::{List, Reach, Sender, sges};
 use super::{Mr, Qp, Queues};
 use crate::explain::post::Backlog;
 use crate::hw::Held;
-use crate::nic::Nic;
+use crate::nic::{Nic, Rung};
 use crate::queue::{Api, Inline, Opcodes, Ordinary, Origin, Payload, Refusal, SendLimits, Transport};
 use crate::{Error, Result, explain, refuse};
 
@@ -134,22 +134,21 @@ impl<N: Nic> Qp<N> {
         }
     }
 
-    /// Posts the one request that `append` adds to a list. If it adds none, `otherwise` takes over with the lock.
+    /// Lets `post` post one request and unlock. If it does not, `otherwise` takes over with the lock.
     #[inline(always)]
     unsafe fn post_alone(
         &self,
         (wr, refused): (&ibv_send_wr, Refused<'_, ibv_send_wr>),
-        append: impl FnOnce(&mut Sender<N>, &Origin<N>, &mut List<N>) -> Option<()>,
+        post: impl FnOnce(&mut Sender<N>, &Queues<N>, Held) -> Option<Rung>,
         otherwise: unsafe fn(&Self, &ibv_send_wr, Refused<'_, ibv_send_wr>, Held) -> i32,
     ) -> i32 {
         // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid request.
         unsafe {
-            let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
-            let Some(guard) = lock.lock_if_owner() else { return self.post_any(wr, refused) };
+            let queues = self.queues.as_ref().unwrap_unchecked();
+            let Some(guard) = queues.sender.lock_if_owner() else { return self.post_any(wr, refused) };
             let (sender, held) = guard.keep();
-            let mut list = sender.begin();
-            if append(sender, origin, &mut list).is_some() {
-                return sender.publish_counted(origin, list, 1, lock.unlocker(held)).0;
+            if let Some(Rung(errno)) = post(sender, queues, held) {
+                return errno;
             }
             std::hint::cold_path();
             sender.staged.list = sender.begin();
@@ -169,9 +168,14 @@ impl<N: Nic> Qp<N> {
             self.post_alone(
                 (wr, refused),
                 #[inline(always)]
-                |sender, origin, list| {
-                    (matches!(SHAPE, ONE_SGE | SGES) || wr.num_sge == 1).then_some(())?;
-                    sender.append_shaped(origin, T, list, wr, SHAPE)
+                |sender, Queues { sender: lock, origin, .. }, held| {
+                    if SHAPE == ONE_SGE {
+                        return sender.post_common(origin, (Transport::numbered(T), wr), lock.unlocker(held));
+                    }
+                    let mut list = sender.begin();
+                    (SHAPE == SGES || wr.num_sge == 1).then_some(())?;
+                    sender.append_shaped(origin, T, &mut list, wr, SHAPE)?;
+                    Some(sender.publish_counted(origin, list, 1, lock.unlocker(held)))
                 },
                 Self::post_mixed::<T>,
             )
@@ -186,9 +190,11 @@ impl<N: Nic> Qp<N> {
             self.post_alone(
                 (wr, refused),
                 #[inline(always)]
-                |sender, origin, list| {
+                |sender, Queues { sender: lock, origin, .. }, held| {
+                    let mut list = sender.begin();
                     sges(wr.sg_list, wr.num_sge as usize, sender.limits.sges).ok()?;
-                    sender.change_key(origin, Some(list), wr).ok()
+                    sender.change_key(origin, Some(&mut list), wr).ok()?;
+                    Some(sender.publish_counted(origin, list, 1, lock.unlocker(held)))
                 },
                 Self::post_rest,
             )

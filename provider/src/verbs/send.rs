@@ -9,7 +9,9 @@ use crate::Result;
 use crate::heap::{self, SlotsView};
 use crate::hw::opaque;
 use crate::nic::{Closing, DraftOf as Draft, Nic, Rung, SendQueue, Span};
-use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SendLimits, Transport, Window};
+use crate::queue::{
+    Entry, Opcodes, Ordinary, Origin, Payload, Refusal, Request, SendLimits, Transport, Window,
+};
 
 /// The kinds of data with which a request needs no further check.
 #[derive(Clone, Copy, PartialEq)]
@@ -204,6 +206,28 @@ impl<N: Nic> Sender<N> {
         // SAFETY: the caller's promise.
         let draft = unsafe { self.open(origin, transport, *list, wr) }.ok()?;
         self.close(transport, Some(list), (draft, None), payload).ok()
+    }
+
+    /// Posts a list of one send, write or read of one SGE, and calls `unlock`. Or it does neither.
+    ///
+    /// # Safety
+    /// As for [`Request::new`], and the request's SGE must be valid.
+    #[inline(always)]
+    pub(super) unsafe fn post_common(
+        &mut self,
+        origin: &Origin<N>,
+        (transport, wr): (Transport, &ibv_send_wr),
+        unlock: impl FnOnce(),
+    ) -> Option<Rung> {
+        let ordinal = self.window.head;
+        // SAFETY: the caller's promise.
+        let (request, piece) =
+            unsafe { (Request::new(wr, transport, ordinal), Ordinary::new(wr.sg_list.as_ref()?)?) };
+        self.takes(wr.opcode, Reach::Basic).payload(Payload::Single(piece), Reach::Basic).then_some(())?;
+        self.admit(origin, ordinal).ok()?;
+        self.window.head = ordinal.wrapping_add(1);
+        let rung = self.queue.post_alone(&self.ledger, (request, piece), origin, unlock);
+        rung.inspect_err(|_| self.window.head = ordinal).ok()
     }
 
     /// Adds a bind or an invalidation to the list given, or else the staged one.

@@ -12,8 +12,10 @@ use crate::{Error, Result};
 
 /// How an operation is encoded. A table, because real traffic mixes opcodes.
 #[derive(Clone, Copy)]
-#[repr(C, align(16))]
+#[repr(C, align(32))]
 pub struct Operation {
+    /// All ones if it has a remote address.
+    remote_mask: [u32; 4],
     /// The first eight bytes of its WQE as a number: the opcode, and how many segments come before the data.
     pub head: u64,
     /// Keeps the request's immediate data, or drops it.
@@ -23,6 +25,7 @@ pub struct Operation {
 pub const OPERATIONS: [Operation; 16] = {
     const fn operation(opcode: u8, segments: u8, has_immediate: bool) -> Operation {
         Operation {
+            remote_mask: [if segments > 1 { u32::MAX } else { 0 }; 4],
             head: head(opcode, segments as u32),
             immediate_mask: if has_immediate { u32::MAX } else { 0 },
         }
@@ -48,6 +51,12 @@ impl Operation {
     #[inline(always)]
     pub fn of<N: Nic>(request: Request<'_, N>) -> &'static Self {
         &OPERATIONS[request.opcode() as usize]
+    }
+
+    /// The segment that a send, write or read of one SGE has before any other data: its `target`, or that SGE.
+    #[inline(always)]
+    pub fn target_or(&self, target: Segment, pointer: Segment) -> Segment {
+        target.or_else(Segment::of(self.remote_mask), pointer)
     }
 
     pub fn opcode(&self) -> u8 {
@@ -89,7 +98,7 @@ pub fn data_pointer(sge: Segment) -> Segment {
 
 /// A [`RemoteAddress`].
 #[inline(always)]
-fn remote_address((address, rkey): (u64, u32)) -> Segment {
+pub fn remote_address((address, rkey): (u64, u32)) -> Segment {
     Segment::new(address, 0).with_word(2, rkey).pick([7, 6, 5, 4, 3, 2, 1, 0, 11, 10, 9, 8, NO, NO, NO, NO])
 }
 
@@ -146,7 +155,7 @@ impl BlueFlame {
     /// # Safety
     /// No other thread may be writing the register.
     #[inline(always)]
-    pub unsafe fn write_short(&self, block: Block<64>) {
+    pub unsafe fn write_short(&self, block: [Segment; 4]) {
         // SAFETY: the caller is the only writer. A register that takes any WQE has halves of a block or more.
         unsafe {
             let target = *self.turn.get();
@@ -168,10 +177,10 @@ impl BlueFlame {
             let (target, half, whole) = (*self.turn.get(), self.half, self.takes(segments));
             barrier::write_combining();
             if whole {
-                target.write_block(first);
+                target.write_block(first.segments());
                 let mut offset = BLOCK_BYTES;
                 while offset < segments as usize * SEGMENT_BYTES {
-                    target.at(offset).write_block(ring.block(ring.offset_of(first) + offset));
+                    target.at(offset).write_block(ring.block(ring.offset_of(first) + offset).segments());
                     offset = opaque(offset + BLOCK_BYTES);
                 }
             } else {

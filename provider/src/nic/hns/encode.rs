@@ -352,7 +352,7 @@ impl SendQueue<Hns> for Sends {
             let fields = control::direct(posted as u16, batch.level as u8);
             wqe.store(0, wqe.load::<u32>(0) ^ (control::OWNER | fields));
             barrier::to_device();
-            self.doorbell.write_block(wqe);
+            self.doorbell.write_block(wqe.segments());
         } else {
             wqe.store(0, wqe.load::<u32>(0) ^ control::OWNER);
             barrier::to_device();

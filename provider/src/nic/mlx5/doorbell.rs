@@ -8,7 +8,7 @@ use ferroce_kernel_abi::mlx5::*;
 
 use crate::device::Device;
 use crate::heap::Place;
-use crate::hw::{Access, Block, Guard, Mapping, QueueLock, Register, Ring};
+use crate::hw::{Access, Block, Guard, Mapping, QueueLock, Register, Ring, Segment};
 use crate::nic::Rung;
 use crate::nic::connectx::BlueFlame;
 use crate::uverbs::{Kind, Owned};
@@ -63,15 +63,33 @@ impl Doorbell {
         unlock: impl FnOnce(),
     ) -> Rung {
         if alone && (2..=SEGMENTS_PER_BLOCK).contains(&segments) && self.is_quick {
-            first.prefetch(BLOCK_BYTES);
-            // SAFETY: the register is that of one QP, whose lock the caller holds.
-            unsafe { self.register.write_short(first) };
-            unlock();
-            return Rung(0);
+            return self.ring_short(ring, first, (first.segments(), segments), unlock);
         }
         first.prefetch((segments as usize * SEGMENT_BYTES).next_multiple_of(BLOCK_BYTES));
         // A doorbell says only how the WQE starts.
         self.ring_apart(ring, first, if alone { segments } else { 0 }, unlock)
+    }
+
+    /// The same for the only new WQE, which has more than a control segment and is all in `first`. BlueFlame gets
+    /// it from `copy`, which saves reading it back.
+    #[inline(always)]
+    pub fn ring_short(
+        &self,
+        ring: &Ring,
+        first: Block<64>,
+        (copy, segments): ([Segment; 4], u32),
+        unlock: impl FnOnce(),
+    ) -> Rung {
+        first.prefetch(BLOCK_BYTES);
+        if !self.is_quick {
+            // With all of the block just stored, reading it back cannot miss the cache.
+            first.set(48, copy[3]);
+            return self.ring_apart(ring, first, segments, unlock);
+        }
+        // SAFETY: the register is that of one QP, whose lock the caller holds.
+        unsafe { self.register.write_short(copy) };
+        unlock();
+        Rung(0)
     }
 
     #[inline(never)]

@@ -11,8 +11,8 @@ use super::doorbell::{Doorbell, SEGMENTS_PER_BLOCK};
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, Segment, barrier};
-use crate::nic::connectx::{Operation, check_length, data_pointer, head, write_target};
-use crate::nic::{Closing, Rung, SendQueue, Span};
+use crate::nic::connectx::{Operation, check_length, data_pointer, head, remote_address, write_target};
+use crate::nic::{Closing, Rung, SendQueue, Span, post_in_steps};
 use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Refusal, Request, Transport};
 
 /// What the decoder needs of a request. A CQE names only the block at which its WQE starts.
@@ -109,10 +109,16 @@ pub struct Draft {
 }
 
 impl Draft {
+    /// The control segment, once the WQE has got `more` segments.
+    #[inline(always)]
+    fn control(self, more: u32) -> Segment {
+        Segment::new((self.head + u64::from(more)).to_be(), self.options)
+    }
+
     /// Writes the control segment of a WQE that has got `more` segments, and so `segments` in all.
     #[inline(always)]
     fn finish(self, batch: &mut Batch, more: u32, segments: u32) {
-        self.block.set(0, Segment::new((self.head + u64::from(more)).to_be(), self.options));
+        self.block.set(0, self.control(more));
         let (last, next) = (MaybeUninit::new(self.block), batch.next.after(segments));
         *batch = Batch { next, last, segments: MaybeUninit::new(segments) };
     }
@@ -165,6 +171,14 @@ impl Sends {
             head: u64::from(position.block() as u16) << 40 | self.qpn | head,
             options: u64::from(immediate) << 32 | u64::from(position.control_flags(flags)),
         }
+    }
+
+    /// Tells the doorbell record of the WQEs before `next`.
+    #[inline(always)]
+    fn record_up_to(&mut self, next: Position) {
+        self.next = next;
+        barrier::to_device();
+        self.record.store(RECORD_SEND, (next.block() & 0xffff).to_be());
     }
 
     /// Writes data from `at` on, behind `header` segments, and returns how many segments it takes.
@@ -322,10 +336,39 @@ impl SendQueue<Mlx5> for Sends {
     fn ring(&mut self, batch: Batch, span: Span, _: &Origin<Mlx5>, unlock: impl FnOnce()) -> Rung {
         // SAFETY: a list that is rung has a request.
         let (last, segments) = unsafe { (batch.last.assume_init(), batch.segments.assume_init()) };
-        self.next = batch.next;
-        barrier::to_device();
-        self.record.store(RECORD_SEND, (batch.next.block() & 0xffff).to_be());
+        self.record_up_to(batch.next);
         self.doorbell.ring(&self.ring, last, segments, span.count == 1, unlock)
+    }
+
+    /// The commonest WQE stays in registers, from which it goes to the ring and to BlueFlame.
+    #[inline(always)]
+    fn post_alone(
+        &mut self,
+        ledger: &SlotsView<Entry<Note>>,
+        (request, piece): (Request<'_, Mlx5>, Ordinary<'_>),
+        origin: &Origin<Mlx5>,
+        unlock: impl FnOnce(),
+    ) -> Result<Rung, Refusal> {
+        if request.transport != Transport::Connected {
+            return post_in_steps(self, ledger, (request, piece), origin, unlock);
+        }
+        let (position, operation) = (self.next, Operation::of(request));
+        let pointer = data_pointer(Segment::of_fresh_sge(piece.sge()));
+        let second = operation.target_or(remote_address(request.remote()), pointer).settled();
+        let block = self.note(position, ledger.at(position.block()), request);
+        block.set(32, pointer);
+        block.set(16, second);
+        let draft =
+            self.draft(position, block, request.flags(), (operation.head, operation.immediate(request)));
+        let (control, segments) = (draft.control(1), (draft.head as u32 & 3) + 1);
+        block.set(0, control);
+        self.record_up_to(position.after(segments));
+        Ok(self.doorbell.ring_short(
+            &self.ring,
+            block,
+            ([control, second, pointer, Segment::ZERO], segments),
+            unlock,
+        ))
     }
 
     fn reset(&mut self) {
