@@ -156,8 +156,17 @@ pub fn hold<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Starts a thread that takes none of the program's signals.
+/// Starts a thread that takes none of the program's signals, and waits until it runs.
+///
+/// A new thread maps its heap, and libfabric and UCX go on to rewrite `mmap` and `munmap` under it.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    /// In a library's constructor, the thread may need the loader's lock, which the caller has.
+    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+    let (starting, started) = std::sync::mpsc::sync_channel::<()>(0);
+    let body = move || {
+        drop(starting);
+        body();
+    };
     // SAFETY: the sets are plain data, and the caller's mask is put back.
     unsafe {
         let (mut all, mut old) = (std::mem::zeroed(), std::mem::zeroed());
@@ -165,6 +174,8 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
         let thread = std::thread::Builder::new().name(name.into()).spawn(body);
         libc::pthread_sigmask(libc::SIG_SETMASK, &old, std::ptr::null_mut());
-        thread.map(drop).map_err(|_| Errno::AGAIN)
+        thread.map_err(|_| Errno::AGAIN)?;
     }
+    let _ = started.recv_timeout(PATIENCE);
+    Ok(())
 }
