@@ -2,7 +2,7 @@
  * Puts ferroce's explanation in a program's own log. The program also runs where there is no ferroce.
  *
  *     cc -I cdylib/include cdylib/examples/last_explanation.c -libverbs -ldl
- *     FERROCE_LOG=off ferroce run --emulate cx5 -- ./a.out
+ *     FERROCE_LOG=off ferroce run -- ./a.out
  */
 #include <dlfcn.h>
 #include <errno.h>

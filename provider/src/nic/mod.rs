@@ -148,6 +148,12 @@ pub trait Nic: Recall + Send + Sync + 'static {
         (state != IBV_QPS_RESET, matches!(state, IBV_QPS_RTS | IBV_QPS_ERR))
     }
 
+    /// The count in a QP's doorbell record for receives, on a NIC whose CQEs need checking against it.
+    #[inline(always)]
+    fn published_receives(_: &Self::Qp) -> u16 {
+        0
+    }
+
     /// Makes an SRQ.
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>>;
 

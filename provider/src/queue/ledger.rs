@@ -116,6 +116,8 @@ pub struct Origin<N: Nic> {
     pub send: Ledger<N::SendNote>,
     /// The receive queue's requests.
     pub receive: Ledger<()>,
+    /// How many receives the poller knows to be posted. It looks at the poster's count only when those are used up.
+    pub known_receives: AtomicU32,
     /// The SRQ that the QP receives through.
     pub shared: Option<&'static Shared<N>>,
     /// The QP's number.
@@ -177,9 +179,15 @@ impl<N: Nic> Receiver<N> {
     #[inline(always)]
     pub fn id(self, place: u32) -> Option<u64> {
         match self {
-            Self::Own(Origin { receive, .. }) => {
-                let is_oldest = (place ^ receive.retired()) & receive.entries.mask() == 0;
-                is_oldest.then(|| receive.entries.at(place).id())
+            Self::Own(Origin { receive, known_receives, nic, .. }) => {
+                let oldest = receive.retired();
+                if oldest == known_receives.load(Relaxed) {
+                    std::hint::cold_path();
+                    let waiting = N::published_receives(nic).wrapping_sub(oldest as u16);
+                    (waiting != 0)
+                        .then(|| known_receives.store(oldest.wrapping_add(waiting.into()), Relaxed))?;
+                }
+                ((place ^ oldest) & receive.entries.mask() == 0).then(|| receive.entries.at(place).id())
             }
             Self::Shared(srq) => srq.slots.id(place),
         }

@@ -66,6 +66,7 @@ impl<N: Nic> Queues<N> {
             unsafe { self.origin.send.clear() };
             self.receiver.lock().reset();
             self.origin.receive.retire(0);
+            self.origin.known_receives.store(0, std::sync::atomic::Ordering::Relaxed);
         }
         self.open(state);
     }

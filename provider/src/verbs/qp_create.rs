@@ -156,7 +156,15 @@ impl<N: Nic> Qp<N> {
                 &sizes,
                 declared.is_some(),
             ))),
-            origin: Origin { send, receive, shared: srq.map(|srq| &srq.shared), number, nic: new.qp, facts },
+            origin: Origin {
+                send,
+                receive,
+                known_receives: 0.into(),
+                shared: srq.map(|srq| &srq.shared),
+                number,
+                nic: new.qp,
+                facts,
+            },
             sizes,
             cqs: [send_cq, receive_cq.filter(|&cq| !send_cq.is_some_and(|send_cq| ptr::eq(cq, send_cq)))],
         };

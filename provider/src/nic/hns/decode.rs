@@ -218,11 +218,8 @@ fn failed(cqe: &Cqe, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Option<
     } else {
         let receiver = Receiver::of(sources, origin, || cqe.srq_flags & LOW_24_BITS)?;
         let place = match receiver {
-            // Linux does not rely on the index here either. The record says whether there is a request.
-            Receiver::Own(origin) => {
-                let oldest = origin.receive.retired();
-                (origin.nic.flusher.records[1].load(0) != oldest & 0xffff).then_some(oldest)?
-            }
+            // Linux does not rely on the index here either.
+            Receiver::Own(origin) => origin.receive.retired(),
             Receiver::Shared(_) => cqe.wqe_index.into(),
         };
         completion.wr_id = receiver.id(place)?;

@@ -107,6 +107,11 @@ impl Nic for Hns {
         qp::modify(self, queues, change)
     }
 
+    #[inline(always)]
+    fn published_receives(qp: &qp::Qp) -> u16 {
+        qp.flusher.records[1].load(0) as u16
+    }
+
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>> {
         receive::create_srq(self, spec)
     }

@@ -84,6 +84,8 @@ impl ReceiveQueue<Hns> for Receives {
         self.record.store(0, count & 0xffff);
         if let Some(doorbell) = self.doorbell {
             std::hint::cold_path();
+            // A poller holds each CQE against the record.
+            barrier::to_device();
             doorbell.write64(Doorbell::word(ring::RECEIVE, origin.number, count & 0xffff));
         }
         self.state.after_post(&origin.nic.flusher, unlock)

@@ -163,6 +163,11 @@ impl Nic for Mlx4 {
         (true, matches!(state, IBV_QPS_RTS | IBV_QPS_ERR))
     }
 
+    #[inline(always)]
+    fn published_receives(qp: &qp::Qp) -> u16 {
+        u32::from_be(qp.record.load(RECORD_RECEIVE)) as u16
+    }
+
     fn create_srq(&'static self, SrqSpec { command, sizes, memory }: SrqSpec) -> Result<NewSrq<Self>> {
         let (most_requests, most_sges) = (self.limits.max_srq_wr as u32, self.limits.max_srq_sge as u32);
         let (slots, stride) = connectx::check_srq_sizes(self.device, &sizes, most_requests, most_sges)?;

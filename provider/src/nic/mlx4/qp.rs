@@ -9,7 +9,7 @@ use super::encode::{INLINE_HEADER, Sends};
 use super::{BUFFER, Mlx4};
 use crate::Result;
 use crate::device::{Device, Link};
-use crate::hw::DmaBuffer;
+use crate::hw::{DmaBuffer, Record};
 use crate::nic::connectx::{ReceiveRing, Receives, check_size};
 use crate::nic::{NewQp, QpSpec};
 use crate::queue::Transport;
@@ -27,6 +27,7 @@ pub struct Qp {
     /// Both rings, to read a failed request back. Each has slots of one size.
     pub sends: ReceiveRing,
     pub receives: ReceiveRing,
+    pub record: Record,
     _buffers: [DmaBuffer; 2],
 }
 
@@ -147,6 +148,7 @@ pub fn create(nic: &'static Mlx4, spec: QpSpec<'_, Mlx4>) -> Result<NewQp<Mlx4>>
             level_shift: AtomicU8::new(INFINIBAND_LEVEL_SHIFT),
             sends: ReceiveRing { ring: send_ring, stride: sends.stride },
             receives: ring,
+            record,
             _buffers: buffers,
         },
     })

@@ -147,7 +147,7 @@ impl Completions {
         let mut decoded = Decoded::Success;
         if kind_owner & HOLDS_DATA != 0 {
             let list = match receiver {
-                Receiver::Own(origin) => origin.nic.scatter_list(origin.receive.retired())?,
+                Receiver::Own(origin) => origin.nic.scatter_list(origin.receive.retired()),
                 Receiver::Shared(srq) => srq.nic.scatter_list(place),
             };
             decoded = self.scatter::<WORK>(fields, list, completion)?;

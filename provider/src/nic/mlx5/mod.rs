@@ -217,6 +217,11 @@ impl Nic for Mlx5 {
         (state == IBV_QPS_INIT, state == IBV_QPS_RTS)
     }
 
+    #[inline(always)]
+    fn published_receives(qp: &qp::Qp) -> u16 {
+        u32::from_be(qp.record.load(RECORD_RECEIVE)) as u16
+    }
+
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>> {
         receive::create_srq(self, spec)
     }

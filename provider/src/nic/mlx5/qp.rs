@@ -55,11 +55,10 @@ impl Qp {
         })
     }
 
-    /// The buffers of the receive that has `ordinal` others before it, if that has been posted.
+    /// The buffers of the receive that has `ordinal` others before it.
     #[inline(always)]
-    pub fn scatter_list(&self, ordinal: u32) -> Option<SgeList> {
-        (u32::from_be(self.record.load(RECORD_RECEIVE)) != ordinal & 0xffff)
-            .then(|| self.receives.list(ordinal, 0))
+    pub fn scatter_list(&self, ordinal: u32) -> SgeList {
+        self.receives.list(ordinal, 0)
     }
 
     pub fn propose_options(&self, options: u32) {

@@ -56,7 +56,7 @@ impl Recall for Mlx5 {
         }
         let scatter = match origin.shared {
             Some(srq) => srq.nic.scatter_list(place.into()),
-            None => origin.nic.scatter_list(place.into())?,
+            None => origin.nic.scatter_list(place.into()),
         };
         Some(scatter.recall(None, completion.wr_id))
     }

@@ -2,7 +2,11 @@
 
 use ferroce_rig::*;
 
-on_each_card!(an_unknown_qp_or_index_is_an_error, an_srq_slot_without_a_request_is_an_error);
+on_each_card!(
+    an_unknown_qp_or_index_is_an_error,
+    an_srq_slot_without_a_request_is_an_error,
+    a_receive_that_was_not_posted_is_an_error
+);
 
 fn an_unknown_qp_or_index_is_an_error(card: Card) {
     for rig in Rig::with_each_api(card) {
@@ -34,6 +38,27 @@ fn an_srq_slot_without_a_request_is_an_error(card: Card) {
             spoil(newest_cqe(&peer, 1) + card.index_byte as u64, bits);
             assert_eq!(rig.poll(&rig.receive_cq, 8).err(), Some(PollError(-2)));
         }
+    }
+}
+
+/// A CQE is given to another QP at the same index. That is sound only if the other QP has a receive too.
+fn a_receive_that_was_not_posted_is_an_error(card: Card) {
+    let low_byte = if card.model.starts_with("hip") { card.qpn_byte - 1 } else { card.qpn_byte + 1 };
+    for (rig, has_receive) in
+        [false, true].into_iter().flat_map(|has| Rig::with_each_api(card).map(move |rig| (rig, has)))
+    {
+        let mut candidates = std::iter::repeat_with(|| (rig.pair(IBV_QPT_RC), rig.pair(IBV_QPT_RC).1));
+        let ((qp, peer), other) =
+            candidates.find(|((_, peer), other)| peer.number() ^ other.number() < 0x100).unwrap();
+        let room = [rig.memory.sge(256, 200)];
+        peer.post_recv(&mut RecvWr::new(1, &room)).unwrap();
+        if has_receive {
+            other.post_recv(&mut RecvWr::new(7, &room)).unwrap();
+        }
+        rig.run(&qp, Work::new(2, Op::Send, &[rig.memory.sge(0, 200)]));
+        spoil(newest_cqe(&peer, 1) + low_byte as u64, (peer.number() ^ other.number()) as u8);
+        let found = rig.poll(&rig.receive_cq, 8).map(|found| found[0].wr_id);
+        assert_eq!(found, if has_receive { Ok(7) } else { Err(PollError(-2)) });
     }
 }
 
