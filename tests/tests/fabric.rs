@@ -76,7 +76,7 @@ fn impossible_flags_are_refused() {
         ("cx5", "--bond --devices 1", "at least two slaves"),
         ("cx5", "--bond --infiniband", "not an Ethernet port"),
         ("cx5", "--mtu 100", "352 to 65536"),
-        ("cx5", "--first-gid 99999999999", "only 255 entries"),
+        ("cx5", "--first-gid 999999999", "only 255 entries"),
         ("cx5", "--address 300.0.0.1", "is not an address"),
         ("cx5", "--topology /nonexistent.toml", "cannot read /nonexistent.toml"),
     ] {
@@ -93,8 +93,7 @@ fn the_manual_s_file_builds_however_it_is_saved() {
         .assert_success()
         .assert_prints("bond of eth0 eth1, active eth0")
         .assert_prints("storage0:1 (cx5) InfiniBand");
-    let typed =
-        example.replace('\n', "\r\n").replace("\"infiniband", "\"InfiniBand").replace("\"cx5", "\" CX5");
+    let typed = example.replace("1500", "\"1500\"").replace('\n', "\r\n").replace("\"infiniband", "\"InfiniBand").replace("\"cx5", "\" CX5");
     assert_eq!(show_file(&format!("\u{feff}{typed}")).assert_success().stdout, plain.stdout);
 }
 
@@ -105,7 +104,10 @@ fn a_mistake_in_the_file_is_given_with_its_line() {
         ("[[device]]|model = 'cx9'", ":2: there is no model \"cx9\""),
         ("[[device]]|name = 'a/b'", ":2: \"a/b\" is not a name"),
         ("[[device]]|name = 'a'|[[device]]|name = 'a'", ":4: two devices are named a"),
-        ("[[device]]|[[device.port]]|mtu = 'big'", ":3: invalid type"),
+        ("[[device]]|[[device.port]]|mtu = 'big'", ":3: \"big\" is not a whole number"),
+        ("[[device]]|[[device.port]]|mtu = -1", ":3: expected a whole number"),
+        ("bindv6only =\u{a0}true", ":1: string values must be quoted, expected literal string\n    bindv6only =\\u{a0}true"),
+        ("# nothing yet", ":1: the file describes no device"),
         ("[[device]]|[[device.port]]|mac = '02:00'", ":3: \"02:00\" is not a MAC"),
         ("[[device]]|[[device.port]]|link_layer = 'fddi'", ":3: \"fddi\" is neither"),
         (

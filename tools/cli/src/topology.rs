@@ -44,7 +44,7 @@ pub struct Flags {
     mtu: Option<u32>,
     /// Leave the GID indexes below N empty, as in a container
     #[arg(long, value_name = "N")]
-    first_gid: Option<usize>,
+    first_gid: Option<u32>,
     /// Any other shape, from a TOML file
     #[arg(long, value_name = "FILE", conflicts_with_all = FLAGS)]
     topology: Option<PathBuf>,
@@ -74,9 +74,9 @@ struct Port {
     link_layer: Option<Spanned<String>>,
     grh_required: bool,
     addresses: Option<Vec<Spanned<String>>>,
-    mtu: Option<Spanned<u32>>,
-    first_gid: Option<Spanned<usize>>,
-    gid_holes: Vec<Spanned<usize>>,
+    mtu: Option<Spanned<Number>>,
+    first_gid: Option<Spanned<Number>>,
+    gid_holes: Vec<Spanned<Number>>,
 }
 
 #[derive(Deserialize, Hash)]
@@ -85,8 +85,33 @@ struct Bond {
     name: Spanned<String>,
     slaves: Vec<Spanned<String>>,
     addresses: Option<Vec<Spanned<String>>>,
-    mtu: Option<Spanned<u32>>,
+    mtu: Option<Spanned<Number>>,
     fail_over_mac: Option<Spanned<String>>,
+}
+
+/// A whole number. Templates often leave one in quotes.
+#[derive(Deserialize, Clone, Copy, Hash)]
+#[serde(try_from = "WrittenNumber")]
+struct Number(u32);
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a whole number")]
+enum WrittenNumber {
+    Bare(u32),
+    Quoted(String),
+}
+
+impl TryFrom<WrittenNumber> for Number {
+    type Error = Refusal;
+
+    fn try_from(written: WrittenNumber) -> Result<Self, Refusal> {
+        match written {
+            WrittenNumber::Bare(number) => Ok(Self(number)),
+            WrittenNumber::Quoted(text) => {
+                text.trim().parse().map(Self).map_err(|_| format!("{text:?} is not a whole number"))
+            }
+        }
+    }
 }
 
 /// A refusal, and the bytes of the file that caused it.
@@ -155,8 +180,8 @@ impl Flags {
             netdev: self.bond.then(|| name(device, port)),
             link_layer: (self.infiniband || self.grh_required).then(|| nowhere("infiniband".into())),
             grh_required: self.grh_required,
-            mtu: self.mtu.map(nowhere),
-            first_gid: self.first_gid.map(nowhere),
+            mtu: self.mtu.map(Number).map(nowhere),
+            first_gid: self.first_gid.map(Number).map(nowhere),
             ..Port::default()
         };
         let device = |device| Device {
@@ -185,13 +210,21 @@ impl Topology {
         };
         topology.description =
             parsed.map_err(|error| topology.blame(error.span().unwrap_or(0..0), error.message()))?;
+        // An export that failed must not pass for a request for the default shape.
+        if topology.description.device.is_empty() && !topology.description.bindv6only {
+            return Err(topology.blame(0..0, "the file describes no device; start one with [[device]]"));
+        }
         Ok(topology)
     }
 
     fn blame(&self, span: Range<usize>, cause: &str) -> anyhow::Error {
         let Some((path, text)) = &self.source else { return anyhow!("{cause}") };
         let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-        anyhow!("{}:{line}: {}", path.display(), cause.trim_end())
+        // Escaped, so that a character that only looks like a space shows.
+        let quoted = text.lines().nth(line - 1).unwrap_or_default().trim_matches([' ', '\t']).chars().take(100);
+        let visible = |it: char| if it.is_ascii_graphic() { it.to_string() } else { it.escape_debug().to_string() };
+        let quoted: String = quoted.map(visible).collect();
+        anyhow!("{}", format!("{}:{line}: {}\n    {quoted}", path.display(), cause.trim_end()).trim_end())
     }
 
     /// The same for the same shape, so that a second terminal can tell whether it asks for another.
@@ -269,10 +302,10 @@ fn add_port(fabric: &mut State, device: u8, port: &Spanned<Port>) -> Located<Net
     };
     let id = at(port, |_| fabric.add_port(device, &shape))?;
     if let Some(first) = first_gid {
-        at(first, |&first| fabric.add_gid_holes(id, 0..first))?;
+        at(first, |first| fabric.add_gid_holes(id, 0..first.0 as usize))?;
     }
     for hole in gid_holes {
-        at(hole, |&hole| fabric.add_gid_holes(id, [hole]))?;
+        at(hole, |hole| fabric.add_gid_holes(id, [hole.0 as usize]))?;
     }
     configure(fabric, id, addresses, mtu).map(|()| id)
 }
@@ -281,10 +314,10 @@ fn configure(
     fabric: &mut State,
     netdev: NetdevId,
     addresses: &Option<Vec<Spanned<String>>>,
-    mtu: &Option<Spanned<u32>>,
+    mtu: &Option<Spanned<Number>>,
 ) -> Located<()> {
     for address in addresses.iter().flatten() {
         at(address, |address| fabric.add_address(netdev, parse_address(address)?))?;
     }
-    mtu.as_ref().map_or(Ok(()), |mtu| at(mtu, |&mtu| fabric.set_mtu(netdev, mtu)))
+    mtu.as_ref().map_or(Ok(()), |mtu| at(mtu, |mtu| fabric.set_mtu(netdev, mtu.0)))
 }

@@ -31,7 +31,7 @@ fn checked_name(name: &str, longest: usize) -> Result<Name, Refusal> {
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
     let fits =
         plain && name.len() <= longest && name.starts_with(|first: char| first.is_ascii_alphanumeric());
-    let refusal = || format!("{name:?} is not a name of 1 to {longest} letters, digits and `_-.`");
+    let refusal = || format!("{name:?} is not a name of 1 to {longest} ASCII letters, digits and `_-.`");
     Name::new(name).ok().filter(|_| fits).ok_or_else(refusal)
 }
 
