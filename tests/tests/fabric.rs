@@ -93,7 +93,11 @@ fn the_manual_s_file_builds_however_it_is_saved() {
         .assert_success()
         .assert_prints("bond of eth0 eth1, active eth0")
         .assert_prints("storage0:1 (cx5) InfiniBand");
-    let typed = example.replace("1500", "\"1500\"").replace('\n', "\r\n").replace("\"infiniband", "\"InfiniBand").replace("\"cx5", "\" CX5");
+    let typed = example
+        .replace("1500", "\"1500\"")
+        .replace('\n', "\r\n")
+        .replace("\"infiniband", "\"InfiniBand")
+        .replace("\"cx5", "\" CX5");
     assert_eq!(show_file(&format!("\u{feff}{typed}")).assert_success().stdout, plain.stdout);
 }
 
@@ -106,7 +110,10 @@ fn a_mistake_in_the_file_is_given_with_its_line() {
         ("[[device]]|name = 'a'|[[device]]|name = 'a'", ":4: two devices are named a"),
         ("[[device]]|[[device.port]]|mtu = 'big'", ":3: \"big\" is not a whole number"),
         ("[[device]]|[[device.port]]|mtu = -1", ":3: expected a whole number"),
-        ("bindv6only =\u{a0}true", ":1: string values must be quoted, expected literal string\n    bindv6only =\\u{a0}true"),
+        (
+            "bindv6only =\u{a0}true",
+            ":1: string values must be quoted, expected literal string\n    bindv6only =\\u{a0}true",
+        ),
         ("# nothing yet", ":1: the file describes no device"),
         ("[[device]]|[[device.port]]|mac = '02:00'", ":3: \"02:00\" is not a MAC"),
         ("[[device]]|[[device.port]]|link_layer = 'fddi'", ":3: \"fddi\" is neither"),

@@ -221,8 +221,10 @@ impl Topology {
         let Some((path, text)) = &self.source else { return anyhow!("{cause}") };
         let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
         // Escaped, so that a character that only looks like a space shows.
-        let quoted = text.lines().nth(line - 1).unwrap_or_default().trim_matches([' ', '\t']).chars().take(100);
-        let visible = |it: char| if it.is_ascii_graphic() { it.to_string() } else { it.escape_debug().to_string() };
+        let quoted =
+            text.lines().nth(line - 1).unwrap_or_default().trim_matches([' ', '\t']).chars().take(100);
+        let visible =
+            |it: char| if it.is_ascii_graphic() { it.to_string() } else { it.escape_debug().to_string() };
         let quoted: String = quoted.map(visible).collect();
         anyhow!("{}", format!("{}:{line}: {}\n    {quoted}", path.display(), cause.trim_end()).trim_end())
     }
