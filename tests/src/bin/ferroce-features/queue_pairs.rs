@@ -60,7 +60,12 @@ fn post_directly(link: &Link, request: impl FnOnce(*mut ibv_qp_ex)) -> io::Resul
     // SAFETY: this thread holds the batch.
     unsafe { (*qp.raw()).wr_flags = IBV_SEND_SIGNALED };
     request(qp.raw());
-    batch.complete().map(|()| successes(&link.cq, 1)[0])
+    batch.complete()?;
+    // The stock Soft-RoCE provider posts these even where the kernel lacks them.
+    match link.cq.wait(1)?[0] {
+        completion if completion.status == IBV_WC_SUCCESS => Ok(completion),
+        failed => Err(io::Error::other(status_text(failed.status))),
+    }
 }
 
 fn atomic_write(rig: &Rig) -> io::Result<()> {
