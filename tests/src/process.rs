@@ -12,6 +12,7 @@ use crate::Provider;
 /// What ferroce logs, at level `info`, when it opens a device.
 const SERVED: &str = ": driven by ferroce";
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// A started program. Dropping it kills its process group.
 pub struct Running {
@@ -64,15 +65,18 @@ impl Running {
 
     /// Waits until `ready` holds or the program ends, and says whether it holds. Panics at the deadline.
     pub fn wait_until(&mut self, mut ready: impl FnMut(&mut Self) -> bool) -> bool {
+        let start = Instant::now();
         loop {
-            let ended = self.has_ended();
+            let (asked, ended) = (Instant::now(), self.has_ended());
             if ready(self) {
                 return true;
             } else if ended {
                 return false;
             }
             assert!(Instant::now() < self.deadline, "timed out: {}", self.outcome());
-            thread::sleep(POLL_INTERVAL);
+            // In the virtual machine, eager asking would take most of the one CPU from the program.
+            let pause = (start.elapsed() / 8).max(asked.elapsed() * 2);
+            thread::sleep(pause.clamp(POLL_INTERVAL, LONGEST_PAUSE));
         }
     }
 

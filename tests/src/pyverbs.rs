@@ -35,7 +35,7 @@ impl Setup {
         let script = suite.join("run_tests.py");
         let python = ["/usr/bin/python3", "-Wignore", "-c", SEEDED, script.to_str().expect("a path"), "-v"];
         let argv = python.into_iter().chain(arguments.split_whitespace());
-        let outcome = self.timeout(Duration::from_secs(400)).spawn(argv).wait();
+        let outcome = self.timeout(Duration::from_secs(900)).spawn(argv).wait();
         outcome.assert_provider().assert_prints("\nRan ");
         let (mut passed, mut skipped, mut current) = (BTreeSet::new(), BTreeSet::new(), "");
         for line in outcome.stderr.lines() {

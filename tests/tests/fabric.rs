@@ -112,7 +112,7 @@ fn a_mistake_in_the_file_is_given_with_its_line() {
         ("[[device]]|[[device.port]]|mtu = -1", ":3: expected a whole number"),
         (
             "bindv6only =\u{a0}true",
-            ":1: string values must be quoted, expected literal string\n    bindv6only =\\u{a0}true",
+            ":1: string values must be quoted, expected literal string (the line is: bindv6only =\\u{a0}true)",
         ),
         ("# nothing yet", ":1: the file describes no device"),
         ("[[device]]|[[device.port]]|mac = '02:00'", ":3: \"02:00\" is not a MAC"),

@@ -226,7 +226,8 @@ impl Topology {
         let visible =
             |it: char| if it.is_ascii_graphic() { it.to_string() } else { it.escape_debug().to_string() };
         let quoted: String = quoted.map(visible).collect();
-        anyhow!("{}", format!("{}:{line}: {}\n    {quoted}", path.display(), cause.trim_end()).trim_end())
+        let shown = if quoted.is_empty() { quoted } else { format!(" (the line is: {quoted})") };
+        anyhow!("{}:{line}: {}{shown}", path.display(), cause.trim_end())
     }
 
     /// The same for the same shape, so that a second terminal can tell whether it asks for another.
