@@ -132,12 +132,10 @@ pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
         return Err(Error::BAD_ANSWER);
     }
     let in_wqe = if transport == Transport::Datagram { INLINE_IN_DATAGRAM } else { INLINE_IN_WQE };
-    // Linux 5.10 grants whatever is asked, though hip08 takes no inline data from the extended SGE ring.
-    let in_ring = if nic.is_hip08() { 0 } else { share * SGE_BYTES };
     created.sizes = ibv_qp_cap {
         max_send_sge: most_sges,
         max_recv_sge: (receive_stride / SGE_BYTES).saturating_sub(marker),
-        max_inline_data: created.sizes.max_inline_data.min(in_wqe.max(in_ring)),
+        max_inline_data: created.sizes.max_inline_data.min(in_wqe.max(share * SGE_BYTES)),
         ..sizes
     };
     let has = |flag: hns_roce_qp_cap_flags| answer.cap_flags & u64::from(flag) != 0;

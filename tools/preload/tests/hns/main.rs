@@ -230,9 +230,7 @@ fn a_qp_is_checked() {
 /// The kernel is not told the size of the buffer, and pins what it works out itself.
 #[test]
 fn inline_data_takes_room_in_the_buffer_from_linux_6_1_on() {
-    for (linux, granted, pages) in
-        [(Linux::V6_12, 1024, 18), (Linux::V6_1, 1024, 18), (Linux::V5_10, 5000, 2)]
-    {
+    for (linux, pages) in [(Linux::V6_12, 18), (Linux::V6_1, 18), (Linux::V5_10, 2)] {
         let bench = Bench::new(ON_HIP09, linux);
         let (core, driver) = bench.good_qp();
         let before = KERNEL.pinned_bytes().unwrap();
@@ -241,7 +239,7 @@ fn inline_data_takes_room_in_the_buffer_from_linux_6_1_on() {
         let pinned = KERNEL.pinned_bytes().unwrap() - before;
         let expected =
             (pages * u64::from(NIC_PAGE_BYTES)).next_multiple_of(rustix::param::page_size() as u64);
-        assert_eq!((answer.max_inline_data, pinned), (granted, expected), "{linux:?}");
+        assert_eq!((answer.max_inline_data, pinned), (1024, expected), "{linux:?}");
     }
 }
 

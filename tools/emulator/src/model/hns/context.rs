@@ -75,6 +75,7 @@ impl Driver for Context {
     fn describe_device(&self, attributes: &mut ib_uverbs_ex_query_device_resp) {
         if self.linux == Linux::V5_10 {
             attributes.device_cap_flags_ex &= !IB_UVERBS_DEVICE_XRC;
+            attributes.base.max_sge_rd = 1;
         }
         if self.linux < Linux::V6_12 {
             (attributes.base.max_ah, attributes.cq_moderation_caps) = Default::default();

@@ -113,11 +113,10 @@ fn size_receives(context: &Context, qp: &mut Qp) -> Result<()> {
 /// `set_ext_sge_param`: how many entries of the extended SGE ring each WQE gets, and how many SGEs it may have.
 fn size_extended(context: &Context, qp: &mut Qp) -> (u32, u32) {
     let (capacity, own) = (&mut qp.capacity, if qp.transport == Transport::Ud { 0 } else { SGES_IN_WQE });
-    let sges = capacity.max_send_sge.max(1);
-    // Linux 5.10 grants any size, whether the NIC has it or not.
-    if capacity.max_inline_data != 0 && context.linux > Linux::V5_10 {
-        capacity.max_inline_data = capacity.max_inline_data.min(context.chip.max_inline).next_power_of_two();
-    }
+    let (sges, inline) =
+        (capacity.max_send_sge.max(1), capacity.max_inline_data.min(context.chip.max_inline));
+    capacity.max_inline_data =
+        if inline == 0 || context.linux == Linux::V5_10 { inline } else { inline.next_power_of_two() };
     let beyond_wqe = sges.saturating_sub(own);
     if context.config & HNS_ROCE_EXSGE_FLAGS == 0 {
         return (beyond_wqe, sges);
