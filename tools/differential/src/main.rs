@@ -38,6 +38,9 @@ struct Args {
     /// How many send requests to get accepted after the probes
     #[arg(long, default_value_t = 5000)]
     requests: u64,
+    /// Play only the episode with this number, as a difference names it
+    #[arg(long, value_name = "NUMBER", conflicts_with_all = ["seed", "requests"])]
+    episode: Option<u64>,
     /// Leave out the probes, which make each invalid or rare call once
     #[arg(long)]
     no_probes: bool,
@@ -77,7 +80,10 @@ fn play(args: &Args, ferroce: bool) -> Result<()> {
     if !args.no_probes {
         player.probe(args.probe.as_deref())?;
     }
-    player.play(args.seed, args.requests)?;
+    match args.episode {
+        Some(seed) => player.episode(seed)?,
+        None => player.play(args.seed, args.requests)?,
+    }
     transcript::finish();
     Ok(())
 }

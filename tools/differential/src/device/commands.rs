@@ -1,7 +1,7 @@
 //! Kernel commands, with addresses and handles normalised.
 
 use crate::model::Family;
-use crate::transcript::{cover, note};
+use crate::transcript::cover;
 use ferroce_emulator::Errno;
 use ferroce_emulator::uverbs::{Bundle, Value};
 use ferroce_kernel_abi::uverbs::*;
@@ -204,8 +204,13 @@ pub fn queries_qp(bundle: &Bundle) -> bool {
     has_write_form(bundle) && bundle.get::<u32>(UVERBS_ATTR_WRITE_CMD) == IB_USER_VERBS_CMD_QUERY_QP
 }
 
-/// Writes a command down.
-pub fn note(family: Family, handles: &mut Handles, bundle: &Bundle, result: Result<(), Errno>) {
+/// The line for a command, unless it is one that is left out.
+pub fn describe(
+    family: Family,
+    handles: &mut Handles,
+    bundle: &Bundle,
+    result: Result<(), Errno>,
+) -> Option<String> {
     let by_number = has_write_form(bundle);
     let form = if by_number {
         write_form(bundle.get(UVERBS_ATTR_WRITE_CMD), family)
@@ -213,13 +218,11 @@ pub fn note(family: Family, handles: &mut Handles, bundle: &Bundle, result: Resu
         method_form(bundle, family)
     };
     // libibverbs sends a command that is too short, to learn whether the kernel has `ioctl`.
-    let Some(form) = form.filter(|_| result != Err(Errno::NOSPC)) else { return };
+    let form = form.filter(|_| result != Err(Errno::NOSPC))?;
     if form.name == "get_context" {
         *handles = Handles::default();
         // Stock mlx5 first asks for DEVX, in several ways, which the emulated card does not have.
-        if result.is_err() {
-            return;
-        }
+        result.ok()?;
     }
     let ((pointers, descriptors), mut arguments) = (special_attributes(bundle), Vec::new());
     for (id, value) in &bundle.attributes {
@@ -256,9 +259,6 @@ pub fn note(family: Family, handles: &mut Handles, bundle: &Bundle, result: Resu
     }
     let name = form.name;
     cover(&format!("command {name}"));
-    note!(
-        "command {name} {}: {}",
-        arguments.join(" "),
-        result.map_or_else(|error| error.to_string(), |()| "done".into())
-    );
+    let result = result.map_or_else(|error| error.to_string(), |()| "done".into());
+    Some(format!("command {name} {}: {result}", arguments.join(" ")))
 }

@@ -233,8 +233,10 @@ impl Observer for Device {
         if commands::queries_qp(bundle) && !state.querying {
             return;
         }
-        state.stores.catch_up(self.family);
-        commands::note(self.family, &mut state.handles, bundle, result);
+        if let Some(line) = commands::describe(self.family, &mut state.handles, bundle, result) {
+            state.stores.catch_up(self.family);
+            note!("{line}");
+        }
     }
 
     fn mapped(&self, _offset: u64, address: u64, _device_view: u64, length: usize) {

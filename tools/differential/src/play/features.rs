@@ -174,6 +174,7 @@ fn srq_limit(e: &mut Episode, _: bool) -> Result<()> {
     for id in 0..5 {
         srq.post_recv(&mut RecvWr::new(id, &[e.mr.sge(MEMORY_BYTES - 200, 200)]))?;
     }
+    note!("too many SGEs: {}", srq.post_recv(&mut RecvWr::new(9, &[e.mr.sge(0, 8); 100])).is_err());
     outcome("resize", srq.modify(ibv_srq_attr { max_wr: 100, ..Default::default() }, IBV_SRQ_MAX_WR));
     for srq_limit in [1000, 3] {
         outcome("modify_srq", srq.modify(ibv_srq_attr { srq_limit, ..Default::default() }, IBV_SRQ_LIMIT));
@@ -282,8 +283,9 @@ probes! {
     "empty-inline", ANY, BOTH, |e, api| e.spoiled(api, |_, w| (w.flags, w.pieces) = (w.flags | IBV_SEND_INLINE, vec![]));
     "empty-receive-piece", RC, ONE, |e, api| {
         e.recover()?;
-        let pieces = vec![e.piece(0), e.piece(2048)];
-        e.receive(1, &[pieces], |_| {});
+        // An SRQ has a probe of its own.
+        let pieces = vec![e.room(usize::from(e.srq.is_some())), e.room(2048)];
+        e.receive(1, &[pieces[2 - e.receive_limits.1.min(2)..].to_vec()], |_| {});
         e.spoiled(api, |_, _| {})
     };
     "qp-without-sends", RC, ONE, |e, _| e.bad_qp(|spec| spec.cap.max_send_wr = 0);

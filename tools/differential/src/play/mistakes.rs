@@ -52,6 +52,15 @@ impl Episode<'_> {
         })
     }
 
+    /// Where a queue is full too, the providers name different faults.
+    fn bad_receives(&mut self, lists: &[Vec<Sge>], spoil: fn(&mut ibv_recv_wr)) -> Result<()> {
+        self.drain();
+        if self.has_room_for_receives(0, lists.len()) {
+            self.receive(0, lists, spoil);
+        }
+        Ok(())
+    }
+
     pub fn bad_qp(&mut self, spoil: fn(&mut QpSpec)) -> Result<()> {
         let mut spec = QpSpec::new(self.spec.kind, &self.spec.send_cq);
         spoil(&mut spec);
@@ -106,14 +115,10 @@ probes! {
     "send-in-rtr", ANY, BOTH, |e, api| e.send_too_early(2, api);
     "receive-in-reset", ANY, ONE, |e, _| e.too_early(0, |e| _ = e.receive_some(0, 1));
     "too-many-receive-sges", ANY, ONE, |e, _| {
-        let piece = e.piece(2048);
-        e.receive(0, &[vec![piece], vec![piece; 100]], |_| {});
-        Ok(())
+        let piece = e.room(2048);
+        e.bad_receives(&[vec![piece], vec![piece; 100]], |_| {})
     };
-    "negative-receive-count", ANY, ONE, |e, _| {
-        e.receive(0, &[vec![]], |wr| wr.num_sge = -1);
-        Ok(())
-    };
+    "negative-receive-count", ANY, ONE, |e, _| e.bad_receives(&[vec![]], |wr| wr.num_sge = -1);
     "receive-queue-overflow", ANY, ONE, |e, _| {
         e.receive_some(0, 2 * e.receive_limits.0 + 70);
         Ok(())

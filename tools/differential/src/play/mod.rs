@@ -32,6 +32,8 @@ pub struct Player {
     model: Model,
     device: &'static Device,
     memory: Buffer,
+    /// The probes on which the providers agree, each with its API.
+    agreed: Vec<(&'static probe::Probe, bool)>,
 }
 
 /// Writes down a call's outcome, and passes it on.
@@ -48,7 +50,10 @@ fn outcome<T>(call: &str, result: io::Result<T>) -> Option<T> {
 
 impl Player {
     pub fn new(model: Model, device: &'static Device) -> Result<Self> {
-        Ok(Self { model, device, memory: Buffer::at_address(MEMORY_ADDRESS, MEMORY_BYTES)? })
+        let agreed =
+            probe::all().filter(|(probe, builder)| !differences::is_listed(&model, &probe.label(*builder)));
+        let memory = Buffer::at_address(MEMORY_ADDRESS, MEMORY_BYTES)?;
+        Ok(Self { model, device, memory, agreed: agreed.collect() })
     }
 
     /// Makes each probe, or only the one named, once through each API, on queues of its own.
@@ -69,24 +74,26 @@ impl Player {
         Ok(())
     }
 
+    /// Plays one random episode.
+    pub fn episode(&self, seed: u64) -> Result<()> {
+        self.device.section(&format!("episode {seed}"))?;
+        let context = Context::open_first()?;
+        if let Some(mut episode) = Episode::random(self, &context, Rng::with_seed(seed))? {
+            for _ in 0..episode.random.usize(20..120) {
+                episode.step(&self.agreed)?;
+            }
+            episode.drain();
+        }
+        Ok(())
+    }
+
     /// Plays random episodes until this many requests have been accepted.
     pub fn play(&self, seed: u64, requests: u64) -> Result<()> {
-        let agreed = probe::all()
-            .filter(|(probe, builder)| !differences::is_listed(&self.model, &probe.label(*builder)));
-        let agreed: Vec<_> = agreed.collect();
         let mut seeds = Rng::with_seed(seed);
         // The providers may have taken different numbers of the probes' requests.
         let end = transcript::covered("requests") + requests;
         while transcript::covered("requests") < end {
-            let seed = seeds.u64(..);
-            self.device.section(&format!("episode {seed:#x}"))?;
-            let context = Context::open_first()?;
-            if let Some(mut episode) = Episode::random(self, &context, Rng::with_seed(seed))? {
-                for _ in 0..episode.random.usize(20..120) {
-                    episode.step(&agreed)?;
-                }
-                episode.drain();
-            }
+            self.episode(seeds.u64(..))?;
         }
         Ok(())
     }

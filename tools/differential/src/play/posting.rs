@@ -10,6 +10,8 @@ use ferroce_verbs::*;
 /// No drawn message is longer, which keeps it within a datagram.
 const LONGEST_MESSAGE: usize = 1024;
 const GRH_BYTES: usize = 40;
+/// Responders have the start of the memory and requesters the rest, as a copy onto itself has no certain result.
+const RESPONDER_BYTES: usize = MEMORY_BYTES / 2;
 
 /// A send request, before it takes the form of either API.
 pub struct Wanted {
@@ -62,21 +64,27 @@ impl Episode<'_> {
         self.next_id
     }
 
+    /// A buffer for a send request.
     pub fn piece(&mut self, length: usize) -> Sge {
-        self.mr.sge(self.random.usize(..=MEMORY_BYTES - length), length)
+        self.mr.sge(self.random.usize(RESPONDER_BYTES..=MEMORY_BYTES - length), length)
+    }
+
+    /// A buffer for a receive.
+    pub fn room(&mut self, length: usize) -> Sge {
+        self.mr.sge(self.random.usize(..=RESPONDER_BYTES - length), length)
     }
 
     /// Cuts `total` bytes in `count` pieces, of which some may be empty.
-    fn pieces(&mut self, total: usize, count: usize) -> Vec<Sge> {
+    fn pieces(&mut self, total: usize, count: usize, place: fn(&mut Self, usize) -> Sge) -> Vec<Sge> {
         let mut cuts: Vec<usize> =
             (1..count).map(|_| self.random.usize(..=total)).chain([0, total]).collect();
         cuts.sort_unstable();
-        cuts.windows(2).take(count).map(|pair| self.piece(pair[1] - pair[0])).collect()
+        cuts.windows(2).take(count).map(|pair| place(self, pair[1] - pair[0])).collect()
     }
 
     /// A place for a whole message or an atomic.
     pub fn remote(&mut self) -> Remote {
-        self.mr.remote(self.random.usize(..(MEMORY_BYTES - LONGEST_MESSAGE) / 8) * 8)
+        self.mr.remote(self.random.usize(..(RESPONDER_BYTES - LONGEST_MESSAGE) / 8) * 8)
     }
 
     /// A signaled request of this operation, with one piece of eight bytes.
@@ -118,7 +126,7 @@ impl Episode<'_> {
             let count = if self.random.bool() { 1 } else { self.random.usize(..=most) };
             // The probe `empty-inline` has that case.
             let fewest = usize::from(inline && self.player.model.family != Family::Mlx5);
-            wanted.pieces = self.pieces(total, count.max(fewest));
+            wanted.pieces = self.pieces(total, count.max(fewest), Self::piece);
         }
         let some = |flag, one_in, random: &mut fastrand::Rng| flag * u32::from(random.u8(..one_in) == 0);
         wanted.flags = u32::from(inline) * IBV_SEND_INLINE
@@ -170,15 +178,20 @@ impl Episode<'_> {
         &mut self.ends[if self.srq.is_some() { 0 } else { end }].credits
     }
 
+    /// Whether so many more fit, once the CQs are empty. A reset takes none out of an SRQ, so there it is not known.
+    pub fn has_room_for_receives(&mut self, end: usize, count: usize) -> bool {
+        self.srq.is_none() && *self.credits(end) + count <= self.receive_limits.0
+    }
+
     /// Posts a list of receives that hold any message, and says whether all were taken.
     pub fn receive_some(&mut self, end: usize, count: usize) -> bool {
         let mut list = |_| {
             // Short pieces first, so that even data inside a CQE is scattered.
             let (count, total) = (self.random.usize(..self.receive_limits.1), self.random.usize(..80));
-            let mut pieces = self.pieces(total, count);
+            let mut pieces = self.pieces(total, count, Self::room);
             let skips_empty = self.srq.is_none() && self.player.model.family != Family::Mlx4;
             pieces.retain(|piece| skips_empty || piece.raw().length > 0);
-            pieces.push(self.piece(LONGEST_MESSAGE + GRH_BYTES));
+            pieces.push(self.room(LONGEST_MESSAGE + GRH_BYTES));
             pieces
         };
         let lists: Vec<_> = (0..count).map(&mut list).collect();

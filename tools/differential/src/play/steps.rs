@@ -31,7 +31,9 @@ impl Episode<'_> {
             }
             82..88 => {
                 let (probe, builder) = probes[self.random.usize(..probes.len())];
-                if probe.transports.contains(&self.spec.kind) && (self.has_builder() || !builder) {
+                // A probe's batch must not overflow the queue.
+                let can_build = self.has_builder() && self.ends[0].qp.cap.max_send_wr >= 4;
+                if probe.transports.contains(&self.spec.kind) && (can_build || !builder) {
                     note!("probe {}", probe.label(builder));
                     cover("probes");
                     (probe.make)(self, builder)?;
@@ -71,7 +73,10 @@ impl Episode<'_> {
         self.ends[end].qp.set_state(IBV_QPS_ERR)?;
         let list = [self.draw(end)];
         self.post(end, &list, builder);
-        self.receive_some(end, 1);
+        // Stock hns asks for a flush even after a post that it has refused.
+        if self.has_room_for_receives(end, 1) || self.srq.is_some() {
+            self.receive_some(end, 1);
+        }
         self.recover()
     }
 
