@@ -189,3 +189,54 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
         marker.is_some()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::{c_int, c_void};
+
+    use super::*;
+    use crate::hw::{DmaSource, ForkGuard, PagePool, Purpose};
+
+    struct Format;
+
+    impl CqeFormat<32> for Format {
+        const OWNER_BYTE: usize = 0;
+        const OWNER: u8 = 0x80;
+        const FIRST_LAP: u8 = 0x80;
+
+        fn fields_offset(_: u32) -> u32 {
+            0
+        }
+    }
+
+    extern "C" fn no_fork_safety(_: *mut c_void, _: usize) -> c_int {
+        0
+    }
+
+    /// No test on the emulator gets this far.
+    #[test]
+    fn removal_moves_whole_entries_across_the_wrap_of_the_index() {
+        let pool =
+            Box::leak(Box::new(PagePool::new(ForkGuard { keep: no_fork_safety, release: no_fork_safety })));
+        let starts = (0..8).flat_map(|back| [(1 << 24) - back, 0u32.wrapping_sub(back)]);
+        for (start, stride) in starts.flat_map(|start| [(start, 32), (start, 64)]) {
+            let buffer = DmaSource { pool, allocator: None }.pages(8 * 64, Purpose(0)).unwrap();
+            let mut ring = CqeRing::<Format, 32>::new(buffer, 8, stride, 0);
+            let tag = |ring: &CqeRing<_, 32>, index| ring.part::<8>(index, stride - 8).load::<u64>(0);
+            // Seven entries, and one of the lap before.
+            for (ahead, index) in (0..7).chain([-1]).map(|ahead| (ahead, start.wrapping_add_signed(ahead))) {
+                ring.fields(index).store(0, ring.lap_of(index));
+                ring.part::<8>(index, stride - 8).store(0, ahead as u64);
+            }
+            ring.seek(start);
+            assert!(ring.remove(|ring, index| tag(ring, index) % 2 == 1));
+            assert_eq!(ring.consumed(), start.wrapping_add(3));
+            let mut kept = Vec::new();
+            while ring.peek().is_some() {
+                kept.push(tag(&ring, ring.consumed()));
+                ring.advance();
+            }
+            assert_eq!(kept, [0, 2, 4, 6], "from {start:#x}, {stride} bytes each");
+        }
+    }
+}
