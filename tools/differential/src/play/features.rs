@@ -284,7 +284,7 @@ probes! {
     "empty-receive-piece", RC, ONE, |e, api| {
         e.recover()?;
         // An SRQ has a probe of its own.
-        let pieces = vec![e.room(usize::from(e.srq.is_some())), e.room(2048)];
+        let pieces = [e.room(usize::from(e.srq.is_some())), e.room(2048)];
         e.receive(1, &[pieces[2 - e.receive_limits.1.min(2)..].to_vec()], |_| {});
         e.spoiled(api, |_, _| {})
     };
