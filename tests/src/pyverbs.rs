@@ -20,6 +20,8 @@ pub fn pyverbs_suite() -> PathBuf {
 /// What became of the tests of one run. Each is named `MODULE.CLASS.METHOD`.
 #[derive(Debug)]
 pub struct Report {
+    /// All that ran.
+    pub ran: BTreeSet<String>,
     /// Those that passed.
     pub passed: BTreeSet<String>,
     /// Those that skipped themselves.
@@ -37,10 +39,11 @@ impl Setup {
         let argv = python.into_iter().chain(arguments.split_whitespace());
         let outcome = self.timeout(Duration::from_secs(900)).spawn(argv).wait();
         outcome.assert_provider().assert_prints("\nRan ");
-        let (mut passed, mut skipped, mut current) = (BTreeSet::new(), BTreeSet::new(), "");
+        let ([mut ran, mut passed, mut skipped], mut current) = ([const { BTreeSet::new() }; 3], "");
         for line in outcome.stderr.lines() {
             if let Some((_, rest)) = line.split_once(" (tests.") {
                 current = rest.split(')').next().expect("a name");
+                ran.insert(current.to_owned());
             }
             // A message of ferroce's pushes the verdict onto a line of its own.
             match line.rsplit("... ").next() {
@@ -49,6 +52,6 @@ impl Setup {
                 _ => false,
             };
         }
-        Report { passed, skipped, outcome }
+        Report { ran, passed, skipped, outcome }
     }
 }

@@ -26,19 +26,23 @@ fn suite_for_soft_roce() -> &'static Path {
 #[test]
 fn whatever_passes_on_stock_passes_on_ferroce() {
     let (_machine, suite) = (network("plain"), suite_for_soft_roce());
-    let [mut stock, ours] = [Provider::Stock, Provider::Ferroce]
-        .map(|provider| Setup::kernel().provider(provider).run_pyverbs(suite, "--dev rxe0 --gid 1"));
-    let total =
-        ours.outcome.stderr.rsplit("\nRan ").next().and_then(|rest| rest.split(' ').next()).expect("a count");
-    let (on_stock, on_ours) = (stock.passed.len(), ours.passed.len());
+    let run = |provider, selection: &str| {
+        Setup::kernel().provider(provider).run_pyverbs(suite, &format!("--dev rxe0 --gid 1 {selection}"))
+    };
+    let ours = run(Provider::Ferroce, "");
+    let (total, passed) = (ours.ran.len(), ours.passed.len());
     // Written past the test runner's capture.
-    write!(io::stdout(), "(of {total} tests, {on_stock} pass on stock and {on_ours} on ferroce) ").unwrap();
+    write!(io::stdout(), "({passed} of {total} pass on ferroce) ").unwrap();
+    let through_rdma_cm = ours.passed.iter().filter(|name| name.starts_with("test_rdmacm.")).count();
+    assert!(passed >= 96 && through_rdma_cm == 10, "only {passed} passed: {}", ours.outcome);
+
+    // Only the rest can tell against ferroce, and running no more on stock halves the time.
+    let rest = &ours.ran - &ours.passed;
+    let mut stock =
+        run(Provider::Stock, &rest.iter().map(|name| format!("-k *.{name} ")).collect::<String>());
+    assert_eq!(stock.ran, rest, "{}", stock.outcome);
     if std::env::var("IN_VM").as_deref() == Ok("6.12") {
         stock.passed.retain(|name| !name.ends_with(FLAKY_ON_6_12));
     }
-    let through_rdma_cm = stock.passed.iter().filter(|name| name.starts_with("test_rdmacm.")).count();
-    let passed = stock.passed.len();
-    assert!(passed >= 96 && through_rdma_cm == 10, "only {passed} passed: {}", stock.outcome);
-    let lost: Vec<_> = stock.passed.difference(&ours.passed).collect();
-    assert!(lost.is_empty(), "{lost:#?} pass only on stock: {}", ours.outcome);
+    assert!(stock.passed.is_empty(), "{:#?} pass only on stock: {}", stock.passed, ours.outcome);
 }
