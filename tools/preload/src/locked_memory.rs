@@ -1,6 +1,6 @@
 //! The emulated limit on locked memory and the amount pinned, in the places where Linux shows its own.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_int;
 use std::fs::File;
 use std::os::fd::IntoRawFd;
 use std::os::unix::fs::FileExt;
@@ -13,7 +13,7 @@ const CAP_IPC_LOCK: u32 = 14;
 // A sanitizer asks for its limits before instrumented code can run.
 #[cfg(not(fuzzing))]
 interpose! {
-    fn [getrlimit, getrlimit64](resource: c_uint, out: *mut libc::rlimit) -> c_int {
+    fn [getrlimit, getrlimit64](resource: libc::c_uint, out: *mut libc::rlimit) -> c_int {
         (resource == libc::RLIMIT_MEMLOCK && !out.is_null()).then_some(())?;
         let limit = Kernel::current()?.lock().ok()?.fabric.settings.memlock;
         // SAFETY: the program passes room for the answer.

@@ -1,5 +1,5 @@
 //! Whatever a CQ's ring holds, a poll writes only to the buffers of requests that are in flight, and
-//! completes no send twice.
+//! completes no request twice.
 
 use std::collections::BTreeSet;
 
@@ -32,8 +32,7 @@ impl Scene<'_> {
         }
         self.tally.count(found.is_ok());
         for wc in found.unwrap_or_default() {
-            let is_send = wc.status == IBV_WC_SUCCESS && wc.opcode & IBV_WC_RECV == 0;
-            assert!(self.in_flight.remove(&wc.wr_id) || !is_send, "request {} completed twice", wc.wr_id);
+            assert!(self.in_flight.remove(&wc.wr_id), "request {} completed twice", wc.wr_id);
         }
     }
 }
