@@ -157,10 +157,13 @@ impl State {
         let index = self.devices.iter().position(|device| device.port_count == 0).ok_or(Errno::NOSPC)?;
         let alike =
             self.devices().filter(|(_, other)| other.model().identity().prefix == identity.prefix).count();
+        // An earlier device may have been given the name that is next.
+        let mut names = (alike..).map(|ordinal| format!("{}_{ordinal}", identity.prefix));
+        let name = names.find(|name| self.device_named(name).is_err()).unwrap_or_default();
         let device = &mut self.devices[index];
         let known = MODELS.iter().position(|known| known.identity().name == identity.name);
         device.model = known.ok_or(Errno::NODEV)? as u8;
-        device.name = Name::new(&format!("{}_{alike}", identity.prefix))?;
+        device.name = Name::new(&name)?;
         device.guid = [0x02, 0xfe, 0x0c, 0xff, 0xfe, 0, index as u8, 0];
         device.present = true;
         Ok(index as u8)
