@@ -58,9 +58,9 @@ install_rdma_core() {
         fi
     done
     ((${#left_out[@]})) || return 0
-    rdma_core_notice="micromamba is not installed, so rdma-core ${left_out[*]} are left out"
-    [[ ${CI:-} != true ]] || fail "$rdma_core_notice"
-    echo "$rdma_core_notice" >&2
+    local notice="micromamba is not installed, so rdma-core ${left_out[*]} are left out"
+    [[ ${CI:-} != true ]] || fail "$notice"
+    echo "$notice" >&2
 }
 
 # private_apt ARCHITECTURE apt-get|apt-cache ARGUMENT...: apt with package lists of our own, which needs
