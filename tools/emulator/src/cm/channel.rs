@@ -7,6 +7,8 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, VecDeque};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use ferroce_kernel_abi::rdma_cm::{rdma_ucm_ece, rdma_ucm_event_resp};
 use rustix::fs::OFlags;
@@ -124,6 +126,8 @@ pub struct ChannelFile {
     pub(super) number: u32,
     owner: ProcessId,
     reader: Arc<OwnedFd>,
+    /// The thread that asked for an event last, or 0.
+    event_thread: AtomicI32,
     status: Status,
 }
 
@@ -144,7 +148,10 @@ impl ChannelFile {
         let number = channels.serial;
         channels.queues.insert(number, Queue { reports: VecDeque::new(), writer, reader: reader.clone() });
         drop(machine);
-        Ok(descriptors::install(theirs, Arc::new(Self { kernel, number, owner, reader, status })))
+        Ok(descriptors::install(
+            theirs,
+            Arc::new(Self { kernel, number, owner, reader, event_thread: AtomicI32::new(0), status }),
+        ))
     }
 
     /// Locks the fabric. As in Linux, a forked child cannot use a channel that it inherited.
@@ -153,8 +160,28 @@ impl ChannelFile {
         require(machine.me == self.owner, Errno::ACCESS).map(|()| machine)
     }
 
+    /// Lets another thread that reads this channel take an id's DISCONNECTED before the id's end discards it. On a
+    /// card, destroying the QP takes long enough. A thread that loses the race after `poll`, as rping's can, hangs.
+    pub(super) fn await_event_thread(&self, id: u32) -> Result<()> {
+        const PATIENCE: Duration = Duration::from_millis(200);
+        let (start, this_thread) = (Instant::now(), rustix::thread::gettid().as_raw_pid());
+        let is_unread = |queue: &Queue| {
+            queue.reports.iter().any(|report| report.id == id && report.is(Kind::Disconnected))
+        };
+        while ![0, this_thread].contains(&self.event_thread.load(Relaxed))
+            && self.lock()?.local.cm.queues.get(&self.number).is_some_and(is_unread)
+        {
+            if start.elapsed() > PATIENCE {
+                self.event_thread.store(0, Relaxed);
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        Ok(())
+    }
+
     /// Gives the next event to `copy_out`. It stays queued if that fails.
     pub(super) fn read_event(&self, copy_out: impl Fn(&rdma_ucm_event_resp) -> Result<()>) -> Result<()> {
+        self.event_thread.store(rustix::thread::gettid().as_raw_pid(), Relaxed);
         loop {
             if self.lock()?.take_event(self.number, &copy_out)? {
                 return Ok(());

@@ -62,6 +62,10 @@ impl ChannelFile {
                     &rdma_ucm_migrate_resp { events_reported: machine.migrate(id, self.number) },
                 )
             }
+            RDMA_USER_CM_CMD_DESTROY_ID => {
+                self.await_event_thread(call.arguments::<rdma_ucm_destroy_id>()?.id)?;
+                self.execute_locked(&mut self.lock()?, &call)
+            }
             _ => self.execute_locked(&mut self.lock()?, &call),
         }
     }
