@@ -6,10 +6,12 @@ fn setups(model: &str) -> [Setup; 2] {
     [Setup::emulated(model), Setup::emulated(model).provider(Provider::Stock).rdma_core(RdmaCore::oracle())]
 }
 
+/// Always the system's rping, on the setup's libraries. That of rdma-core 59 and later can hang as it exits: one thread
+/// destroys the id, and its event with it, between another's `poll` and blocking read.
 fn rping(setup: &Setup, address: &str) {
-    let client = format!("rping -c -a {address} -C 5 -S 5000 -V -v");
+    let client = format!("/usr/bin/rping -c -a {address} -C 5 -S 5000 -V -v");
     setup
-        .cm_pair("rping -s -a :: -C 5 -S 5000 -V", setup, &client)
+        .cm_pair("/usr/bin/rping -s -a :: -C 5 -S 5000 -V", setup, &client)
         .assert_served()
         .client
         .assert_prints("rdma-ping-4");
@@ -72,10 +74,10 @@ fn every_release_of_librdmacm_connects() {
 #[test]
 fn one_ipv6_listener_serves_both_families() {
     for setup in setups("cx5") {
-        let _server = setup.start_listener("rping -s -P -a :: -C 3 -V");
+        let _server = setup.start_listener("/usr/bin/rping -s -P -a :: -C 3 -V");
         for address in ["::1", "127.0.0.1"] {
             setup
-                .run(&format!("rping -c -a {address} -C 3 -V -v"))
+                .run(&format!("/usr/bin/rping -c -a {address} -C 3 -V -v"))
                 .assert_served()
                 .assert_prints("rdma-ping-2");
         }
