@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::thread;
 
-use ferroce_tests::{NOBODY, Provider, Setup, artefact, reserve_two_cores};
+use ferroce_tests::{NOBODY, Provider, Setup, artefact, reserve_two_cores, target_directory};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 fn peers(setup: &Setup, role: &str) -> ferroce_tests::Outcome {
@@ -139,10 +139,11 @@ fn in_a_set_uid_program_the_provider_ignores_its_environment() {
     chown(&directory, None, Some(NOBODY)).unwrap();
     let setup = stock().env("MLX5_CQE_SIZE", "128").env("FERROCE_LOG", "debug");
     let run = |mode: &str| {
+        // It is part of the rig, which `cargo test --workspace` builds.
         let mut install = Command::new("install");
         install
             .args(["--owner=65533", "--mode", mode])
-            .arg(artefact("ferroce-settings"))
+            .arg(target_directory().join("debug/ferroce-settings"))
             .arg(directory.path());
         assert!(install.status().unwrap().success());
         setup.start(setup.command(directory.path().join("ferroce-settings"))).wait()

@@ -2,6 +2,7 @@
 
 mod doctor;
 mod mistakes;
+mod neighbours;
 mod output;
 mod selftest;
 

@@ -95,8 +95,8 @@ const OPCODES: [(ibv_wr_opcode, &str); 11] = [
     (MIXED, "mixed at random"),
 ];
 
-/// Every case, for a NIC that inlines up to `max_inline` bytes. A NIC may lack some.
-pub fn table(max_inline: usize) -> Vec<Case> {
+/// Every case, for a NIC that inlines up to `max_inline` bytes, with up to `most_qps` on a CQ. A NIC may lack some.
+pub fn table(max_inline: usize, most_qps: usize) -> Vec<Case> {
     let mut cases = Vec::new();
     for extended in [false, true] {
         let write = Case { extended, ..PLAIN };
@@ -109,7 +109,7 @@ pub fn table(max_inline: usize) -> Vec<Case> {
         cases.extend([2, 4, 16, 64].map(|per_call| Case { per_call, ..write }));
         cases.extend([1, 64].map(|per_call| Case { per_call, signal_every: 64, ..write }));
         cases.push(Case { opcode: MIXED, per_call: 16, ..write });
-        cases.extend([256, 16_384].map(|qps| Case { qps, ..write }));
+        cases.extend([256, most_qps].map(|qps| Case { qps, ..write }));
     }
     for srq in [false, true] {
         let receive = Case { timed: Timed::Receives, srq, ..PLAIN };
@@ -122,7 +122,7 @@ pub fn table(max_inline: usize) -> Vec<Case> {
         let received = Case { timed: Timed::ReceiveCompletions, readers: extended, ..sent };
         cases.extend([1, 16, 64].map(|per_call| Case { per_call, ..sent }));
         cases.push(Case { opcode: MIXED, readers: extended, ..sent });
-        cases.extend([256, 16_384].map(|qps| Case { qps, ..sent }));
+        cases.extend([256, most_qps].map(|qps| Case { qps, ..sent }));
         cases.extend([1, 16].map(|per_call| Case { per_call, ..received }));
         cases.extend([Case { short_messages: true, ..received }, Case { srq: true, ..received }]);
         cases.push(Case { transport: IBV_QPT_UD, opcode: IBV_WR_SEND, ..received });
@@ -263,7 +263,7 @@ impl Case {
 mod tests {
     #[test]
     fn names_are_distinct_and_lists_fill_a_batch() {
-        let cases = super::table(828);
+        let cases = super::table(828, 16_384);
         let names: std::collections::HashSet<_> = cases.iter().map(ToString::to_string).collect();
         assert_eq!(names.len(), cases.len());
         assert!(cases.iter().all(|case| super::BATCH.is_multiple_of(case.per_call)));

@@ -49,7 +49,7 @@ pub struct Args {
     /// The parts to run [default: data and control; data alone with --case]
     #[arg(long, value_name = "PART", value_delimiter = ',', ignore_case = true)]
     parts: Vec<Part>,
-    /// Take few samples: enough to see that everything runs, not to quote
+    /// Take few samples, of fewer QPs: enough to see that everything runs, not to quote
     #[arg(long)]
     quick: bool,
     /// Print the results as JSON

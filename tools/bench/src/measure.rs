@@ -104,8 +104,13 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
             let name = case.to_string().to_lowercase();
             args.cases.is_empty() || args.cases.iter().any(|text| name.contains(&text.trim().to_lowercase()))
         };
-        let cases: Vec<_> =
-            case::table(hello.max_inline.min(crew[1].hello.max_inline)).into_iter().filter(wanted).collect();
+        let cases: Vec<_> = case::table(
+            hello.max_inline.min(crew[1].hello.max_inline),
+            if args.quick { 1024 } else { 16_384 },
+        )
+        .into_iter()
+        .filter(wanted)
+        .collect();
         ensure!(!cases.is_empty(), "no case has {:?} in its name; --quick shows them all", args.cases);
         data_path(&mut nic, &mut crew, &cases, effort)?;
     }
