@@ -12,7 +12,11 @@ pub fn ferroce_run(args: &Args, model: Option<&str>) -> Result<process::Command>
     let mut command = process::Command::new(std::env::current_exe()?);
     command.arg("run").args(model.iter().flat_map(|model| ["--emulate", model]));
     if let Some(prefix) = &args.rdma_core {
-        command.env("LD_LIBRARY_PATH", prefix.canonicalize()?.join("lib"));
+        // Its example programs go with its libraries.
+        let (prefix, path) = (prefix.canonicalize()?, std::env::var_os("PATH").unwrap_or_default());
+        let path =
+            std::env::join_paths([prefix.join("bin")].into_iter().chain(std::env::split_paths(&path)))?;
+        command.env("LD_LIBRARY_PATH", prefix.join("lib")).env("PATH", path);
     }
     Ok(command)
 }
