@@ -89,7 +89,7 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
     }
     let effort = match (args.quick, model) {
         (true, _) => Effort { passes: 1, rounds: 1, batches: 3 },
-        (false, Some(_)) => Effort { passes: 3, rounds: 4, batches: 32 },
+        (false, Some(_)) => Effort { passes: 6, rounds: 2, batches: 32 },
         (false, None) => Effort { passes: 1, rounds: 4, batches: 16 },
     };
     let mut nic = Nic {

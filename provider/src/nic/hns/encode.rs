@@ -13,8 +13,8 @@ use super::flush::State;
 use super::{Hns, sge};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Register, Ring, Segment, barrier, opaque};
-use crate::nic::{Closing, Rung, SendQueue, Span};
-use crate::queue::{Entry, Inline, Opcodes, Origin, Payload, Refusal, Request, Transport};
+use crate::nic::{Closing, Rung, SendQueue, Span, post_in_steps};
+use crate::queue::{Entry, Inline, Opcodes, Ordinary, Origin, Payload, Refusal, Request, Transport};
 
 /// How many requests are done when this one is. It tells a request from those of other laps.
 pub type Note = AtomicU32;
@@ -134,6 +134,37 @@ impl Sends {
         self.rings.wqes.block(ordinal.wrapping_mul(WQE_BYTES) as usize)
     }
 
+    /// Turns the owner bits of a list, and rings.
+    #[inline(always)]
+    fn hand_over(&self, span: Span, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
+        let (wqes, posted) = (self.rings.wqes, span.end & 0xffff);
+        barrier::to_device();
+        let offset = |ordinal: u32| ordinal.wrapping_mul(WQE_BYTES) as usize;
+        let last = offset(span.end.wrapping_sub(span.count)) + (span.count as usize - 1) * WQE_BYTES as usize;
+        let mut at = offset(span.end.wrapping_sub(span.count));
+        while at != last {
+            let wqe = wqes.block::<16>(at);
+            wqe.store(0, wqe.load::<u32>(0) ^ control::OWNER);
+            at = opaque(at + WQE_BYTES as usize);
+        }
+        let wqe = wqes.block::<64>(last);
+        if span.count == 1 && self.is_direct {
+            let fields = control::direct(posted as u16, self.published.level as u8);
+            wqe.store(0, wqe.load::<u32>(0) ^ (control::OWNER | fields));
+            barrier::to_device();
+            self.doorbell.write_block(wqe.segments());
+        } else {
+            wqe.store(0, wqe.load::<u32>(0) ^ control::OWNER);
+            barrier::to_device();
+            let parameter = self.published.level << ring::LEVEL_SHIFT | posted;
+            self.doorbell.write64(self.command | Doorbell::word(0, 0, parameter));
+        }
+        wqe.prefetch(WQE_BYTES as usize);
+        // Only the kernel reads this record, to flush.
+        self.rings.record.store(0, posted);
+        self.state.after_post(&origin.nic.flusher, unlock)
+    }
+
     /// Writes the SGEs that are not empty: up to `in_wqe` of them into `wqe`, and the others from `first` on.
     /// Returns how many entries of the extended SGE ring they take.
     #[inline(always)]
@@ -218,6 +249,15 @@ impl Sends {
         }
         Ok(0)
     }
+}
+
+/// Completes an RC or XRC WQE with its one SGE.
+#[inline(always)]
+fn write_only_sge(wqe: Block<64>, piece: Ordinary<'_>) {
+    let ibv_sge { addr, length, lkey } = *piece.sge();
+    wqe.store(LENGTH, length);
+    wqe.store(32, u64::from(lkey) << 32 | opaque(length as usize) as u64);
+    wqe.store(32 + offset_of!(Sge, address), addr);
 }
 
 /// Copies inline data that fits to `at`, and returns how many pieces it has.
@@ -311,10 +351,7 @@ impl SendQueue<Hns> for Sends {
                 1
             }
             Payload::Single(piece) => {
-                let ibv_sge { addr, length, lkey } = *piece.sge();
-                wqe.store(LENGTH, length);
-                wqe.store(32, u64::from(lkey) << 32 | opaque(length as usize) as u64);
-                wqe.store(32 + offset_of!(Sge, address), addr);
+                write_only_sge(wqe, piece);
                 return Ok(());
             }
             Payload::Gather(pieces) => self.write_sges(
@@ -336,33 +373,24 @@ impl SendQueue<Hns> for Sends {
 
     #[inline(always)]
     fn ring(&mut self, batch: Batch, span: Span, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
-        let (wqes, posted) = (self.rings.wqes, span.end & 0xffff);
         self.published = batch;
-        barrier::to_device();
-        let offset = |ordinal: u32| ordinal.wrapping_mul(WQE_BYTES) as usize;
-        let last = offset(span.end.wrapping_sub(span.count)) + (span.count as usize - 1) * WQE_BYTES as usize;
-        let mut at = offset(span.end.wrapping_sub(span.count));
-        while at != last {
-            let wqe = wqes.block::<16>(at);
-            wqe.store(0, wqe.load::<u32>(0) ^ control::OWNER);
-            at = opaque(at + WQE_BYTES as usize);
+        self.hand_over(span, origin, unlock)
+    }
+
+    /// One SGE in the WQE changes nothing in a batch, which so needs no registers and no writing back.
+    #[inline(always)]
+    fn post_alone(
+        &mut self,
+        ledger: &SlotsView<Entry<Note>>,
+        (request, piece): (Request<'_, Hns>, Ordinary<'_>),
+        origin: &Origin<Hns>,
+        unlock: impl FnOnce(),
+    ) -> Result<Rung, Refusal> {
+        if request.transport == Transport::Datagram {
+            return post_in_steps(self, ledger, (request, piece), origin, unlock);
         }
-        let wqe = wqes.block::<64>(last);
-        if span.count == 1 && self.is_direct {
-            let fields = control::direct(posted as u16, batch.level as u8);
-            wqe.store(0, wqe.load::<u32>(0) ^ (control::OWNER | fields));
-            barrier::to_device();
-            self.doorbell.write_block(wqe.segments());
-        } else {
-            wqe.store(0, wqe.load::<u32>(0) ^ control::OWNER);
-            barrier::to_device();
-            let parameter = batch.level << ring::LEVEL_SHIFT | posted;
-            self.doorbell.write64(self.command | Doorbell::word(0, 0, parameter));
-        }
-        wqe.prefetch(WQE_BYTES as usize);
-        // Only the kernel reads this record, to flush.
-        self.rings.record.store(0, posted);
-        self.state.after_post(&origin.nic.flusher, unlock)
+        write_only_sge(self.open(self.published, ledger, request)?, piece);
+        Ok(self.hand_over(Span { count: 1, end: request.ordinal.wrapping_add(1) }, origin, unlock))
     }
 
     fn reset(&mut self) {
