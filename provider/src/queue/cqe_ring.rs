@@ -213,7 +213,7 @@ mod tests {
         0
     }
 
-    /// No test on the emulator gets this far.
+    /// No test with a device gets this far.
     #[test]
     fn removal_moves_whole_entries_across_the_wrap_of_the_index() {
         let pool =
