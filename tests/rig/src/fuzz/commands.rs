@@ -96,7 +96,7 @@ impl Script {
                 for word in bytes.as_chunks_mut::<8>().0 {
                     // The rings are unmapped by now, and a small number may be an address of a sanitizer's.
                     let address = u64::from_ne_bytes(*word);
-                    if address >> 42 == arena >> 42 || address >> 44 != 0 && is_address(address) {
+                    if address >> 44 == arena >> 44 || address >> 44 != 0 && is_address(address) {
                         *word = (rings + address % 4096).to_ne_bytes();
                         rings += RING_BYTES;
                     }
