@@ -182,7 +182,6 @@ pub fn open<N: Nic>(Opening { device: listed, file, import }: Opening) -> Result
     let (nic, session) = if import { N::import(device) } else { N::open(device) }?;
     // libibverbs opens the event file of an imported context itself.
     let events = if import { -1 } else { device.kernel.open_events()? };
-    device.gids_at_open();
     let operations = ops::of::<N>().for_release(host.release);
     // SAFETY: these fields are the provider's to set, and no other thread knows the context yet. The table has
     // this release's layout, and each function in it the ABI of its slot's prototype.

@@ -36,7 +36,7 @@ pub struct Device {
     pub public: &'static Public<ibv_context>,
     /// Its regions, QPs and SRQs, for explanations.
     pub census: Census,
-    gids_at_open: OnceLock<GidTable>,
+    first_gids: OnceLock<GidTable>,
     library: Library,
     pool: PagePool,
     links: [OnceLock<Link>; CACHED_PORTS + 1],
@@ -61,7 +61,7 @@ impl Device {
             kernel,
             public,
             census: Census::default(),
-            gids_at_open: OnceLock::new(),
+            first_gids: OnceLock::new(),
             library,
             pool: PagePool::new(library.fork_guard),
             links: Default::default(),
@@ -86,10 +86,11 @@ impl Device {
         DmaSource { pool: &self.pool, allocator: None }
     }
 
-    /// The GID table at the first call, which is when the device is opened. Programs look their index up without
-    /// passing through a provider, so this is the only record of what an index held before it moved.
-    pub fn gids_at_open(&self) -> &GidTable {
-        self.gids_at_open.get_or_init(|| GidTable::read(self).unwrap_or_default())
+    /// The GID table at the first call, which is when the first protection domain is made: no address can be used
+    /// before, and programs open many devices only to look at them. They look their index up without passing
+    /// through a provider, so this is the only record of what an index held before it moved.
+    pub fn first_gids(&self) -> &GidTable {
+        self.first_gids.get_or_init(|| GidTable::read(self).unwrap_or_default())
     }
 
     /// The size of the rings that this thread last asked for, unless another has asked since.

@@ -52,10 +52,8 @@ pub fn add<N: Nic>(qp: &Qp<N>, kind: ibv_qp_type) {
             tuned::add_setters::<N, { Transport::Connected as u8 }>(public);
         }
     }
-    // SAFETY: the QP has room for `verbs_qp`'s mask and XRC domain in any release.
-    unsafe {
-        public.byte_add(Host::get().qp_mask_offset).cast::<[u64; 2]>().write([QP_IS_EXTENDED.into(), 0])
-    };
+    // SAFETY: the QP has room for `verbs_qp`'s mask in any release.
+    unsafe { public.byte_add(Host::get().qp_mask_offset).cast::<u64>().write(QP_IS_EXTENDED.into()) };
 }
 
 /// A QP between `ibv_wr_start` and the end of its list.

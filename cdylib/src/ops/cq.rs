@@ -24,7 +24,7 @@ extern "C" fn create_cq<N: Nic>(
     vector: u32,
 ) -> *const Cq<N> {
     let wanted = ibv_cq_init_attr_ex { cqe: entries, comp_vector: vector, ..Default::default() };
-    pointer("create_cq", Cq::create(context, &wanted, channel.map(|channel| channel.fd), None))
+    pointer("create_cq", Cq::create(context, &wanted, channel.map(|channel| channel.fd), None, false))
 }
 
 unsafe extern "C" fn create_cq_ex<N: Nic>(
@@ -37,8 +37,8 @@ unsafe extern "C" fn create_cq_ex<N: Nic>(
         unsafe { (wanted.channel.as_ref(), has_parent.then(|| ours(wanted.parent_domain)).flatten()) };
     pointer(
         "create_cq_ex",
-        Cq::create(context, wanted, channel.map(|channel| channel.fd), parent).inspect(|cq| {
-            let public = cq.public.get();
+        Cq::create(context, wanted, channel.map(|channel| channel.fd), parent, true).inspect(|cq| {
+            let public = cq.public();
             assign! { public:
                 start_poll = for_cpu!(start_poll),
                 next_poll = for_cpu!(next_poll),
@@ -61,7 +61,7 @@ extern "C" fn modify_cq<N: Nic>(cq: &Cq<N>, change: &ibv_modify_cq_attr) -> c_in
 }
 
 extern "C" fn destroy_cq<N: Nic>(cq: Doomed<Cq<N>>) -> c_int {
-    cq.after("destroy_cq", Cq::destroy)
+    cq.after_with("destroy_cq", Cq::destroy, Cq::free)
 }
 
 extern "C" fn req_notify_cq<N: Nic>(cq: &Cq<N>, solicited_only: c_int) -> c_int {

@@ -101,8 +101,18 @@ struct Doomed<T>(NonNull<T>);
 impl<T> Doomed<T> {
     /// Frees the object if `destroy` succeeds.
     fn after(self, verb: &str, destroy: impl FnOnce(&T) -> Result<()>) -> c_int {
+        self.after_with(verb, destroy, heap::free)
+    }
+
+    /// The same for an object that has its own way to be freed.
+    fn after_with(
+        self,
+        verb: &str,
+        destroy: impl FnOnce(&T) -> Result<()>,
+        free: unsafe fn(*const T),
+    ) -> c_int {
         // SAFETY: only C makes a `Doomed`, by passing an object of ours to the verb that ends its life.
-        status(verb, destroy(unsafe { self.0.as_ref() }).map(|()| unsafe { heap::free(self.0.as_ptr()) }))
+        status(verb, destroy(unsafe { self.0.as_ref() }).map(|()| unsafe { free(self.0.as_ptr()) }))
     }
 }
 

@@ -30,7 +30,7 @@ pub fn watch_qp<N: Nic>(qp: &Qp<N>) {
 /// The same for a new CQ that has `ibv_start_poll`.
 pub fn watch_cq<N: Nic>(cq: &Cq<N>) {
     if enabled(Level::Debug) {
-        let public = cq.public.get();
+        let public = cq.public();
         assign!(public: start_poll = start_poll::<N>, next_poll = next_poll::<N>,);
     }
 }

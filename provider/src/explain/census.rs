@@ -84,7 +84,10 @@ impl Census {
     pub fn add(&'static self, object: Object) -> Listed {
         let objects = &mut *self.lock();
         let place = objects.vacant.or_else(|| {
-            objects.all.try_reserve(1).ok()?;
+            if objects.all.len() == objects.all.capacity() {
+                // Doubling would leave up to a whole entry unused for each QP.
+                objects.all.try_reserve_exact(objects.all.len() / 4 + 8).ok()?;
+            }
             objects.all.push(Object::Vacant(None));
             Some(objects.all.len() as u32 - 1)
         });

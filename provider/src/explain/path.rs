@@ -83,17 +83,16 @@ impl<'a> Route<'a> {
         write!(out, ".")
     }
 
-    /// What the source index held when the device was opened, if that has changed, and where it is now.
+    /// What the source index held when the program started to use the device, if that has changed, and where it is now.
     fn moved(&self, separator: &str, out: &mut Formatter<'_>) -> fmt::Result {
-        let former =
-            self.device.gids_at_open().get(self.address.port_num, self.address.grh.sgid_index.into());
+        let former = self.device.first_gids().get(self.address.port_num, self.address.grh.sgid_index.into());
         let Some(former) = former.filter(|former| !self.source.is_some_and(|now| now.is_same(former))) else {
             return Ok(());
         };
         let Gid { index, address, kind, .. } = former;
         write!(
             out,
-            "{separator}Index {index} held {} ({kind}) when the device was opened. ",
+            "{separator}Index {index} held {} ({kind}) when the program started to use the device. ",
             address.to_canonical()
         )?;
         match self.entries().find(|gid| gid.is_same(&former)) {

@@ -5,12 +5,14 @@ use std::ptr::NonNull;
 
 use ferroce_verbs_abi::ibv_pd;
 
-use super::pool::Lease;
+use super::pool::{Shape, SlabName};
 use super::{PagePool, Record, Ring, page_size};
+use crate::heap::{self, Spare};
 use crate::{Error, Result};
 
 /// `IBV_ALLOCATOR_USE_DEFAULT`: the program leaves this buffer to us.
 const USE_DEFAULT: usize = usize::MAX;
+/// What a program's allocator is asked for, whatever the kind of record.
 const RECORD_BYTES: usize = 8;
 
 /// The allocation callbacks of a parent domain.
@@ -38,19 +40,43 @@ pub struct DmaSource {
     pub allocator: Option<&'static Allocator>,
 }
 
+/// Who writes a doorbell record, and how many bytes it takes in its page.
+#[derive(Clone, Copy)]
+pub enum RecordKind {
+    /// That of a QP or an SRQ.
+    Posted(usize),
+    /// That of a CQ.
+    Polled(usize),
+}
+
 /// Zeroed memory for a device to use. It must outlive the kernel object that it was given to.
 pub struct DmaBuffer {
     start: NonNull<u8>,
+    lender: NonNull<Lender>,
+}
+
+/// The size of a buffer, and where it goes back to. All buffers of a slab share one, and any other owns its own.
+#[derive(Clone, Copy)]
+pub(super) struct Lender {
     bytes: usize,
     owner: Owner,
 }
 
+#[derive(Clone, Copy)]
 enum Owner {
-    Pool(&'static PagePool, Lease),
+    Pool(SlabName),
     Program(&'static Allocator, Purpose),
 }
 
-// SAFETY: the buffer is plain memory, and verbs lets any thread call a parent domain's allocator.
+impl Lender {
+    pub(super) fn pool(slab: SlabName, bytes: usize) -> Self {
+        Self { bytes, owner: Owner::Pool(slab) }
+    }
+}
+
+// SAFETY: it does not change, and verbs lets any thread call a parent domain's allocator.
+unsafe impl Send for Lender {}
+// SAFETY: the buffer is plain memory, and its lender may be sent.
 unsafe impl Send for DmaBuffer {}
 // SAFETY: as above.
 unsafe impl Sync for DmaBuffer {}
@@ -60,43 +86,45 @@ impl DmaSource {
     pub fn pages(self, bytes: usize, purpose: Purpose) -> Result<DmaBuffer> {
         let bytes = bytes.max(1).next_multiple_of(page_size());
         self.pool.note_ring(bytes);
-        self.buffer(bytes, page_size(), bytes, purpose)
+        self.buffer(bytes, page_size(), Shape { bytes, is_polled: false }, purpose)
     }
 
-    /// A doorbell record. Those from the pool have a cache line each.
-    pub fn record(self, purpose: Purpose) -> Result<DmaBuffer> {
-        self.buffer(RECORD_BYTES, RECORD_BYTES, page_size() / 64, purpose)
+    /// A doorbell record.
+    pub fn record(self, kind: RecordKind, purpose: Purpose) -> Result<DmaBuffer> {
+        let (RecordKind::Posted(bytes) | RecordKind::Polled(bytes)) = kind;
+        let shape = Shape { bytes, is_polled: matches!(kind, RecordKind::Polled(_)) };
+        self.buffer(RECORD_BYTES, RECORD_BYTES, shape, purpose)
     }
 
-    fn buffer(
-        self,
-        bytes: usize,
-        alignment: usize,
-        slot_bytes: usize,
-        purpose: Purpose,
-    ) -> Result<DmaBuffer> {
+    #[inline(never)]
+    fn buffer(self, bytes: usize, alignment: usize, shape: Shape, purpose: Purpose) -> Result<DmaBuffer> {
         if let Some(allocator) = self.allocator {
+            let lender = heap::boxed(Lender { bytes, owner: Owner::Program(allocator, purpose) })?;
             // SAFETY: the program gave us this callback for this use.
             let given = unsafe {
                 (allocator.alloc)(allocator.domain, allocator.argument, bytes, alignment, purpose.0)
             };
             if given.addr() != USE_DEFAULT {
                 let start = NonNull::new(given.cast::<u8>()).ok_or(Error::NO_MEMORY)?;
+                let buffer = DmaBuffer { start, lender: Box::leak(lender).into() };
                 if !given.addr().is_multiple_of(alignment) {
-                    drop(DmaBuffer { start, bytes, owner: Owner::Program(allocator, purpose) });
                     return Err(Error(libc::EINVAL));
                 }
                 // SAFETY: the callback returned `bytes` of memory.
                 unsafe { start.write_bytes(0, bytes) };
-                return Ok(DmaBuffer { start, bytes, owner: Owner::Program(allocator, purpose) });
+                return Ok(buffer);
             }
         }
-        let (start, lease) = self.pool.take(slot_bytes)?;
-        Ok(DmaBuffer { start, bytes, owner: Owner::Pool(self.pool, lease) })
+        self.pool.take(shape).map(|(start, lender)| DmaBuffer { start, lender })
     }
 }
 
 impl DmaBuffer {
+    fn lender(&self) -> Lender {
+        // SAFETY: it lives as long as any of its buffers.
+        unsafe { self.lender.read() }
+    }
+
     /// The address to give the kernel.
     pub fn address(&self) -> u64 {
         self.start.as_ptr() as u64
@@ -107,28 +135,46 @@ impl DmaBuffer {
     /// # Safety
     /// It may be used only while `self` lives.
     pub unsafe fn ring(&self, offset: usize, bytes: usize) -> Ring {
-        assert!(offset + bytes <= self.bytes && offset.is_multiple_of(16));
+        assert!(offset + bytes <= self.lender().bytes && offset.is_multiple_of(16));
         // SAFETY: the range is inside the buffer, which the caller keeps.
         unsafe { Ring::new(self.start.add(offset), bytes) }
+    }
+
+    /// What is left of the last page behind `used` bytes of rings. A program's allocator may hand out memory that
+    /// is slow to read, such as a GPU's, so that has none.
+    ///
+    /// # Safety
+    /// It may be taken once, and used only while `self` lives.
+    pub unsafe fn spare(&self, used: usize) -> Spare {
+        match self.lender() {
+            // SAFETY: these are zeroed bytes of the buffer, and the device keeps to its rings.
+            Lender { bytes, owner: Owner::Pool(_) } => unsafe {
+                Spare::before(self.start.add(bytes).as_ptr(), bytes.saturating_sub(used))
+            },
+            _ => Spare::default(),
+        }
     }
 
     /// The buffer as a doorbell record.
     ///
     /// # Safety
-    /// It may be used only while `self` lives.
+    /// It may be used only while `self` lives, and only for the words that its [`RecordKind`] has room for.
+    #[inline(always)]
     pub unsafe fn as_record(&self) -> Record {
-        // SAFETY: no buffer is smaller than a record, and the caller keeps this one.
+        // SAFETY: the caller keeps the buffer, and stays inside it.
         unsafe { Record::new(self.start) }
     }
 }
 
 impl Drop for DmaBuffer {
+    #[inline(never)]
     fn drop(&mut self) {
-        match self.owner {
-            Owner::Pool(pool, lease) => pool.give_back(lease),
-            // SAFETY: the buffer came from this allocator, for this purpose.
+        match self.lender().owner {
+            Owner::Pool(slab) => slab.give_back(self.start),
+            // SAFETY: the buffer came from this allocator, for this purpose, and `buffer` leaked its lender.
             Owner::Program(allocator, purpose) => unsafe {
                 (allocator.free)(allocator.domain, allocator.argument, self.start.as_ptr().cast(), purpose.0);
+                drop(Box::from_raw(self.lender.as_ptr()));
             },
         }
     }

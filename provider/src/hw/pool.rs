@@ -2,6 +2,9 @@
 //!
 //! They never come from the heap, because keeping a page from `fork` would take its neighbours along.
 //! A mapping per ring would cost two system calls, so buffers of one size share a slab of pages.
+//!
+//! A slab has up to 64 rows. A ring fills its row. Records share theirs, which is a cache line of a page, and are dealt
+//! to the rows in turn: the first 64 have a line each.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
@@ -9,11 +12,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::{Error, Result};
+use super::dma::Lender;
+use super::page_size;
+use crate::{Error, Result, heap};
 
 /// A slab holds no more than this, unless one buffer does.
 const SLAB_BYTES: usize = 4 << 20;
-const SLAB_SLOTS: usize = u64::BITS as usize;
+const SLAB_ROWS: usize = u64::BITS as usize;
 
 /// libibverbs' `ibv_dontfork_range` and `ibv_dofork_range`. They do nothing unless fork safety is on.
 #[derive(Clone, Copy)]
@@ -32,28 +37,57 @@ pub struct PagePool {
     last_ring: Mutex<(usize, u64)>,
 }
 
-/// Names a buffer to the pool that gave it out.
+/// A kind of buffer. Only those of one kind share a slab.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Shape {
+    /// A multiple of the page size, or a power of two up to a 64th of it.
+    pub bytes: usize,
+    /// It is a record that a poller writes, which should not share a line with a poster's.
+    pub is_polled: bool,
+}
+
+impl Shape {
+    fn row_bytes(self) -> usize {
+        self.bytes.max(page_size() / SLAB_ROWS)
+    }
+
+    fn rows(self) -> usize {
+        (SLAB_BYTES / self.row_bytes()).clamp(1, SLAB_ROWS)
+    }
+
+    fn columns(self) -> usize {
+        self.row_bytes() / self.bytes
+    }
+}
+
+/// Names a slab to the pool that has it.
 #[derive(Clone, Copy)]
-pub(super) struct Lease {
+pub(super) struct SlabName {
+    pool: &'static PagePool,
     class: u32,
     slab: u32,
-    slot: u32,
 }
 
 struct SizeClass {
-    slot_bytes: usize,
-    slabs: Vec<Slab>,
+    shape: Shape,
+    /// How many buffers a slab holds.
+    slots: u32,
+    /// One that is not mapped leaves a gap.
+    slabs: Vec<Option<Slab>>,
     /// The slabs that have a free slot. It has room for all, so that freeing never allocates.
     open: Vec<u32>,
     /// The slab that fell empty last. It stays mapped for programs that create and destroy in a loop.
     spare: Option<u32>,
 }
 
-#[derive(Default)]
 struct Slab {
-    pages: Option<Pages>,
-    taken: u64,
-    /// The slots that have ever been taken. The others are still zero.
+    pages: Pages,
+    /// What its buffers point at, to find their way back.
+    lender: Box<Lender>,
+    /// A word for each column, with a bit for each row.
+    taken: Box<[u64]>,
+    count: u32,
+    /// The rows that have ever been used. The others are still zero.
     dirty: u64,
 }
 
@@ -81,10 +115,6 @@ impl Drop for Pages {
 }
 
 impl SizeClass {
-    fn slots(&self) -> usize {
-        (SLAB_BYTES / self.slot_bytes).clamp(1, SLAB_SLOTS)
-    }
-
     fn open_slab(&mut self) -> Result<u32> {
         if let Some(&slab) = self.open.last() {
             return Ok(slab);
@@ -92,15 +122,13 @@ impl SizeClass {
         let slab = self.slabs.len() as u32;
         self.slabs.try_reserve(1)?;
         self.open.try_reserve(self.slabs.len() + 1)?;
-        self.slabs.push(Slab::default());
+        self.slabs.push(None);
         self.open.push(slab);
         Ok(slab)
     }
 
     fn unmap_if_empty(&mut self, slab: u32) {
-        if self.slabs[slab as usize].taken == 0 {
-            self.slabs[slab as usize] = Slab::default();
-        }
+        self.slabs[slab as usize].take_if(|slab| slab.count == 0);
     }
 }
 
@@ -124,49 +152,64 @@ impl PagePool {
         self.classes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A zeroed buffer. `bytes` is a multiple of the page size, or a 64th of it.
-    pub(super) fn take(&self, bytes: usize) -> Result<(NonNull<u8>, Lease)> {
+    /// A zeroed buffer, and its lender, which lives until the buffer is given back.
+    pub(super) fn take(&'static self, shape: Shape) -> Result<(NonNull<u8>, NonNull<Lender>)> {
         let mut classes = self.classes();
-        let class_index = classes.iter().position(|class| class.slot_bytes == bytes).unwrap_or(classes.len());
+        let class_index = classes.iter().position(|class| class.shape == shape).unwrap_or(classes.len());
         if class_index == classes.len() {
             classes.try_reserve(1)?;
-            classes.push(SizeClass { slot_bytes: bytes, slabs: Vec::new(), open: Vec::new(), spare: None });
+            let slots = (shape.rows() * shape.columns()) as u32;
+            classes.push(SizeClass { shape, slots, slabs: Vec::new(), open: Vec::new(), spare: None });
         }
         let class = &mut classes[class_index];
-        let (slab_index, slots) = (class.open_slab()?, class.slots());
-        let slab = &mut class.slabs[slab_index as usize];
-        let pages = match &slab.pages {
-            Some(pages) => pages,
-            None => slab.pages.insert(Pages::new(bytes * slots, self.fork_guard)?),
+        let name = SlabName { pool: self, class: class_index as u32, slab: class.open_slab()? };
+        let slab = match &mut class.slabs[name.slab as usize] {
+            Some(slab) => slab,
+            gap => gap.insert(Slab {
+                lender: heap::boxed(Lender::pool(name, shape.bytes))?,
+                taken: heap::zeroed(shape.columns())?,
+                pages: Pages::new(shape.row_bytes() * shape.rows(), self.fork_guard)?,
+                count: 0,
+                dirty: 0,
+            }),
         };
-        let slot = slab.taken.trailing_ones();
+        let column = slab.taken.iter().take_while(|&&rows| rows == u64::MAX).count();
+        let row = slab.taken[column].trailing_ones() as usize;
+        let offset = row * shape.row_bytes() + column * shape.bytes;
         // SAFETY: an open slab has a free slot, which lies inside its pages.
-        let buffer = unsafe { NonNull::new_unchecked(pages.map.as_mut_ptr().add(slot as usize * bytes)) };
-        if slab.dirty & 1 << slot != 0 {
+        let buffer = unsafe { NonNull::new_unchecked(slab.pages.map.as_mut_ptr().add(offset)) };
+        if slab.dirty & 1 << row != 0 {
             // SAFETY: the slot is free, so nothing else uses it.
-            unsafe { buffer.write_bytes(0, bytes) };
+            unsafe { buffer.write_bytes(0, shape.bytes) };
         }
-        slab.taken |= 1 << slot;
-        slab.dirty |= 1 << slot;
-        if slab.taken.count_ones() as usize == slots {
+        slab.taken[column] |= 1 << row;
+        slab.dirty |= 1 << row;
+        slab.count += 1;
+        if slab.count == class.slots {
             class.open.pop();
         }
-        Ok((buffer, Lease { class: class_index as u32, slab: slab_index, slot }))
+        Ok((buffer, NonNull::from(&*slab.lender)))
     }
+}
 
-    pub(super) fn give_back(&self, lease: Lease) {
-        let class = &mut self.classes()[lease.class as usize];
-        if class.slabs[lease.slab as usize].taken.count_ones() as usize == class.slots() {
-            class.open.push(lease.slab);
+impl SlabName {
+    /// Frees a buffer of this slab.
+    pub(super) fn give_back(self, buffer: NonNull<u8>) {
+        let class = &mut self.pool.classes()[self.class as usize];
+        let Some(slab) = &mut class.slabs[self.slab as usize] else { return };
+        if slab.count == class.slots {
+            class.open.push(self.slab);
         }
-        let slab = &mut class.slabs[lease.slab as usize];
-        slab.taken &= !(1 << lease.slot);
-        if slab.taken != 0 {
+        let (offset, row_bytes) =
+            (buffer.addr().get() - slab.pages.map.as_ptr().addr(), class.shape.row_bytes());
+        slab.taken[offset % row_bytes / class.shape.bytes] &= !(1 << (offset / row_bytes));
+        slab.count -= 1;
+        if slab.count != 0 {
             return;
         }
-        if class.slot_bytes > SLAB_BYTES {
-            class.unmap_if_empty(lease.slab);
-        } else if let Some(former) = class.spare.replace(lease.slab).filter(|&former| former != lease.slab) {
+        if row_bytes > SLAB_BYTES {
+            class.unmap_if_empty(self.slab);
+        } else if let Some(former) = class.spare.replace(self.slab).filter(|&former| former != self.slab) {
             class.unmap_if_empty(former);
         }
     }
@@ -174,25 +217,62 @@ impl PagePool {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
+    use crate::hw::{DmaBuffer, DmaSource, Purpose, RecordKind};
 
     extern "C" fn no_fork_safety(_: *mut c_void, _: usize) -> c_int {
         0
     }
 
+    fn source() -> DmaSource {
+        let pool = PagePool::new(ForkGuard { keep: no_fork_safety, release: no_fork_safety });
+        DmaSource { pool: Box::leak(Box::new(pool)), allocator: None }
+    }
+
+    /// Checks that the buffers are zero and apart, and leaves them dirty.
+    fn soil(buffers: &[DmaBuffer], bytes: usize) {
+        for buffer in buffers {
+            assert!(buffer.address().is_multiple_of(bytes as u64));
+            // SAFETY: the buffer is that long, and ours.
+            let memory = unsafe { std::slice::from_raw_parts_mut(buffer.address() as *mut u8, bytes) };
+            assert!(memory.iter().all(|&byte| byte == 0));
+            memory.fill(0xff);
+        }
+    }
+
     #[test]
     fn buffers_are_distinct_and_zero_and_their_slabs_go_back_to_the_system() {
-        let pool = PagePool::new(ForkGuard { keep: no_fork_safety, release: no_fork_safety });
-        let page = crate::hw::page_size();
+        let source = source();
         for _ in 0..2 {
-            let buffers: Vec<_> = (0..3 * SLAB_SLOTS).map(|_| pool.take(page).unwrap()).collect();
-            for (buffer, _) in &buffers {
-                assert!(buffer.addr().get().is_multiple_of(page));
-                // SAFETY: the buffer is a page long, and ours.
-                assert_eq!(unsafe { buffer.add(page - 1).replace(0xff) }, 0);
-            }
-            buffers.into_iter().for_each(|(_, lease)| pool.give_back(lease));
-            assert_eq!(pool.classes()[0].slabs.iter().filter(|slab| slab.pages.is_some()).count(), 1);
+            let buffers: Vec<_> = (0..3 * SLAB_ROWS).map(|_| source.pages(1, Purpose(0)).unwrap()).collect();
+            soil(&buffers, page_size());
+            drop(buffers);
+            assert_eq!(source.pool.classes()[0].slabs.iter().flatten().count(), 1);
+        }
+    }
+
+    #[test]
+    fn records_fill_a_page_but_the_first_have_a_line_each() {
+        for (bytes, source) in [4, 8, 64].map(|bytes| (bytes, source())) {
+            let take = |kind, count| {
+                (0..count).map(|_| source.record(kind, Purpose(0)).unwrap()).collect::<Vec<_>>()
+            };
+            let spread = |records: &[DmaBuffer], unit: usize| {
+                records.iter().map(|record| record.address() / unit as u64).collect::<HashSet<_>>().len()
+            };
+            let mut records = take(RecordKind::Posted(bytes), page_size() / bytes);
+            soil(&records, bytes);
+            assert_eq!((spread(&records[..64], 64), spread(&records, page_size())), (64, 1));
+
+            records.drain(5..50);
+            records.extend(take(RecordKind::Polled(bytes), 1));
+            assert_eq!(spread(&records, page_size()), 2);
+            let again = take(RecordKind::Posted(bytes), 45);
+            soil(&again, bytes);
+            records.extend(again);
+            assert_eq!((spread(&records, bytes), spread(&records, page_size())), (records.len(), 2));
         }
     }
 }

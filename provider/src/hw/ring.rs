@@ -346,7 +346,7 @@ impl Block<64> {
 
 impl Record {
     /// # Safety
-    /// Eight aligned bytes at `address` must stay mapped while the record or any copy of it is used.
+    /// The words that are used must be aligned, and stay mapped while the record or any copy of it is used.
     pub(super) unsafe fn new(address: NonNull<u8>) -> Self {
         Self(address.cast())
     }

@@ -6,6 +6,7 @@
 use ferroce_verbs_abi::{ibv_qp_cap, ibv_srq_attr};
 
 use super::Nic;
+use crate::heap::Spare;
 use crate::hw::DmaSource;
 use crate::queue::{Opcodes, Shared, Transport};
 use crate::uverbs::{CreateCq, CreateQp, CreateSrq, CreatedQp, CreatedSrq, Kernel, Owned};
@@ -69,6 +70,8 @@ pub struct NewQp<N: Nic> {
     pub created: CreatedQp,
     /// How many entries the ledger of the send queue needs, and that of the receive queue.
     pub ledger_places: (u32, u32),
+    /// Memory of `qp` that the ledgers may have.
+    pub spare: Spare,
     pub send: N::SendQueue,
     pub receive: N::ReceiveQueue,
     pub qp: N::Qp,

@@ -29,10 +29,9 @@ pub struct CqeRing<F, const N: usize> {
     /// Worked out from `consumed` ahead of the next poll: where its fields are, and the owner bit of its lap.
     next: Cursor<N>,
     lap: u8,
+    stride: u16,
     consumed: u32,
     ring: Ring,
-    entries: u32,
-    stride: u32,
     buffer: DmaBuffer,
     format: PhantomData<F>,
 }
@@ -44,8 +43,15 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
         // SAFETY: the ring is kept together with its buffer.
         let ring = unsafe { buffer.ring(0, entries as usize * stride as usize) };
         let next = ring.cursor(F::fields_offset(stride) as usize, stride as usize);
-        let this =
-            Self { ring, consumed: 0, next, lap: F::FIRST_LAP, entries, stride, buffer, format: PhantomData };
+        let this = Self {
+            ring,
+            consumed: 0,
+            next,
+            lap: F::FIRST_LAP,
+            stride: stride as u16,
+            buffer,
+            format: PhantomData,
+        };
         if unwritten != 0 {
             (0..entries).for_each(|index| this.fields(index).store(F::OWNER_BYTE, unwritten));
         }
@@ -59,13 +65,13 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
 
     /// How many entries the ring has.
     pub fn entries(&self) -> u32 {
-        self.entries
+        (self.ring.bytes() >> self.stride.trailing_zeros()) as u32
     }
 
     /// The size of an entry.
     #[inline(always)]
     pub fn stride(&self) -> u32 {
-        self.stride
+        self.stride.into()
     }
 
     /// The consumer index.
@@ -77,7 +83,7 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
     /// The `M` bytes that hold `offset` in an entry.
     #[inline(always)]
     pub fn part<const M: usize>(&self, index: u32, offset: u32) -> Block<M> {
-        self.ring.block(index.wrapping_mul(self.stride).wrapping_add(offset) as usize)
+        self.ring.block(index.wrapping_mul(self.stride()).wrapping_add(offset) as usize)
     }
 
     /// Where an entry's fields are, for reaching the data that lies beside them.
@@ -89,11 +95,11 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
     /// The block of an entry that holds its owner bit.
     #[inline(always)]
     pub fn fields(&self, index: u32) -> Block<N> {
-        self.part(index, F::fields_offset(self.stride))
+        self.part(index, F::fields_offset(self.stride()))
     }
 
     fn lap_of(&self, index: u32) -> u8 {
-        if index & self.entries == 0 { F::FIRST_LAP } else { F::FIRST_LAP ^ F::OWNER }
+        if index & self.entries() == 0 { F::FIRST_LAP } else { F::FIRST_LAP ^ F::OWNER }
     }
 
     /// An entry, if the NIC has written it on this lap. It may then be read.
@@ -140,7 +146,7 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
     }
 
     fn ready(&self) -> impl Iterator<Item = u32> {
-        (0..self.entries)
+        (0..self.entries())
             .map(|ahead| self.consumed.wrapping_add(ahead))
             .take_while(|&index| Self::if_ready(self.fields(index), self.lap_of(index)).is_some())
     }
@@ -152,7 +158,7 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
 
     /// Copies entry `from` of `source` to `to` here, with the owner bit of its new lap.
     fn copy_entry(&self, to: u32, source: &Self, from: u32) {
-        for offset in (0..self.stride).step_by(8) {
+        for offset in (0..self.stride()).step_by(8) {
             self.part::<8>(to, offset).store(0, source.part::<8>(from, offset).load::<u64>(0));
         }
         let byte: u8 = self.fields(to).load(F::OWNER_BYTE);

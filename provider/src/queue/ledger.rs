@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use zerocopy::FromZeros;
 
-use super::Table;
+use super::{Keyed, Table};
 use crate::Result;
-use crate::heap::Slots;
+use crate::heap::{Slots, Spare};
 use crate::hw::QueueLock;
 use crate::nic::Nic;
 
@@ -44,8 +44,13 @@ pub struct Ledger<Note> {
 
 impl<Note: FromZeros> Ledger<Note> {
     /// For a ring with this many places.
-    pub fn new(places: u32) -> Result<Self> {
-        Ok(Self { entries: Slots::new(places)?, retired: AtomicU32::new(0) })
+    pub fn new(spare: &mut Spare, places: u32) -> Result<Self> {
+        Ok(Self { entries: Slots::within(spare, places)?, retired: AtomicU32::new(0) })
+    }
+
+    /// How much memory that takes.
+    pub fn bytes(places: u32) -> usize {
+        places as usize * size_of::<Entry<Note>>()
     }
 
     /// Forgets every request, so that no CQE can name one from before a reset.
@@ -118,24 +123,36 @@ pub struct Origin<N: Nic> {
     pub receive: Ledger<()>,
     /// How many receives the poller knows to be posted. It looks at the poster's count only when those are used up.
     pub known_receives: AtomicU32,
-    /// The SRQ that the QP receives through.
-    pub shared: Option<&'static Shared<N>>,
     /// The QP's number.
     pub number: u32,
+    /// The SRQ that the QP receives through.
+    pub shared: Option<&'static Shared<N>>,
     /// The NIC's own part.
     pub nic: N::Qp,
     /// For explanations.
     pub facts: crate::explain::QpFacts,
 }
 
+// SAFETY: that is the number's offset.
+unsafe impl<N: Nic> Keyed for Origin<N> {
+    const KEY: usize = std::mem::offset_of!(Self, number);
+}
+
 /// An SRQ, as the CQs that it completes on know it.
 pub struct Shared<N: Nic> {
+    /// What the CQEs of an XRC SRQ know it by.
+    pub key: u32,
     /// Its requests.
     pub slots: SlotLedger,
     /// The NIC's own part that needs no lock.
     pub nic: N::Srq,
     /// The poster's state. A poller may lock it while it holds the CQ's lock.
     pub queue: crossbeam_utils::CachePadded<QueueLock<N::SharedQueue>>,
+}
+
+// SAFETY: that is the key's offset.
+unsafe impl<N: Nic> Keyed for Shared<N> {
+    const KEY: usize = std::mem::offset_of!(Self, key);
 }
 
 /// All that may complete on one CQ. A CQE that names anything else is an error.

@@ -13,5 +13,5 @@ pub use free_list::FreeList;
 pub use ledger::{Entry, Ledger, Origin, Receiver, Shared, SlotLedger, Sources};
 pub use outcome::{Outcome, as_invalidated_key};
 pub use request::{Api, Bind, Inline, Opcodes, Ordinary, Payload, Refusal, Request, SendLimits, Transport};
-pub use table::Table;
+pub use table::{Keyed, Table};
 pub use window::Window;

@@ -3,61 +3,136 @@
 //! A general hash map would take as long as all the rest of a completion. NICs hand out numbers in
 //! arithmetic runs, which Fibonacci hashing spreads without collisions, so one probe is the rule.
 
+use std::marker::PhantomData;
+use std::ptr::{self, NonNull};
+
 use crate::hw::prefetch;
 use crate::{Result, heap};
 
-const VACANT: u32 = u32::MAX;
+/// The key that a vacant place points at.
+static VACANT: u32 = u32::MAX;
 /// 2³² divided by the golden ratio.
 const FIBONACCI: u32 = 0x9e37_79b9;
-/// The table has at least this many places for each queue.
+/// The table has at least this many places for each queue, and up to half as many again.
 const SPARSENESS: usize = 3;
 
-const CROWD: usize = 1024;
+const CROWD: u32 = 1024;
 
-/// A map with open addressing and linear probing.
-pub struct Table<T: 'static> {
-    /// A power of two of them, of which at least one is vacant.
-    places: Box<[Place<T>]>,
-    count: usize,
+/// A queue that holds its own key.
+///
+/// # Safety
+/// There must be a `u32` at that offset, which does not change.
+pub unsafe trait Keyed: Sync + 'static {
+    /// The offset of the key. It should be in the cache line that a decoder reads anyway.
+    const KEY: usize;
 }
 
-type Place<T> = (u32, Option<&'static T>);
+/// A map with open addressing and linear probing.
+pub struct Table<T> {
+    /// At least one is vacant. They are on the heap if there are more.
+    places: NonNull<Place>,
+    length: u32,
+    count: u32,
+    queues: PhantomData<T>,
+}
 
-impl<T> Table<T> {
-    /// An empty table.
-    pub fn new() -> Result<Self> {
-        Ok(Self { places: heap::collect([(VACANT, None)].into_iter())?, count: 0 })
+/// Points at the key of a queue, or at [`VACANT`].
+#[derive(Clone, Copy)]
+struct Place(*const u32);
+
+// SAFETY: a place is a shared reference to a queue.
+unsafe impl Sync for Place {}
+// SAFETY: a table is a box of them.
+unsafe impl<T: Keyed> Send for Table<T> {}
+
+static NO_PLACES: Place = Place::vacant();
+
+impl Place {
+    const fn vacant() -> Self {
+        Self(&raw const VACANT)
+    }
+
+    #[inline(always)]
+    fn is_vacant(self) -> bool {
+        ptr::eq(self.0, &VACANT)
+    }
+
+    #[inline(always)]
+    fn key(self) -> u32 {
+        // SAFETY: a queue is removed before it is freed.
+        unsafe { *self.0 }
+    }
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self { places: NonNull::from(&NO_PLACES), length: 1, count: 0, queues: PhantomData }
+    }
+}
+
+impl<T> Drop for Table<T> {
+    fn drop(&mut self) {
+        if self.length > 1 {
+            // SAFETY: `grow` leaked a box of this length.
+            drop(unsafe {
+                Box::from_raw(ptr::slice_from_raw_parts_mut(self.places.as_ptr(), self.length as usize))
+            });
+        }
+    }
+}
+
+impl<T: Keyed> Table<T> {
+    #[inline(always)]
+    fn home(&self, key: u32) -> usize {
+        (key.wrapping_mul(FIBONACCI) as usize * self.length as usize) >> u32::BITS
+    }
+
+    #[inline(always)]
+    fn after(&self, index: usize) -> usize {
+        if index + 1 == self.length as usize { 0 } else { index + 1 }
+    }
+
+    #[inline(always)]
+    fn place(&self, index: usize) -> Place {
+        // SAFETY: every index is from `home` or `after`, and so below the length.
+        unsafe { self.places.add(index).read() }
+    }
+
+    fn replace(&mut self, index: usize, place: Place) -> Place {
+        assert!(self.length > 1);
+        // SAFETY: as above, and the places are the table's own.
+        unsafe { self.places.add(index).replace(place) }
     }
 
     /// The place that holds `key`, or the vacant one that would.
     fn find(&self, key: u32) -> usize {
         let mut index = self.home(key);
-        while self.places[index].0 != key && self.places[index].0 != VACANT {
-            index = (index + 1) & (self.places.len() - 1);
+        while self.place(index).key() != key && !self.place(index).is_vacant() {
+            index = self.after(index);
         }
         index
     }
 
-    #[inline(always)]
-    fn home(&self, key: u32) -> usize {
-        (key.wrapping_mul(FIBONACCI) as usize * self.places.len()) >> u32::BITS
+    /// Returns what the place had before.
+    fn put(&mut self, place: Place) -> Place {
+        self.replace(self.find(place.key()), place)
     }
 
     /// The queue with this number, which has 24 bits.
     #[inline(always)]
     pub fn get(&self, key: u32) -> Option<&'static T> {
-        // SAFETY: the table is not empty, and the index is a fraction of its length, or masked by it.
-        let place = |index: usize| unsafe { self.places.get_unchecked(index) };
         let mut index = self.home(key);
-        let (mut found, mut queue) = *place(index);
-        while found != key & !(1 << 31) {
+        let mut place = self.place(index);
+        while place.key() != key & !(1 << 31) {
             std::hint::cold_path();
-            queue?;
-            index = (index + 1) & (self.places.len() - 1);
-            (found, queue) = *place(index);
+            if place.key() == u32::MAX {
+                return None;
+            }
+            index = self.after(index);
+            place = self.place(index);
         }
-        // SAFETY: only a vacant place has no queue, and its key has the top bit.
-        Some(unsafe { queue.unwrap_unchecked() })
+        // SAFETY: the key of a vacant place has the top bit, and `insert` made any other from such a reference.
+        Some(unsafe { &*place.0.byte_sub(T::KEY).cast() })
     }
 
     /// Whether it has so many queues that they are unlikely to be in the cache.
@@ -70,43 +145,49 @@ impl<T> Table<T> {
     /// would wait for two in a row, again and again.
     #[inline(always)]
     pub fn prefetch(&self, keys: &[u32]) {
-        keys.iter().for_each(|&key| prefetch(&self.places[self.home(key)]));
-        keys.iter().filter_map(|&key| self.get(key)).for_each(|queue| prefetch(queue));
+        keys.iter().for_each(|&key| prefetch(self.places.as_ptr().wrapping_add(self.home(key))));
+        keys.iter().for_each(|&key| prefetch(self.place(self.home(key)).0));
+    }
+
+    fn grow(&mut self, length: usize) -> Result<()> {
+        let places = NonNull::from(Box::leak(heap::collect(std::iter::repeat_n(Place::vacant(), length))?));
+        let larger = Self { places: places.cast(), length: length as u32, ..*self };
+        let smaller = std::mem::replace(self, larger);
+        for place in (0..smaller.length as usize).map(|index| smaller.place(index)) {
+            if !place.is_vacant() {
+                self.put(place);
+            }
+        }
+        Ok(())
     }
 
     /// Adds a queue, or replaces the one with its number.
-    pub fn insert(&mut self, key: u32, queue: &'static T) -> Result<()> {
-        let needed = (self.count + 1) * SPARSENESS;
-        if needed > self.places.len() {
-            let larger = heap::collect(std::iter::repeat_n((VACANT, None), needed.next_power_of_two()))?;
-            for place in
-                std::mem::replace(&mut self.places, larger).into_iter().filter(|place| place.1.is_some())
-            {
-                self.places[self.find(place.0)] = place;
-            }
+    pub fn insert(&mut self, queue: &'static T) -> Result<()> {
+        let needed = (self.count as usize + 1) * SPARSENESS;
+        if needed > self.length as usize {
+            self.grow(needed.max(self.length as usize * 3 / 2))?;
         }
-        let place = &mut self.places[self.find(key)];
-        self.count += usize::from(place.1.is_none());
-        *place = (key, Some(queue));
+        let former = self.put(Place(ptr::from_ref(queue).wrapping_byte_add(T::KEY).cast()));
+        self.count += u32::from(former.is_vacant());
         Ok(())
     }
 
     /// Forgets a number.
     pub fn remove(&mut self, key: u32) {
-        if self.get(key).is_none() {
+        let mut index = self.find(key);
+        if self.place(index).is_vacant() {
             return;
         }
         self.count -= 1;
-        let mut index = self.find(key);
-        self.places[index] = (VACANT, None);
+        self.replace(index, Place::vacant());
         // Those behind it may have been pushed there by it.
         loop {
-            index = (index + 1) % self.places.len();
-            let place = std::mem::replace(&mut self.places[index], (VACANT, None));
-            if place.1.is_none() {
+            index = self.after(index);
+            let place = self.replace(index, Place::vacant());
+            if place.is_vacant() {
                 return;
             }
-            self.places[self.find(place.0)] = place;
+            self.put(place);
         }
     }
 }
@@ -120,7 +201,23 @@ mod tests {
 
     use super::*;
 
-    static QUEUES: [u8; 4] = [0, 1, 2, 3];
+    /// A mark, and the key.
+    type Queue = [u32; 2];
+
+    // SAFETY: that is where its second element is.
+    unsafe impl Keyed for Queue {
+        const KEY: usize = 4;
+    }
+
+    #[test]
+    fn a_run_of_numbers_needs_one_probe_each() {
+        let mut table = Table::default();
+        for key in 0x100..0x900 {
+            table.insert(Box::leak(Box::new([0, key]))).unwrap();
+            assert!((0x100..=key).step_by(7).all(|key| table.find(key) == table.home(key)));
+            assert!(table.length <= table.count * 9 / 2);
+        }
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(64) })]
@@ -128,14 +225,15 @@ mod tests {
         #[test]
         fn it_agrees_with_a_hash_map(
             keys in prop::collection::vec(0u32..1 << 24, 24),
-            steps in prop::collection::vec((0usize..24, prop::option::of(0usize..4)), 200),
+            steps in prop::collection::vec((0usize..24, prop::option::of(0u32..4)), 200),
         ) {
-            let (mut table, mut model) = (Table::new().unwrap(), HashMap::new());
+            let (mut table, mut model) = (Table::<Queue>::default(), HashMap::new());
             for (key, queue) in steps {
                 match queue {
-                    Some(queue) => {
-                        table.insert(keys[key], &QUEUES[queue]).unwrap();
-                        model.insert(keys[key], &QUEUES[queue]);
+                    Some(mark) => {
+                        let queue: &Queue = Box::leak(Box::new([mark, keys[key]]));
+                        table.insert(queue).unwrap();
+                        model.insert(keys[key], queue);
                     }
                     None => {
                         table.remove(keys[key]);

@@ -1,8 +1,11 @@
 //! The life of a completion queue, and which queues complete on it.
 
+use std::marker::PhantomData;
+use std::mem::offset_of;
+use std::ops::Deref;
+use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crossbeam_utils::CachePadded;
 use ferroce_kernel_abi::uverbs::{
     IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN, IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION,
 };
@@ -13,8 +16,8 @@ use super::domain::Use;
 use super::public::await_acknowledgements;
 use super::{Context, Pd, Public};
 use crate::explain::{self, limits::Queue};
-use crate::heap::Place;
-use crate::hw::{DmaSource, Held, QueueLock, this_thread};
+use crate::heap::{self, Place};
+use crate::hw::{Held, QueueLock, this_thread};
 use crate::nic::{CompletionQueue, CqSpec, NewCq, Nic, Notifier, ResizeCq};
 use crate::queue::{Origin, Shared, Sources, Table};
 use crate::uverbs::{CreateCq, Kind};
@@ -22,18 +25,53 @@ use crate::{Result, refuse};
 
 const TIMESTAMPS: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
-/// A completion queue.
+/// A completion queue, as C has it. Our [`State`] lies in front of it, so that an extended CQ can go on behind it
+/// and a plain one need not.
+#[repr(transparent)]
+pub struct Cq<N: Nic>(Public<ibv_cq>, PhantomData<State<N>>);
+
+/// What we keep of a CQ. It starts on a cache line, and the first two lines have all that a plain poll needs.
 #[repr(C)]
-pub struct Cq<N: Nic> {
-    /// The boundary adds the functions of `ibv_start_poll`.
-    pub public: Public<ibv_cq_ex>,
+pub struct State<N: Nic> {
+    pub(super) polling: Polling<N>,
+    pub(super) nic: N::Cq,
     /// The context that it belongs to.
     pub context: &'static Context<N>,
+    parent: Option<Use<Pd<N>>>,
     pub(super) handle: u32,
-    pub(super) nic: N::Cq,
-    memory: DmaSource,
-    pub(super) polling: CachePadded<Polling<N>>,
-    _parent: Option<Use>,
+}
+
+/// The allocation of a plain CQ.
+#[repr(C)]
+struct Plain<N: Nic> {
+    state: State<N>,
+    cq: Cq<N>,
+}
+
+/// What an extended CQ has in place of its `ibv_cq`.
+#[repr(C)]
+struct Extended {
+    public: ibv_cq_ex,
+    session: Session,
+}
+
+/// What lasts from `ibv_start_poll` to `ibv_end_poll`. It is behind the CQ's lock.
+#[repr(C)]
+pub(super) struct Session {
+    /// The completion that the `ibv_wc_read_*` calls are about.
+    pub current: ibv_wc,
+    pub timestamp: u64,
+    pub held: Held,
+}
+
+impl<N: Nic> Deref for Cq<N> {
+    type Target = State<N>;
+
+    #[inline(always)]
+    fn deref(&self) -> &State<N> {
+        // SAFETY: every CQ is part of a `Plain`.
+        unsafe { &(*self.whole()).state }
+    }
 }
 
 #[repr(C)]
@@ -46,21 +84,50 @@ pub(super) struct Polling<N: Nic> {
 /// The state behind a CQ's lock.
 #[repr(C)]
 pub(super) struct Poller<N: Nic> {
-    pub queue: N::CompletionQueue,
     pub sources: Sources<N>,
-    /// The completion that the `ibv_wc_read_*` calls are about.
-    pub current: ibv_wc,
-    pub timestamp: u64,
-    pub held: Held,
+    pub queue: N::CompletionQueue,
 }
 
 impl<N: Nic> Cq<N> {
-    /// `ibv_create_cq` and `ibv_create_cq_ex`. `channel` is the file of the completion channel.
+    const OFFSET: usize = offset_of!(Plain<N>, cq);
+
+    /// Its `ibv_cq_ex`, to which the boundary adds the functions. A plain CQ has only the `ibv_cq` of that.
+    #[inline(always)]
+    pub fn public(&self) -> *mut ibv_cq_ex {
+        // The reference covers the `ibv_cq` alone. `create` has exposed the whole allocation.
+        ptr::with_exposed_provenance_mut(self.0.get().addr())
+    }
+
+    #[inline(always)]
+    fn whole(&self) -> *const Plain<N> {
+        self.public().wrapping_byte_sub(Self::OFFSET).cast()
+    }
+
+    /// # Safety
+    /// The CQ must be extended. This thread must hold its lock, and have no other reference to the session.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref)]
+    pub(super) unsafe fn session(&self) -> &mut Session {
+        // SAFETY: the caller's promise.
+        unsafe { &mut (*self.public().cast::<Extended>()).session }
+    }
+
+    /// Frees a CQ that has been destroyed.
+    ///
+    /// # Safety
+    /// Nothing may use it again.
+    pub unsafe fn free(this: *const Self) {
+        // SAFETY: the caller's promise.
+        unsafe { heap::free((*this).whole()) }
+    }
+
+    /// `ibv_create_cq`, or if `extended` `ibv_create_cq_ex`. `channel` is the file of the completion channel.
     pub fn create(
         context: &'static Context<N>,
         wanted: &ibv_cq_init_attr_ex,
         channel: Option<i32>,
         parent: Option<&'static Pd<N>>,
+        extended: bool,
     ) -> Result<&'static Self> {
         let masks = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
         context.only_known(EINVAL, "ibv_cq_init_attr_ex.comp_mask", wanted.comp_mask, masks)?;
@@ -82,18 +149,20 @@ impl<N: Nic> Cq<N> {
         }
         let entries = Self::check_size(context, wanted.cqe as i32)?;
 
-        let (place, fields) = (Place::in_context(context.as_ptr())?, wanted.wc_flags as u32);
+        let behind = if extended { size_of::<Extended>() - size_of::<ibv_cq>() } else { 0 };
+        let place = Place::on_line(behind)?.in_context(Self::OFFSET, context.as_ptr());
+        let fields = wanted.wc_flags as u32;
         let bit = |wanted: u32, flag: u32| if wanted != 0 { flag } else { 0 };
         let command = CreateCq {
             kernel: &context.device.kernel,
-            user_handle: place.address(),
+            user_handle: place.address() + Self::OFFSET as u64,
             channel,
             vector: wanted.comp_vector,
             events: context.events(),
             flags: bit(fields & TIMESTAMPS, IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION)
                 | bit(flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN),
         };
-        let sources = Sources { qps: Table::new()?, xrc_srqs: Table::new()? };
+        let sources = Sources { qps: Table::default(), xrc_srqs: Table::default() };
         let memory = parent.map_or(context.device.memory(), Pd::memory);
         let NewCq { object, entries, cq, queue } =
             context.nic.create_cq(CqSpec { command, entries, fields, memory }).map_err(|error| {
@@ -103,22 +172,14 @@ impl<N: Nic> Cq<N> {
         explain::trace::cq(context.device, entries);
 
         let handle = object.keep();
-        let public =
-            ibv_cq_ex { context: context.as_ptr(), handle, cqe: entries as i32, ..Default::default() };
-        let poller =
-            Poller { queue, sources, current: ibv_wc::default(), timestamp: 0, held: Held::default() };
-        Ok(place.fill(Self {
-            public: Public::new(public),
-            context,
-            handle,
-            nic: cq,
-            memory,
-            polling: CachePadded::new(Polling {
-                thread: AtomicUsize::new(0),
-                poller: QueueLock::new(poller),
-            }),
-            _parent: parent.and_then(Pd::hold),
-        }))
+        let polling =
+            Polling { thread: AtomicUsize::new(0), poller: QueueLock::new(Poller { sources, queue }) };
+        let state = State { polling, nic: cq, context, parent: parent.and_then(Pd::hold), handle };
+        let public = ibv_cq { context: context.as_ptr(), handle, cqe: entries as i32, ..Default::default() };
+        let this = &place.fill(Plain { state, cq: Self(Public::new(public), PhantomData) }).cq;
+        // SAFETY: the place has these bytes, and all of them are integers or optional functions.
+        unsafe { this.public().byte_add(size_of::<ibv_cq>()).cast::<u8>().write_bytes(0, behind) };
+        Ok(this)
     }
 
     fn check_size(context: &Context<N>, entries: i32) -> Result<u32> {
@@ -143,13 +204,15 @@ impl<N: Nic> Cq<N> {
     pub fn resize(&self, entries: i32) -> Result<()> {
         let entries = Self::check_size(self.context, entries)?;
         self.with_poller(|Poller { queue, .. }| {
-            let resize = ResizeCq { handle: self.handle, cq: &self.nic, queue, entries, memory: self.memory };
+            let memory =
+                self.parent.as_ref().map_or(self.context.device.memory(), |parent| parent.0.memory());
+            let resize = ResizeCq { handle: self.handle, cq: &self.nic, queue, entries, memory };
             let entries =
                 self.context.if_supported("resizing of CQs", self.context.nic.resize_cq(resize)).map_err(
                     |error| explain::limits::refused(self.context.device, Queue::Resized(entries), error),
                 )?;
             // SAFETY: the field is the provider's to set, and the lock keeps two resizes apart.
-            unsafe { (*self.public.get()).cqe = entries as i32 };
+            unsafe { (*self.0.get()).cqe = entries as i32 };
             Ok(())
         })
     }
@@ -181,7 +244,7 @@ impl<N: Nic> Cq<N> {
         let device = self.context.device;
         let in_use = |error| explain::in_use(device, Kind::CQ, self.handle, error);
         if let Some(given) = device.kernel.destroy_cq(self.handle).map_err(in_use)? {
-            let cq = self.public.get();
+            let cq = self.0.get();
             // SAFETY: these are the fields of a live CQ.
             unsafe {
                 let (mutex, cond) = (&raw mut (*cq).mutex, &raw mut (*cq).cond);
@@ -209,7 +272,7 @@ impl<N: Nic> Cq<N> {
             if let Some(former) = poller.sources.qps.get(origin.number) {
                 poller.clean(former);
             }
-            poller.sources.qps.insert(origin.number, origin)
+            poller.sources.qps.insert(origin)
         })
     }
 
@@ -221,7 +284,7 @@ impl<N: Nic> Cq<N> {
     /// Forgets a QP that was destroyed, and its completions.
     pub(super) fn detach(&self, origin: &Origin<N>) {
         self.with_poller(|poller| {
-            if poller.sources.qps.get(origin.number).is_some_and(|known| std::ptr::eq(known, origin)) {
+            if poller.sources.qps.get(origin.number).is_some_and(|known| ptr::eq(known, origin)) {
                 poller.clean(origin);
                 poller.sources.qps.remove(origin.number);
             }
@@ -229,19 +292,21 @@ impl<N: Nic> Cq<N> {
     }
 
     /// Lets an XRC SRQ complete here.
-    pub(super) fn attach_xrc(&self, key: u32, srq: &'static Shared<N>) -> Result<()> {
+    pub(super) fn attach_xrc(&self, srq: &'static Shared<N>) -> Result<()> {
+        let key = srq.key;
         self.with_poller(|poller| {
             if poller.sources.xrc_srqs.get(key).is_some() {
                 poller.clean_xrc(key);
             }
-            poller.sources.xrc_srqs.insert(key, srq)
+            poller.sources.xrc_srqs.insert(srq)
         })
     }
 
     /// Forgets an XRC SRQ that was destroyed, and its completions.
-    pub(super) fn detach_xrc(&self, key: u32, srq: &Shared<N>) {
+    pub(super) fn detach_xrc(&self, srq: &Shared<N>) {
+        let key = srq.key;
         self.with_poller(|poller| {
-            if poller.sources.xrc_srqs.get(key).is_some_and(|known| std::ptr::eq(known, srq)) {
+            if poller.sources.xrc_srqs.get(key).is_some_and(|known| ptr::eq(known, srq)) {
                 poller.clean_xrc(key);
                 poller.sources.xrc_srqs.remove(key);
             }

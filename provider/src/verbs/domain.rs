@@ -17,15 +17,22 @@ use crate::{Result, explain, refuse};
 #[derive(Default)]
 struct Users(AtomicU32);
 
-/// One such use.
-pub(super) struct Use(&'static Users);
+/// A domain that counts its users.
+pub(super) trait Counted: 'static {
+    fn users(&self) -> &AtomicU32;
+}
+
+/// One use of a domain.
+pub(super) struct Use<T: Counted>(pub &'static T);
+
+impl<T: Counted> Use<T> {
+    fn of(domain: &'static T) -> Self {
+        domain.users().fetch_add(1, Relaxed);
+        Self(domain)
+    }
+}
 
 impl Users {
-    fn add(&'static self) -> Use {
-        self.0.fetch_add(1, Relaxed);
-        Use(self)
-    }
-
     fn none<N>(&self, context: &Context<N>, domain: &str) -> Result<()> {
         // Acquire: pairs with the last user's drop.
         match self.0.load(Acquire) {
@@ -37,9 +44,21 @@ impl Users {
     }
 }
 
-impl Drop for Use {
+impl<T: Counted> Drop for Use<T> {
     fn drop(&mut self) {
-        self.0.0.fetch_sub(1, Release);
+        self.0.users().fetch_sub(1, Release);
+    }
+}
+
+impl<N: Nic> Counted for Pd<N> {
+    fn users(&self) -> &AtomicU32 {
+        &self.users.0
+    }
+}
+
+impl<N: Nic> Counted for Td<N> {
+    fn users(&self) -> &AtomicU32 {
+        &self.users.0
     }
 }
 
@@ -56,13 +75,14 @@ pub struct Pd<N: Nic> {
 }
 
 struct Parent<N: Nic> {
-    _protection: Use,
-    thread: Option<(&'static Td<N>, Use)>,
+    _protection: Use<Pd<N>>,
+    thread: Option<Use<Td<N>>>,
     allocator: Option<Allocator>,
 }
 
 impl<N: Nic> Pd<N> {
     fn new(context: &'static Context<N>, handle: u32, nic: N::Pd, parent: Option<Parent<N>>) -> Self {
+        context.device.first_gids();
         let public = Public::new(ibv_pd { context: context.as_ptr(), handle });
         Self { public, context, handle, nic, parent, users: Users::default() }
     }
@@ -103,8 +123,7 @@ impl<N: Nic> Pd<N> {
             let argument = if has_argument { wanted.pd_context } else { std::ptr::null_mut() };
             allocator = Some(Allocator { domain: place.address() as _, argument, alloc, free });
         }
-        let thread = thread.map(|thread| (thread, thread.users.add()));
-        let parent = Parent { _protection: self.users.add(), thread, allocator };
+        let parent = Parent { _protection: Use::of(self), thread: thread.map(Use::of), allocator };
         Ok(place.fill(Self::new(context, self.handle, self.nic, Some(parent))))
     }
 
@@ -135,8 +154,8 @@ impl<N: Nic> Pd<N> {
     }
 
     /// Keeps a parent domain from being freed under a queue.
-    pub(super) fn hold(&'static self) -> Option<Use> {
-        self.is_parent().then(|| self.users.add())
+    pub(super) fn hold(&'static self) -> Option<Use<Self>> {
+        self.is_parent().then(|| Use::of(self))
     }
 
     pub(super) fn memory(&'static self) -> DmaSource {
@@ -145,7 +164,7 @@ impl<N: Nic> Pd<N> {
     }
 
     pub(super) fn thread_domain(&self) -> Option<&'static N::ThreadDomain> {
-        self.parent.as_ref()?.thread.as_ref().map(|(thread, _)| &thread.nic)
+        self.parent.as_ref()?.thread.as_ref().map(|thread| &thread.0.nic)
     }
 }
 

@@ -179,10 +179,12 @@ impl<N: Nic> Cq<N> {
     /// Makes a decoded CQE the current completion, and passes it.
     #[inline(always)]
     fn present(&self, poller: &mut Poller<N>, cqe: Cqe<N>, status: ibv_wc_status) {
-        let public = self.public.get();
         // SAFETY: these fields are for the thread that polls, which holds the lock.
-        unsafe { ((*public).wr_id, (*public).status) = (poller.current.wr_id, status) };
-        poller.timestamp = poller.queue.timestamp(cqe);
+        unsafe {
+            let (public, session) = (self.public(), self.session());
+            ((*public).wr_id, (*public).status) = (session.current.wr_id, status);
+            session.timestamp = poller.queue.timestamp(cqe);
+        }
         poller.queue.advance();
     }
 
@@ -203,8 +205,8 @@ impl<N: Nic> Cq<N> {
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     unsafe fn step_plain<const SEND: bool>(&self, cqe: Cqe<N>, start: bool) -> i32 {
         // SAFETY: the callers are in a session.
-        let poller = unsafe { self.polling.poller.kept() };
-        if !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, &mut poller.current) {
+        let (poller, current) = unsafe { (self.polling.poller.kept(), &mut self.session().current) };
+        if !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, current) {
             std::hint::cold_path();
             // SAFETY: the caller has checked the CPU.
             return if SEND { unsafe { self.step_plain::<false>(cqe, start) } } else { self.step(start) };
@@ -216,17 +218,17 @@ impl<N: Nic> Cq<N> {
     #[inline(never)]
     fn step(&self, start: bool) -> i32 {
         // SAFETY: the caller is in a session.
-        let poller = unsafe { self.polling.poller.kept() };
+        let (poller, current) = unsafe { (self.polling.poller.kept(), &mut self.session().current) };
         let error = loop {
             let Some(cqe) = poller.queue.peek() else { break EMPTY };
-            match poller.queue.decode(cqe, &poller.sources, &mut poller.current) {
+            match poller.queue.decode(cqe, &poller.sources, current) {
                 Decoded::Success => {}
                 Decoded::Failure => explain::completion::failed(
                     self.context.device,
                     &poller.queue,
                     cqe,
                     &poller.sources,
-                    &poller.current,
+                    current,
                 ),
                 Decoded::Internal => {
                     poller.queue.advance();
@@ -234,7 +236,7 @@ impl<N: Nic> Cq<N> {
                 }
                 Decoded::Unknown => break self.pass_unknown(&mut poller.queue),
             }
-            self.present(poller, cqe, poller.current.status);
+            self.present(poller, cqe, current.status);
             return 0;
         };
         if start {
@@ -247,7 +249,7 @@ impl<N: Nic> Cq<N> {
     /// `ibv_start_poll`, which returns an errno. Only success keeps the lock.
     ///
     /// # Safety
-    /// To be `TUNED`, the CPU must run tuned code.
+    /// The CQ must be extended. To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
     pub unsafe fn start_poll<const TUNED: bool>(&self) -> i32 {
         #[inline(never)]
@@ -268,10 +270,10 @@ impl<N: Nic> Cq<N> {
     unsafe fn start_session<const TUNED: bool>(&self, poller: Guard<'_, Poller<N>>) -> i32 {
         let Some(cqe) = poller.queue.peek() else { return EMPTY.0 };
         let (poller, held) = poller.keep();
-        poller.held = held;
         self.polling.thread.store(this_thread(), Relaxed);
-        // SAFETY: the caller has checked the CPU.
+        // SAFETY: the lock is kept, and the caller has checked the CQ and the CPU.
         unsafe {
+            self.session().held = held;
             if poller.sources.qps.is_crowded() {
                 self.start_crowd::<TUNED>(cqe)
             } else {
@@ -314,7 +316,7 @@ impl<N: Nic> Cq<N> {
         }
         self.polling.thread.store(0, Relaxed);
         // SAFETY: `start_poll` kept the lock, and noted how.
-        unsafe { self.polling.poller.resume(self.polling.poller.kept().held) }.queue.release();
+        unsafe { self.polling.poller.resume(self.session().held) }.queue.release();
     }
 
     /// The completion that the `ibv_wc_read_*` calls are about, and its timestamp.
@@ -324,8 +326,8 @@ impl<N: Nic> Cq<N> {
     #[inline(always)]
     pub unsafe fn current(&self) -> (&ibv_wc, u64) {
         // SAFETY: `start_poll` kept the lock.
-        let poller = unsafe { self.polling.poller.kept() };
-        (&poller.current, poller.timestamp)
+        let session = unsafe { self.session() };
+        (&session.current, session.timestamp)
     }
 
     /// Converts a completion's timestamp to nanoseconds of the wall clock.

@@ -1,13 +1,13 @@
 //! A queue pair's states and attributes.
 
-use crossbeam_utils::CachePadded;
 use ferroce_verbs_abi::*;
 
 use super::domain::Use;
 use super::public::await_acknowledgements;
 use super::receive::Receiver;
 use super::send::Sender;
-use super::{Context, Cq, Public};
+use super::{Context, Cq, Pd, Public};
+use crate::heap::OwnLines;
 use crate::hw::QueueLock;
 use crate::nic::{Nic, SendQueue, UNSUPPORTED};
 use crate::queue::Origin;
@@ -19,25 +19,26 @@ use crate::{Result, address, explain};
 pub struct Qp<N: Nic> {
     /// The boundary adds the functions of `ibv_wr_*`.
     pub public: Public<ibv_qp_ex>,
-    /// Room for the private tail of libibverbs' `verbs_qp`.
-    pub(super) tail: Public<[u64; 2]>,
+    /// Room for the `comp_mask` of libibverbs' `verbs_qp`. Only its commands use the rest, and we call none.
+    pub(super) tail: Public<u64>,
     /// The context that it belongs to.
     pub context: &'static Context<N>,
     pub(super) handle: u32,
     pub(super) number: u32,
     /// A QP that was only opened, in an XRC domain, has none.
     pub(super) queues: Option<Queues<N>>,
-    pub(super) _parent: Option<Use>,
 }
 
 /// The two work queues of a QP. Senders, receivers and pollers each have their own cache lines.
+#[repr(C)]
 pub struct Queues<N: Nic> {
-    pub(crate) sender: CachePadded<QueueLock<Sender<N>>>,
-    pub(crate) receiver: CachePadded<QueueLock<Receiver<N>>>,
+    pub(crate) sender: OwnLines<QueueLock<Sender<N>>>,
+    pub(crate) receiver: OwnLines<QueueLock<Receiver<N>>>,
     pub(crate) origin: Origin<N>,
     pub(super) sizes: ibv_qp_cap,
     /// The CQs that it completes on, each once.
     pub(super) cqs: [Option<&'static Cq<N>>; 2],
+    pub(super) _parent: Option<Use<Pd<N>>>,
 }
 
 impl<N: Nic> Qp<N> {

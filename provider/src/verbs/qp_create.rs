@@ -3,7 +3,6 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use crossbeam_utils::CachePadded;
 use ferroce_kernel_abi::uverbs::IB_UVERBS_QP_CREATE_SQ_SIG_ALL;
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
@@ -13,7 +12,7 @@ use super::send::Sender;
 use super::{Context, Cq, Pd, Public, Qp, Queues, Srq, Xrcd};
 use crate::explain::limits::Queue;
 use crate::explain::{self, QpFacts};
-use crate::heap::{self, Place};
+use crate::heap::{self, OwnLines, Place};
 use crate::hw::QueueLock;
 use crate::nic::{NewQp, Nic, QpSpec};
 use crate::queue::{Ledger, Opcodes, Origin, SendLimits, Transport};
@@ -141,16 +140,16 @@ impl<N: Nic> Qp<N> {
             inline: sizes.max_inline_data,
             opcodes,
         };
-        let (send, receive) = (Ledger::new(new.ledger_places.0)?, Ledger::new(new.ledger_places.1)?);
+        let (mut spare, (sends, receives)) = (new.spare, new.ledger_places);
+        spare.stagger([Ledger::<()>::bytes(receives), Ledger::<N::SendNote>::bytes(sends)]);
+        let (receive, send) = (Ledger::new(&mut spare, receives)?, Ledger::new(&mut spare, sends)?);
         let stash = Sender::<N>::stash(transport, declared.is_some(), &limits)?;
 
         // SAFETY: the views and the ledgers go into one object, and are dropped together.
         let views = unsafe { (send.entries.view(), receive.entries.view()) };
         let queues = Queues {
-            sender: CachePadded::new(QueueLock::new(Sender::new(
-                new.send, views.0, transport, limits, stash,
-            ))),
-            receiver: CachePadded::new(QueueLock::new(Receiver::new(
+            sender: OwnLines(QueueLock::new(Sender::new(new.send, views.0, transport, limits, stash))),
+            receiver: OwnLines(QueueLock::new(Receiver::new(
                 new.receive,
                 views.1,
                 &sizes,
@@ -167,9 +166,10 @@ impl<N: Nic> Qp<N> {
             },
             sizes,
             cqs: [send_cq, receive_cq.filter(|&cq| !send_cq.is_some_and(|send_cq| ptr::eq(cq, send_cq)))],
+            _parent: pd.and_then(Pd::hold),
         };
         queues.open(IBV_QPS_RESET);
-        let public_cq = |cq: Option<&Cq<N>>| cq.map_or(ptr::null_mut(), |cq| cq.public.get().cast());
+        let public_cq = |cq: Option<&Cq<N>>| cq.map_or(ptr::null_mut(), |cq| cq.public().cast());
         let public = ibv_qp {
             qp_context: wanted.qp_context,
             pd: pd.map_or(ptr::null_mut(), Pd::as_ptr),
@@ -182,8 +182,7 @@ impl<N: Nic> Qp<N> {
             qp_type: kind,
             ..Default::default()
         };
-        let this =
-            place.fill(Self { _parent: pd.and_then(Pd::hold), ..Self::new(context, public, Some(queues)) });
+        let this = place.fill(Self::new(context, public, Some(queues)));
         let attach = |queues: &'static Queues<N>| queues.cqs().try_for_each(|cq| cq.attach(&queues.origin));
         if let Some(Err(error)) = this.queues.as_ref().map(attach) {
             drop(new.created.object);
@@ -214,12 +213,11 @@ impl<N: Nic> Qp<N> {
         let qp_base = ibv_qp { context: context.as_ptr(), ..public };
         Self {
             public: Public::new(ibv_qp_ex { qp_base, ..Default::default() }),
-            tail: Public::new([0; 2]),
+            tail: Public::new(0),
             context,
             handle: public.handle,
             number: public.qp_num,
             queues,
-            _parent: None,
         }
     }
 }

@@ -24,13 +24,12 @@ pub struct Srq<N: Nic> {
     pub(super) most_sges: u32,
     xrc: Option<Xrc<N>>,
     pub(super) shared: Shared<N>,
-    _parent: Option<Use>,
+    _parent: Option<Use<Pd<N>>>,
     _listed: Listed,
 }
 
 struct Xrc<N: Nic> {
     cq: &'static Cq<N>,
-    key: u32,
     number: u32,
 }
 
@@ -42,7 +41,7 @@ impl<N: Nic> Srq<N> {
         sizes: &mut ibv_srq_attr,
         xrc: Option<(&Xrcd<N>, &'static Cq<N>)>,
     ) -> Result<&'static Self> {
-        let (context, place) = (pd.context, Place::in_context(pd.context.as_ptr())?);
+        let (context, place) = (pd.context, Place::new()?.in_context(0, pd.context.as_ptr()));
         let command = CreateSrq {
             kernel: &context.device.kernel,
             user_handle: place.address(),
@@ -65,8 +64,8 @@ impl<N: Nic> Srq<N> {
             context,
             handle,
             most_sges: created.sizes.max_sge,
-            xrc: xrc.map(|(_, cq)| Xrc { cq, key, number: created.number }),
-            shared: Shared { slots, nic: srq, queue: CachePadded::new(QueueLock::new(queue)) },
+            xrc: xrc.map(|(_, cq)| Xrc { cq, number: created.number }),
+            shared: Shared { key, slots, nic: srq, queue: CachePadded::new(QueueLock::new(queue)) },
             _parent: pd.hold(),
             _listed: context.device.census.add(Object::Srq {
                 handle,
@@ -74,7 +73,7 @@ impl<N: Nic> Srq<N> {
                 cq: xrc.map(|(_, cq)| cq.handle),
             }),
         });
-        if let Some(Err(error)) = xrc.map(|(_, cq)| cq.attach_xrc(key, &this.shared)) {
+        if let Some(Err(error)) = xrc.map(|(_, cq)| cq.attach_xrc(&this.shared)) {
             drop(created.object);
             // SAFETY: nothing has learnt of the SRQ.
             unsafe { heap::free(this) };
@@ -113,8 +112,8 @@ impl<N: Nic> Srq<N> {
         let device = self.context.device;
         let in_use = |error| explain::in_use(device, Kind::SRQ, self.handle, error);
         let given = device.kernel.destroy_queue(Kind::SRQ, self.handle).map_err(in_use)?;
-        if let Some(Xrc { cq, key, .. }) = self.xrc {
-            cq.detach_xrc(key, &self.shared);
+        if let Some(Xrc { cq, .. }) = self.xrc {
+            cq.detach_xrc(&self.shared);
         }
         if let (Some(given), srq) = (given, self.public.get()) {
             // SAFETY: these are the fields of a live SRQ.

@@ -10,7 +10,6 @@ use crate::queue::Outcome;
 
 /// The doorbell record of a CQ.
 pub struct CqRecord {
-    record: Record,
     /// Tells the NIC which event an arming request follows. It is kept as the request has it.
     sequence: AtomicU32,
     buffer: DmaBuffer,
@@ -21,9 +20,13 @@ pub struct ConsumerIndex(Record);
 
 impl CqRecord {
     pub fn new(buffer: DmaBuffer, first_sequence: u32) -> Self {
-        // SAFETY: the record is kept together with its buffer.
-        let record = unsafe { buffer.as_record() };
-        Self { record, sequence: AtomicU32::new(sequence_bits(first_sequence)), buffer }
+        Self { sequence: AtomicU32::new(sequence_bits(first_sequence)), buffer }
+    }
+
+    #[inline(always)]
+    fn record(&self) -> Record {
+        // SAFETY: it is used only while `self` lives, and a CQ's has both words.
+        unsafe { self.buffer.as_record() }
     }
 
     /// The address to give the kernel.
@@ -34,15 +37,16 @@ impl CqRecord {
     /// # Safety
     /// It may be used only while `self` lives.
     pub unsafe fn consumer(&self) -> ConsumerIndex {
-        ConsumerIndex(self.record)
+        ConsumerIndex(self.record())
     }
 
     /// Records an arming request, and returns it for the doorbell, as it lies in memory.
     #[inline(always)]
     pub fn request_event(&self, command: u32) -> u32 {
         // The record has the consumer index, so arming needs no lock.
-        let request = self.record.load(RECORD_CONSUMER) | self.sequence.load(Relaxed) | command.to_be();
-        self.record.store(RECORD_ARM, request);
+        let record = self.record();
+        let request = record.load(RECORD_CONSUMER) | self.sequence.load(Relaxed) | command.to_be();
+        record.store(RECORD_ARM, request);
         request
     }
 

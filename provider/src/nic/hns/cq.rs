@@ -6,7 +6,7 @@ use ferroce_kernel_abi::hns::*;
 
 use super::decode::Completions;
 use super::{BUFFER, Hns};
-use crate::hw::{DmaBuffer, Record, Register};
+use crate::hw::{DmaBuffer, RecordKind, Register};
 use crate::nic::{CqSpec, NewCq, Notifier, check_size};
 use crate::queue::CqeRing;
 use crate::uverbs::DriverData;
@@ -15,14 +15,13 @@ use crate::{Result, decline};
 const FEWEST_ENTRIES: u32 = 64;
 
 pub struct Cq {
-    record: Record,
+    record: DmaBuffer,
     doorbell: Register,
     number: u32,
     /// An arming doorbell has the consumer index, and one more bit for its lap.
     index_mask: u32,
     /// Tells the NIC which event an arming doorbell follows.
     sequence: AtomicU32,
-    _record: DmaBuffer,
 }
 
 pub fn create(nic: &'static Hns, spec: CqSpec) -> Result<NewCq<Hns>> {
@@ -34,7 +33,7 @@ pub fn create(nic: &'static Hns, spec: CqSpec) -> Result<NewCq<Hns>> {
     let stride = if nic.agreed.cqe_size >= 64 { 64 } else { 32 };
     let ring =
         CqeRing::new(spec.memory.pages(entries as usize * stride as usize, BUFFER)?, entries, stride, 0);
-    let buffer = spec.memory.record(BUFFER)?;
+    let buffer = spec.memory.record(RecordKind::Polled(4), BUFFER)?;
     let request = hns_roce_ib_create_cq {
         buf_addr: ring.address(),
         db_addr: buffer.address(),
@@ -51,7 +50,7 @@ pub fn create(nic: &'static Hns, spec: CqSpec) -> Result<NewCq<Hns>> {
     Ok(NewCq {
         object,
         entries: granted,
-        cq: Cq { record, doorbell, number, index_mask, sequence, _record: buffer },
+        cq: Cq { record: buffer, doorbell, number, index_mask, sequence },
         queue: Completions { ring, record, doorbell: (!reads_record).then_some(doorbell), number },
     })
 }
@@ -60,7 +59,8 @@ impl Notifier for Cq {
     #[inline(always)]
     fn arm(&self, solicited_only: bool) -> Result<()> {
         // The record has the consumer index, so arming needs no lock.
-        let parameter = self.record.load(0) & self.index_mask
+        // SAFETY: the buffer is a record, of which this is the first word.
+        let parameter = unsafe { self.record.as_record() }.load(0) & self.index_mask
             | (self.sequence.load(Relaxed) & 3) << ring::SEQUENCE_SHIFT
             | if solicited_only { ring::SOLICITED } else { 0 };
         self.doorbell.write64(Doorbell::word(ring::ARM, self.number, parameter));

@@ -25,11 +25,11 @@ impl CqeFormat<32> for Format {
 
 #[repr(C)]
 pub struct Completions {
-    pub ring: CqeRing<Format, 32>,
     pub record: Record,
     /// For a NIC that does not read the record.
     pub doorbell: Option<Register>,
     pub number: u32,
+    pub ring: CqeRing<Format, 32>,
 }
 
 fn completion_status(status: u8) -> ibv_wc_status {
@@ -176,12 +176,15 @@ impl Completions {
                 let (ring, offset) = self.ring.place(fields);
                 ((ring, offset + size_of::<Cqe>()), (self.ring.stride() - size_of::<Cqe>() as u32).min(32))
             }
-            Receiver::Own(origin) if !PLAIN => (origin.nic.receives.place(place), origin.nic.receives.stride),
+            // Without copies the message would have replaced the SGEs, and would choose its own destination.
+            Receiver::Own(Origin { nic, .. }) if !PLAIN && nic.receives_into_wqes => {
+                (nic.scatter.in_ring(nic.receives).place(place), nic.scatter.stride)
+            }
             _ => return None,
         };
         let lists = match receiver {
             _ if length > room => return None,
-            Receiver::Own(origin) => origin.nic.copies,
+            Receiver::Own(origin) => origin.nic.scatter,
             Receiver::Shared(srq) => srq.nic.wqes,
         };
         let mut copied = 0;

@@ -12,7 +12,7 @@ use ferroce_verbs_abi::{IBV_QP_STATE, IBV_QPS_ERR, ibv_qp, ibv_qp_attr};
 
 use super::Hns;
 use crate::Result;
-use crate::hw::{Record, fence_all_threads};
+use crate::hw::{DmaBuffer, fence_all_threads};
 use crate::nic::Rung;
 
 /// A QP's `ibv_qp.state`. libibverbs sets it too, also when `ibv_query_qp` finds that the QP has failed.
@@ -55,10 +55,17 @@ pub struct Flusher {
     pub handle: u32,
     pub state: State,
     /// Of the send queue and of the receive queue.
-    pub records: [Record; 2],
+    pub records: [DmaBuffer; 2],
 }
 
 impl Flusher {
+    /// The count in one of the records.
+    #[inline(always)]
+    pub fn posted(&self, queue: usize) -> u32 {
+        // SAFETY: the buffer is a record, of which this is the first word.
+        unsafe { self.records[queue].as_record() }.load(0)
+    }
+
     /// The requests are posted whatever becomes of this. It fails only if the QP has been reset or its device
     /// removed, and then there is nothing to flush.
     #[cold]
@@ -90,7 +97,7 @@ impl Flusher {
 
     /// Runs the program's own `change` to the error state. Posts must not follow one that the kernel refuses.
     pub fn fail_by<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
-        let posted = || self.records.map(|record| record.load(0));
+        let posted = || [0, 1].map(|queue| self.posted(queue));
         let before = posted();
         let answer = change()?;
         self.mark_failed();

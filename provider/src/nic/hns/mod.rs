@@ -14,11 +14,14 @@ use ferroce_kernel_abi::uverbs::{RDMA_DRIVER_HNS, ib_uverbs_query_device_resp};
 use ferroce_verbs_abi::*;
 
 use super::*;
-use crate::hw::{Access, Purpose, Register, Segment, page_size};
+use crate::hw::{Access, Purpose, RecordKind, Register, Segment, page_size};
+use crate::queue::Transport;
 use crate::verbs::Queues;
 
 /// The driver names no kinds of buffer to a parent domain's allocator.
 const BUFFER: Purpose = Purpose((RDMA_DRIVER_HNS as u64) << 32);
+/// Each queue has a counter of its own.
+const QUEUE_RECORD: RecordKind = RecordKind::Posted(4);
 
 /// An open hip08 or hip09.
 pub struct Hns {
@@ -38,6 +41,12 @@ impl Hns {
     /// Linux 5.13 added this answer. Older drivers size an SRQ differently, and lack the extended `MODIFY_QP`.
     fn has_old_kernel(&self) -> bool {
         self.agreed.srq_tab_size == 0
+    }
+
+    /// Whether the NIC may put a short message over the SGEs of a receive. Old drivers do not ask, nor tell.
+    fn receives_into_wqes(&self, transport: Transport) -> bool {
+        let is_enabled = self.agreed.config & HNS_ROCE_RSP_RQ_INLINE_FLAGS != 0;
+        is_enabled && transport == Transport::Connected || self.has_old_kernel()
     }
 }
 
@@ -109,7 +118,7 @@ impl Nic for Hns {
 
     #[inline(always)]
     fn published_receives(qp: &qp::Qp) -> u16 {
-        qp.flusher.records[1].load(0) as u16
+        qp.flusher.posted(1) as u16
     }
 
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>> {

@@ -7,8 +7,8 @@ use libc::{EINVAL, EOPNOTSUPP};
 use super::encode::{Rings, Sends};
 use super::flush::{Flusher, State};
 use super::receive::{Lists, Receives};
-use super::{BUFFER, Hns, address, check_not_zero};
-use crate::hw::{Access, DmaBuffer, Mapping};
+use super::{BUFFER, Hns, QUEUE_RECORD, address, check_not_zero};
+use crate::hw::{Access, DmaBuffer, Mapping, Ring};
 use crate::nic::{NewQp, QpSpec, check_size};
 use crate::queue::Transport;
 use crate::uverbs::{DriverData, ModifyQp};
@@ -18,16 +18,20 @@ use crate::{Error, Result, decline};
 const FEWEST_WQES: u32 = 64;
 
 /// What the decoder needs of a QP, and what keeps its memory.
+#[repr(C)]
 pub struct Qp {
     /// How far a send CQE may be beyond the oldest request. It is 0 where every request has its CQE.
     pub skip_mask: u32,
     pub is_datagram: bool,
-    pub sends: Rings,
-    pub receives: Lists,
-    /// A copy of each receive's SGEs. The NIC may put a short message over those in the WQE.
-    pub copies: Lists,
+    /// The NIC may put a short message over the SGEs of a receive, so posting keeps a copy of them.
+    pub receives_into_wqes: bool,
+    /// Where the SGEs of each receive can be read: in those copies, or else in the WQEs.
+    pub scatter: Lists,
     pub flusher: Flusher,
-    _buffers: [DmaBuffer; 3],
+    pub receives: Ring,
+    pub sends: Ring,
+    pub extended: Ring,
+    _rings: DmaBuffer,
     _window: Option<Mapping>,
 }
 
@@ -110,18 +114,22 @@ pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
         bytes => bytes.next_power_of_two().max(NIC_PAGE_BYTES),
     };
     let receive_bytes = sizes.max_recv_wr * receive_stride;
-    let mut end = 0;
-    let regions =
-        [sizes.max_send_wr * WQE_BYTES, extended_bytes, receive_bytes, receive_bytes].map(|bytes| {
-            let start = end;
-            end += bytes.next_multiple_of(NIC_PAGE_BYTES) as usize;
-            (start, bytes as usize)
-        });
-    let buffers = [memory.pages(end, BUFFER)?, memory.record(BUFFER)?, memory.record(BUFFER)?];
+    let (mut end, receives_into_wqes) = (0usize, nic.receives_into_wqes(transport));
+    let regions = [sizes.max_send_wr * WQE_BYTES, extended_bytes, receive_bytes].map(|bytes| {
+        let start = end.next_multiple_of(NIC_PAGE_BYTES as usize);
+        end = start + bytes as usize;
+        (start, bytes as usize)
+    });
+    let mut copies = regions[2];
+    if receives_into_wqes {
+        (copies.0, end) = (end, end + copies.1);
+    }
+    let rings = memory.pages(end, BUFFER)?;
+    let records = [memory.record(QUEUE_RECORD, BUFFER)?, memory.record(QUEUE_RECORD, BUFFER)?];
     let request = hns_roce_ib_create_qp {
-        buf_addr: buffers[0].address(),
-        sdb_addr: buffers[1].address(),
-        db_addr: if sizes.max_recv_sge == 0 { 0 } else { buffers[2].address() },
+        buf_addr: rings.address(),
+        sdb_addr: records[0].address(),
+        db_addr: if sizes.max_recv_sge == 0 { 0 } else { records[1].address() },
         log_sq_bb_count: sizes.max_send_wr.ilog2() as u8,
         log_sq_stride: WQE_BYTES.ilog2() as u8,
         ..Default::default()
@@ -143,32 +151,36 @@ pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
     let window = has(HNS_ROCE_QP_CAP_DIRECT_WQE).then(map_window).transpose()?;
 
     // SAFETY: all parts of the QP are dropped together, and one of them keeps the buffers and the window.
-    let ([wqes, extended, receives, copies], records, direct, state) = unsafe {
+    let ([wqes, extended, receives], copies, spare, counters, direct, state) = unsafe {
         (
-            regions.map(|(start, bytes)| buffers[0].ring(start, bytes)),
-            [buffers[1].as_record(), buffers[2].as_record()],
+            regions.map(|(start, bytes)| rings.ring(start, bytes)),
+            rings.ring(copies.0, copies.1),
+            rings.spare(end),
+            records.each_ref().map(|record| record.as_record()),
             window.as_ref().map(|window| window.register(0, WQE_BYTES as usize)).transpose()?,
             State::of(spec.command.user_handle),
         )
     };
     let (number, handle) = (created.number, created.object.handle());
-    let (receives, copies) =
-        (Lists::new(nic, receives, receive_stride), Lists::new(nic, copies, receive_stride));
+    let lists = Lists::new(nic, receives, receive_stride);
     let doorbell = (!has(HNS_ROCE_QP_CAP_RQ_RECORD_DB)).then_some(nic.doorbell);
-    let sends = Rings { wqes, extended, record: records[0] };
+    let sends = Rings { wqes, extended, record: counters[0] };
     Ok(NewQp {
         created,
+        spare,
         ledger_places: (sizes.max_send_wr, sizes.max_recv_wr),
         send: Sends::new(sends, nic.doorbell, direct, number, state),
-        receive: Receives { wqes: receives, copies, record: records[1], doorbell, state },
+        receive: Receives { wqes: lists, copies, record: counters[1], doorbell, state },
         qp: Qp {
             skip_mask: if spec.signal_all { 0 } else { sizes.max_send_wr - 1 },
             is_datagram: transport == Transport::Datagram,
-            sends,
+            receives_into_wqes,
+            scatter: lists.in_ring(copies),
             receives,
-            copies,
+            sends: wqes,
+            extended,
             flusher: Flusher { nic, handle, state, records },
-            _buffers: buffers,
+            _rings: rings,
             _window: window,
         },
     })

@@ -16,8 +16,8 @@ fn piece(sge: Sge) -> ibv_sge {
 
 /// The send request that has `ordinal` others before it.
 fn send_at(origin: &Origin<Hns>, ordinal: u32) -> Option<Wqe> {
-    let (rings, is_datagram) = (origin.nic.sends, origin.nic.is_datagram);
-    let block = rings.wqes.block::<64>(ordinal as usize * WQE_BYTES as usize);
+    let (rings, is_datagram) = (&origin.nic, origin.nic.is_datagram);
+    let block = rings.sends.block::<64>(ordinal as usize * WQE_BYTES as usize);
     // A datagram has the fields that are read of it in the same places.
     let header: ConnectedWqe = block.get(0);
     let opcode = verbs_opcode(header.control & opcode::MASK)?;
@@ -51,7 +51,7 @@ impl Recall for Hns {
         }
         let (lists, place) = match origin.shared {
             Some(srq) => (srq.nic.wqes, cqe.wqe_index.into()),
-            None => (origin.nic.copies, origin.receive.retired().wrapping_sub(1)),
+            None => (origin.nic.scatter, origin.receive.retired().wrapping_sub(1)),
         };
         Some(Wqe::new(None, completion.wr_id).with_sges(lists.sges(place).map(piece)))
     }

@@ -4,7 +4,7 @@ use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::{ibv_sge, ibv_srq_attr};
 
 use super::flush::State;
-use super::{BUFFER, Hns, check_not_zero, sge};
+use super::{BUFFER, Hns, QUEUE_RECORD, check_not_zero, sge};
 use crate::Result;
 use crate::hw::{DmaBuffer, Record, Register, Ring, Segment, barrier, opaque};
 use crate::nic::{NewSrq, ReceiveQueue, Rung, SharedQueue, SrqSpec, Turn, check_size, write_sges};
@@ -23,6 +23,12 @@ pub struct Lists {
 impl Lists {
     pub fn new(nic: &Hns, ring: Ring, stride: u32) -> Self {
         Self { ring, stride, end: if nic.is_hip08() { END_OF_LIST } else { 0 } }
+    }
+
+    /// Lists of the same shape in another ring.
+    #[inline(always)]
+    pub fn in_ring(self, ring: Ring) -> Self {
+        Self { ring, ..self }
     }
 
     /// Where list `index` is.
@@ -64,7 +70,8 @@ impl Lists {
 /// The receive queue of a QP.
 pub struct Receives {
     pub wqes: Lists,
-    pub copies: Lists,
+    /// Where no copies are needed this is the ring of `wqes`: a second store costs less than a branch.
+    pub copies: Ring,
     pub record: Record,
     /// For a NIC that does not read the record.
     pub doorbell: Option<Register>,
@@ -74,7 +81,7 @@ pub struct Receives {
 impl ReceiveQueue<Hns> for Receives {
     #[inline(always)]
     fn write(&mut self, ordinal: u32, _: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
-        self.wqes.write(ordinal, scatter, Some(self.copies.ring));
+        self.wqes.write(ordinal, scatter, Some(self.copies));
         Ok(())
     }
 
@@ -167,7 +174,11 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
     let sges = (sizes.max_sge + marker).next_power_of_two();
 
     let bytes = [slots * sges * SGE_BYTES, slots * 4].map(|bytes| bytes.max(64) as usize);
-    let buffers = [memory.pages(bytes[0], BUFFER)?, memory.pages(bytes[1], BUFFER)?, memory.record(BUFFER)?];
+    let buffers = [
+        memory.pages(bytes[0], BUFFER)?,
+        memory.pages(bytes[1], BUFFER)?,
+        memory.record(QUEUE_RECORD, BUFFER)?,
+    ];
     let free = FreeList::new(slots - spare, slots)?.before_first();
     let request = hns_roce_ib_create_srq {
         buf_addr: buffers[0].address(),

@@ -10,6 +10,12 @@ use crate::{Error, Result};
 /// The NIC has `verbs.h`'s rates in their order, but this much higher.
 const RATE_OFFSET: u8 = 5;
 
+/// Linux asks this of the address handles that it sees.
+fn has_family(source: Gid, destination: [u8; 16]) -> bool {
+    let destination = std::net::Ipv6Addr::from(destination).to_canonical();
+    destination.is_multicast() || destination.is_ipv4() == source.address.to_canonical().is_ipv4()
+}
+
 pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<AddressVector> {
     let (route, roce) = (&wanted.grh, device.link(wanted.port_num)? == Link::Roce);
     let mut vector = AddressVector {
@@ -28,13 +34,17 @@ pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<AddressV
         vector.remote_lid.set(wanted.dlid);
         return Ok(vector);
     }
-    // These are the refusals that Linux makes for the drivers whose address handles it sees.
-    let source = Gid::query(device, wanted.port_num, route.sgid_index.into())?.address;
-    let destination = std::net::Ipv6Addr::from(vector.remote_gid).to_canonical();
-    if !destination.is_multicast() && destination.is_ipv4() != source.to_canonical().is_ipv4() {
-        return Err(Error(libc::EINVAL));
+    // libibverbs reads the source GID itself, and fails on an empty one, but it may accept one of the wrong family.
+    // The first table only tells whether that is worth a system call: a refusal rests on a fresh entry.
+    let first = device.first_gids().get(wanted.port_num, route.sgid_index.into());
+    let check = || {
+        let source = Gid::query(device, wanted.port_num, route.sgid_index.into())?;
+        if has_family(source, vector.remote_gid) { Ok(()) } else { Err(Error(libc::EINVAL)) }
+    };
+    if !first.is_some_and(|source| has_family(source, vector.remote_gid)) {
+        check()?;
     }
-    let (mac, vlan) = device.resolve_neighbour(*wanted)?;
+    let (mac, vlan) = device.resolve_neighbour(*wanted).map_err(|error| check().err().unwrap_or(error))?;
     vector.remote_mac = mac;
     if let Some(vlan) = vlan {
         vector.port_pd |= AV_HAS_VLAN;

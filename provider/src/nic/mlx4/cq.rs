@@ -7,7 +7,7 @@ use libc::{EINVAL, EOPNOTSUPP};
 
 use super::decode::{Completions, Format, cqe};
 use super::{BUFFER, Mlx4};
-use crate::hw::{DmaSource, Register, barrier};
+use crate::hw::{DmaSource, RecordKind, Register, barrier};
 use crate::nic::connectx::{CqRecord, cq_entries};
 use crate::nic::{CompletionQueue, CqSpec, NewCq, Notifier, ResizeCq};
 use crate::queue::CqeRing;
@@ -43,7 +43,7 @@ pub fn create(nic: &'static Mlx4, spec: CqSpec) -> Result<NewCq<Mlx4>> {
         return Err(decline!(nic.device, EOPNOTSUPP, "this NIC cannot ignore the overrun of a CQ."));
     }
     let ring = new_ring(nic, spec.memory, cq_entries(spec.entries, MOST_COMPLETIONS)?)?;
-    let record = CqRecord::new(spec.memory.record(BUFFER)?, 1);
+    let record = CqRecord::new(spec.memory.record(RecordKind::Polled(8), BUFFER)?, 1);
     let request = mlx4_ib_create_cq { buf_addr: ring.address(), db_addr: record.address() };
     let (mut answer, entries) = (mlx4_ib_create_cq_resp::default(), ring.entries() - 1);
     let (object, _) = spec.command.submit(entries, DriverData::new(&request, &mut answer))?;

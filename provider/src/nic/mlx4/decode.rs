@@ -37,8 +37,8 @@ const RECEIVED: [Outcome; 4] = {
 
 #[repr(C)]
 pub struct Completions {
-    pub ring: CqeRing<Format, 32>,
     pub record: ConsumerIndex,
+    pub ring: CqeRing<Format, 32>,
 }
 
 #[inline(always)]

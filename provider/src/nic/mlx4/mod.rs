@@ -15,11 +15,13 @@ use libc::{EINVAL, ENOMEM};
 
 use super::connectx::{self, BlueFlame, MELLANOX, ReadOnlyPage, SharedReceives};
 use super::*;
-use crate::hw::{Access, DmaBuffer, Purpose, QueueLock, Register, page_size};
+use crate::hw::{Access, DmaBuffer, Purpose, QueueLock, RecordKind, Register, page_size};
 use crate::verbs::Queues;
 
 /// This driver defines no kinds of buffer for a program's allocator to tell apart.
 const BUFFER: Purpose = Purpose((RDMA_DRIVER_MLX4 as u64) << 32);
+/// A receive queue has one counter, and a send queue none.
+const QUEUE_RECORD: RecordKind = RecordKind::Posted(4);
 
 /// An open ConnectX.
 pub struct Mlx4 {
@@ -165,13 +167,14 @@ impl Nic for Mlx4 {
 
     #[inline(always)]
     fn published_receives(qp: &qp::Qp) -> u16 {
-        u32::from_be(qp.record.load(RECORD_RECEIVE)) as u16
+        u32::from_be(qp.record().load(RECORD_RECEIVE)) as u16
     }
 
     fn create_srq(&'static self, SrqSpec { command, sizes, memory }: SrqSpec) -> Result<NewSrq<Self>> {
         let (most_requests, most_sges) = (self.limits.max_srq_wr as u32, self.limits.max_srq_sge as u32);
         let (slots, stride) = connectx::check_srq_sizes(self.device, &sizes, most_requests, most_sges)?;
-        let buffers = [memory.pages(slots as usize * stride as usize, BUFFER)?, memory.record(BUFFER)?];
+        let buffers =
+            [memory.pages(slots as usize * stride as usize, BUFFER)?, memory.record(QUEUE_RECORD, BUFFER)?];
         // SAFETY: the two halves of the SRQ are dropped together, and one of them keeps the buffers.
         let queue = unsafe { SharedReceives::new(&buffers, stride, slots, slots) }?;
         let request = mlx4_ib_create_srq { buf_addr: buffers[0].address(), db_addr: buffers[1].address() };

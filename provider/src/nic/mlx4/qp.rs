@@ -6,7 +6,7 @@ use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
 use super::encode::{INLINE_HEADER, Sends};
-use super::{BUFFER, Mlx4};
+use super::{BUFFER, Mlx4, QUEUE_RECORD};
 use crate::Result;
 use crate::device::{Device, Link};
 use crate::hw::{DmaBuffer, Record};
@@ -27,11 +27,17 @@ pub struct Qp {
     /// Both rings, to read a failed request back. Each has slots of one size.
     pub sends: ReceiveRing,
     pub receives: ReceiveRing,
-    pub record: Record,
-    _buffers: [DmaBuffer; 2],
+    /// The rings and the record.
+    buffers: [DmaBuffer; 2],
 }
 
 impl Qp {
+    #[inline(always)]
+    pub fn record(&self) -> Record {
+        // SAFETY: callers read its one word at once.
+        unsafe { self.buffers[1].as_record() }
+    }
+
     pub fn modify(&self, device: &Device, change: &ModifyQp<'_>) -> Result<()> {
         let link =
             (change.mask & IBV_QP_PORT != 0).then(|| device.link(change.attributes.port_num)).transpose()?;
@@ -115,13 +121,15 @@ pub fn create(nic: &'static Mlx4, spec: QpSpec<'_, Mlx4>) -> Result<NewQp<Mlx4>>
     let (send_start, receive_start) =
         if receives.stride > sends.stride { (receives.bytes(), 0) } else { (0, sends.bytes()) };
     let receive_bytes = receives.bytes().next_multiple_of(BLOCK_BYTES);
-    let buffers = [memory.pages(sends.bytes() + receive_bytes, BUFFER)?, memory.record(BUFFER)?];
+    let buffers =
+        [memory.pages(sends.bytes() + receive_bytes, BUFFER)?, memory.record(QUEUE_RECORD, BUFFER)?];
     // SAFETY: all parts of the QP are dropped together, and one of them keeps the buffers.
-    let (send_ring, receive_ring, record) = unsafe {
+    let (send_ring, receive_ring, record, spare) = unsafe {
         (
             buffers[0].ring(send_start, sends.bytes()),
             buffers[0].ring(receive_start, receive_bytes),
             buffers[1].as_record(),
+            buffers[0].spare(sends.bytes() + receive_bytes),
         )
     };
     let send = Sends::new(nic, send_ring, sends.slots, sends.stride, spec.signal_all)?;
@@ -143,13 +151,13 @@ pub fn create(nic: &'static Mlx4, spec: QpSpec<'_, Mlx4>) -> Result<NewQp<Mlx4>>
         send: send.numbered(created.number),
         receive: Receives { ring, record, mask: receives.slots.saturating_sub(1) },
         ledger_places: (sends.slots, receives.slots),
+        spare,
         created,
         qp: Qp {
             level_shift: AtomicU8::new(INFINIBAND_LEVEL_SHIFT),
             sends: ReceiveRing { ring: send_ring, stride: sends.stride },
             receives: ring,
-            record,
-            _buffers: buffers,
+            buffers,
         },
     })
 }

@@ -7,7 +7,8 @@ use libc::EINVAL;
 use super::clock::Conversion;
 use super::decode::{Completions, Format};
 use super::{CQ_RING, Mlx5, RECORD};
-use crate::hw::{DmaSource, Register, barrier};
+use crate::heap::LINE;
+use crate::hw::{DmaSource, RecordKind, Register, barrier};
 use crate::nic::connectx::{CqRecord, cq_entries};
 use crate::nic::{CompletionQueue, CqSpec, NewCq, Notifier, ResizeCq};
 use crate::queue::CqeRing;
@@ -44,7 +45,7 @@ pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
     let conversion = (wall_clock && !real_time).then(|| nic.clocks.conversion(nic)).transpose()?;
 
     let ring = new_ring(spec.memory, cq_entries(spec.entries, LOW_24_BITS)?, stride)?;
-    let record = CqRecord::new(spec.memory.record(RECORD)?, 0);
+    let record = CqRecord::new(spec.memory.record(RecordKind::Polled(LINE), RECORD)?, 0);
     let (doorbell, uar) = nic.doorbells.for_cq()?;
     // The index outgrew its field in the command, so later kernels take it as an attribute.
     let short_uar = u16::try_from(uar).ok();

@@ -66,9 +66,9 @@ fn sender(fields: Block<64>) -> Segment {
 
 #[repr(C)]
 pub struct Completions {
-    pub ring: CqeRing<Format, 64>,
     pub record: ConsumerIndex,
     pub null_lkey: Option<u32>,
+    pub ring: CqeRing<Format, 64>,
 }
 
 #[inline(always)]

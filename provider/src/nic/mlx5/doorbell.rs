@@ -7,7 +7,7 @@ use crossbeam_utils::CachePadded;
 use ferroce_kernel_abi::mlx5::*;
 
 use crate::device::Device;
-use crate::heap::Place;
+use crate::heap;
 use crate::hw::{Access, Block, Guard, Mapping, QueueLock, Register, Ring, Segment};
 use crate::nic::Rung;
 use crate::nic::connectx::BlueFlame;
@@ -207,7 +207,7 @@ impl Page {
                 users: AtomicU32::new(0),
             }));
         }
-        Ok(Place::new()?.boxed(Self { sharing, doorbells: doorbells.into(), mapping, _object: object }))
+        heap::boxed(Self { sharing, doorbells: doorbells.into(), mapping, _object: object })
     }
 }
 

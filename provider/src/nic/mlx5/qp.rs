@@ -10,7 +10,8 @@ use super::doorbell::Lease;
 use super::encode::Sends;
 use super::receive::NO_USER_INDEX;
 use super::{Mlx5, QP_RINGS, RECORD, window};
-use crate::hw::{DmaBuffer, Record, Ring};
+use crate::heap::LINE;
+use crate::hw::{DmaBuffer, Record, RecordKind, Ring};
 use crate::nic::connectx::{ReceiveRing, Receives, SgeList, check_size};
 use crate::nic::{NewQp, QpSpec};
 use crate::queue::{Opcodes, Transport};
@@ -169,7 +170,10 @@ pub fn create(nic: &'static Mlx5, spec: QpSpec<'_, Mlx5>) -> Result<NewQp<Mlx5>>
     let sends = shape_sends(nic, &mut sizes, header_bytes(transport, operations))?;
     let receives = shape_receives(nic, &sizes)?;
     let (send_bytes, receive_bytes) = (sends.bytes as usize, receives.bytes as usize);
-    let buffers = [memory.pages(receive_bytes + send_bytes, QP_RINGS)?, memory.record(RECORD)?];
+    let buffers = [
+        memory.pages(receive_bytes + send_bytes, QP_RINGS)?,
+        memory.record(RecordKind::Posted(LINE), RECORD)?,
+    ];
     let (doorbell, lease) = nic.doorbells.for_qp(spec.thread_domain)?;
 
     let scatter_to_cqe = settings::switch(c"MLX5_SCATTER_TO_CQE").unwrap_or(true);
@@ -209,6 +213,8 @@ pub fn create(nic: &'static Mlx5, spec: QpSpec<'_, Mlx5>) -> Result<NewQp<Mlx5>>
         send: Sends::new(send_ring, record, doorbell, created.number, most_segments, spec.signal_all),
         receive: Receives { ring: receive_ring, record, mask: receives.requests.saturating_sub(1) },
         ledger_places: (request.sq_wqe_count, request.rq_wqe_count),
+        // The last page is the send ring's, so a ledger there would be one more page for receives to touch.
+        spare: Default::default(),
         created,
         qp: Qp {
             sends: send_ring,

@@ -7,7 +7,8 @@ use ferroce_verbs_abi::ibv_srq_attr;
 
 use super::{Mlx5, RECORD, SRQ_RING};
 use crate::Result;
-use crate::hw::DmaBuffer;
+use crate::heap::LINE;
+use crate::hw::{DmaBuffer, RecordKind};
 use crate::nic::connectx::{ReceiveRing, SgeList, SharedReceives, check_srq_sizes};
 use crate::nic::{NewSrq, SrqSpec};
 use crate::uverbs::DriverData;
@@ -33,7 +34,10 @@ pub fn create_srq(nic: &'static Mlx5, SrqSpec { command, sizes, memory }: SrqSpe
     let most_sges = (u32::from(nic.limits.max_rq_desc_sz) / SEGMENT_BYTES as u32).saturating_sub(1);
     let (in_use, stride) = check_srq_sizes(nic.device, &sizes, most_slots.saturating_sub(1), most_sges)?;
     let slots = if 2 * max_wr < most_slots { (2 * max_wr + 1).next_power_of_two() } else { in_use };
-    let buffers = [memory.pages(slots as usize * stride as usize, SRQ_RING)?, memory.record(RECORD)?];
+    let buffers = [
+        memory.pages(slots as usize * stride as usize, SRQ_RING)?,
+        memory.record(RecordKind::Posted(LINE), RECORD)?,
+    ];
     // SAFETY: the two halves of the SRQ are dropped together, and one of them keeps the buffers.
     let queue = unsafe { SharedReceives::new(&buffers, stride, in_use, slots) }?;
     let ring = queue.ring;

@@ -120,7 +120,8 @@ impl Nic for Rxe {
         (sizes.max_send_wr, sizes.max_recv_wr) = (sends.capacity(), receive.capacity());
         let qp = [&sends, &receive].map(recall::Entries::of);
         let send = queues::Sends { fifo: sends, kernel, handle: created.object.handle() };
-        Ok(NewQp { created, ledger_places: (0, 0), send, receive, qp })
+        // The ledgers are never read, but posting writes to them.
+        Ok(NewQp { created, ledger_places: (1, 1), spare: Default::default(), send, receive, qp })
     }
 
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>> {
