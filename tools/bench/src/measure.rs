@@ -206,22 +206,27 @@ fn control_path(nic: &mut Nic, crew: &mut [Member], effort: Effort) -> Result<()
 
 fn memory(nic: &mut Nic, args: &Args, model: Option<&str>) -> Result<()> {
     let (scale, attempts) = if args.quick { (100, 1) } else { (1000, 2) };
-    let populations =
-        [(Object::Cq, "CQ", 5 * scale), (Object::Qp, "QP", 5 * scale), (Object::Qp, "QP", 50 * scale)];
+    let populations = [
+        (Object::Cq(255), 5 * scale),
+        (Object::Cq(4095), scale),
+        (Object::Qp(64, 1), 5 * scale),
+        (Object::Qp(64, 1), 50 * scale),
+        (Object::Qp(512, 4), scale),
+    ];
     let stage = format!("{} memory", nic.name);
-    for (step, (object, name, count)) in populations.into_iter().enumerate() {
+    for (step, (object, count)) in populations.into_iter().enumerate() {
         progress(&stage, step, populations.len());
         // A new process each time, whose allocators hold nothing from before.
         let once = |role| match Member::start(args, model, role)?.ask(Command::Populate(object, count))? {
             Reply::Footprint(footprint) => Ok(footprint),
-            other => bail!("cannot make {count} {name}s: {other:?}"),
+            other => bail!("cannot make {count} of {object}: {other:?}"),
         };
         let best = |role| -> Result<Footprint> {
             let all = (0..attempts).map(|_| once(role)).collect::<Result<Vec<_>>>()?;
             all.into_iter().min_by(|a, b| a.ns.total_cmp(&b.ns)).context("no attempt")
         };
         nic.memory.push(MemoryRow {
-            object: name,
+            object: object.to_string(),
             count,
             stock: best(Role::Stock)?,
             ferroce: best(Role::Ferroce)?,

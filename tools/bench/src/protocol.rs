@@ -25,8 +25,20 @@ pub enum Control {
 /// An object whose memory is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Object {
-    Qp,
-    Cq,
+    /// With this many requests each way, and SGEs in each.
+    Qp(u32, u32),
+    /// With this many entries.
+    Cq(u32),
+}
+
+impl std::fmt::Display for Object {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match *self {
+            Self::Qp(requests, 1) => write!(out, "QP, {requests} requests of 1 SGE"),
+            Self::Qp(requests, sges) => write!(out, "QP, {requests} requests of {sges} SGEs"),
+            Self::Cq(entries) => write!(out, "CQ, {entries} entries"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -37,6 +37,7 @@ macro_rules! interpose {
 
 mod descriptors;
 mod directories;
+mod heap;
 mod locked_memory;
 mod paths;
 mod verbs;

@@ -7,6 +7,7 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::offset_of;
+use std::sync::LazyLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
@@ -15,6 +16,7 @@ use ferroce_emulator::engine::{Overlap, Posted};
 use ferroce_emulator::fabric::Subject;
 use ferroce_emulator::kernel::descriptors;
 use ferroce_emulator::memory::Memory;
+use ferroce_emulator::probe::Marker;
 use ferroce_emulator::trace::report;
 use ferroce_emulator::uverbs::UverbsFile;
 use ferroce_verbs_abi::{ibv_ah_attr, ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_recv_wr, verbs_context};
@@ -237,7 +239,8 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut c_void) -> *mut ibv_contex
 }
 
 /// Providers whose kernel driver makes no address handles ask this for a peer's MAC. libibverbs would ask the
-/// machine's own neighbour table, and send a probe.
+/// machine's own neighbour table, and send a probe. Its query of the source GID is made here too, and its many calls
+/// to netlink count as one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_resolve_eth_l2_from_gid(
     context: *mut ibv_context,
@@ -246,6 +249,7 @@ pub unsafe extern "C" fn ibv_resolve_eth_l2_from_gid(
     vlan: *mut u16,
 ) -> c_int {
     type Resolve = unsafe extern "C" fn(*mut ibv_context, *mut ibv_ah_attr, *mut [u8; 6], *mut u16) -> c_int;
+    type QueryGid = unsafe extern "C" fn(*mut ibv_context, u8, c_int, *mut [u64; 2]) -> c_int;
     // SAFETY: the provider's own call, with an open context and an optional place for the VLAN.
     unsafe {
         let Some(file) = descriptors::get_as::<UverbsFile>((*context).cmd_fd) else {
@@ -255,7 +259,21 @@ pub unsafe extern "C" fn ibv_resolve_eth_l2_from_gid(
             });
         };
         let ibv_ah_attr { port_num, grh, .. } = *address;
-        match file.neighbour(port_num, grh.sgid_index, grh.dgid.raw) {
+        static QUERY_GID: LazyLock<Option<Function>> =
+            LazyLock::new(|| libibverbs_function(c"ibv_query_gid"));
+        let failure = QUERY_GID.map_or(0, |query| {
+            std::mem::transmute::<Function, QueryGid>(query)(
+                context,
+                port_num,
+                grh.sgid_index.into(),
+                &mut [0; 2],
+            )
+        });
+        if failure != 0 {
+            return failure;
+        }
+        let found = Marker::around(|| Some(file.neighbour(port_num, grh.sgid_index, grh.dgid.raw)));
+        match found.unwrap_or(Err(ferroce_emulator::Errno::NOSYS)) {
             Ok(found) => *mac = found,
             Err(error) => {
                 crate::errno().set(error.raw_os_error());

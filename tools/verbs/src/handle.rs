@@ -79,6 +79,13 @@ impl<T: 'static> Handle<T> {
         self.owner.clone()
     }
 
+    /// Turns the last handle into an owner that takes no memory of its own. The caller keeps the object's parents.
+    pub fn into_bare(self) -> Option<impl Sized> {
+        let mut owner = Arc::into_inner(self.owner)?;
+        owner._parents = Vec::new();
+        Some(owner)
+    }
+
     /// Destroys the object and reports the result, which dropping it does not.
     pub fn destroy(self) -> io::Result<()> {
         let mut owner = Arc::into_inner(self.owner)

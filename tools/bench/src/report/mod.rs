@@ -57,7 +57,7 @@ pub struct ControlRow {
 
 #[derive(Serialize)]
 pub struct MemoryRow {
-    pub object: &'static str,
+    pub object: String,
     pub count: usize,
     pub stock: Footprint,
     pub ferroce: Footprint,

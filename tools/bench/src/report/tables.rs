@@ -128,7 +128,7 @@ fn nic(nic: &Nic) -> String {
                 format!("{} / {}", value(&row.stock), value(&row.ferroce))
             };
             [
-                format!("one of {} {}s", row.count, row.object),
+                format!("{}, one of {}", row.object, row.count),
                 both(|each| figure(each.ns / 1e3)),
                 both(|each| format!("{:.0}", each.pinned_bytes)),
                 both(|each| format!("{:.0}", each.other_bytes)),

@@ -55,28 +55,66 @@ fn memory_in_use() -> Result<f64> {
     Ok(field.context("no VmData")?.parse::<f64>()? * 1024.0 - unsafe { libc::mallinfo2() }.fordblks as f64)
 }
 
+/// The memory that the provider holds when there are `objects`.
+#[derive(Clone, Copy)]
+struct Level {
+    objects: usize,
+    pinned: f64,
+    other: f64,
+}
+
+/// A provider may map the rings of many objects at once, and leave them untouched until it needs them. Among this
+/// many objects in a row there is one at which it has used all that it mapped.
+const SLAB: usize = 64;
+
 /// Makes `count` objects, and says what each cost.
 pub fn populate(worker: &Worker, object: Object, count: usize) -> Result<Reply> {
     let context = worker.open()?;
     let (pd, path) = (context.alloc_pd()?, context.local_path(1)?);
-    let spec = QpSpec::new(IBV_QPT_RC, &context.create_cq(256, None)?);
-    let pinned = || worker.null_nic.as_ref().map_or(0.0, |nic| nic.pinned_bytes() as f64);
-    let mut kept = Vec::with_capacity(count);
-    let (pinned_before, memory_before, start) = (pinned(), memory_in_use()?, Instant::now());
-    for _ in 0..count {
-        kept.push(match object {
-            Object::Cq => context.create_cq(255, None)?.keep(),
-            Object::Qp => {
-                pd.create_qp(&spec).and_then(|qp| qp.connect(&path, qp.number()).map(|()| qp.keep()))?
-            }
-        });
+    let mut spec = QpSpec::new(IBV_QPT_RC, &context.create_cq(256, None)?);
+    match object {
+        Object::Cq(entries) => weigh(worker, count, || {
+            context.create_cq(entries as _, None)?.into_bare().context("the CQ is shared")
+        }),
+        Object::Qp(requests, sges) => {
+            let cap = &mut spec.cap;
+            (cap.max_send_wr, cap.max_recv_wr, cap.max_send_sge, cap.max_recv_sge) =
+                (requests, requests, sges, sges);
+            weigh(worker, count, || {
+                let qp = pd.create_qp(&spec)?;
+                qp.connect(&path, qp.number())?;
+                qp.handle.into_bare().context("the QP is shared")
+            })
+        }
     }
-    let (making, pinned, memory) =
-        (start.elapsed(), pinned() - pinned_before, memory_in_use()? - memory_before);
+}
+
+/// Takes the difference of two levels, so that what a provider sets up once is not in it.
+fn weigh<T>(worker: &Worker, count: usize, make: impl Fn() -> Result<T>) -> Result<Reply> {
+    let nic = worker.null_nic.as_ref();
+    let lowest_level = |kept: &mut Vec<T>| {
+        let mut lowest = Level { objects: 0, pinned: 0.0, other: f64::INFINITY };
+        for _ in 0..SLAB {
+            kept.push(make()?);
+            let [pinned, emulator] =
+                nic.map_or([0; 2], |nic| [nic.pinned_bytes(), nic.heap_bytes()]).map(|n| n as f64);
+            let other = memory_in_use()? - pinned - emulator;
+            if other < lowest.other {
+                lowest = Level { objects: kept.len(), pinned, other };
+            }
+        }
+        anyhow::Ok(lowest)
+    };
+    let mut kept = Vec::with_capacity(count + 2 * SLAB);
+    let (first, start) = (lowest_level(&mut kept)?, Instant::now());
+    (0..count).try_for_each(|_| make().map(|object| kept.push(object)))?;
+    let (making, last) = (start.elapsed(), lowest_level(&mut kept)?);
     let start = Instant::now();
-    drop(kept);
-    let [ns, pinned_bytes, other_bytes] =
-        [(making + start.elapsed()).as_nanos() as f64, pinned, memory - pinned]
-            .map(|total| total / count as f64);
-    Ok(Reply::Footprint(Footprint { ns, pinned_bytes, other_bytes }))
+    kept.drain(..count);
+    let objects = (last.objects - first.objects) as f64;
+    Ok(Reply::Footprint(Footprint {
+        ns: (making + start.elapsed()).as_nanos() as f64 / count as f64,
+        pinned_bytes: (last.pinned - first.pinned) / objects,
+        other_bytes: (last.other - first.other) / objects,
+    }))
 }

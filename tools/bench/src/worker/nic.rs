@@ -12,6 +12,7 @@ pub struct NullNic {
     receive: extern "C" fn(u32, u32) -> i64,
     layout: extern "C" fn(u32, &mut Layout) -> bool,
     pinned_bytes: extern "C" fn() -> u64,
+    heap_bytes: extern "C" fn() -> u64,
     mark_calls: extern "C" fn(bool),
 }
 
@@ -26,6 +27,7 @@ impl NullNic {
                 receive: std::mem::transmute(find(c"ferroce_emulator_complete_receives")?),
                 layout: std::mem::transmute(find(c"ferroce_emulator_layout")?),
                 pinned_bytes: std::mem::transmute(find(c"ferroce_emulator_pinned_bytes")?),
+                heap_bytes: std::mem::transmute(find(c"ferroce_emulator_heap_bytes")?),
                 mark_calls: std::mem::transmute(find(c"ferroce_emulator_mark_calls")?),
             })
         }
@@ -71,6 +73,11 @@ impl NullNic {
     /// What Linux would have pinned for this process's queues.
     pub fn pinned_bytes(&self) -> u64 {
         (self.pinned_bytes)()
+    }
+
+    /// What the emulator itself holds of this process's heap.
+    pub fn heap_bytes(&self) -> u64 {
+        (self.heap_bytes)()
     }
 
     /// Makes the emulator bracket its own work with marker system calls.
