@@ -59,8 +59,10 @@ impl Operations {
 
     /// The table as `release` lays it out.
     pub fn for_release(&self, release: u8) -> [*const (); ROOM] {
-        let mut present = self.0.iter().zip(RELEASES).filter(|(_, releases)| releases.contains(&release));
-        std::array::from_fn(|_| present.next().map_or(std::ptr::null(), |(function, _)| *function))
+        let present = self.0.iter().zip(RELEASES).filter(|(_, releases)| releases.contains(&release));
+        let mut table = [std::ptr::null(); ROOM];
+        present.enumerate().for_each(|(place, (function, _))| table[place] = *function);
+        table
     }
 }
 

@@ -132,8 +132,6 @@ impl Drop for Listed {
 /// What the explanation of a QP's completion needs. Nothing on the data path touches it.
 pub struct QpFacts {
     pub(super) handle: u32,
-    pub(super) pd: Option<u32>,
-    srq: Option<u32>,
     pub(crate) kind: ibv_qp_type,
     /// As the program gave it. Linux may put the route's in its place.
     pub(super) hop_limit: AtomicU8,
@@ -141,7 +139,7 @@ pub struct QpFacts {
     pub(super) told: AtomicBool,
     /// How many send requests `FERROCE_LOG=debug` has shown.
     pub(super) traced: AtomicU32,
-    _listed: Listed,
+    listed: Listed,
 }
 
 impl QpFacts {
@@ -149,18 +147,20 @@ impl QpFacts {
     pub fn new(device: &'static Device, command: &CreateQp, qp: &CreatedQp) -> Self {
         let CreateQp { pd, srq, kind, send_cq, receive_cq, .. } = *command;
         let queues = [send_cq.zip(Some(qp.sizes.max_send_wr)), receive_cq.zip(Some(qp.sizes.max_recv_wr))];
-        let _listed = device.census.add(Object::Qp { number: qp.number, pd, srq, queues });
+        let listed = device.census.add(Object::Qp { number: qp.number, pd, srq, queues });
         let (hop_limit, told, traced) = Default::default();
-        Self { handle: qp.object.handle(), pd, srq, kind, hop_limit, told, traced, _listed }
+        Self { handle: qp.object.handle(), kind, hop_limit, told, traced, listed }
     }
 
-    /// The protection domain that its receives are checked against.
-    pub(super) fn receive_pd(&self, device: &Device) -> Option<u32> {
-        let of_srq = device.census.lock().all.iter().find_map(|object| match *object {
-            Object::Srq { handle, pd, .. } if Some(handle) == self.srq => Some(pd),
+    /// The protection domain that its receives, or else its sends, are checked against.
+    pub(super) fn pd(&self, of_receives: bool) -> Option<u32> {
+        let objects = self.listed.0.lock();
+        let Object::Qp { pd, srq, .. } = objects.all[self.listed.1? as usize] else { return None };
+        let of_srq = objects.all.iter().filter(|_| of_receives).find_map(|object| match *object {
+            Object::Srq { handle, pd, .. } if Some(handle) == srq => Some(pd),
             _ => None,
         });
-        of_srq.or(self.pd)
+        of_srq.or(pd)
     }
 
     /// Notes a change that is about to be made. It may flush requests before the call returns.

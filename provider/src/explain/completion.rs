@@ -135,7 +135,7 @@ impl Failure<'_> {
     fn local_miss(&self) -> Option<impl Display> {
         let is_written = self.is_receive() || self.opcode_is(Opcodes::READ.and(Opcodes::ATOMIC));
         let (needs, facts) = (if is_written { IBV_ACCESS_LOCAL_WRITE } else { 0 }, self.facts?);
-        let pd = if self.is_receive() { facts.receive_pd(self.device) } else { facts.pd };
+        let pd = facts.pd(self.is_receive());
         let (index, miss) = self.request?.sges().iter().enumerate().find_map(|(index, sge)| {
             let touch = Touch {
                 address: sge.addr,

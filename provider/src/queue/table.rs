@@ -5,6 +5,7 @@
 
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{Ordering::Acquire, compiler_fence};
 
 use crate::hw::prefetch;
 use crate::{Result, heap};
@@ -87,9 +88,10 @@ impl<T: Keyed> Table<T> {
         (key.wrapping_mul(FIBONACCI) as usize * self.length as usize) >> u32::BITS
     }
 
+    /// Probing goes downwards, which takes a register less.
     #[inline(always)]
     fn after(&self, index: usize) -> usize {
-        if index + 1 == self.length as usize { 0 } else { index + 1 }
+        (if index == 0 { self.length as usize } else { index }) - 1
     }
 
     #[inline(always)]
@@ -125,6 +127,8 @@ impl<T: Keyed> Table<T> {
         let mut place = self.place(index);
         while place.key() != key & !(1 << 31) {
             std::hint::cold_path();
+            // What this path loads afresh, the usual one need not keep in registers.
+            compiler_fence(Acquire);
             if place.key() == u32::MAX {
                 return None;
             }

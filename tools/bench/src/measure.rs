@@ -115,12 +115,7 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
         data_path(&mut nic, &mut crew, &cases, effort)?;
     }
     if args.wants(Part::Control) {
-        control_path(&mut nic, &mut crew[..2], effort)?;
-        // The crew's own start has brought the files into memory.
-        for (role, load_us) in [Role::Stock, Role::Ferroce].into_iter().zip(&mut nic.load_us) {
-            let starts = (0..effort.rounds).map(|_| Ok(Member::start(args, model, role)?.hello.load_us));
-            *load_us = starts.collect::<Result<Vec<_>>>()?.into_iter().fold(f64::INFINITY, f64::min);
-        }
+        control_path(&mut nic, args, model, effort)?;
     }
     drop(crew);
     if args.wants(Part::Memory) {
@@ -173,7 +168,7 @@ fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort)
     Ok(())
 }
 
-fn control_path(nic: &mut Nic, crew: &mut [Member], effort: Effort) -> Result<()> {
+fn control_path(nic: &mut Nic, args: &Args, model: Option<&str>, effort: Effort) -> Result<()> {
     let operations = [
         (Control::OpenDevice, "open and close a device"),
         (Control::QpLife, "create, connect and destroy a QP"),
@@ -181,11 +176,22 @@ fn control_path(nic: &mut Nic, crew: &mut [Member], effort: Effort) -> Result<()
         (Control::CreateAh, "create and destroy an AH"),
     ];
     let stage = format!("{} control path", nic.name);
-    for (step, (operation, name)) in operations.into_iter().enumerate() {
-        progress(&stage, step, operations.len());
-        let (mut samples, prepare) = (Samples::default(), Command::PrepareControl(operation));
-        let effort = Effort { rounds: effort.rounds * effort.passes, ..effort };
-        samples.gather(&mut crew.iter_mut().collect::<Vec<_>>(), prepare, effort)?;
+    let start =
+        || anyhow::Ok([Member::start(args, model, Role::Stock)?, Member::start(args, model, Role::Ferroce)?]);
+    let mut all = operations.map(|_| Samples::default());
+    nic.load_us = [f64::INFINITY; 2];
+    // Two processes that run the same code differ by a few per cent, so each pass has new ones.
+    let passes = effort.passes * effort.rounds;
+    for pass in 0..passes {
+        progress(&stage, pass, passes);
+        let mut crew = start()?;
+        nic.load_us = [0, 1].map(|side| nic.load_us[side].min(crew[side].hello.load_us));
+        for ((operation, _), samples) in operations.iter().zip(&mut all) {
+            samples.gather(&mut crew.each_mut(), Command::PrepareControl(*operation), effort)?;
+        }
+    }
+    let mut crew = start()?;
+    for ((operation, name), mut samples) in operations.into_iter().zip(all) {
         let Some(times) =
             samples.time(Role::Stock, UNDISTURBED).zip(samples.time(Role::Ferroce, UNDISTURBED))
         else {
@@ -194,13 +200,13 @@ fn control_path(nic: &mut Nic, crew: &mut [Member], effort: Effort) -> Result<()
         };
         let mut calls = [None; 2];
         for (member, calls) in crew.iter_mut().zip(&mut calls) {
-            member.ask(prepare)?;
+            member.ask(Command::PrepareControl(operation))?;
             *calls = tracer::count_system_calls(member)?;
             member.ask(Command::Finish)?;
         }
         nic.control.push(ControlRow { name: name.into(), ns: times.into(), system_calls: calls });
     }
-    progress(&stage, operations.len(), operations.len());
+    progress(&stage, passes, passes);
     Ok(())
 }
 

@@ -1,25 +1,24 @@
 //! Counts the emulator's share of the program's heap, so that the benchmark can leave it out.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicIsize};
 
-static BYTES: AtomicUsize = AtomicUsize::new(0);
+static COUNTING: AtomicBool = AtomicBool::new(false);
+static BYTES: AtomicIsize = AtomicIsize::new(0);
 
 #[global_allocator]
 static HEAP: Counted = Counted;
 
 struct Counted;
 
-/// What a block takes of the heap, with its header.
-unsafe fn cost(block: *mut u8) -> usize {
-    // SAFETY: the callers' blocks are from `malloc`.
-    if block.is_null() { 0 } else { size_of::<usize>() + unsafe { libc::malloc_usable_size(block.cast()) } }
-}
-
-unsafe fn counted(block: *mut u8) -> *mut u8 {
-    // SAFETY: as above.
-    BYTES.fetch_add(unsafe { cost(block) }, Relaxed);
+/// Adds what a block takes of the heap, with its header, or takes that away.
+unsafe fn count(block: *mut u8, sign: isize) -> *mut u8 {
+    if COUNTING.load(Relaxed) && !block.is_null() {
+        // SAFETY: the callers' blocks are from `malloc`.
+        let bytes = size_of::<usize>() + unsafe { libc::malloc_usable_size(block.cast()) };
+        BYTES.fetch_add(sign * bytes as isize, Relaxed);
+    }
     block
 }
 
@@ -27,25 +26,32 @@ unsafe fn counted(block: *mut u8) -> *mut u8 {
 unsafe impl GlobalAlloc for Counted {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's own call.
-        unsafe { counted(System.alloc(layout)) }
+        unsafe { count(System.alloc(layout), 1) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
-        unsafe { counted(System.alloc_zeroed(layout)) }
+        unsafe { count(System.alloc_zeroed(layout), 1) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: as above.
+        unsafe { System.dealloc(count(block, -1), layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
+        // SAFETY: as above. After a failure the old block is still there.
         unsafe {
-            BYTES.fetch_sub(cost(block), Relaxed);
-            System.dealloc(block, layout);
+            let moved = System.realloc(count(block, -1), layout, bytes);
+            count(if moved.is_null() { block } else { moved }, 1);
+            moved
         }
     }
 }
 
-/// The bytes of the heap that the emulator holds.
+/// By how much the emulator's share of the heap has grown since the first call.
 #[unsafe(no_mangle)]
-pub extern "C" fn ferroce_emulator_heap_bytes() -> u64 {
-    BYTES.load(Relaxed) as u64
+pub extern "C" fn ferroce_emulator_heap_bytes() -> i64 {
+    COUNTING.store(true, Relaxed);
+    BYTES.load(Relaxed) as i64
 }

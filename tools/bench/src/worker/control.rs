@@ -96,8 +96,8 @@ fn weigh<T>(worker: &Worker, count: usize, make: impl Fn() -> Result<T>) -> Resu
         let mut lowest = Level { objects: 0, pinned: 0.0, other: f64::INFINITY };
         for _ in 0..SLAB {
             kept.push(make()?);
-            let [pinned, emulator] =
-                nic.map_or([0; 2], |nic| [nic.pinned_bytes(), nic.heap_bytes()]).map(|n| n as f64);
+            let (pinned, emulator) =
+                nic.map_or((0.0, 0.0), |nic| (nic.pinned_bytes() as f64, nic.heap_bytes() as f64));
             let other = memory_in_use()? - pinned - emulator;
             if other < lowest.other {
                 lowest = Level { objects: kept.len(), pinned, other };

@@ -12,7 +12,7 @@ pub struct NullNic {
     receive: extern "C" fn(u32, u32) -> i64,
     layout: extern "C" fn(u32, &mut Layout) -> bool,
     pinned_bytes: extern "C" fn() -> u64,
-    heap_bytes: extern "C" fn() -> u64,
+    heap_bytes: extern "C" fn() -> i64,
     mark_calls: extern "C" fn(bool),
 }
 
@@ -75,8 +75,8 @@ impl NullNic {
         (self.pinned_bytes)()
     }
 
-    /// What the emulator itself holds of this process's heap.
-    pub fn heap_bytes(&self) -> u64 {
+    /// What the emulator itself has taken of this process's heap since the first call.
+    pub fn heap_bytes(&self) -> i64 {
         (self.heap_bytes)()
     }
 
