@@ -2,7 +2,7 @@
 
 use crate::case::{self, Case};
 use crate::crew::Member;
-use crate::protocol::{Command, Control, Footprint, Object, Reply, Role};
+use crate::protocol::{Command, Control, Footprint, Object, Reply, Role, Sample};
 use crate::report::{ControlRow, DataRow, MemoryRow, Nic};
 use crate::{Args, Part, tracer};
 use anyhow::{Context, Result, bail, ensure};
@@ -29,7 +29,7 @@ pub fn progress(stage: &str, done: usize, total: usize) {
 /// Each role's samples of one case, or why it has none.
 #[derive(Default)]
 struct Samples {
-    by_role: [Vec<f64>; 4],
+    by_role: [Vec<Sample>; 4],
     lacks: Option<String>,
 }
 
@@ -62,15 +62,38 @@ impl Samples {
         ready.iter_mut().try_for_each(|member| member.ask(Command::Finish).map(drop))
     }
 
+    /// The most that the gauge may read beside a batch that had its core to itself, going by these samples.
+    fn quiet_gauge(&self) -> f64 {
+        let mut readings = Vec::from_iter(self.by_role.iter().flatten().filter_map(|sample| sample.gauge_ns));
+        readings.sort_by(f64::total_cmp);
+        // Not the least: the clock runs faster now and then.
+        readings.get(readings.len() / 4).map_or(f64::INFINITY, |reading| reading * GAUGE_TOLERANCE)
+    }
+
+    /// How many such batches each role that ran has, at least.
+    fn quiet_batches(&self, gauge: f64) -> usize {
+        let quiet = |samples: &Vec<Sample>| samples.iter().filter(|sample| is_quiet(sample, gauge)).count();
+        self.by_role.iter().filter(|samples| !samples.is_empty()).map(quiet).min().unwrap_or(usize::MAX)
+    }
+
     /// The mean of the samples between two quantiles, which is finer than the clock's step.
     fn time(&mut self, role: Role, (low, high): (f64, f64)) -> Option<f64> {
         let samples = &mut self.by_role[role as usize];
-        samples.sort_by(f64::total_cmp);
+        samples.sort_by(|a, b| a.ns.total_cmp(&b.ns));
         let rank = |quantile: f64| (samples.len() as f64 * quantile) as usize;
         let kept = samples.get(rank(low)..=rank(high))?;
-        Some(kept.iter().sum::<f64>() / kept.len() as f64)
+        Some(kept.iter().map(|sample| sample.ns).sum::<f64>() / kept.len() as f64)
     }
 }
+
+fn is_quiet(sample: &Sample, gauge: f64) -> bool {
+    sample.gauge_ns.is_none_or(|reading| reading <= gauge)
+}
+
+/// A busy sibling thread slows the gauge by a half or more.
+const GAUGE_TOLERANCE: f64 = 1.3;
+/// A case that lacks quiet batches gets more passes, up to this many times the usual number.
+const PATIENCE: usize = 4;
 
 /// Interrupts and neighbours only ever add time.
 const UNDISTURBED: (f64, f64) = (0.05, 0.25);
@@ -127,25 +150,35 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
 fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort) -> Result<()> {
     let (stage, total) = (format!("{} data path", nic.name), effort.passes * cases.len());
     let mut all: Vec<Samples> = cases.iter().map(|_| Samples::default()).collect();
-    for step in 0..total {
-        progress(&stage, step, total);
-        let (case, samples) = (&cases[step % cases.len()], &mut all[step % cases.len()]);
-        let safe = |member: &&mut Member| member.role != Role::StockBest || !case.threads.concurrent();
-        // Thousands of QPs take long to make, and already span many layouts.
-        if step < cases.len() || samples.lacks.is_none() && case.qps <= case::BATCH {
-            let effort = Effort {
-                rounds: effort.rounds * if case.qps > case::BATCH { effort.passes } else { 1 },
-                ..effort
-            };
+    let (mut gauge, wanted) = (f64::INFINITY, effort.passes * effort.rounds * effort.batches / 2);
+    for step in 0..total * if effort.passes > 1 { PATIENCE } else { 1 } {
+        if step < total {
+            progress(&stage, step, total);
+        }
+        let (pass, case, samples) =
+            (step / cases.len(), &cases[step % cases.len()], &mut all[step % cases.len()]);
+        // Thousands of QPs take long to make, and already span many layouts: one pass of theirs is for all.
+        let worth = if case.qps > case::BATCH { effort.passes } else { 1 };
+        let is_due = pass < effort.passes || samples.quiet_batches(gauge) < wanted;
+        if pass == 0 || samples.lacks.is_none() && pass.is_multiple_of(worth) && is_due {
+            let safe = |member: &&mut Member| member.role != Role::StockBest || !case.threads.concurrent();
             samples.gather(
                 &mut crew.iter_mut().filter(safe).collect::<Vec<_>>(),
                 Command::Prepare(*case),
-                effort,
+                Effort { rounds: effort.rounds * worth, ..effort },
             )?;
+            gauge = gauge.min(samples.quiet_gauge());
         }
     }
     progress(&stage, total, total);
     for (case, mut samples) in cases.iter().zip(all) {
+        let on_shared_core = samples.quiet_batches(gauge) < wanted / 8;
+        let mut crowded = Samples::default();
+        for (samples, crowded) in samples.by_role.iter_mut().zip(&mut crowded.by_role) {
+            crowded.extend(samples.iter().filter(|sample| !is_quiet(sample, gauge)));
+            samples.retain(|sample| on_shared_core || is_quiet(sample, gauge));
+        }
+        let crowded_ns = crowded.time(Role::Stock, TYPICAL).zip(crowded.time(Role::Ferroce, TYPICAL));
         let (name, concurrent) = (case.to_string(), case.threads.concurrent());
         let [stock, stock_best_ns, ferroce, floor_ns] =
             [Role::Stock, Role::StockBest, Role::Ferroce, Role::Floor].map(|role| {
@@ -156,6 +189,8 @@ fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort)
                 name,
                 everyday: case.is_everyday(),
                 concurrent,
+                on_shared_core,
+                speedup_on_shared_core: crowded_ns.map(|(stock, ferroce)| stock / ferroce),
                 stock_ns,
                 stock_best_ns,
                 ferroce_ns,

@@ -74,13 +74,21 @@ pub struct Footprint {
     pub other_bytes: f64,
 }
 
+/// One batch.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    /// For each operation.
+    pub ns: f64,
+    /// How long a fixed run of instructions took beside it, which shows whether it had the core to itself.
+    pub gauge_ns: Option<f64>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Hello(Hello),
     Done,
     /// The provider or the NIC lacks something that the case needs.
     Lacks(String),
-    /// Nanoseconds per operation, for each batch.
-    Samples(Vec<f64>),
+    Samples(Vec<Sample>),
     Footprint(Footprint),
 }

@@ -41,6 +41,10 @@ pub struct DataRow {
     pub everyday: bool,
     /// Two threads ran at once.
     pub concurrent: bool,
+    /// Another hardware thread was nearly always busy on the same core.
+    pub on_shared_core: bool,
+    /// From the batches beside which that was so, if there were any.
+    pub speedup_on_shared_core: Option<f64>,
     pub stock_ns: f64,
     pub stock_best_ns: Option<f64>,
     pub ferroce_ns: f64,
@@ -69,6 +73,7 @@ pub struct Summary {
     pub geometric_mean: f64,
     pub geometric_mean_of_everyday_cases: Option<f64>,
     pub geometric_mean_against_stock_best: Option<f64>,
+    pub geometric_mean_on_shared_core: Option<f64>,
     /// What the floor would score in ferroce's place.
     pub geometric_mean_of_floor: Option<f64>,
     pub worst: f64,
@@ -113,6 +118,7 @@ impl Nic {
             geometric_mean,
             geometric_mean_of_everyday_cases: mean(|row| row.everyday.then(|| row.speedup())),
             geometric_mean_against_stock_best: mean(|row| Some(row.stock_best_ns? / row.ferroce_ns)),
+            geometric_mean_on_shared_core: mean(|row| row.speedup_on_shared_core),
             geometric_mean_of_floor: mean(|row| Some(row.stock_ns / row.floor_ns?)),
             worst: worst.speedup(),
             worst_case: worst.name.clone(),
@@ -165,6 +171,8 @@ mod tests {
             name: name.into(),
             everyday: name != "at its floor",
             concurrent: false,
+            on_shared_core: false,
+            speedup_on_shared_core: None,
             stock_ns,
             stock_best_ns: None,
             ferroce_ns: 2.0,

@@ -53,6 +53,7 @@ pub fn summary(report: &Report) -> String {
             nic.data.len().to_string(),
             times(summary.geometric_mean),
             times(summary.geometric_mean_against_stock_best),
+            times(summary.geometric_mean_on_shared_core),
             times(summary.worst),
             summary.short_of_goal.to_string(),
             times(summary.geometric_mean_of_floor),
@@ -60,8 +61,8 @@ pub fn summary(report: &Report) -> String {
     };
     let rows: Vec<_> = report.nics.iter().filter_map(row).collect();
     if !rows.is_empty() {
-        text += "How many times as fast as stock, by geometric mean. An everyday case is marked (e). One is marked * if it\n\
-                 is neither twice as fast as stock nor within 25% of its floor.\n\n";
+        text += "How many times as fast as stock, by geometric mean. An everyday case is marked (e), and one that never had\n\
+                 its core to itself (s). One is marked * if it is neither twice as fast as stock nor within 25% of its floor.\n\n";
         text += &table(
             [
                 "NIC",
@@ -69,6 +70,7 @@ pub fn summary(report: &Report) -> String {
                 "cases in all",
                 "all cases",
                 "against stock's best",
+                "on a shared core",
                 "worst case",
                 "marked *",
                 "floor",
@@ -92,9 +94,10 @@ fn nic(nic: &Nic) -> String {
         let rows = nic.data.iter().map(|row| {
             [
                 format!(
-                    "`{}`{}{}",
+                    "`{}`{}{}{}",
                     row.name,
                     if row.everyday { " (e)" } else { "" },
+                    if row.on_shared_core { " (s)" } else { "" },
                     if row.short_of_goal() { " *" } else { "" }
                 ),
                 figure(row.stock_ns),

@@ -12,6 +12,9 @@ use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 use std::time::Duration;
 
+/// How many requests each of many QPs takes before any is timed: its first few are not a running program's.
+const WARM_UP: usize = 8;
+
 /// A stream of batches through some queues: post, let the NIC work, poll. One of the steps is timed.
 struct Stream<'a> {
     worker: &'a Worker,
@@ -238,7 +241,11 @@ pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
     let mut first = stream(0)?;
     match case.threads {
         Threads::One | Threads::HandedOver => {
-            first.prime().and_then(|()| serve_alone(&mut [&mut first], BATCH))
+            first.prime()?;
+            for _ in 0..case.qps * WARM_UP / BATCH {
+                first.timed().and_then(|()| first.settle())?;
+            }
+            serve_alone(&mut [&mut first], BATCH)
         }
         // Two floors on two cores would each take as long as one alone.
         Threads::OwnRegisters | Threads::SharedRegister if worker.role == Role::Floor => {

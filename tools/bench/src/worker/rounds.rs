@@ -1,7 +1,7 @@
 //! The clock, and the threads that run a case's lanes.
 
 use super::{Worker, next_command, reply};
-use crate::protocol::{Command, Reply};
+use crate::protocol::{Command, Reply, Sample};
 use anyhow::{Result, anyhow, ensure};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
@@ -43,6 +43,10 @@ pub fn pin(core: usize) -> Result<()> {
 
 /// Answers the coordinator's rounds with `round`, until it has had enough of this case.
 pub fn answer(mut round: impl FnMut(Command) -> Result<Vec<f64>>) -> Result<Reply> {
+    answer_gauged(|command| Ok(round(command)?.into_iter().map(|ns| Sample { ns, gauge_ns: None }).collect()))
+}
+
+fn answer_gauged(mut round: impl FnMut(Command) -> Result<Vec<Sample>>) -> Result<Reply> {
     reply(&Reply::Done)?;
     loop {
         match next_command()? {
@@ -56,18 +60,33 @@ fn batches(command: Command) -> Result<usize> {
     if let Command::Round(count) = command { Ok(count) } else { Err(anyhow!("{command:?} in a case")) }
 }
 
+/// Times instructions that need only the core's issue slots. A busy sibling thread, which may be another machine's,
+/// takes half of those.
+#[inline(never)]
+fn gauge() -> Duration {
+    let start = Instant::now();
+    for _ in 0..100 {
+        // SAFETY: the instructions do nothing.
+        unsafe { std::arch::asm!(".rept 62", "nop", ".endr", options(nomem, nostack, preserves_flags)) };
+    }
+    start.elapsed()
+}
+
 /// Times lanes one after the other in this thread. A batch of each makes `operations` in all.
 pub fn serve_alone(lanes: &mut [&mut dyn Lane], operations: usize) -> Result<Reply> {
     let clock_cost = (0..100).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
     let mut batch = || {
-        let start = Instant::now();
+        let (before, start) = (gauge(), Instant::now());
         lanes.iter_mut().try_for_each(|lane| lane.timed())?;
-        let spent = start.elapsed().saturating_sub(clock_cost);
+        let (spent, gauged) = (start.elapsed().saturating_sub(clock_cost), before.max(gauge()));
         lanes.iter_mut().try_for_each(|lane| lane.settle())?;
-        Ok(spent.as_nanos() as f64 / operations as f64)
+        Ok(Sample {
+            ns: spent.as_nanos() as f64 / operations as f64,
+            gauge_ns: Some(gauged.as_nanos() as f64),
+        })
     };
     batch()?;
-    answer(|command| (0..batches(command)?).map(|_| batch()).collect())
+    answer_gauged(|command| (0..batches(command)?).map(|_| batch()).collect())
 }
 
 /// Where two threads wait for each other.
