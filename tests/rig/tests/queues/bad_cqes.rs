@@ -1,5 +1,8 @@
 //! A CQE is input. The tests change one after the device has written it, and before the poll.
 
+use std::mem::offset_of;
+
+use ferroce_kernel_abi::hns;
 use ferroce_rig::*;
 
 on_each_card!(
@@ -59,6 +62,19 @@ fn a_receive_that_was_not_posted_is_an_error(card: Card) {
         spoil(newest_cqe(&peer, 1) + low_byte as u64, (peer.number() ^ other.number()) as u8);
         let found = rig.poll(&rig.receive_cq, 8).map(|found| found[0].wr_id);
         assert_eq!(found, if has_receive { Ok(7) } else { Err(PollError(-2)) });
+    }
+}
+
+/// hip08 never puts a message over its WQE, so no copy of the SGEs is kept. Were a CQE that says so believed, the
+/// message would name its own destination.
+#[test]
+fn data_in_a_wqe_is_an_error_unless_it_was_agreed() {
+    for rig in Rig::with_each_api(Card::HIP08) {
+        let (qp, peer) = rig.pair(IBV_QPT_RC);
+        peer.post_recv(&mut RecvWr::new(1, &[rig.memory.sge(64, 8)])).unwrap();
+        rig.run(&qp, Work::new(2, Op::Send, &[rig.memory.sge(0, 8)]));
+        spoil(newest_cqe(&peer, 1) + offset_of!(hns::Cqe, kind) as u64, hns::cqe_kind::DATA_IN_WQE);
+        assert_eq!(rig.poll(&rig.receive_cq, 8).err(), Some(PollError(-2)));
     }
 }
 

@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result};
 use ferroce_emulator::probe::Marker;
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
+use std::io::Read;
 use std::time::Instant;
 
 /// Serves the rounds of one operation. Each undoes what it makes.
@@ -49,10 +50,14 @@ pub fn serve(worker: &Worker, operation: Control) -> Result<Reply> {
 
 /// Private writable memory in use: all that is mapped, less what the allocator holds free.
 fn memory_in_use() -> Result<f64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let field = status.lines().find_map(|line| line.strip_prefix("VmData:")?.trim().strip_suffix(" kB"));
+    // The heap must not grow between the two readings.
+    let (mut file, mut text) = (std::fs::File::open("/proc/self/status")?, [0; 8192]);
+    let length = file.read(&mut text)?;
     // SAFETY: mallinfo2 has no preconditions.
-    Ok(field.context("no VmData")?.parse::<f64>()? * 1024.0 - unsafe { libc::mallinfo2() }.fordblks as f64)
+    let free = unsafe { libc::mallinfo2() }.fordblks;
+    let status = String::from_utf8_lossy(&text[..length]);
+    let field = status.lines().find_map(|line| line.strip_prefix("VmData:")?.trim().strip_suffix(" kB"));
+    Ok(field.context("no VmData")?.parse::<f64>()? * 1024.0 - free as f64)
 }
 
 /// The memory that the provider holds when there are `objects`.
