@@ -119,66 +119,83 @@ impl Ring {
     /// Copies `bytes` to `offset`, continuing at the ring's start if they pass its end.
     #[inline(never)]
     pub fn write_bytes(self, mut offset: usize, mut bytes: &[u8]) {
-        while !self.write_unwrapped(offset, bytes) {
-            let (to_end, rest) = bytes.split_at(self.bytes() - offset % self.bytes());
-            self.write_unwrapped(offset, to_end);
+        while !bytes.is_empty() {
+            offset &= self.bytes() - 1;
+            let (to_end, rest) = bytes.split_at(bytes.len().min(self.bytes() - offset));
+            // SAFETY: these bytes end inside the ring, to which no slice refers.
+            unsafe { copy(to_end.as_ptr(), self.base.add(offset).as_ptr(), to_end.len()) };
             (offset, bytes) = (0, rest);
         }
     }
 
-    /// Copies `bytes` to `offset`, and returns true, unless they would pass the ring's end.
+    /// Where `bytes` from the segment at `offset` are, unless they are none or pass the ring's end.
     #[inline(always)]
-    fn write_unwrapped(self, offset: usize, bytes: &[u8]) -> bool {
-        let offset = offset & (self.mask | 15);
-        let fits = offset + bytes.len() <= self.bytes();
-        if fits {
-            // SAFETY: the bytes end inside the ring, to which no slice refers.
-            unsafe { copy(bytes.as_ptr(), self.base.add(offset).as_ptr(), bytes.len()) }
-        }
-        fits
+    fn stretch(self, offset: usize, bytes: usize) -> Option<NonNull<u8>> {
+        let offset = offset & self.mask;
+        // SAFETY: the offset is wrapped.
+        ((offset + bytes).wrapping_sub(size_of::<Segment>()) <= self.mask).then(|| unsafe { self.base.add(offset) })
     }
 
-    /// Stores the `segment` of each item from `offset` on. It gives up at an item that has none, and before it
-    /// would pass the ring's end.
+    /// Stores the `segment` of each item from `offset` on. It gives up at an item that has none, and does not start
+    /// unless there are some that end before the ring does.
     #[inline(always)]
     pub fn write_segments<T>(
         self,
         offset: usize,
         items: &[T],
-        segment: impl Fn(&T) -> Option<Segment>,
+        mut segment: impl FnMut(&T) -> Option<Segment>,
     ) -> Option<()> {
         const { assert!(size_of::<T>() == size_of::<Segment>()) };
-        let (offset, bytes) = (offset & self.mask, size_of_val(items));
-        (offset + bytes <= self.bytes()).then_some(())?;
+        let bytes = size_of_val(items);
+        let start = self.stretch(offset, bytes).filter(|_| bytes != 0)?;
         // One index serves both sides.
         let mut at = 0;
-        while at != bytes {
+        loop {
             // SAFETY: the index is that of an item, and of a segment before the ring's end.
-            unsafe {
-                Block::<16>(self.base.add(offset + at)).set(0, segment(&*items.as_ptr().byte_add(at))?)
-            };
+            unsafe { Block::<16>(start.add(at)).set(0, segment(&*items.as_ptr().byte_add(at))?) };
             at = opaque(at + size_of::<Segment>());
+            if at == bytes {
+                return Some(());
+            }
         }
-        Some(())
     }
 
-    /// Copies `pieces` to `offset`. Unless it `may_wrap`, which takes a call, it gives up at the ring's end.
+    /// Copies `pieces` of `length` in all to the segment at `offset`, behind any `header`, and fills their last
+    /// segment with zeros. Unless it `may_wrap`, which takes a call, it does not start if they pass the ring's end.
     #[inline(always)]
-    pub fn write_pieces<'a>(
+    pub fn write_padded<'a>(
         self,
-        mut offset: usize,
-        pieces: impl Iterator<Item = &'a [u8]>,
+        (offset, header): (usize, Option<u32>),
+        (pieces, length): (impl Iterator<Item = &'a [u8]>, usize),
         may_wrap: bool,
-    ) -> bool {
-        for piece in pieces {
-            if may_wrap {
-                self.write_bytes(offset, piece);
-            } else if !self.write_unwrapped(offset, piece) {
-                return false;
-            }
-            offset += piece.len();
+    ) -> Option<()> {
+        let first = header.map_or(0, |word| size_of_val(&word));
+        let (end, bytes) = (first + length, (first + length).next_multiple_of(size_of::<Segment>()));
+        if may_wrap {
+            self.block::<16>(offset + end - 1).set(0, Segment::ZERO);
+            header.inspect(|&word| self.block::<16>(offset).store(0, word));
+            pieces.fold(offset + first, |at, piece| {
+                self.write_bytes(at, piece);
+                at + piece.len()
+            });
+            return Some(());
         }
-        true
+        let start = self.stretch(offset, bytes).filter(|_| bytes != 0)?;
+        // SAFETY: all of it is inside the stretch, to which no slice refers.
+        unsafe {
+            Block::<16>(start.add(bytes - size_of::<Segment>())).set(0, Segment::ZERO);
+            header.inspect(|&word| Block::<16>(start).store(0, word));
+            pieces.fold(
+                first,
+                #[inline(always)]
+                |at, piece| {
+                    let length = piece.len().min(end - at);
+                    copy(piece.as_ptr(), start.add(at).as_ptr(), length);
+                    at + length
+                },
+            );
+        }
+        Some(())
     }
 
     /// Copies `length` bytes from `offset` to a buffer of the program's, or as many as the ring has from there.
@@ -290,6 +307,12 @@ impl<const N: usize> Block<N> {
     pub fn store<T: IntoBytes + Into<u64>>(self, at: usize, value: T) {
         // SAFETY: `field` checks the bounds and the alignment.
         unsafe { self.field::<T>(at).write_volatile(value) }
+    }
+
+    /// Sets `bits` in a word that the device is not reading.
+    #[inline(always)]
+    pub fn set_bits(self, at: usize, bits: u32) {
+        self.store(at, self.load::<u32>(at) | bits);
     }
 
     /// Loads one integer with one instruction, afresh at each call.

@@ -25,14 +25,16 @@ impl Segment {
     /// All zeros.
     pub const ZERO: Self = Self::of_bytes([0; 16]);
 
+    /// The same bytes.
     #[inline(always)]
-    const fn of_bytes(bytes: [u8; 16]) -> Self {
+    pub const fn of_bytes(bytes: [u8; 16]) -> Self {
         // SAFETY: any sixteen bytes are a vector.
         unsafe { transmute(bytes) }
     }
 
+    /// The same bytes as integers.
     #[inline(always)]
-    fn parts<T, const N: usize>(self) -> [T; N]
+    pub fn parts<T, const N: usize>(self) -> [T; N]
     where
         T: zerocopy::FromBytes,
     {
@@ -126,6 +128,13 @@ impl Segment {
             #[cfg(target_arch = "aarch64")]
             return Self(vorrq_u32(self.0, bits.0));
         }
+    }
+
+    /// Adds byte to byte.
+    #[inline(always)]
+    pub fn plus(self, other: Self) -> Self {
+        let (ours, theirs): ([u8; 16], [u8; 16]) = (self.parts(), other.parts());
+        Self::of_bytes(std::array::from_fn(|index| ours[index].wrapping_add(theirs[index])))
     }
 
     /// `self` where `mask` has ones, and elsewhere `other`.

@@ -76,6 +76,8 @@ pub trait Nic: Recall + Send + Sync + 'static {
     type Qp: Send + Sync;
     /// What the encoder leaves for the decoder beside a send request's `wr_id`.
     type SendNote: FromZeros + Send + Sync;
+    /// With `sq_sig_all`, each send CQE is for the oldest request, whatever its index says.
+    const SIGNALS_ALL_IN_ORDER: bool = false;
     /// The state behind the send lock.
     type SendQueue: SendQueue<Self>;
     /// The state behind the receive lock.

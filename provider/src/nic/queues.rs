@@ -1,12 +1,12 @@
 //! The data path of a back end. Each queue is used under its lock, and all of these calls are inlined.
 
-use ferroce_verbs_abi::{ibv_sge, ibv_wc};
+use ferroce_verbs_abi::{ibv_sge, ibv_wc, ibv_wr_opcode};
 
 use super::Nic;
 use crate::Result;
 use crate::heap::SlotsView;
-use crate::hw::{Segment, opaque};
-use crate::queue::{Entry, Ordinary, Origin, Payload, Refusal, Request, SlotLedger, Sources, Transport};
+use crate::hw::{Ring, Segment, opaque};
+use crate::queue::{Entry, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, SlotLedger, Sources, Target, Transport};
 
 /// A request that [`SendQueue::open`] has started.
 pub struct Closing<Draft> {
@@ -14,12 +14,32 @@ pub struct Closing<Draft> {
     pub draft: Draft,
     /// A constant wherever an encoder is inlined.
     pub transport: Transport,
-    /// How many requests the queue took before this one, since its last reset.
-    pub ordinal: u32,
+    /// Likewise.
+    pub posting: Posting,
     /// A constant: this is the general path. Elsewhere the encoder may refuse what is [`Refusal::Uncommon`].
     pub thorough: bool,
     /// It is an atomic, and its data is not the one SGE of eight bytes. Only the general path has such.
     pub odd_atomic: bool,
+}
+
+impl<Draft> Closing<Draft> {
+    /// For data that needs no further check.
+    #[inline(always)]
+    pub fn new(draft: Draft, transport: Transport, posting: Posting) -> Self {
+        Self { draft, transport, posting, thorough: false, odd_atomic: false }
+    }
+
+    /// The same for a request that is at hand.
+    #[inline(always)]
+    pub fn of<N: Nic>(request: Request<'_, N>, draft: Draft) -> Self {
+        Self::new(draft, request.transport, request.posting)
+    }
+
+    /// For the general path, which takes any data.
+    #[inline(always)]
+    pub fn checked(self, opcode: ibv_wr_opcode, payload: Payload<'_>) -> Self {
+        Self { thorough: true, odd_atomic: Opcodes::ATOMIC.has(opcode) && !payload.is_operand(), ..self }
+    }
 }
 
 /// The errno of a post that has been rung, or 0.
@@ -42,13 +62,23 @@ pub struct Span {
     pub count: u32,
     /// The ordinal behind the last.
     pub end: u32,
+    /// A constant: how they were all posted.
+    pub posting: Posting,
+}
+
+impl Span {
+    /// A list of just the request with this ordinal.
+    #[inline(always)]
+    pub fn only(ordinal: u32) -> Self {
+        Self { count: 1, end: ordinal.wrapping_add(1), posting: Posting::Alone }
+    }
 }
 
 /// What a NIC keeps of a request between its operation and its data.
 pub type DraftOf<N> = <<N as Nic>::SendQueue as SendQueue<N>>::Draft;
 
-/// Encodes send requests, for `ibv_post_send` and `ibv_wr_*` alike. A request takes two steps, because `ibv_wr_*`
-/// gives it in two calls. The NIC must not act on any before [`Self::ring`].
+/// Encodes send requests, for `ibv_post_send` and `ibv_wr_*` alike. A request takes a step for each call
+/// that `ibv_wr_*` gives it in. The NIC must not act on one that is [`Posting::Revocable`] before [`Self::ring`].
 pub trait SendQueue<N: Nic>: Send {
     /// How far an unpublished list has got. It is kept in registers where it can be.
     type Batch: Copy + Send;
@@ -66,6 +96,9 @@ pub trait SendQueue<N: Nic>: Send {
         request: Request<'_, N>,
     ) -> std::result::Result<Self::Draft, Refusal>;
 
+    /// Gives the open request of a UD or XRC QP its target. If it is revocable, it may have its data already.
+    fn aim(&mut self, batch: &mut Self::Batch, draft: Self::Draft, target: Target<'_, N>);
+
     /// Gives the open request its data, and adds it to the list. A refusal leaves `batch` as it was.
     fn close(
         &mut self,
@@ -82,16 +115,15 @@ pub trait SendQueue<N: Nic>: Send {
         ledger: &SlotsView<Entry<N::SendNote>>,
         request: Request<'_, N>,
     ) -> std::result::Result<(), Refusal> {
-        let (draft, Request { transport, ordinal, .. }) = (self.open(*batch, ledger, request)?, request);
-        let request = Closing { draft, transport, ordinal, thorough: true, odd_atomic: false };
-        self.close(batch, request, Payload::Gather(&[]))
+        let draft = self.open(*batch, ledger, request)?;
+        self.close(batch, Closing { thorough: true, ..Closing::of(request, draft) }, Payload::Gather(&[]))
     }
 
     /// Publishes a list, rings the doorbell, and then calls `unlock`. A rare case that needs a call takes `unlock`
     /// with it: nothing is left to do afterwards, so the common case saves no registers.
     fn ring(&mut self, batch: Self::Batch, span: Span, origin: &Origin<N>, unlock: impl FnOnce()) -> Rung;
 
-    /// All three steps for a list of one send, write or read. A refusal does not call `unlock`.
+    /// All steps for a list of one send, write or read of a connected QP. A refusal does not call `unlock`.
     #[inline(always)]
     fn post_alone(
         &mut self,
@@ -100,7 +132,10 @@ pub trait SendQueue<N: Nic>: Send {
         origin: &Origin<N>,
         unlock: impl FnOnce(),
     ) -> std::result::Result<Rung, Refusal> {
-        post_in_steps(self, ledger, (request, piece), origin, unlock)
+        let mut batch = self.begin();
+        let draft = self.open(batch, ledger, request)?;
+        self.close(&mut batch, Closing::of(request, draft), Payload::Single(piece))?;
+        Ok(self.ring(batch, Span::only(request.ordinal), origin, unlock))
     }
 
     /// How many of the `published` requests have left the queue.
@@ -113,44 +148,46 @@ pub trait SendQueue<N: Nic>: Send {
     fn reset(&mut self);
 }
 
-/// [`SendQueue::post_alone`], for a NIC that has no shorter way.
-#[inline(always)]
-pub fn post_in_steps<N: Nic, Queue: SendQueue<N> + ?Sized>(
-    queue: &mut Queue,
-    ledger: &SlotsView<Entry<N::SendNote>>,
-    (request, piece): (Request<'_, N>, Ordinary<'_>),
-    origin: &Origin<N>,
-    unlock: impl FnOnce(),
-) -> std::result::Result<Rung, Refusal> {
-    let (mut batch, Request { transport, ordinal, .. }) = (queue.begin(), request);
-    let draft = queue.open(batch, ledger, request)?;
-    let request = Closing { draft, transport, ordinal, thorough: false, odd_atomic: false };
-    queue.close(&mut batch, request, Payload::Single(piece))?;
-    Ok(queue.ring(batch, Span { count: 1, end: ordinal.wrapping_add(1) }, origin, unlock))
+/// The buffers of a receive. There is room for them.
+#[derive(Clone, Copy)]
+pub struct Scatter<'a> {
+    /// Some may be empty.
+    pub pieces: &'a [ibv_sge],
+    /// A constant wherever an encoder is inlined.
+    pub posting: Posting,
+    /// Likewise: this is the general path. Elsewhere the encoder may refuse what is [`Refusal::Uncommon`].
+    pub thorough: bool,
 }
 
-/// Hands `write` each SGE that is not empty, with its offset in a list. Returns the list's size.
-#[inline(always)]
-pub fn write_sges(pieces: &[ibv_sge], mut write: impl FnMut(usize, Segment)) -> usize {
-    let mut at = 0;
-    let mut add = |piece: &ibv_sge, load: fn(&ibv_sge) -> Segment| {
-        if piece.length == 0 {
-            return std::hint::cold_path();
-        }
-        write(at, load(piece));
-        at += size_of::<Segment>();
-    };
-    match pieces {
-        [piece] => add(piece, Segment::of_fresh_sge),
-        _ => pieces.iter().for_each(|piece| add(piece, Segment::of_sge)),
+impl Scatter<'_> {
+    /// Stores each SGE that is not empty in the NIC's `format`, from `start` on. Returns how many bytes that took.
+    #[inline(always)]
+    pub fn write(
+        self,
+        ring: Ring,
+        start: usize,
+        format: impl Fn(Segment) -> Segment,
+    ) -> std::result::Result<usize, Refusal> {
+        let segment = |piece: &ibv_sge, posting: Posting| (piece.length != 0).then(|| format(posting.load(piece)));
+        let written = match self.pieces {
+            pieces if self.thorough => {
+                let segments = pieces.iter().filter_map(|piece| segment(piece, Posting::InList));
+                return Ok(segments.fold(0, |at, segment| {
+                    ring.block::<16>(start + at).set(0, segment);
+                    at + size_of::<Segment>()
+                }));
+            }
+            [piece] => segment(piece, self.posting).map(|segment| ring.block::<16>(start).set(0, segment)),
+            pieces => ring.write_segments(start, pieces, |piece| segment(piece, Posting::InList)),
+        };
+        written.map(|()| size_of_val(self.pieces)).ok_or(Refusal::Uncommon)
     }
-    at
 }
 
 /// Encodes the receives of a QP.
 pub trait ReceiveQueue<N: Nic>: Send {
-    /// Writes the request that has `ordinal` others before it. There is room, also for the SGEs.
-    fn write(&mut self, ordinal: u32, id: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal>;
+    /// Writes the request that has `ordinal` others before it, for which there is room.
+    fn write(&mut self, ordinal: u32, id: u64, scatter: Scatter<'_>) -> std::result::Result<(), Refusal>;
 
     /// Publishes the first `count` requests since the last reset, and calls `unlock` as [`SendQueue::ring`] does.
     fn ring(&mut self, count: u32, origin: &Origin<N>, unlock: impl FnOnce()) -> Rung;
@@ -166,12 +203,12 @@ pub trait ReceiveQueue<N: Nic>: Send {
 }
 
 /// How far an unpublished list of receives has got.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Turn {
     /// How many requests the queue has taken.
     pub count: u32,
-    /// An SRQ's place in its list of slots.
-    pub slot: u32,
+    /// An SRQ's place in its circle of slots.
+    pub place: u32,
 }
 
 /// Encodes the receives of an SRQ.
@@ -179,14 +216,14 @@ pub trait SharedQueue: Send {
     /// Starts a list.
     fn begin(&self) -> Turn;
 
-    /// Writes a request into a free slot, and notes it in `slots`. There is room for the SGEs.
-    /// Unless it may `search`, which takes a call, it is full if the likeliest slot is not free.
+    /// Writes a request into a free slot, and notes it in `slots`. Only the general path searches for one, which
+    /// takes a call: elsewhere the queue is full if the likeliest slot is not free.
     fn write(
         &mut self,
         turn: Turn,
         slots: &SlotLedger,
-        request: (u64, &[ibv_sge]),
-        search: bool,
+        id: u64,
+        scatter: Scatter<'_>,
     ) -> std::result::Result<Turn, Refusal>;
 
     /// Publishes a list.

@@ -5,78 +5,70 @@ use crate::{Result, heap};
 
 /// The slots in a circle, in the order of their last use. After the current one come the unused slots and
 /// then the oldest request, which is the likeliest to have completed: a search is as short as the disorder.
-pub struct FreeList {
-    next: Box<[u16]>,
-    /// For ConnectX, the slot for the next request. It is always free: the NIC follows a link to it from the request
-    /// before. While a list is being posted, the poster has it in a register, and passes it in.
-    pub current: u16,
+///
+/// The poster keeps the current place. Moving on from it waits for no load, as following links would.
+pub struct FreeList(Box<[u16]>);
+
+/// A move to the next free slot.
+#[derive(Clone, Copy)]
+pub struct Step {
+    /// The slot at the place before.
+    pub from: u32,
+    /// The free slot.
+    pub to: u32,
+    /// Where that is in the circle.
+    pub place: u32,
 }
 
 impl FreeList {
-    /// Slots below `in_use` take turns. Those from there to `slots` wait for [`Self::exchange`].
-    pub fn new(in_use: u32, slots: u32) -> Result<Self> {
-        Ok(Self { next: heap::collect((1..slots + 1).map(|next| (next % in_use) as u16))?, current: 0 })
-    }
-
-    /// For [`Self::any`], whose current slot is the last one used.
-    pub fn before_first(self) -> Self {
-        Self { current: self.next.iter().position(|&next| next == 0).unwrap_or(0) as u16, ..self }
+    /// The slots below `in_use` take turns, each at first at the place of its number.
+    pub fn new(in_use: u32) -> Result<Self> {
+        heap::collect((0..in_use).map(|slot| slot as u16)).map(Self)
     }
 
     #[inline(always)]
-    fn after(&self, slot: u16) -> Option<u16> {
-        self.next.get(usize::from(slot)).copied()
-    }
-
-    /// Another free slot, to follow `current`. With none, the queue is full; unless it may `search`, also if the
-    /// next one is not free.
-    #[inline(always)]
-    pub fn advance(&mut self, current: u32, ledger: &SlotLedger, search: bool) -> Option<u32> {
-        let oldest = u32::from(*self.next.get(current as usize)?);
-        if oldest != current && ledger.is_free(oldest) {
-            return Some(oldest);
+    fn step(&self, place: u32) -> Option<Step> {
+        if let Some(&[from, to]) = self.0.get(place as usize..place as usize + 2) {
+            return Some(Step { from: from.into(), to: to.into(), place: place.wrapping_add(1) });
         }
-        search.then(|| {
-            let published = std::mem::replace(&mut self.current, current as u16);
-            let free = self.bring_forward(ledger);
-            self.current = published;
-            free.map(u32::from)
-        })?
+        std::hint::cold_path();
+        Some(Step { from: (*self.0.last()?).into(), to: (*self.0.first()?).into(), place: 0 })
     }
 
-    /// The same, for a NIC that needs no slot kept in reserve.
+    /// Moves to another slot that is free. With none, the queue is full; unless it may `search`, also if the next
+    /// one is not free.
     #[inline(always)]
-    pub fn any(&mut self, current: u32, ledger: &SlotLedger, search: bool) -> Option<u32> {
-        self.advance(current, ledger, search)
-            .or_else(|| (search && ledger.is_free(current)).then_some(current))
+    pub fn advance(&mut self, place: u32, ledger: &SlotLedger, search: bool) -> Option<Step> {
+        if search {
+            self.bring_forward(place, |slot| ledger.is_free(slot.into()))?;
+        }
+        self.step(place).filter(|step| step.to != step.from && ledger.is_free(step.to))
     }
 
-    /// Makes the first free slot the one after the current one.
+    /// The same for a NIC that needs no slot kept in reserve, and so may stay where it is.
+    #[inline(always)]
+    pub fn any(&mut self, place: u32, ledger: &SlotLedger, search: bool) -> Option<Step> {
+        self.advance(place, ledger, search).or_else(|| {
+            let from = self.step(place)?.from;
+            (search && ledger.is_free(from)).then_some(Step { from, to: from, place })
+        })
+    }
+
+    /// Takes `out` out of the circle, and makes the free slot `spare` the next.
+    pub fn exchange(&mut self, place: u32, out: u16, spare: u16) {
+        if let Some(next) = self.bring_forward(place, |slot| slot == out) {
+            *next = spare;
+        }
+    }
+
+    /// Moves the first wanted slot after the current one right behind that.
     #[inline(never)]
-    fn bring_forward(&mut self, ledger: &SlotLedger) -> Option<u16> {
-        let (before, free) = self.find(|slot| ledger.is_free(slot.into()))?;
-        self.next[usize::from(before)] = self.after(free)?;
-        self.insert(free);
-        Some(free)
-    }
-
-    /// Takes `out` out of the circle, and puts the free slot `spare` in.
-    pub fn exchange(&mut self, out: u16, spare: u16) {
-        if let Some((before, _)) = self.find(|slot| slot == out) {
-            self.next[usize::from(before)] = self.next[usize::from(out)];
-        }
-        self.insert(spare);
-    }
-
-    fn insert(&mut self, slot: u16) {
-        self.next[usize::from(slot)] = std::mem::replace(&mut self.next[usize::from(self.current)], slot);
-    }
-
-    /// The first wanted slot other than the current one, with the slot before it.
-    fn find(&self, wanted: impl Fn(u16) -> bool) -> Option<(u16, u16)> {
-        std::iter::successors(Some(self.current), |&slot| self.after(slot))
-            .map_while(|before| Some((before, self.after(before).filter(|&slot| slot != self.current)?)))
-            .find(|&(_, slot)| wanted(slot))
+    fn bring_forward(&mut self, place: u32, wanted: impl Fn(u16) -> bool) -> Option<&mut u16> {
+        let count = self.0.len();
+        let at = |distance: usize| (place as usize + distance) % count;
+        let distance = (1..count).find(|&distance| wanted(self.0[at(distance)]))?;
+        (1..distance).rev().for_each(|distance| self.0.swap(at(distance), at(distance + 1)));
+        Some(&mut self.0[at(1)])
     }
 }
 
@@ -86,22 +78,22 @@ mod tests {
 
     #[test]
     fn slots_come_back_in_the_order_of_completion_and_one_stays_free() {
-        let (ledger, mut list) = (SlotLedger::new(8).unwrap(), FreeList::new(4, 8).unwrap());
-        let post = |list: &mut FreeList| {
-            let slot = list.current;
-            list.current = list.advance(slot.into(), &ledger, true)? as u16;
-            ledger.occupy(slot.into(), 0);
-            Some(slot)
+        let (ledger, mut queue) = (SlotLedger::new(8).unwrap(), (FreeList::new(4).unwrap(), 0));
+        let post = |(list, place): &mut (FreeList, u32)| {
+            let step = list.advance(*place, &ledger, true)?;
+            ledger.occupy(step.from, 0);
+            *place = step.place;
+            Some(step.from)
         };
-        assert_eq!([(); 4].map(|()| post(&mut list)), [Some(0), Some(1), Some(2), None]);
+        assert_eq!([(); 4].map(|()| post(&mut queue)), [Some(0), Some(1), Some(2), None]);
         ledger.release(2);
-        assert_eq!([(); 2].map(|()| post(&mut list)), [Some(3), None]);
+        assert_eq!([(); 2].map(|()| post(&mut queue)), [Some(3), None]);
         ledger.release(1);
         ledger.release(0);
-        assert_eq!([(); 3].map(|()| post(&mut list)), [Some(2), Some(0), None]);
-        list.exchange(3, 6);
+        assert_eq!([(); 3].map(|()| post(&mut queue)), [Some(2), Some(0), None]);
+        queue.0.exchange(queue.1, 3, 6);
         ledger.release(3);
-        assert_eq!([(); 2].map(|()| post(&mut list)), [Some(1), None]);
-        assert_eq!(list.current, 6);
+        assert_eq!([(); 2].map(|()| post(&mut queue)), [Some(1), None]);
+        assert_eq!(queue.0.step(queue.1).unwrap().from, 6);
     }
 }

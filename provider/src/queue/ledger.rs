@@ -1,9 +1,9 @@
-//! What a poster leaves for the poller. The two hold different locks, so all of it is atomic.
-//!
-//! Entries are relaxed: the device orders them, as it completes no request before its doorbell.
+//! What a poster leaves for the poller. The two hold different locks, and the device orders them: it completes no
+//! request before that is published.
 
+use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32};
 
 use zerocopy::FromZeros;
 
@@ -15,23 +15,60 @@ use crate::nic::Nic;
 
 /// What is remembered of one request.
 #[derive(FromZeros)]
+#[repr(C)]
 pub struct Entry<Note> {
-    id: AtomicU64,
+    /// Bytes, because the alignment of a number would make most entries half padding.
+    id: UnsafeCell<[u8; 8]>,
     /// Whatever else the NIC's decoder needs.
     pub note: Note,
 }
+
+// SAFETY: an id is shared as its WQE is: written while the place is the poster's, and read once the device has
+// handed the place on. Any bytes make one.
+unsafe impl<Note: Sync> Sync for Entry<Note> {}
 
 impl<Note> Entry<Note> {
     /// Remembers the request's `wr_id`.
     #[inline(always)]
     pub fn set_id(&self, id: u64) {
-        self.id.store(id, Relaxed);
+        // SAFETY: see `Sync` above.
+        unsafe { self.id.get().write(id.to_ne_bytes()) }
     }
 
     /// The request's `wr_id`.
     #[inline(always)]
     pub fn id(&self) -> u64 {
-        self.id.load(Relaxed)
+        // SAFETY: see `Sync` above.
+        u64::from_ne_bytes(unsafe { self.id.get().read() })
+    }
+}
+
+/// The note of a queue that has one place for each request: how many are done when this one is. Every lap writes
+/// all notes, so sixteen bits tell a request from those of other laps.
+#[derive(FromZeros)]
+pub struct Done(AtomicU16);
+
+impl Entry<Done> {
+    /// Remembers the request that has `ordinal` others before it.
+    #[inline(always)]
+    pub fn post(&self, id: u64, ordinal: u32) {
+        self.set_id(id);
+        self.note.0.store(ordinal.wrapping_add(1) as u16, Relaxed);
+    }
+}
+
+impl Ledger<Done> {
+    /// Retires the request that a CQE names by its `index`, with all before it, and returns its `wr_id`.
+    #[inline(always)]
+    pub fn complete(&self, index: u16) -> Option<u64> {
+        let retired = self.retired();
+        let ordinal = retired.wrapping_add(u32::from(index).wrapping_sub(retired) & self.reach);
+        let (entry, done) = (self.entries.at(ordinal), ordinal.wrapping_add(1));
+        let id = entry.id();
+        (entry.note.0.load(Relaxed) == done as u16).then(|| {
+            self.retire(done);
+            id
+        })
     }
 }
 
@@ -40,12 +77,15 @@ pub struct Ledger<Note> {
     /// By place in the ring.
     pub entries: Slots<Entry<Note>>,
     retired: AtomicU32,
+    /// How far a CQE may be beyond the oldest request: all the ring, or 0 where the NIC's index means nothing.
+    pub reach: u32,
 }
 
 impl<Note: FromZeros> Ledger<Note> {
     /// For a ring with this many places.
     pub fn new(spare: &mut Spare, places: u32) -> Result<Self> {
-        Ok(Self { entries: Slots::within(spare, places)?, retired: AtomicU32::new(0) })
+        let entries = Slots::within(spare, places)?;
+        Ok(Self { reach: entries.mask(), entries, retired: AtomicU32::new(0) })
     }
 
     /// How much memory that takes.

@@ -5,6 +5,7 @@ use std::slice;
 
 use ferroce_verbs_abi::*;
 
+use crate::hw::{Segment, barrier};
 use crate::nic::Nic;
 use crate::verbs::Ah;
 
@@ -24,6 +25,32 @@ impl Transport {
     #[inline(always)]
     pub const fn numbered(number: u8) -> Self {
         [Self::Connected, Self::Datagram, Self::Xrc][number as usize]
+    }
+}
+
+/// How a request is posted. Wherever an encoder is inlined, this is a constant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posting {
+    /// As the only one of an `ibv_post_send`. The program has probably just stored its fields.
+    Alone,
+    /// As one of any number, through `ibv_post_send`.
+    InList,
+    /// Through `ibv_wr_*`, which may take it back until the list is complete.
+    Revocable,
+}
+
+impl Posting {
+    /// For a NIC that runs a WQE as soon as its owner bit says so: whether that bit waits for the end of the list.
+    /// Where barriers cost something, one then serves all requests.
+    #[inline(always)]
+    pub fn defers(self) -> bool {
+        self == Self::Revocable || !barrier::TO_DEVICE_IS_FREE
+    }
+
+    /// The bytes of a request's only SGE.
+    #[inline(always)]
+    pub fn load(self, sge: &ibv_sge) -> Segment {
+        if self == Self::InList { Segment::of_sge(sge) } else { Segment::of_fresh_sge(sge) }
     }
 }
 
@@ -227,6 +254,19 @@ impl<'a> Inline<'a> {
         Self { pieces, length }
     }
 
+    /// One piece, unless it is empty or longer than `limit`.
+    ///
+    /// # Safety
+    /// It must be readable memory.
+    #[inline(always)]
+    pub unsafe fn single(piece: &'a ibv_sge, limit: u32) -> Option<Self> {
+        (piece.length.wrapping_sub(1) < limit).then(|| {
+            // SAFETY: no `limit` is above the largest number, and what is readable is not at null.
+            unsafe { std::hint::assert_unchecked(piece.length != 0 && piece.addr != 0) };
+            Self { pieces: slice::from_ref(piece), length: piece.length }
+        })
+    }
+
     /// The sum of the pieces.
     #[inline(always)]
     pub fn length(self) -> u32 {
@@ -265,6 +305,24 @@ impl Payload<'_> {
     }
 }
 
+/// Where a request of a QP that is not connected goes.
+#[allow(missing_docs)]
+pub enum Target<'a, N: Nic> {
+    Datagram { address: &'a N::Address, qpn: u32, qkey: u32 },
+    Srq(u32),
+}
+
+impl<N: Nic> Target<'_, N> {
+    /// # Safety
+    /// The handle must be null, or live and of this NIC.
+    #[inline(always)]
+    pub unsafe fn datagram(handle: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Self, Refusal> {
+        // SAFETY: the caller's promise.
+        let handle = unsafe { handle.cast::<Ah<N>>().as_ref() }.ok_or(Refusal::NullPointer)?;
+        Ok(Self::Datagram { address: &handle.address, qpn, qkey })
+    }
+}
+
 /// The operands of `IBV_WR_BIND_MW`.
 #[derive(Clone, Copy, Default)]
 #[allow(missing_docs)]
@@ -279,14 +337,20 @@ pub struct Bind {
     pub access: u32,
 }
 
+/// How many values [`Request::kind`] has. Encoders look each up in a table, because real traffic mixes them.
+pub const KINDS: usize = 16 * 8;
+
 /// A request whose opcode the queue supports. Pass it only to inlined functions: once it is in memory, the compiler
 /// no longer knows its constants. Each accessor says which opcodes it has a meaning for.
 pub struct Request<'a, N> {
     wr: &'a ibv_send_wr,
-    /// Loaded once: after each store to a ring, the compiler would load it again.
+    /// These two are loaded once: after each store to a ring, the compiler would load them again.
     opcode: ibv_wr_opcode,
+    flags: u32,
     /// A constant wherever an encoder is inlined.
     pub transport: Transport,
+    /// Likewise.
+    pub posting: Posting,
     /// How many requests the queue took before this one, since its last reset.
     pub ordinal: u32,
     nic: PhantomData<N>,
@@ -304,8 +368,8 @@ impl<'a, N: Nic> Request<'a, N> {
     /// # Safety
     /// The handles in `wr` that its opcode and `transport` give a meaning must be null, or live and of this NIC.
     #[inline(always)]
-    pub unsafe fn new(wr: &'a ibv_send_wr, transport: Transport, ordinal: u32) -> Self {
-        Self { wr, opcode: wr.opcode, transport, ordinal, nic: PhantomData }
+    pub unsafe fn new(wr: &'a ibv_send_wr, transport: Transport, posting: Posting, ordinal: u32) -> Self {
+        Self { wr, opcode: wr.opcode, flags: wr.send_flags, transport, posting, ordinal, nic: PhantomData }
     }
 
     /// The program's name for the request.
@@ -323,7 +387,13 @@ impl<'a, N: Nic> Request<'a, N> {
     /// `IBV_SEND_*` bits. [`Payload`] says whether the data is inline, whatever they do.
     #[inline(always)]
     pub fn flags(self) -> u32 {
-        self.wr.send_flags
+        self.flags
+    }
+
+    /// The row for this opcode and these of its three lowest flags, in a table of [`KINDS`] rows.
+    #[inline(always)]
+    pub fn kind(self, flags: u32) -> usize {
+        self.opcode() as usize * 8 + flags as usize % 8
     }
 
     /// Immediate data, which is big-endian, or the key to invalidate, which is not.
@@ -340,6 +410,16 @@ impl<'a, N: Nic> Request<'a, N> {
         unsafe { (self.wr.wr.rdma.remote_addr, self.wr.wr.rdma.rkey) }
     }
 
+    /// The same as the bytes of an `ibv_sge` with that address, and the key for its length.
+    #[inline(always)]
+    pub fn load_remote(self) -> Segment {
+        if self.posting == Posting::InList {
+            // SAFETY: the union is longer than an SGE, and all integers.
+            return Segment::of_sge(unsafe { &*(&raw const self.wr.wr).cast() });
+        }
+        Segment::new(self.remote().0, 0).with_word(2, self.remote().1)
+    }
+
     /// For atomics. `IBV_WR_ATOMIC_WRITE` and `IBV_WR_FLUSH` use [`Self::remote`] and the fields behind it:
     /// `swap` is the value to write or the length to flush, and `rkey` has a flush's type and, above it, level.
     #[inline(always)]
@@ -348,15 +428,18 @@ impl<'a, N: Nic> Request<'a, N> {
         unsafe { self.wr.wr.atomic }
     }
 
-    /// For datagrams: the address, the QP number and the Q_Key.
+    /// Where it goes, if that is not known from the QP. `ibv_wr_*` gives that apart.
     #[inline(always)]
-    pub fn destination(self) -> Result<(&'a N::Address, u32, u32), Refusal> {
-        // SAFETY: the member is a pointer and integers.
-        let target = unsafe { self.wr.wr.ud };
-        let handle = if self.transport == Transport::Datagram { target.ah } else { std::ptr::null_mut() };
-        // SAFETY: `new` was promised that a datagram's handle is one of ours.
-        let handle = unsafe { handle.cast::<Ah<N>>().as_ref() }.ok_or(Refusal::NullPointer)?;
-        Ok((&handle.address, target.remote_qpn, target.remote_qkey))
+    pub fn target(self) -> Result<Option<Target<'a, N>>, Refusal> {
+        match self.transport {
+            Transport::Connected => Ok(None),
+            Transport::Xrc => Ok(Some(Target::Srq(self.target_srq()))),
+            // SAFETY: the member is a pointer and integers, and `new` was promised that the handle is one of ours.
+            Transport::Datagram => unsafe {
+                let target = self.wr.wr.ud;
+                Target::datagram(target.ah, target.remote_qpn, target.remote_qkey).map(Some)
+            },
+        }
     }
 
     /// For XRC: the target SRQ.

@@ -1,7 +1,6 @@
 //! `ibv_wr_*`. The calls run the encoder of `ibv_post_send`, so the two APIs cannot drift apart.
 //!
-//! Commonly the operation, or on UD and XRC the target, opens the WQE, and the data closes it. Otherwise the calls
-//! fill in an `ibv_send_wr`, and the one that completes it takes the general path.
+//! The operation opens a WQE, and its data and any target go straight into that, in either order.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -9,27 +8,50 @@ use std::slice;
 
 use ferroce_verbs_abi::*;
 
-use super::send::{List, Reach, Sender, Takes, sges};
+use super::send::{List, Sender, Takes, sges, some_sges};
 use super::{Qp, Queues};
 use crate::hw::{Guard, Held, QueueLock};
-use crate::nic::{DraftOf as Draft, Nic};
-use crate::queue::{Api, Inline, Ordinary, Origin, Payload, Refusal, Transport};
+use crate::nic::{Closing, DraftOf as Draft, Nic, SendQueue};
+use crate::queue::{Api, Inline, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport};
 
-/// What the current request waits for. It is one word, so that each call checks it and sets it once.
-#[derive(Clone, Copy, PartialEq)]
+/// What the current request waits for. It is one word, so that each call checks it and sets it once. Its lowest bits
+/// are what the request [`Takes`], and its upper half is the opcode.
+#[derive(Clone, Copy)]
 struct Awaited(u32);
 
 impl Awaited {
     const NOTHING: Self = Self(0);
-    /// These three are for a request in [`Staged::wr`].
-    const DATA: Self = Self(1 << 16);
-    const TARGET: Self = Self(1 << 17);
-    const BOTH: Self = Self(Self::DATA.0 | Self::TARGET.0);
+    /// With what it takes.
+    const DATA: u32 = 0xff;
+    const ADDRESS: u32 = 1 << 8;
+    const SRQ: u32 = 1 << 9;
+    /// A call was refused, so the list waits only for its end.
+    const END: u32 = 1 << 10;
 
-    /// The data of the request in [`Staged::draft`]. Its `takes` are not nothing.
     #[inline(always)]
-    fn for_draft(opcode: ibv_wr_opcode, takes: Takes) -> Self {
-        Self(opcode << 8 | u32::from(takes.0))
+    fn complete(opcode: ibv_wr_opcode) -> Self {
+        Self(opcode << 16)
+    }
+
+    #[inline(always)]
+    fn opened(opcode: ibv_wr_opcode, takes: Takes, transport: Transport) -> Self {
+        let target = match transport {
+            Transport::Connected => 0,
+            Transport::Datagram => Self::ADDRESS,
+            Transport::Xrc => Self::SRQ,
+        };
+        let any_data = 0x80;
+        Self(Self::complete(opcode).0 | target | any_data | u32::from(takes.0))
+    }
+
+    #[inline(always)]
+    fn has(self, parts: u32) -> bool {
+        self.0 & parts != 0
+    }
+
+    #[inline(always)]
+    fn is_idle(self) -> bool {
+        !self.has(0xffff)
     }
 
     #[inline(always)]
@@ -37,8 +59,8 @@ impl Awaited {
         Takes(self.0 as u8)
     }
 
-    fn drafted_opcode(self) -> Option<ibv_wr_opcode> {
-        (self.takes() != Takes::NOTHING).then_some(self.0 >> 8)
+    fn opcode(self) -> ibv_wr_opcode {
+        self.0 >> 16
     }
 }
 
@@ -46,50 +68,19 @@ impl Awaited {
 #[repr(C)]
 pub(super) struct Staged<N: Nic> {
     awaited: Awaited,
-    /// The errno of the first failure. A list with one is never published, so later requests may be written all the same.
+    /// The errno of the refusal, if there was one.
     failure: i32,
     pub list: List<N>,
     held: Held,
     draft: MaybeUninit<Draft<N>>,
-    wr: ibv_send_wr,
-    /// What each request of this QP needs.
-    needed: Awaited,
-    /// Data that came before its target: so many SGEs, or one that points at inline bytes behind it.
-    stashed: (u32, bool),
-    stash: Box<[ibv_sge]>,
+    /// The `wr_id` of a request that needs a target. The program has set the next one by the time that this is missed.
+    id: u64,
 }
 
-// SAFETY: the pointers in `wr` are used only by the thread that holds the lock, during one list.
-unsafe impl<N: Nic> Send for Staged<N> {}
-
 impl<N: Nic> Staged<N> {
-    pub fn new(list: List<N>, transport: Transport, stash: Box<[ibv_sge]>) -> Self {
-        let needed = if transport == Transport::Connected { Awaited::DATA } else { Awaited::BOTH };
-        let ((held, wr, stashed), draft) = (Default::default(), MaybeUninit::uninit());
-        Self { list, awaited: Awaited::NOTHING, needed, held, failure: 0, draft, wr, stashed, stash }
-    }
-
-    /// Keeps data until its target is known. The program may reuse its own copy at once.
-    fn stash(&mut self, payload: Payload<'_>) {
-        self.awaited = Awaited::TARGET;
-        let pieces = match payload {
-            Payload::Gather(pieces) => pieces,
-            Payload::Single(piece) => slice::from_ref(piece.sge()),
-            Payload::Inline(inline) => {
-                let start = self.stash[1..].as_mut_ptr().cast::<u8>();
-                inline.pieces().fold(start, |end, piece| {
-                    // SAFETY: the stash has room for the QP's inline limit behind its first SGE.
-                    unsafe {
-                        end.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
-                        end.add(piece.len())
-                    }
-                });
-                self.stash[0] = ibv_sge { addr: start as u64, length: inline.length(), lkey: 0 };
-                return self.stashed = (1, true);
-            }
-        };
-        self.stash[..pieces.len()].copy_from_slice(pieces);
-        self.stashed = (pieces.len() as u32, false);
+    pub fn new(list: List<N>) -> Self {
+        let (awaited, draft) = (Awaited::NOTHING, MaybeUninit::uninit());
+        Self { list, awaited, held: Held::default(), failure: 0, draft, id: 0 }
     }
 }
 
@@ -123,7 +114,7 @@ impl<N: Nic> Qp<N> {
 
     /// Whether the QP supports an operation, and it is one that moves data.
     pub fn is_common(&self, opcode: ibv_wr_opcode) -> bool {
-        let takes = |queues: &Queues<N>| queues.sender.lock().takes(opcode, Reach::Transfers);
+        let takes = |queues: &Queues<N>| queues.sender.lock().takes(opcode);
         self.queues.as_ref().is_some_and(|queues| takes(queues) != Takes::NOTHING)
     }
 
@@ -150,181 +141,151 @@ impl<N: Nic> Builder<'_, N> {
         unsafe { qp.builder() }
     }
 
-    /// Fills in a request with the QP's `wr_id` and `wr_flags`, and whatever `operands` adds.
+    /// A request with the QP's `wr_id` and `wr_flags`, and whatever `operands` adds.
     #[inline(always)]
-    fn describe(
-        qp: &Qp<N>,
-        wr: &mut ibv_send_wr,
+    fn describe(qp: &Qp<N>, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) -> ibv_send_wr {
+        // SAFETY: the program sets these two between calls, on this thread.
+        let (wr_id, send_flags) = unsafe { ((*qp.public.get()).wr_id, (*qp.public.get()).wr_flags) };
+        let mut wr = ibv_send_wr { wr_id, send_flags, opcode, ..Default::default() };
+        operands(&mut wr);
+        wr
+    }
+
+    /// Opens the WQE of a request that the queue supports.
+    #[inline(always)]
+    fn open(self, transport: Transport, wr: &ibv_send_wr, takes: Takes) -> Result<(), Refusal> {
+        let (list, awaited) = (self.sender.staged.list, Awaited::opened(wr.opcode, takes, transport));
+        // SAFETY: an operation that moves data has no handles.
+        let request = unsafe { Request::new(wr, transport, Posting::Revocable, list.next) };
+        let (draft, staged) = (self.sender.open(self.origin, list, request)?, &mut self.sender.staged);
+        (staged.draft, staged.awaited) = (MaybeUninit::new(draft), awaited);
+        if transport != Transport::Connected {
+            staged.id = wr.wr_id;
+        }
+        Ok(())
+    }
+
+    /// Starts a request for which the opcode [`Qp::is_common`], or on a connected QP makes a bind or an invalidation.
+    /// If anything is unusual it does nothing.
+    #[inline(always)]
+    pub fn common_operation(
+        self,
+        transport: Transport,
         opcode: ibv_wr_opcode,
         operands: impl FnOnce(&mut ibv_send_wr),
-    ) {
-        let public = qp.public.get();
-        // SAFETY: the program sets these two between calls, on this thread.
-        (wr.wr_id, wr.send_flags, wr.opcode) = unsafe { ((*public).wr_id, (*public).wr_flags, opcode) };
-        operands(wr);
-    }
-
-    /// Opens the WQE of a request that `takes` something.
-    #[inline(always)]
-    fn open(self, transport: Transport, wr: &ibv_send_wr, takes: Takes) -> Option<()> {
-        let (sender, awaited) = (self.sender, Awaited::for_draft(wr.opcode, takes));
-        // SAFETY: `builder` was promised that the handles given to it are valid.
-        let draft = unsafe { sender.open(self.origin, transport, sender.staged.list, wr) }.ok()?;
-        (sender.staged.draft, sender.staged.awaited) = (MaybeUninit::new(draft), awaited);
-        Some(())
-    }
-
-    /// Starts a request on a connected QP for which the opcode [`Qp::is_common`].
-    #[inline(always)]
-    pub fn connected_operation(self, opcode: ibv_wr_opcode, operands: impl Fn(&mut ibv_send_wr) + Copy) {
-        let (qp, mut wr) = (self.qp, ibv_send_wr::default());
-        Self::describe(qp, &mut wr, opcode, operands);
-        if self.sender.staged.awaited != Awaited::NOTHING
-            || self.open(Transport::Connected, &wr, Takes::of(opcode)).is_none()
-        {
-            Self::operation_apart(qp, opcode, operands);
+    ) -> Option<()> {
+        self.sender.staged.awaited.is_idle().then_some(())?;
+        let wr = Self::describe(self.qp, opcode, operands);
+        if Opcodes::WINDOW.has(opcode) {
+            // SAFETY: `builder` was promised that the handles given to it are valid.
+            return unsafe { self.sender.change_key(self.origin, (transport, Posting::Revocable), None, &wr) }.ok();
         }
+        self.open(transport, &wr, Takes::of(opcode)).ok()
     }
 
-    /// Starts a request on any QP.
+    /// Starts any request on any QP.
     #[inline(always)]
     pub fn operation(self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
-        if self.sender.staged.awaited != Awaited::NOTHING {
-            return Self::operation_apart(self.qp, opcode, operands);
-        }
-        self.stage(opcode, operands);
+        Self::any_operation(self.qp, &Self::describe(self.qp, opcode, operands));
     }
 
-    #[inline(always)]
-    fn stage(self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
-        Self::describe(self.qp, &mut self.sender.staged.wr, opcode, operands);
-        self.sender.staged.awaited = self.sender.staged.needed;
-    }
-
-    #[cold]
     #[inline(never)]
-    fn operation_apart(qp: &Qp<N>, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
+    fn any_operation(qp: &Qp<N>, wr: &ibv_send_wr) {
         Self::finish_without_data(qp);
-        Self::again(qp).stage(opcode, operands);
-    }
-
-    /// A request that takes no setter, and so is complete at once.
-    #[inline(never)]
-    pub fn operation_without_data(self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
-        let qp = self.qp;
-        self.operation(opcode, operands);
-        Self::again(qp).sender.staged.awaited = Awaited::DATA;
-        Self::finish_without_data(qp);
-    }
-
-    /// The same for a bind or an invalidation on a connected QP.
-    #[inline(always)]
-    pub fn connected_key_change(self, opcode: ibv_wr_opcode, operands: impl Fn(&mut ibv_send_wr) + Copy) {
-        let (sender, mut wr) = (&mut *self.sender, ibv_send_wr::default());
-        Self::describe(self.qp, &mut wr, opcode, operands);
-        if sender.staged.awaited == Awaited::NOTHING
-            // SAFETY: `builder` was promised that the handles given to it are valid.
-            && unsafe { sender.change_key(self.origin, None, &wr) }.is_ok()
-        {
+        let (this, no_data) = (Self::again(qp), Payload::Gather(&[]));
+        if this.sender.staged.awaited.has(Awaited::END) {
             return;
         }
-        std::hint::cold_path();
-        self.operation_without_data(opcode, operands);
+        this.sender.staged.awaited = Awaited::complete(wr.opcode);
+        let outcome = if Takes::of(wr.opcode) == Takes::NOTHING {
+            // It has no setter, and so is complete at once.
+            // SAFETY: `builder` was promised that the handles given to it are valid.
+            unsafe { this.sender.append(this.origin, Posting::Revocable, wr, no_data) }
+        } else {
+            let (transport, takes) = (this.sender.transport, this.sender.takes(wr.opcode));
+            this.sender.check(wr.opcode, no_data).and_then(|()| this.open(transport, wr, takes))
+        };
+        outcome.unwrap_or_else(|refusal| Self::fail(qp, refusal, 0));
     }
 
     /// Ends any request for which the program set no data: it has none.
-    #[inline(never)]
+    #[inline(always)]
     fn finish_without_data(qp: &Qp<N>) {
         match Self::again(qp).sender.staged.awaited {
-            Awaited::NOTHING => {}
-            Awaited::TARGET | Awaited::BOTH => Self::fail(qp, Refusal::Misordered, 0),
-            _ => Self::set_data(qp, Payload::Gather(&[])),
+            awaited if awaited.has(Awaited::ADDRESS | Awaited::SRQ) => Self::fail(qp, Refusal::Misordered, 0),
+            awaited if awaited.has(Awaited::DATA) => Self::set_data(qp, Payload::Gather(&[])),
+            _ => {}
         }
     }
 
+    /// Fails the list, unless it has failed already. `size` is the request's count of SGEs, or of bytes.
     #[cold]
     #[inline(never)]
-    fn fail(qp: &Qp<N>, refusal: Refusal, bytes: u64) {
+    fn fail(qp: &Qp<N>, refusal: Refusal, size: u64) {
         let Builder { sender, origin, .. } = Self::again(qp);
-        if let Some(opcode) = sender.staged.awaited.drafted_opcode() {
-            Self::describe(qp, &mut sender.staged.wr, opcode, |_| {});
+        let awaited = std::mem::replace(&mut sender.staged.awaited, Awaited(Awaited::END));
+        if !awaited.has(Awaited::END) {
+            let mut wr = Self::describe(qp, awaited.opcode(), |wr| wr.num_sge = size.try_into().unwrap_or(i32::MAX));
+            if awaited.has(Awaited::ADDRESS | Awaited::SRQ) {
+                wr.wr_id = sender.staged.id;
+            }
+            sender.staged.failure = qp.explain(sender, origin, &wr, size, refusal, Api::Builder).0;
         }
-        if sender.staged.failure == 0 {
-            sender.staged.failure =
-                qp.explain(sender, origin, &sender.staged.wr, bytes, refusal, Api::Builder).0;
-        }
-        sender.staged.awaited = Awaited::NOTHING;
     }
 
-    /// Closes the open WQE with its data, if all is as it commonly is.
+    /// Closes the open WQE with its data. With no `transport` that may be any data, and else what the request takes.
+    #[inline(always)]
+    fn close(self, transport: Option<Transport>, payload: Payload<'_>) -> Result<(), Refusal> {
+        let Sender { queue, staged: Staged { list, awaited, draft, .. }, transport: own, .. } = self.sender;
+        // SAFETY: both callers have found that a request awaits data, and so has a draft.
+        let draft = unsafe { draft.assume_init() };
+        let closing = Closing::new(draft, transport.unwrap_or(*own), Posting::Revocable);
+        let closing = if transport.is_some() { closing } else { closing.checked(awaited.opcode(), payload) };
+        queue.close(&mut list.batch, closing, payload)?;
+        list.next = list.next.wrapping_add(1);
+        awaited.0 = if transport == Some(Transport::Connected) { 0 } else { awaited.0 & !Awaited::DATA };
+        Ok(())
+    }
+
+    /// Does that if all is as it commonly is.
     #[inline(always)]
     fn set_common_data(self, transport: Transport, payload: Payload<'_>) -> Option<()> {
-        let sender = self.sender;
-        if !sender.staged.awaited.takes().payload(payload, Reach::Transfers) {
-            return None;
-        }
-        // SAFETY: only a draft takes any data.
-        let draft = unsafe { sender.staged.draft.assume_init() };
-        sender.close(transport, None, (draft, None), payload).ok()?;
-        sender.staged.awaited = Awaited::NOTHING;
-        Some(())
+        self.sender.staged.awaited.takes().payload(payload).then_some(())?;
+        self.close(Some(transport), payload).ok()
     }
 
     #[inline(never)]
     fn set_data(qp: &Qp<N>, payload: Payload<'_>) {
-        let Builder { sender, origin, .. } = Self::again(qp);
-        let (awaited, wr) = (sender.staged.awaited, sender.staged.wr);
-        // SAFETY: there is a draft while it awaits data, and `builder` was promised that the handles are valid.
-        let outcome = unsafe {
-            match awaited.drafted_opcode() {
-                Some(opcode) => sender.complete_draft(sender.staged.draft.assume_init(), opcode, payload),
-                None if awaited == Awaited::DATA => sender.append(origin, &wr, payload),
-                None if awaited == Awaited::BOTH => return sender.staged.stash(payload),
-                None => Err(Refusal::Misordered),
-            }
+        let this = Self::again(qp);
+        let outcome = match this.sender.staged.awaited {
+            awaited if !awaited.has(Awaited::DATA) => Err(Refusal::Misordered),
+            awaited => this.sender.check(awaited.opcode(), payload).and_then(|()| this.close(None, payload)),
         };
-        match outcome {
-            Ok(()) => sender.staged.awaited = Awaited::NOTHING,
-            Err(refusal) => Self::fail(qp, refusal, payload.bytes()),
-        }
+        outcome.unwrap_or_else(|refusal| Self::fail(qp, refusal, payload.bytes()));
     }
 
-    /// `ibv_wr_set_ud_addr` and `ibv_wr_set_xrc_srqn`: `set` writes the target into the request. With the QP's
-    /// `transport`, that opens the WQE.
+    /// `ibv_wr_set_ud_addr` and `ibv_wr_set_xrc_srqn`.
     #[inline(always)]
-    pub fn set_target(self, transport: Option<Transport>, set: impl Fn(&mut ibv_send_wr)) {
-        let (qp, staged) = (self.qp, &mut self.sender.staged);
-        if let (Some(transport), Awaited::BOTH) = (transport, staged.awaited) {
-            let mut wr = ibv_send_wr { wr_id: staged.wr.wr_id, ..Default::default() };
-            (wr.opcode, wr.send_flags, wr.__bindgen_anon_1, wr.wr) =
-                (staged.wr.opcode, staged.wr.send_flags, staged.wr.__bindgen_anon_1, staged.wr.wr);
-            set(&mut wr);
-            let takes = self.sender.takes(wr.opcode, Reach::Basic);
-            if takes != Takes::NOTHING && self.open(transport, &wr, takes).is_some() {
-                return;
+    pub fn set_target(self, target: Result<Target<'_, N>, Refusal>) {
+        #[cold]
+        #[inline(never)]
+        fn unwanted<N: Nic>(qp: &Qp<N>) {
+            // A bind or an invalidation is complete already, and needs no target.
+            if !Opcodes::WINDOW.has(Builder::again(qp).sender.staged.awaited.opcode()) {
+                Builder::fail(qp, Refusal::Misordered, 0);
             }
         }
-        set(&mut Self::again(qp).sender.staged.wr);
-        Self::note_target(qp);
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn note_target(qp: &Qp<N>) {
-        let staged = &mut Self::again(qp).sender.staged;
-        match staged.awaited {
-            Awaited::BOTH => return staged.awaited = Awaited::DATA,
-            Awaited::TARGET => staged.awaited = Awaited::DATA,
-            // A bind or an invalidation is complete already, and needs no target.
-            Awaited::NOTHING if matches!(staged.wr.opcode, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV) => return,
-            _ => return Self::fail(qp, Refusal::Misordered, 0),
+        let Sender { queue, staged, .. } = self.sender;
+        let part = if let Ok(Target::Srq(_)) = target { Awaited::SRQ } else { Awaited::ADDRESS };
+        match target {
+            _ if !staged.awaited.has(part) => unwanted(self.qp),
+            Ok(target) => {
+                staged.awaited.0 &= !part;
+                // SAFETY: a request that awaits its target has a draft.
+                queue.aim(&mut staged.list.batch, unsafe { staged.draft.assume_init() }, target);
+            }
+            Err(refusal) => Self::fail(self.qp, refusal, 0),
         }
-        let (stash, (count, inline)) = (std::mem::take(&mut staged.stash), staged.stashed);
-        let pieces = &stash[..count as usize];
-        // SAFETY: an inline stash points at its own bytes.
-        let inline = inline.then(|| unsafe { Inline::new(pieces, u32::MAX) }.ok()).flatten();
-        Self::set_data(qp, inline.map_or(Payload::Gather(pieces), Payload::Inline));
-        Self::again(qp).sender.staged.stash = stash;
     }
 
     /// `ibv_wr_set_sge`. In each setter, the QP's `transport` allows the common path.
@@ -354,7 +315,7 @@ impl<N: Nic> Builder<'_, N> {
         let qp = self.qp;
         // SAFETY: the caller's promise.
         unsafe {
-            if let (Some(transport), Ok(pieces)) = (transport, sges(list, count, self.sender.limits.sges))
+            if let (Some(transport), Some(pieces)) = (transport, some_sges(list, count, self.sender.limits.sges))
                 && self.set_common_data(transport, Payload::Gather(pieces)).is_some()
             {
                 return;
@@ -370,10 +331,7 @@ impl<N: Nic> Builder<'_, N> {
         // SAFETY: both callers were promised a valid list.
         match unsafe { sges(list, count, sender.limits.sges) } {
             Ok(pieces) => Self::set_data(qp, Payload::Gather(pieces)),
-            Err(refusal) => {
-                sender.staged.wr.num_sge = count.try_into().unwrap_or(i32::MAX);
-                Self::fail(qp, refusal, 0);
-            }
+            Err(refusal) => Self::fail(qp, refusal, count as u64),
         }
     }
 
@@ -389,14 +347,13 @@ impl<N: Nic> Builder<'_, N> {
             // SAFETY: the caller's promise.
             unsafe { Builder::set_any_inline(qp, &[ibv_data_buf { addr, length }]) }
         }
-        let (qp, piece) = (self.qp, [ibv_sge { addr: addr as u64, length: length as u32, lkey: 0 }]);
+        let (qp, piece) = (self.qp, ibv_sge { addr: addr as u64, length: length as u32, lkey: 0 });
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(transport) = transport
-                && length.wrapping_sub(1) < self.sender.limits.inline as usize
-                && self
-                    .set_common_data(transport, Payload::Inline(Inline::summed(&piece, length as u32)))
-                    .is_some()
+                && length == piece.length as usize
+                && let Some(inline) = Inline::single(&piece, self.sender.limits.inline)
+                && self.set_common_data(transport, Payload::Inline(inline)).is_some()
             {
                 return;
             }
@@ -442,11 +399,11 @@ impl<N: Nic> Builder<'_, N> {
     #[inline(always)]
     pub fn complete(self) -> i32 {
         let staged = &self.sender.staged;
-        if staged.awaited != Awaited::NOTHING || staged.failure != 0 {
+        if !staged.awaited.is_idle() {
             return Self::complete_irregular(self.qp);
         }
         let (list, unlock) = (staged.list, self.unlocker());
-        self.sender.publish(self.origin, list, unlock).0
+        self.sender.publish(self.origin, (list, Posting::Revocable), unlock).0
     }
 
     #[cold]
@@ -484,7 +441,7 @@ impl<'a, N: Nic> Builder<'a, N> {
 /// # Safety
 /// Each piece must be readable memory.
 #[inline(always)]
-unsafe fn inline_pieces(pieces: &[ibv_data_buf], limit: u32) -> std::result::Result<Inline<'_>, u64> {
+unsafe fn inline_pieces(pieces: &[ibv_data_buf], limit: u32) -> Result<Inline<'_>, u64> {
     let bytes = pieces.iter().fold(0u64, |sum, piece| sum.saturating_add(piece.length as u64));
     if bytes > limit.into() {
         return Err(bytes);

@@ -5,12 +5,12 @@
 
 use ferroce_verbs_abi::*;
 
-use super::send::{List, Reach, Sender, sges};
+use super::send::{List, Reach, Sender, sges, some_sges};
 use super::{Mr, Qp, Queues};
 use crate::explain::post::Backlog;
 use crate::hw::Held;
 use crate::nic::{Nic, Rung};
-use crate::queue::{Api, Inline, Opcodes, Ordinary, Origin, Payload, Refusal, SendLimits, Transport};
+use crate::queue::{Api, Inline, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, SendLimits, Transport};
 use crate::{Error, Result, explain, refuse};
 
 /// Where to note the request that a failure is about.
@@ -52,7 +52,7 @@ impl<N: Nic> Sender<N> {
     unsafe fn append_shaped(
         &mut self,
         origin: &Origin<N>,
-        transport: u8,
+        (transport, posting): (u8, Posting),
         list: &mut List<N>,
         wr: &ibv_send_wr,
         shape: u8,
@@ -62,15 +62,15 @@ impl<N: Nic> Sender<N> {
         // SAFETY: the caller's promise.
         unsafe {
             let payload = match shape {
-                SGES => Payload::Gather(sges(wr.sg_list, wr.num_sge as usize, self.limits.sges).ok()?),
+                SGES => Payload::Gather(some_sges(wr.sg_list, wr.num_sge as usize, self.limits.sges)?),
                 ONE_INLINE => {
                     // A copy, whose length the compiler need not load and check again.
-                    only_piece = [*wr.sg_list.as_ref().filter(|piece| piece.length != 0)?];
-                    Payload::Inline(Inline::new(&only_piece, self.limits.inline).ok()?)
+                    only_piece = *wr.sg_list.as_ref()?;
+                    Payload::Inline(Inline::single(&only_piece, self.limits.inline)?)
                 }
                 _ => Payload::Single(Ordinary::new(wr.sg_list.as_ref()?)?),
             };
-            self.append_common(origin, Transport::numbered(transport), list, (wr, payload), reach)
+            self.append_common(origin, (Transport::numbered(transport), posting), list, (wr, payload), reach)
         }
     }
 }
@@ -121,7 +121,7 @@ impl<N: Nic> Qp<N> {
                 self.post_one::<T, ONE_INLINE>(first, refused)
             } else if is_rare() {
                 std::hint::cold_path();
-                if changes_key() {
+                if T == Transport::Connected as u8 && changes_key() {
                     self.post_key_change(first, refused)
                 } else {
                     self.post_one::<T, RARE_OPCODE>(first, refused)
@@ -134,25 +134,24 @@ impl<N: Nic> Qp<N> {
         }
     }
 
-    /// Lets `post` post one request and unlock. If it does not, `otherwise` takes over with the lock.
+    /// Lets `post` post one request and unlock. If it does not, a more general path takes over with the lock.
     #[inline(always)]
-    unsafe fn post_alone(
+    unsafe fn post_alone<const T: u8>(
         &self,
         (wr, refused): (&ibv_send_wr, Refused<'_, ibv_send_wr>),
         post: impl FnOnce(&mut Sender<N>, &Queues<N>, Held) -> Option<Rung>,
-        otherwise: unsafe fn(&Self, &ibv_send_wr, Refused<'_, ibv_send_wr>, Held) -> i32,
     ) -> i32 {
         // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid request.
         unsafe {
             let queues = self.queues.as_ref().unwrap_unchecked();
-            let Some(guard) = queues.sender.lock_if_owner() else { return self.post_any(wr, refused) };
+            let Some(guard) = queues.sender.lock_if_owner() else { return self.post_unbiased::<T>(wr, refused) };
             let (sender, held) = guard.keep();
             if let Some(Rung(errno)) = post(sender, queues, held) {
                 return errno;
             }
             std::hint::cold_path();
             sender.staged.list = sender.begin();
-            otherwise(self, wr, refused, held)
+            self.post_mixed::<T>(wr, refused, held)
         }
     }
 
@@ -165,19 +164,18 @@ impl<N: Nic> Qp<N> {
     ) -> i32 {
         // SAFETY: as promised to `post_send`.
         unsafe {
-            self.post_alone(
+            self.post_alone::<T>(
                 (wr, refused),
                 #[inline(always)]
                 |sender, Queues { sender: lock, origin, .. }, held| {
-                    if SHAPE == ONE_SGE {
-                        return sender.post_common(origin, (Transport::numbered(T), wr), lock.unlocker(held));
+                    if SHAPE == ONE_SGE && T == Transport::Connected as u8 {
+                        return sender.post_common(origin, wr, lock.unlocker(held));
                     }
                     let mut list = sender.begin();
-                    (SHAPE == SGES || wr.num_sge == 1).then_some(())?;
-                    sender.append_shaped(origin, T, &mut list, wr, SHAPE)?;
-                    Some(sender.publish_counted(origin, list, 1, lock.unlocker(held)))
+                    (SHAPE == SGES || SHAPE == ONE_SGE || wr.num_sge == 1).then_some(())?;
+                    sender.append_shaped(origin, (T, Posting::Alone), &mut list, wr, SHAPE)?;
+                    Some(sender.publish_counted(origin, (list, Posting::Alone), 1, lock.unlocker(held)))
                 },
-                Self::post_mixed::<T>,
             )
         }
     }
@@ -187,16 +185,15 @@ impl<N: Nic> Qp<N> {
     unsafe fn post_key_change(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
         // SAFETY: as promised to `post_send`.
         unsafe {
-            self.post_alone(
+            self.post_alone::<{ Transport::Connected as u8 }>(
                 (wr, refused),
                 #[inline(always)]
                 |sender, Queues { sender: lock, origin, .. }, held| {
                     let mut list = sender.begin();
                     sges(wr.sg_list, wr.num_sge as usize, sender.limits.sges).ok()?;
-                    sender.change_key(origin, Some(&mut list), wr).ok()?;
-                    Some(sender.publish_counted(origin, list, 1, lock.unlocker(held)))
+                    sender.change_key(origin, (Transport::Connected, Posting::Alone), Some(&mut list), wr).ok()?;
+                    Some(sender.publish_counted(origin, (list, Posting::Alone), 1, lock.unlocker(held)))
                 },
-                Self::post_rest,
             )
         }
     }
@@ -208,16 +205,16 @@ impl<N: Nic> Qp<N> {
         // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid list.
         unsafe {
             let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
-            let Some(guard) = lock.lock_if_owner() else { return self.post_any(wr, refused) };
+            let Some(guard) = lock.lock_if_owner() else { return self.post_unbiased::<T>(wr, refused) };
             let (sender, held) = guard.keep();
             let mut list = sender.begin();
             while wr.num_sge == 1
-                && !is_inline(wr)
-                && sender.append_shaped(origin, T, &mut list, wr, ONE_SGE).is_some()
+                && wr.send_flags < IBV_SEND_INLINE
+                && sender.append_shaped(origin, (T, Posting::InList), &mut list, wr, ONE_SGE).is_some()
             {
                 let Some(next) = wr.next.as_ref() else {
                     let count = list.next.wrapping_sub(sender.window.head);
-                    return sender.publish_counted(origin, list, count, lock.unlocker(held)).0;
+                    return sender.publish_counted(origin, (list, Posting::InList), count, lock.unlocker(held)).0;
                 };
                 wr = next;
             }
@@ -243,11 +240,11 @@ impl<N: Nic> Qp<N> {
             let mut list = sender.staged.list;
             while let Ok(payload) = payload(wr, &sender.limits)
                 && sender
-                    .append_common(origin, transport, &mut list, (wr, payload), Reach::Transfers)
+                    .append_common(origin, (transport, Posting::InList), &mut list, (wr, payload), Reach::Transfers)
                     .is_some()
             {
                 let Some(next) = wr.next.as_ref() else {
-                    return sender.publish(origin, list, lock.unlocker(held)).0;
+                    return sender.publish(origin, (list, Posting::InList), lock.unlocker(held)).0;
                 };
                 wr = next;
             }
@@ -257,13 +254,26 @@ impl<N: Nic> Qp<N> {
         }
     }
 
+    /// For a thread that does not have the lock's bias, as where several share the queue.
+    #[inline(never)]
+    unsafe fn post_unbiased<const T: u8>(&self, first: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+        // SAFETY: only tuned functions of a QP with queues come here, and they were promised a valid list.
+        unsafe { self.post_mixed::<T>(first, refused, Self::begin_staged(self.queues.as_ref().unwrap_unchecked())) }
+    }
+
+    /// Takes and keeps the lock, and begins the staged list.
+    #[inline(always)]
+    fn begin_staged(queues: &Queues<N>) -> Held {
+        let (sender, held) = queues.sender.lock().keep();
+        sender.staged.list = sender.begin();
+        held
+    }
+
     #[inline(never)]
     unsafe fn post_any(&self, first: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
         let Some(queues) = &self.queues else { return self.no_queues(first, refused) };
-        let (sender, held) = queues.sender.lock().keep();
-        sender.staged.list = sender.begin();
         // SAFETY: the lock is kept, and the list is begun.
-        unsafe { self.post_rest(first, refused, held) }
+        unsafe { self.post_rest(first, refused, Self::begin_staged(queues)) }
     }
 
     /// Adds the requests from `wr` on to the staged list, publishes it and unlocks.
@@ -275,7 +285,7 @@ impl<N: Nic> Qp<N> {
             let mut sender = sender.resume(held);
             let refusal = loop {
                 let payload = payload(wr, &sender.limits);
-                if let Err(refusal) = payload.and_then(|payload| sender.append(origin, wr, payload)) {
+                if let Err(refusal) = payload.and_then(|payload| sender.append(origin, Posting::InList, wr, payload)) {
                     note_refused(wr, refused);
                     break Some(refusal);
                 }
@@ -285,7 +295,7 @@ impl<N: Nic> Qp<N> {
                 }
             };
             let list = sender.staged.list;
-            let published = sender.publish(origin, list, || ()).0;
+            let published = sender.publish(origin, (list, Posting::InList), || ()).0;
             let Some(refusal) = refusal else { return published };
             let pieces = sges(wr.sg_list, wr.num_sge as usize, sender.limits.sges).unwrap_or_default();
             let bytes = Payload::Gather(pieces).bytes();

@@ -142,13 +142,15 @@ impl<N: Nic> Qp<N> {
         };
         let (mut spare, (sends, receives)) = (new.spare, new.ledger_places);
         spare.stagger([Ledger::<()>::bytes(receives), Ledger::<N::SendNote>::bytes(sends)]);
-        let (receive, send) = (Ledger::new(&mut spare, receives)?, Ledger::new(&mut spare, sends)?);
-        let stash = Sender::<N>::stash(transport, declared.is_some(), &limits)?;
+        let (receive, mut send) = (Ledger::new(&mut spare, receives)?, Ledger::new(&mut spare, sends)?);
+        if signal_all && N::SIGNALS_ALL_IN_ORDER {
+            send.reach = 0;
+        }
 
         // SAFETY: the views and the ledgers go into one object, and are dropped together.
         let views = unsafe { (send.entries.view(), receive.entries.view()) };
         let queues = Queues {
-            sender: OwnLines(QueueLock::new(Sender::new(new.send, views.0, transport, limits, stash))),
+            sender: OwnLines(QueueLock::new(Sender::new(new.send, views.0, transport, limits))),
             receiver: OwnLines(QueueLock::new(Receiver::new(
                 new.receive,
                 views.1,

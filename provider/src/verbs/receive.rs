@@ -1,16 +1,16 @@
 //! `ibv_post_recv` and `ibv_post_srq_recv`.
 
-use ferroce_verbs_abi::{IBV_QPT_XRC_RECV, ibv_qp, ibv_qp_cap, ibv_recv_wr, ibv_sge};
+use ferroce_verbs_abi::{IBV_QPT_XRC_RECV, ibv_qp, ibv_qp_cap, ibv_recv_wr};
 
 use super::post_send::{Refused, note_refused};
-use super::send::sges;
+use super::send::{sges, some_sges};
 use super::{Qp, Queues, Srq};
 use crate::device::Device;
 use crate::explain;
 use crate::heap::SlotsView;
 use crate::hw::{Held, QueueLock};
-use crate::nic::{Nic, ReceiveQueue, Rung, SharedQueue, Turn};
-use crate::queue::{Api, Entry, Origin, Refusal, Window};
+use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, SharedQueue, Turn};
+use crate::queue::{Api, Entry, Origin, Posting, Refusal, Window};
 
 /// The state behind a QP's receive lock.
 #[repr(C)]
@@ -52,31 +52,9 @@ trait Receiving {
         false
     }
     fn begin(&self) -> Turn;
-    /// Unless it is `thorough`, it may refuse a request that needs a call.
-    fn write(
-        &mut self,
-        turn: Turn,
-        id: u64,
-        scatter: &[ibv_sge],
-        thorough: bool,
-    ) -> std::result::Result<Turn, Refusal>;
+    fn write(&mut self, turn: Turn, id: u64, scatter: Scatter<'_>) -> std::result::Result<Turn, Refusal>;
     /// Publishes what was written, which is something.
     fn publish(self, turn: Turn, unlock: impl FnOnce()) -> Rung;
-
-    /// # Safety
-    /// `wr` must be valid, and have `sge_count` SGEs.
-    #[inline(always)]
-    unsafe fn write_request(
-        &mut self,
-        turn: Turn,
-        wr: &ibv_recv_wr,
-        sge_count: i32,
-        thorough: bool,
-    ) -> std::result::Result<Turn, Refusal> {
-        // SAFETY: the caller's promise.
-        let scatter = unsafe { sges(wr.sg_list, sge_count as usize, self.most_sges()) }?;
-        self.write(turn, wr.wr_id, scatter, thorough)
-    }
 }
 
 /// A QP or an SRQ.
@@ -121,7 +99,10 @@ trait Target: Sized {
             let (state, held) = guard.keep();
             let mut queue = self.receiving(state);
             let mut turn = queue.begin();
-            while let Ok(later) = queue.write_request(turn, wr, if ONE_SGE { 1 } else { wr.num_sge }, false) {
+            let posting = if ALONE { Posting::Alone } else { Posting::InList };
+            while let Some(pieces) = some_sges(wr.sg_list, if ONE_SGE { 1 } else { wr.num_sge as usize }, queue.most_sges())
+                && let Ok(later) = queue.write(turn, wr.wr_id, Scatter { pieces, posting, thorough: false })
+            {
                 turn = later;
                 let Some(next) = wr.next.as_ref().filter(|_| !ALONE) else {
                     return queue.publish(turn, self.lock().unlocker(held)).0;
@@ -158,7 +139,9 @@ trait Target: Sized {
         let (mut queue, mut next, mut errno) = (self.receiving(&mut state), Some(wr), 0);
         while let Some(wr) = next {
             // SAFETY: `post` was promised a valid list.
-            match unsafe { queue.write_request(turn, wr, wr.num_sge, true) } {
+            let pieces = unsafe { sges(wr.sg_list, wr.num_sge as usize, queue.most_sges()) };
+            let scatter = pieces.map(|pieces| Scatter { pieces, posting: Posting::InList, thorough: true });
+            match scatter.and_then(|scatter| queue.write(turn, wr.wr_id, scatter)) {
                 // SAFETY: as above.
                 Ok(later) => (turn, next) = (later, unsafe { wr.next.as_ref() }),
                 Err(refusal) => {
@@ -192,7 +175,7 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
 
     #[inline(always)]
     fn begin(&self) -> Turn {
-        Turn { count: self.0.window.head, slot: 0 }
+        Turn { count: self.0.window.head, place: 0 }
     }
 
     #[inline(always)]
@@ -200,13 +183,12 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
         &mut self,
         Turn { count: ordinal, .. }: Turn,
         id: u64,
-        scatter: &[ibv_sge],
-        _: bool,
+        scatter: Scatter<'_>,
     ) -> std::result::Result<Turn, Refusal> {
         let (Receiver { window, ledger, queue, .. }, origin) = self;
         window.admit(ordinal, |published| queue.retired(origin, published))?;
         ledger.at(ordinal).set_id(id);
-        queue.write(ordinal, id, scatter).map(|()| Turn { count: ordinal.wrapping_add(1), slot: 0 })
+        queue.write(ordinal, id, scatter).map(|()| Turn { count: ordinal.wrapping_add(1), place: 0 })
     }
 
     #[inline(always)]
@@ -271,10 +253,9 @@ impl<N: Nic> Receiving for (&mut N::SharedQueue, &Srq<N>) {
         &mut self,
         turn: Turn,
         id: u64,
-        scatter: &[ibv_sge],
-        thorough: bool,
+        scatter: Scatter<'_>,
     ) -> std::result::Result<Turn, Refusal> {
-        self.0.write(turn, &self.1.shared.slots, (id, scatter), thorough)
+        self.0.write(turn, &self.1.shared.slots, id, scatter)
     }
 
     #[inline(always)]

@@ -5,12 +5,11 @@ use std::slice;
 use ferroce_verbs_abi::*;
 
 use super::builder::Staged;
-use crate::Result;
-use crate::heap::{self, SlotsView};
+use crate::heap::SlotsView;
 use crate::hw::opaque;
 use crate::nic::{Closing, DraftOf as Draft, Nic, Rung, SendQueue, Span};
 use crate::queue::{
-    Entry, Opcodes, Ordinary, Origin, Payload, Refusal, Request, SendLimits, Transport, Window,
+    Entry, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, SendLimits, Transport, Window,
 };
 
 /// The kinds of data with which a request needs no further check.
@@ -36,18 +35,13 @@ impl Takes {
     }
 
     #[inline(always)]
-    pub fn payload(self, payload: Payload<'_>, reach: Reach) -> bool {
-        let has = |kind: u8| self.0 & kind != 0;
-        match (payload, reach) {
-            (Payload::Inline(_), _) => has(Self::INLINE),
-            (_, Reach::Basic) => has(Self::GATHER),
-            (_, Reach::Transfers) if has(Self::GATHER) => true,
-            // Or the compiler merges the tests, and the common case takes a branch.
-            (_, Reach::Transfers) => {
-                std::hint::cold_path();
-                opaque(self.0.into()) as u8 & Self::OPERAND != 0 && payload.is_operand()
-            }
+    pub fn payload(self, payload: Payload<'_>) -> bool {
+        if self.0 & if let Payload::Inline(_) = payload { Self::INLINE } else { Self::GATHER } != 0 {
+            return true;
         }
+        // Or the compiler merges the tests, and the common case takes a branch.
+        std::hint::cold_path();
+        opaque(self.0.into()) as u8 & Self::OPERAND != 0 && payload.is_operand()
     }
 }
 
@@ -60,16 +54,24 @@ pub(super) enum Reach {
     Transfers = IBV_WR_SEND_WITH_INV as isize,
 }
 
+/// The lowest opcode that a transport has.
+#[inline(always)]
+fn first_opcode(transport: Transport) -> ibv_wr_opcode {
+    if transport == Transport::Datagram { IBV_WR_SEND } else { IBV_WR_RDMA_WRITE }
+}
+
 /// The state behind a QP's send lock. What every request needs comes first.
 #[repr(C)]
 pub(crate) struct Sender<N: Nic> {
     pub window: Window,
-    /// By opcode. A queue that takes no SGEs has nothing here.
-    takes: [Takes; 16],
+    /// How many opcodes in a row, from the transport's first, are basic and take SGEs, and take inline data.
+    basic: [u32; 2],
     ledger: SlotsView<Entry<N::SendNote>>,
     pub queue: N::SendQueue,
     pub(super) limits: SendLimits,
     pub(super) staged: Staged<N>,
+    /// By opcode. A queue that takes no SGEs has nothing here.
+    takes: [Takes; Reach::Transfers as usize + 1],
     pub(super) transport: Transport,
 }
 
@@ -88,19 +90,31 @@ impl<N: Nic> Clone for List<N> {
 
 impl<N: Nic> Copy for List<N> {}
 
-/// The SGEs of a work request, if they are within `limit`. A negative count is not.
+/// The SGEs of a work request, if it has some and they are within `limit`. A negative count is not.
 ///
 /// # Safety
 /// `list` must be null or point at `count` SGEs.
 #[inline(always)]
-pub(super) unsafe fn sges<'a>(
-    list: *const ibv_sge,
-    count: usize,
-    limit: u32,
-) -> std::result::Result<&'a [ibv_sge], Refusal> {
-    if count.wrapping_sub(1) < limit as usize && !list.is_null() {
-        // SAFETY: the caller's promise.
-        return Ok(unsafe { slice::from_raw_parts(list, count) });
+pub(super) unsafe fn some_sges<'a>(list: *const ibv_sge, count: usize, limit: u32) -> Option<&'a [ibv_sge]> {
+    if count.wrapping_sub(1) >= limit as usize {
+        return None;
+    }
+    // SAFETY: the caller's promise, and the count is within a 32-bit limit.
+    unsafe {
+        std::hint::assert_unchecked(count != 0 && count <= u32::MAX as usize);
+        list.as_ref().map(|_| slice::from_raw_parts(list, count))
+    }
+}
+
+/// The same for any number, with the rule that they break.
+///
+/// # Safety
+/// As for [`some_sges`].
+#[inline(always)]
+pub(super) unsafe fn sges<'a>(list: *const ibv_sge, count: usize, limit: u32) -> Result<&'a [ibv_sge], Refusal> {
+    // SAFETY: the caller's promise.
+    if let Some(pieces) = unsafe { some_sges(list, count, limit) } {
+        return Ok(pieces);
     }
     std::hint::cold_path();
     match count {
@@ -118,24 +132,16 @@ impl<N: Nic> Sender<N> {
         ledger: SlotsView<Entry<N::SendNote>>,
         transport: Transport,
         limits: SendLimits,
-        stash: Box<[ibv_sge]>,
     ) -> Self {
-        let staged = Staged::new(List { batch: queue.begin(), next: 0 }, transport, stash);
+        let staged = Staged::new(List { batch: queue.begin(), next: 0 });
         let is_supported = |opcode| limits.sges != 0 && limits.opcodes.has(opcode);
         let takes = std::array::from_fn(|opcode| opcode as u32)
             .map(|opcode| if is_supported(opcode) { Takes::of(opcode) } else { Takes::NOTHING });
-        Self { window: Window::new(limits.requests), takes, limits, transport, ledger, queue, staged }
-    }
-
-    /// Room for the data of a request whose target `ibv_wr_*` gives only afterwards.
-    pub(super) fn stash(
-        transport: Transport,
-        has_builder: bool,
-        limits: &SendLimits,
-    ) -> Result<Box<[ibv_sge]>> {
-        let needed = (limits.sges as usize).max(1 + (limits.inline as usize).div_ceil(size_of::<ibv_sge>()));
-        let count = if has_builder && transport != Transport::Connected { needed } else { 0 };
-        heap::collect(std::iter::repeat_n(ibv_sge::default(), count))
+        let basic = [Takes::GATHER, Takes::INLINE].map(|kind| {
+            let candidates = &takes[first_opcode(transport) as usize..=Reach::Basic as usize];
+            candidates.iter().take_while(|takes| takes.0 & kind != 0).count() as u32
+        });
+        Self { window: Window::new(limits.requests), basic, takes, limits, transport, ledger, queue, staged }
     }
 
     #[inline(always)]
@@ -144,48 +150,58 @@ impl<N: Nic> Sender<N> {
     }
 
     #[inline(always)]
-    pub(super) fn takes(&self, opcode: ibv_wr_opcode, reach: Reach) -> Takes {
-        self.takes[..=reach as usize].get(opcode as usize).copied().unwrap_or(Takes::NOTHING)
+    pub(super) fn takes(&self, opcode: ibv_wr_opcode) -> Takes {
+        self.takes.get(opcode as usize).copied().unwrap_or(Takes::NOTHING)
+    }
+
+    /// Whether a request is within `reach`, and needs no further check.
+    #[inline(always)]
+    fn is_common(&self, transport: Transport, opcode: ibv_wr_opcode, payload: Payload<'_>, reach: Reach) -> bool {
+        if let Reach::Transfers = reach {
+            return self.takes(opcode).payload(payload);
+        }
+        let count = self.basic[usize::from(matches!(payload, Payload::Inline(_)))];
+        let is_basic = opcode.wrapping_sub(first_opcode(transport)) < count;
+        if is_basic {
+            // SAFETY: `new` counted no further.
+            unsafe { std::hint::assert_unchecked(opcode <= Reach::Basic as u32) };
+        }
+        is_basic
     }
 
     #[inline(always)]
-    fn admit(&mut self, origin: &Origin<N>, ordinal: u32) -> std::result::Result<(), Refusal> {
+    fn admit(&mut self, origin: &Origin<N>, ordinal: u32) -> Result<(), Refusal> {
         self.window.admit(ordinal, |published| self.queue.retired(origin, published))
     }
 
     /// Starts the next request of a list. The queue must support its opcode, which changes no key.
-    ///
-    /// # Safety
-    /// As for [`Request::new`].
     #[inline(always)]
-    pub(super) unsafe fn open(
+    pub(super) fn open(
         &mut self,
         origin: &Origin<N>,
-        transport: Transport,
         list: List<N>,
-        wr: &ibv_send_wr,
-    ) -> std::result::Result<Draft<N>, Refusal> {
-        // SAFETY: the caller's promise.
-        let request = unsafe { Request::new(wr, transport, list.next) };
+        request: Request<'_, N>,
+    ) -> Result<Draft<N>, Refusal> {
         self.admit(origin, list.next)?;
         self.queue.open(list.batch, &self.ledger, request)
     }
 
-    /// Ends the request that [`Self::open`] started, in the list given or else the staged one. Without the request's
-    /// `opcode`, its data must be such as it [`Takes`].
+    /// Does that, and gives the request its target and its data. For `thorough`, see [`Closing::checked`].
     #[inline(always)]
-    pub(super) fn close(
+    fn write(
         &mut self,
-        transport: Transport,
-        list: Option<&mut List<N>>,
-        (draft, opcode): (Draft<N>, Option<ibv_wr_opcode>),
-        payload: Payload<'_>,
-    ) -> std::result::Result<(), Refusal> {
-        let List { batch, next } = list.unwrap_or(&mut self.staged.list);
-        let odd_atomic = opcode.is_some_and(|opcode| Opcodes::ATOMIC.has(opcode) && !payload.is_operand());
-        let request = Closing { draft, transport, ordinal: *next, thorough: opcode.is_some(), odd_atomic };
-        self.queue.close(batch, request, payload)?;
-        *next = next.wrapping_add(1);
+        origin: &Origin<N>,
+        list: &mut List<N>,
+        (request, payload): (Request<'_, N>, Payload<'_>),
+        thorough: bool,
+    ) -> Result<(), Refusal> {
+        let (draft, mut batch) = (self.open(origin, *list, request)?, list.batch);
+        if let Some(target) = request.target()? {
+            self.queue.aim(&mut batch, draft, target);
+        }
+        let closing = Closing::of(request, draft);
+        self.queue.close(&mut batch, if thorough { closing.checked(request.opcode(), payload) } else { closing }, payload)?;
+        *list = List { batch, next: request.ordinal.wrapping_add(1) };
         Ok(())
     }
 
@@ -197,18 +213,18 @@ impl<N: Nic> Sender<N> {
     pub(super) unsafe fn append_common(
         &mut self,
         origin: &Origin<N>,
-        transport: Transport,
+        (transport, posting): (Transport, Posting),
         list: &mut List<N>,
         (wr, payload): (&ibv_send_wr, Payload<'_>),
         reach: Reach,
     ) -> Option<()> {
-        self.takes(wr.opcode, reach).payload(payload, reach).then_some(())?;
         // SAFETY: the caller's promise.
-        let draft = unsafe { self.open(origin, transport, *list, wr) }.ok()?;
-        self.close(transport, Some(list), (draft, None), payload).ok()
+        let request = unsafe { Request::new(wr, transport, posting, list.next) };
+        self.is_common(transport, wr.opcode, payload, reach).then_some(())?;
+        self.write(origin, list, (request, payload), false).ok()
     }
 
-    /// Posts a list of one send, write or read of one SGE, and calls `unlock`. Or it does neither.
+    /// Posts a list of one send, write or read of one SGE to a connected QP, and calls `unlock`. Or it does neither.
     ///
     /// # Safety
     /// As for [`Request::new`], and the request's SGE must be valid.
@@ -216,14 +232,14 @@ impl<N: Nic> Sender<N> {
     pub(super) unsafe fn post_common(
         &mut self,
         origin: &Origin<N>,
-        (transport, wr): (Transport, &ibv_send_wr),
+        wr: &ibv_send_wr,
         unlock: impl FnOnce(),
     ) -> Option<Rung> {
-        let ordinal = self.window.head;
+        let (ordinal, transport) = (self.window.head, Transport::Connected);
         // SAFETY: the caller's promise.
         let (request, piece) =
-            unsafe { (Request::new(wr, transport, ordinal), Ordinary::new(wr.sg_list.as_ref()?)?) };
-        self.takes(wr.opcode, Reach::Basic).payload(Payload::Single(piece), Reach::Basic).then_some(())?;
+            unsafe { (Request::new(wr, transport, Posting::Alone, ordinal), Ordinary::new(wr.sg_list.as_ref()?)?) };
+        self.is_common(transport, wr.opcode, Payload::Single(piece), Reach::Basic).then_some(())?;
         self.admit(origin, ordinal).ok()?;
         self.window.head = ordinal.wrapping_add(1);
         let rung = self.queue.post_alone(&self.ledger, (request, piece), origin, unlock);
@@ -238,12 +254,13 @@ impl<N: Nic> Sender<N> {
     pub(super) unsafe fn change_key(
         &mut self,
         origin: &Origin<N>,
+        (transport, posting): (Transport, Posting),
         list: Option<&mut List<N>>,
         wr: &ibv_send_wr,
-    ) -> std::result::Result<(), Refusal> {
+    ) -> Result<(), Refusal> {
         let ordinal = list.as_ref().map_or(self.staged.list.next, |list| list.next);
         // SAFETY: the caller's promise.
-        let request = unsafe { Request::new(wr, self.transport, ordinal) };
+        let request = unsafe { Request::new(wr, transport, posting, ordinal) };
         self.check(wr.opcode, Payload::Gather(&[]))?;
         self.admit(origin, ordinal)?;
         let list = list.unwrap_or(&mut self.staged.list);
@@ -253,7 +270,7 @@ impl<N: Nic> Sender<N> {
     }
 
     #[inline(always)]
-    fn check(&self, opcode: ibv_wr_opcode, payload: Payload<'_>) -> std::result::Result<(), Refusal> {
+    pub(super) fn check(&self, opcode: ibv_wr_opcode, payload: Payload<'_>) -> Result<(), Refusal> {
         match payload {
             _ if !self.limits.opcodes.has(opcode) => Err(Refusal::Opcode),
             Payload::Inline(_) if !Opcodes::INLINE.has(opcode) => Err(Refusal::CannotInline),
@@ -269,41 +286,37 @@ impl<N: Nic> Sender<N> {
     pub(super) unsafe fn append(
         &mut self,
         origin: &Origin<N>,
+        posting: Posting,
         wr: &ibv_send_wr,
         payload: Payload<'_>,
-    ) -> std::result::Result<(), Refusal> {
+    ) -> Result<(), Refusal> {
         self.check(wr.opcode, payload)?;
+        let mut list = self.staged.list;
         // SAFETY: the caller's promise.
         unsafe {
             if Opcodes::WINDOW.has(wr.opcode) {
-                return self.change_key(origin, None, wr);
+                return self.change_key(origin, (self.transport, posting), None, wr);
             }
-            let draft = self.open(origin, self.transport, self.staged.list, wr)?;
-            self.complete_draft(draft, wr.opcode, payload)
+            let request = Request::new(wr, self.transport, posting, list.next);
+            self.write(origin, &mut list, (request, payload), true).map(|()| self.staged.list = list)
         }
-    }
-
-    /// Gives any data to the open request of the staged list, or says which rule that breaks.
-    #[inline(never)]
-    pub(super) fn complete_draft(
-        &mut self,
-        draft: Draft<N>,
-        opcode: ibv_wr_opcode,
-        payload: Payload<'_>,
-    ) -> std::result::Result<(), Refusal> {
-        self.check(opcode, payload)?;
-        self.close(self.transport, None, (draft, Some(opcode)), payload)
     }
 
     /// Hands a list to the NIC, and calls `unlock` once the queue is no longer needed.
     #[inline(always)]
-    pub(super) fn publish(&mut self, origin: &Origin<N>, list: List<N>, unlock: impl FnOnce()) -> Rung {
+    pub(super) fn publish(
+        &mut self,
+        origin: &Origin<N>,
+        (list, posting): (List<N>, Posting),
+        unlock: impl FnOnce(),
+    ) -> Rung {
         match list.next.wrapping_sub(self.window.head) {
             0 => {
+                std::hint::cold_path();
                 unlock();
                 Rung(0)
             }
-            count => self.publish_counted(origin, list, count, unlock),
+            count => self.publish_counted(origin, (list, posting), count, unlock),
         }
     }
 
@@ -312,11 +325,11 @@ impl<N: Nic> Sender<N> {
     pub(super) fn publish_counted(
         &mut self,
         origin: &Origin<N>,
-        list: List<N>,
+        (list, posting): (List<N>, Posting),
         count: u32,
         unlock: impl FnOnce(),
     ) -> Rung {
         self.window.head = list.next;
-        self.queue.ring(list.batch, Span { count, end: list.next }, origin, unlock)
+        self.queue.ring(list.batch, Span { count, end: list.next, posting }, origin, unlock)
     }
 }

@@ -42,12 +42,12 @@ impl SgeList {
 /// A request that moves data, from the `segments` behind its control segment and its target.
 pub fn recall_transfer(nic_opcode: u8, id: u64, segments: SgeList) -> Option<Wqe> {
     let (opcode, operation) =
-        (0..).zip(OPERATIONS).find(|(_, known)| known.opcode() == nic_opcode && nic_opcode != opcode::NOP)?;
-    let data = segments.skip(operation.segments() - 1);
+        (0..).zip(OPERATIONS).find(|(_, known)| known.opcode == nic_opcode && nic_opcode != opcode::NOP)?;
+    let data = segments.skip(usize::from(operation.segments) - 1);
     let inline = data.inline_bytes();
     let mut wqe = if inline.is_some() { Wqe::new(Some(opcode), id) } else { data.recall(Some(opcode), id) };
     wqe.inline = inline;
     let remote: RemoteAddress = segments.ring.block::<16>(segments.start).get(0);
-    wqe.remote = (operation.segments() > 1).then(|| (remote.address.get(), remote.rkey.get()));
+    wqe.remote = (operation.segments > 1).then(|| (remote.address.get(), remote.rkey.get()));
     Some(wqe)
 }

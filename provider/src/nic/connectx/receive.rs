@@ -9,8 +9,8 @@ use super::{check_size, data_pointer};
 use crate::Result;
 use crate::device::Device;
 use crate::hw::{DmaBuffer, Record, Ring, Segment, barrier};
-use crate::nic::{Nic, ReceiveQueue, Rung, SharedQueue, Turn, write_sges};
-use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
+use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, SharedQueue, Turn};
+use crate::queue::{FreeList, Origin, Posting, Refusal, SlotLedger};
 
 /// A ring of receive WQEs of one size.
 #[derive(Clone, Copy)]
@@ -52,16 +52,16 @@ impl SgeList {
             .take_while(|sge| sge.length.get() != 0)
     }
 
-    /// Fills the list, which has room for `pieces`.
+    /// Fills the list.
     #[inline(always)]
-    fn write(self, pieces: &[ibv_sge]) {
+    fn write(self, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
         // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
-        let written =
-            write_sges(pieces, |at, sge| self.ring.block::<16>(self.start + at).set(0, data_pointer(sge)));
+        let written = scatter.write(self.ring, self.start, data_pointer)?;
         if written != self.bytes {
             let terminator = DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() };
             self.ring.block::<16>(self.start + written).set(0, Segment::of(terminator));
         }
+        Ok(())
     }
 }
 
@@ -75,9 +75,8 @@ pub struct Receives {
 
 impl<N: Nic> ReceiveQueue<N> for Receives {
     #[inline(always)]
-    fn write(&mut self, ordinal: u32, _: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
-        self.ring.list(ordinal & self.mask, 0).write(scatter);
-        Ok(())
+    fn write(&mut self, ordinal: u32, _: u64, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+        self.ring.list(ordinal & self.mask, 0).write(scatter)
     }
 
     #[inline(always)]
@@ -97,7 +96,8 @@ impl<N: Nic> ReceiveQueue<N> for Receives {
 pub struct SharedReceives {
     pub ring: ReceiveRing,
     record: Record,
-    posted: u32,
+    /// The slot at its place is for the next request, and always free: the NIC follows a link to it.
+    published: Turn,
     slots: FreeList,
     /// Slots out of use. The kernel reads a WQE to resolve its page fault, so that slot rests here a while.
     resting: VecDeque<u16>,
@@ -114,7 +114,7 @@ impl SharedReceives {
         let (ring, record) =
             unsafe { (ReceiveRing { ring: ring.ring(0, bytes), stride }, record.as_record()) };
         let resting = Vec::from(crate::heap::collect((in_use..slots).map(|slot| slot as u16))?).into();
-        let queue = Self { ring, record, posted: 0, slots: FreeList::new(in_use, slots)?, resting };
+        let queue = Self { ring, record, published: Turn::default(), slots: FreeList::new(in_use)?, resting };
         (1..slots).for_each(|next| ring.link(next - 1, if next == in_use { 0 } else { next }));
         Ok(queue)
     }
@@ -126,12 +126,13 @@ impl SharedReceives {
             *copy = ibv_sge { addr: sge.address.get(), length: sge.length.get(), lkey: sge.lkey.get() };
         }
         if let Some(rested) = self.resting.pop_front() {
-            self.slots.exchange(slot, rested);
+            self.slots.exchange(self.published.place, slot, rested);
             self.resting.push_back(slot);
         }
         ledger.release(slot.into());
         // It cannot be full: a slot has just come free.
-        if let Ok(turn) = self.write(self.begin(), ledger, (id, &scatter), true) {
+        let scatter = Scatter { pieces: &scatter, posting: Posting::InList, thorough: true };
+        if let Ok(turn) = self.write(self.published, ledger, id, scatter) {
             self.ring(turn);
         }
     }
@@ -140,28 +141,27 @@ impl SharedReceives {
 impl SharedQueue for SharedReceives {
     #[inline(always)]
     fn begin(&self) -> Turn {
-        Turn { count: self.posted, slot: self.slots.current.into() }
+        self.published
     }
 
     #[inline(always)]
     fn write(
         &mut self,
-        Turn { count, slot }: Turn,
+        Turn { count, place }: Turn,
         ledger: &SlotLedger,
-        (id, scatter): (u64, &[ibv_sge]),
-        search: bool,
+        id: u64,
+        scatter: Scatter<'_>,
     ) -> std::result::Result<Turn, Refusal> {
-        let next = self.slots.advance(slot, ledger, search).ok_or(Refusal::QueueFull)?;
-        ledger.occupy(slot, id);
-        let ring = self.ring;
-        ring.link(slot, next);
-        ring.list(slot, 1).write(scatter);
-        Ok(Turn { count: count.wrapping_add(1), slot: next })
+        let (step, ring) = (self.slots.advance(place, ledger, scatter.thorough).ok_or(Refusal::QueueFull)?, self.ring);
+        ring.link(step.from, step.to);
+        ring.list(step.from, 1).write(scatter)?;
+        ledger.occupy(step.from, id);
+        Ok(Turn { count: count.wrapping_add(1), place: step.place })
     }
 
     #[inline(always)]
     fn ring(&mut self, turn: Turn) {
-        (self.posted, self.slots.current) = (turn.count, turn.slot as u16);
+        self.published = turn;
         barrier::to_device();
         self.record.store(RECORD_RECEIVE, turn.count.to_be());
     }

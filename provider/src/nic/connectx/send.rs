@@ -7,28 +7,23 @@ use ferroce_verbs_abi::*;
 
 use crate::hw::{Block, Mapping, NO, Register, Ring, Segment, barrier, opaque};
 use crate::nic::Nic;
-use crate::queue::{Opcodes, Refusal, Request};
+use crate::queue::{Opcodes, Posting, Refusal, Request};
 use crate::{Error, Result};
 
-/// How an operation is encoded. A table, because real traffic mixes opcodes.
+/// How an operation is encoded.
 #[derive(Clone, Copy)]
-#[repr(C, align(32))]
+#[allow(missing_docs)]
 pub struct Operation {
-    /// All ones if it has a remote address.
-    remote_mask: [u32; 4],
-    /// The first eight bytes of its WQE as a number: the opcode, and how many segments come before the data.
-    pub head: u64,
-    /// Keeps the request's immediate data, or drops it.
-    immediate_mask: u32,
+    pub opcode: u8,
+    /// The control segment, and those of a remote address and an atomic's operands.
+    pub segments: u8,
+    pub has_immediate: bool,
 }
 
+/// By `IBV_WR_*`.
 pub const OPERATIONS: [Operation; 16] = {
     const fn operation(opcode: u8, segments: u8, has_immediate: bool) -> Operation {
-        Operation {
-            remote_mask: [if segments > 1 { u32::MAX } else { 0 }; 4],
-            head: head(opcode, segments as u32),
-            immediate_mask: if has_immediate { u32::MAX } else { 0 },
-        }
+        Operation { opcode, segments, has_immediate }
     }
     let mut table = [operation(opcode::NOP, 1, false); 16];
     table[IBV_WR_SEND as usize] = operation(opcode::SEND, 1, false);
@@ -42,42 +37,18 @@ pub const OPERATIONS: [Operation; 16] = {
     table
 };
 
-/// Both families have the opcode and the size in the same bytes.
-pub const fn head(opcode: u8, segments: u32) -> u64 {
-    (opcode as u64) << 32 | segments as u64
-}
+/// Where the control segments of both families have the opcode, and the WQE's size in segments.
+pub const OPCODE_BYTE: usize = 3;
+pub const SIZE_BYTE: usize = 7;
 
-impl Operation {
-    #[inline(always)]
-    pub fn of<N: Nic>(request: Request<'_, N>) -> &'static Self {
-        &OPERATIONS[request.opcode() as usize]
+/// The last word of a control segment that has one, as it lies in memory.
+#[inline(always)]
+pub fn immediate<N: Nic>(request: Request<'_, N>) -> u32 {
+    if request.opcode() == IBV_WR_SEND_WITH_INV {
+        std::hint::cold_path();
+        return request.immediate().to_be();
     }
-
-    /// The segment that a send, write or read of one SGE has before any other data: its `target`, or that SGE.
-    #[inline(always)]
-    pub fn target_or(&self, target: Segment, pointer: Segment) -> Segment {
-        target.or_else(Segment::of(self.remote_mask), pointer)
-    }
-
-    pub fn opcode(&self) -> u8 {
-        (self.head >> 32) as u8
-    }
-
-    /// The control segment, and those of a remote address and an atomic's operands.
-    pub fn segments(&self) -> usize {
-        usize::from(self.head as u8)
-    }
-
-    /// The last word of the control segment, as it lies in memory.
-    #[inline(always)]
-    pub fn immediate<N: Nic>(&self, request: Request<'_, N>) -> u32 {
-        let value = request.immediate() & self.immediate_mask;
-        if request.opcode() == IBV_WR_SEND_WITH_INV {
-            std::hint::cold_path();
-            return value.to_be();
-        }
-        value
-    }
+    request.immediate()
 }
 
 /// In a send WQE, the top bit of a length marks inline data: the NIC would send the key and the address.
@@ -96,26 +67,28 @@ pub fn data_pointer(sge: Segment) -> Segment {
     sge.pick([11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0])
 }
 
-/// A [`RemoteAddress`].
+/// A [`RemoteAddress`], from what [`Request::load_remote`] gives.
 #[inline(always)]
-pub fn remote_address((address, rkey): (u64, u32)) -> Segment {
-    Segment::new(address, 0).with_word(2, rkey).pick([7, 6, 5, 4, 3, 2, 1, 0, 11, 10, 9, 8, NO, NO, NO, NO])
+pub fn remote_address(remote: Segment) -> Segment {
+    remote.pick([7, 6, 5, 4, 3, 2, 1, 0, 11, 10, 9, 8, NO, NO, NO, NO])
 }
 
-/// Writes what a connected request has between `at` and its data.
+/// Writes what a request that is no datagram has between `at` and its data.
 #[inline(always)]
-pub fn write_target<N: Nic>(block: Block<64>, at: usize, request: Request<'_, N>) {
-    if !Opcodes::ATOMIC.has(request.opcode()) {
-        // Written whatever the opcode, to save a branch: a SEND's data goes on top of it.
-        return block.set(at, remote_address(request.remote()));
+pub fn write_remote<N: Nic>(block: Block<64>, at: usize, request: Request<'_, N>) {
+    let opcode = request.opcode();
+    if Opcodes::ATOMIC.has(opcode) {
+        let atomic = request.atomic();
+        let (swap_or_add, compare) = match opcode {
+            IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
+            _ => (atomic.compare_add, 0),
+        };
+        block.set(at, remote_address(Segment::new(atomic.remote_addr, 0).with_word(2, atomic.rkey)));
+        block.put(at + 16, AtomicOperands { swap_or_add: swap_or_add.into(), compare: compare.into() });
+    } else if request.posting != Posting::Revocable || OPERATIONS[opcode as usize].segments > 1 {
+        // Where the opcode is no constant, this saves a branch: a SEND's data goes on top of it.
+        block.set(at, remote_address(request.load_remote()));
     }
-    let atomic = request.atomic();
-    let (swap_or_add, compare) = match request.opcode() {
-        IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
-        _ => (atomic.compare_add, 0),
-    };
-    block.set(at, remote_address((atomic.remote_addr, atomic.rkey)));
-    block.put(at + 16, AtomicOperands { swap_or_add: swap_or_add.into(), compare: compare.into() });
 }
 
 /// A write-combined register of two halves, which take turns. It must have one writer at a time.
@@ -125,9 +98,11 @@ pub struct BlueFlame {
     turn: UnsafeCell<Register>,
     /// The size of a half; zero in a register that takes only the first eight bytes of a WQE.
     half: usize,
+    /// How many sizes of WQE it takes, from two segments up.
+    sizes: usize,
 }
 
-// SAFETY: `write` demands one writer at a time, unless there is no turn to keep.
+// SAFETY: all that changes the turn demands one writer at a time.
 unsafe impl Sync for BlueFlame {}
 
 impl BlueFlame {
@@ -141,57 +116,76 @@ impl BlueFlame {
         }
         // SAFETY: the caller keeps the page.
         let register = unsafe { page.register(offset, bytes.max(8)) }?;
-        Ok(Self { turn: UnsafeCell::new(register), half: bytes / 2 })
+        let half = bytes / 2;
+        Ok(Self { turn: UnsafeCell::new(register), half, sizes: (half / SEGMENT_BYTES).saturating_sub(1) })
     }
 
     /// Whether a WQE of this size fits, and has more to say than a doorbell.
     #[inline(always)]
-    pub fn takes(&self, segments: u32) -> bool {
-        segments > 1 && segments as usize * SEGMENT_BYTES <= self.half
+    pub fn takes(&self, segments: usize) -> bool {
+        segments.wrapping_sub(2) < self.sizes
     }
 
-    /// Writes a WQE of one block, which the register [`Self::takes`].
-    ///
-    /// # Safety
-    /// No other thread may be writing the register.
+    /// Lets `write` store to the half whose turn it is.
     #[inline(always)]
-    pub unsafe fn write_short(&self, block: [Segment; 4]) {
-        // SAFETY: the caller is the only writer. A register that takes any WQE has halves of a block or more.
+    unsafe fn in_turn(&self, write: impl FnOnce(Register)) {
+        // SAFETY: the caller is the only writer, and the register is aligned to its two halves.
         unsafe {
             let target = *self.turn.get();
             barrier::write_combining();
-            target.write_block(block);
+            write(target);
             barrier::write_combining();
             *self.turn.get() = target.twin(self.half);
         }
     }
 
-    /// Writes the first eight bytes of the WQE that starts in `first`, or if the register takes its `segments`, all of it.
+    /// Writes a WQE of one block.
     ///
     /// # Safety
-    /// No other thread may be writing a register that has halves.
+    /// The register must have halves, and no other thread may be writing it.
     #[inline(always)]
-    pub unsafe fn write(&self, ring: &Ring, first: Block<64>, segments: u32) {
-        // SAFETY: the caller is the only writer. The register is aligned to its two halves, and no copy is longer than one.
+    pub unsafe fn write_short(&self, block: [Segment; 4]) {
+        // SAFETY: the caller's promise. No half is shorter than a block.
+        unsafe { self.in_turn(|target| target.write_block(block)) }
+    }
+
+    /// Writes the WQE that starts in `first`.
+    ///
+    /// # Safety
+    /// The register must take its `segments`, and no other thread may be writing it.
+    #[inline(always)]
+    pub unsafe fn write_whole(&self, ring: &Ring, first: Block<64>, segments: usize) {
+        // SAFETY: the caller's promise, by which no copy is longer than a half.
         unsafe {
-            let (target, half, whole) = (*self.turn.get(), self.half, self.takes(segments));
-            barrier::write_combining();
-            if whole {
-                target.write_block(first.segments());
-                let mut offset = BLOCK_BYTES;
-                while offset < segments as usize * SEGMENT_BYTES {
-                    target.at(offset).write_block(ring.block(ring.offset_of(first) + offset).segments());
-                    offset = opaque(offset + BLOCK_BYTES);
-                }
-            } else {
-                target.write64(first.load(0));
-                if half == 0 {
-                    return barrier::write_combining();
-                }
-            }
-            barrier::write_combining();
-            *self.turn.get() = target.twin(half);
+            self.in_turn(
+                #[inline(always)]
+                |target| {
+                    target.write_block(first.segments());
+                    let mut offset = BLOCK_BYTES;
+                    while offset < segments * SEGMENT_BYTES {
+                        target.at(offset).write_block(ring.block(ring.offset_of(first) + offset).segments());
+                        offset = opaque(offset + BLOCK_BYTES);
+                    }
+                },
+            )
         }
+    }
+
+    /// Writes the first eight bytes of a WQE.
+    ///
+    /// # Safety
+    /// The register must have halves, and no other thread may be writing it.
+    #[inline(always)]
+    pub unsafe fn write_head(&self, first: Block<64>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.in_turn(|target| target.write64(first.load(0))) }
+    }
+
+    /// The register, if it has no halves. Any number of threads may then write it at once.
+    #[inline(always)]
+    pub fn plain(&self) -> Option<Register> {
+        // SAFETY: without halves there is no turn, so the cell never changes.
+        (self.half == 0).then(|| unsafe { *self.turn.get() })
     }
 }
 
@@ -205,7 +199,8 @@ mod tests {
     fn shuffles_give_the_layouts() {
         let (address, length, key) = (0x0102_0304_0506_0708, 0x1112_1314, 0x2122_2324);
         let bytes = |segment: Segment| [0, 1, 2, 3].map(|index| segment.word(index));
-        let (sge, remote) = (ibv_sge { addr: address, length, lkey: key }, remote_address((address, key)));
+        let sge = ibv_sge { addr: address, length, lkey: key };
+        let remote = remote_address(Segment::new(address, u64::MAX).with_word(2, key));
         let pointer = DataPointer { length: length.into(), lkey: key.into(), address: address.into() };
         for loaded in [Segment::of_sge(&sge), Segment::of_fresh_sge(&sge)] {
             assert_eq!(bytes(data_pointer(loaded)).as_bytes(), pointer.as_bytes());

@@ -1,7 +1,6 @@
 //! The CQE decoder.
 
 use std::mem::offset_of;
-use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::*;
@@ -88,22 +87,11 @@ fn packet_kind(cqe: &Cqe) -> u8 {
     }
 }
 
-/// The `wr_id` of the send request that a CQE is about, and how many requests are done with it.
-#[inline(always)]
-fn sent_request(cqe: &Cqe, origin: &Origin<Hns>) -> Option<(u64, u32)> {
-    let retired = origin.send.retired();
-    let ordinal = retired.wrapping_add(u32::from(cqe.wqe_index).wrapping_sub(retired) & origin.nic.skip_mask);
-    let (entry, done) = (origin.send.entries.at(ordinal), ordinal.wrapping_add(1));
-    (entry.note.load(Relaxed) == done).then(|| (entry.id(), done))
-}
-
 #[inline(always)]
 fn sent(fields: Block<32>, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Option<Decoded> {
     let cqe: Cqe = fields.get(0);
-    let origin = sources.qps.get(cqe.detail_qpn & LOW_24_BITS)?;
-    let (id, done) = sent_request(&cqe, origin)?;
+    let id = sources.qps.get(cqe.detail_qpn & LOW_24_BITS)?.send.complete(cqe.wqe_index)?;
     SENT[usize::from(cqe.kind) % SENT.len()].fill(completion, id, middle(fields), None);
-    origin.send.retire(done);
     Some(Decoded::Success)
 }
 
@@ -215,9 +203,7 @@ fn failed(cqe: &Cqe, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Option<
     let origin = sources.qps.get(qp_num);
     *completion = ibv_wc { status: completion_status(cqe.status), vendor_err, qp_num, ..Default::default() };
     if cqe.kind & cqe_kind::IS_RECEIVE == 0 {
-        let done;
-        (completion.wr_id, done) = sent_request(cqe, origin?)?;
-        origin?.send.retire(done);
+        completion.wr_id = origin?.send.complete(cqe.wqe_index)?;
     } else {
         let receiver = Receiver::of(sources, origin, || cqe.srq_flags & LOW_24_BITS)?;
         let place = match receiver {

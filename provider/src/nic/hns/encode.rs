@@ -1,10 +1,9 @@
 //! The send WQE encoder.
 //!
-//! The NIC may run a WQE as soon as its owner bit says so, before any doorbell. So each WQE is written with
-//! the bit of the lap before, and only ringing turns the bits of a list, behind a barrier.
+//! The NIC may run a WQE as soon as its owner bit says so, before any doorbell. So that bit is written last. In a list
+//! that [`Posting::defers`] each WQE gets the bit of the lap before, and ringing turns them all, behind one barrier.
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::*;
@@ -12,56 +11,57 @@ use ferroce_verbs_abi::*;
 use super::flush::State;
 use super::{Hns, sge};
 use crate::heap::SlotsView;
-use crate::hw::{Block, Record, Register, Ring, Segment, barrier, opaque};
-use crate::nic::{Closing, Rung, SendQueue, Span, post_in_steps};
-use crate::queue::{Entry, Inline, Opcodes, Ordinary, Origin, Payload, Refusal, Request, Transport};
-
-/// How many requests are done when this one is. It tells a request from those of other laps.
-pub type Note = AtomicU32;
+use crate::hw::{Block, NO, Record, Register, Ring, Segment, barrier, opaque};
+use crate::nic::{Closing, Rung, SendQueue, Span};
+use crate::queue::{
+    Done, Entry, Inline, KINDS, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport,
+};
 
 /// A request with this bit in its Q_Key uses the QP's own.
 const OWN_QKEY: u32 = 1 << 31;
 
-/// How an operation is encoded. A table, because real traffic mixes opcodes.
-#[derive(Clone, Copy)]
-#[repr(C, align(16))]
-struct Operation {
-    /// Keeps the remote address and its key, or drops them.
-    remote_mask: u64,
-    /// Keeps the immediate data, or drops it.
-    immediate_mask: u32,
-    opcode: u32,
-}
-
-const OPERATIONS: [Operation; 16] = {
-    const fn operation(opcode: u32, is_remote: bool, has_immediate: bool) -> Operation {
-        let remote_mask = if is_remote { u64::MAX } else { 0 };
-        Operation { remote_mask, immediate_mask: if has_immediate { u32::MAX } else { 0 }, opcode }
-    }
-    let mut table = [operation(opcode::SEND, false, false); 16];
-    table[IBV_WR_SEND_WITH_IMM as usize] = operation(opcode::SEND_IMMEDIATE, false, true);
-    table[IBV_WR_SEND_WITH_INV as usize] = operation(opcode::SEND_INVALIDATE, false, true);
-    table[IBV_WR_RDMA_WRITE as usize] = operation(opcode::WRITE, true, false);
-    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = operation(opcode::WRITE_IMMEDIATE, true, true);
-    table[IBV_WR_RDMA_READ as usize] = operation(opcode::READ, true, false);
-    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = operation(opcode::COMPARE_SWAP, true, false);
-    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = operation(opcode::FETCH_ADD, true, false);
+/// By `IBV_WR_*`: the NIC's opcode, and whether the request has a remote address, and immediate data.
+const OPERATIONS: [(u32, bool, bool); 16] = {
+    let mut table = [(opcode::SEND, false, false); 16];
+    table[IBV_WR_SEND_WITH_IMM as usize] = (opcode::SEND_IMMEDIATE, false, true);
+    table[IBV_WR_SEND_WITH_INV as usize] = (opcode::SEND_INVALIDATE, false, true);
+    table[IBV_WR_RDMA_WRITE as usize] = (opcode::WRITE, true, false);
+    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = (opcode::WRITE_IMMEDIATE, true, true);
+    table[IBV_WR_RDMA_READ as usize] = (opcode::READ, true, false);
+    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = (opcode::COMPARE_SWAP, true, false);
+    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = (opcode::FETCH_ADD, true, false);
     table
 };
 
 /// The `IBV_WR_*` that an opcode of the NIC's was made from.
 pub fn verbs_opcode(opcode: u32) -> Option<ibv_wr_opcode> {
-    (0..=IBV_WR_SEND_WITH_INV).find(|&verb| OPERATIONS[verb as usize].opcode == opcode)
+    (0..=IBV_WR_SEND_WITH_INV).find(|&verb| OPERATIONS[verb as usize].0 == opcode)
 }
 
-/// The control bits for the three lowest `IBV_SEND_*` bits.
-const FLAGS: [u32; 8] = {
-    let (mut table, mut bits) = ([0; 8], 0);
-    while bits < table.len() as u32 {
-        table[bits as usize] = if bits & IBV_SEND_FENCE != 0 { control::STRONG_ORDER } else { 0 }
-            | if bits & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
-            | if bits & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 };
-        bits += 1;
+/// How a kind of request is encoded.
+#[derive(Clone, Copy)]
+#[repr(C, align(32))]
+struct Template {
+    /// Keeps the remote address and its key, or drops them.
+    remote_mask: [u64; 2],
+    /// Keeps the immediate data, or drops it.
+    immediate_mask: u32,
+    control: u32,
+}
+
+static TEMPLATES: [Template; KINDS] = {
+    let (mut table, mut kind) = ([Template { remote_mask: [0; 2], immediate_mask: 0, control: 0 }; KINDS], 0);
+    while kind < KINDS {
+        let ((opcode, is_remote, has_immediate), flags) = (OPERATIONS[kind / 8], kind as u32 % 8);
+        table[kind] = Template {
+            remote_mask: [if is_remote { u64::MAX } else { 0 }; 2],
+            immediate_mask: if has_immediate { u32::MAX } else { 0 },
+            control: opcode
+                | if flags & IBV_SEND_FENCE != 0 { control::STRONG_ORDER } else { 0 }
+                | if flags & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
+                | if flags & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 },
+        };
+        kind += 1;
     }
     table
 };
@@ -100,15 +100,30 @@ pub struct Batch {
     level: u32,
 }
 
+/// A WQE that lacks its first word, and of the rest only the length and the SGE of a request that has one.
+#[derive(Clone, Copy)]
+pub struct Draft {
+    wqe: Block<64>,
+    control: u32,
+}
+
+impl Draft {
+    /// Writes the first word, which makes the WQE the NIC's unless `posting` defers that.
+    #[inline(always)]
+    fn finish(self, more_bits: u32, posting: Posting) {
+        if !posting.defers() {
+            barrier::to_device();
+        }
+        self.wqe.store(0, self.control | more_bits);
+    }
+}
+
 /// Where both kinds of WQE have the fields that describe their data.
 const LENGTH: usize = offset_of!(ConnectedWqe, length);
-const SGE_COUNT: usize = offset_of!(ConnectedWqe, sges_srq) + 3;
+const SGES_AND_NUMBER: usize = offset_of!(ConnectedWqe, sges_srq);
+const SGE_COUNT: usize = SGES_AND_NUMBER + 3;
 const FIRST_EXTENDED: usize = offset_of!(ConnectedWqe, first_extended);
-
-#[inline(always)]
-fn set_bits(wqe: Block<64>, at: usize, bits: u32) {
-    wqe.store(at, wqe.load::<u32>(at) | bits);
-}
+const SOURCE_PORT: usize = offset_of!(DatagramWqe, source_port);
 
 impl Sends {
     pub fn new(rings: Rings, shared: Register, direct: Option<Register>, qpn: u32, state: State) -> Self {
@@ -129,32 +144,31 @@ impl Sends {
         self.published.level = (level & HIGHEST_LEVEL).into();
     }
 
-    #[inline(always)]
-    fn wqe(&self, ordinal: u32) -> Block<64> {
-        self.rings.wqes.block(ordinal.wrapping_mul(WQE_BYTES) as usize)
-    }
-
-    /// Turns the owner bits of a list, and rings.
+    /// Turns the owner bits that a list has left, and rings.
     #[inline(always)]
     fn hand_over(&self, span: Span, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
         let (wqes, posted) = (self.rings.wqes, span.end & 0xffff);
-        barrier::to_device();
         let offset = |ordinal: u32| ordinal.wrapping_mul(WQE_BYTES) as usize;
-        let last = offset(span.end.wrapping_sub(span.count)) + (span.count as usize - 1) * WQE_BYTES as usize;
-        let mut at = offset(span.end.wrapping_sub(span.count));
-        while at != last {
-            let wqe = wqes.block::<16>(at);
-            wqe.store(0, wqe.load::<u32>(0) ^ control::OWNER);
-            at = opaque(at + WQE_BYTES as usize);
+        let turn = |wqe: Block<64>, bits: u32| wqe.store(0, wqe.load::<u32>(0) ^ bits);
+        let (wqe, defers) = (wqes.block::<64>(offset(span.end.wrapping_sub(1))), span.posting.defers());
+        if defers {
+            barrier::to_device();
+            let mut at = offset(span.end.wrapping_sub(span.count));
+            let last = at + (span.count as usize - 1) * WQE_BYTES as usize;
+            while at != last {
+                turn(wqes.block(at), control::OWNER);
+                at = opaque(at + WQE_BYTES as usize);
+            }
         }
-        let wqe = wqes.block::<64>(last);
         if span.count == 1 && self.is_direct {
-            let fields = control::direct(posted as u16, self.published.level as u8);
-            wqe.store(0, wqe.load::<u32>(0) ^ (control::OWNER | fields));
+            let owner = if defers { control::OWNER } else { 0 };
+            turn(wqe, owner | control::direct(posted as u16, self.published.level as u8));
             barrier::to_device();
             self.doorbell.write_block(wqe.segments());
         } else {
-            wqe.store(0, wqe.load::<u32>(0) ^ control::OWNER);
+            if defers {
+                turn(wqe, control::OWNER);
+            }
             barrier::to_device();
             let parameter = self.published.level << ring::LEVEL_SHIFT | posted;
             self.doorbell.write64(self.command | Doorbell::word(0, 0, parameter));
@@ -204,15 +218,9 @@ impl Sends {
 
     /// Writes inline data, and returns how many entries of the extended SGE ring it takes.
     #[inline(always)]
-    fn write_inline(
-        &self,
-        request: &Closing<Block<64>>,
-        first: u32,
-        inline: Inline<'_>,
-    ) -> Result<u32, Refusal> {
+    fn write_inline(&self, request: &Closing<Draft>, first: u32, inline: Inline<'_>) -> Result<u32, Refusal> {
         let (wqe, is_datagram, length) =
-            (request.draft, request.transport == Transport::Datagram, inline.length());
-        set_bits(wqe, 0, control::INLINE);
+            (request.draft.wqe, request.transport == Transport::Datagram, inline.length());
         wqe.store(LENGTH, length);
         if !is_datagram {
             wqe.set(32, Segment::ZERO);
@@ -221,14 +229,11 @@ impl Sends {
             if length > self.mtu {
                 return Err(Refusal::InlineAboveMtu);
             }
-            let (ring, sges) = (self.rings.extended, length.div_ceil(SGE_BYTES));
-            let at = first as usize * SGE_BYTES as usize;
-            ring.block::<16>(at + length as usize - 1).set(0, Segment::ZERO);
-            ring.write_pieces(at, inline.pieces(), request.thorough)
-                .then_some(())
-                .ok_or(Refusal::Uncommon)?;
+            let (at, sges) = (first as usize * SGE_BYTES as usize, length.div_ceil(SGE_BYTES));
+            let data = (inline.pieces(), length as usize);
+            self.rings.extended.write_padded((at, None), data, request.thorough).ok_or(Refusal::Uncommon)?;
             wqe.store(SGE_COUNT, sges as u8);
-            set_bits(wqe, FIRST_EXTENDED, INLINE_EXTENDED);
+            wqe.store(FIRST_EXTENDED, first | INLINE_EXTENDED);
             return Ok(sges);
         }
         if is_datagram {
@@ -236,14 +241,12 @@ impl Sends {
             let borrowed: u64 = wqe.load(56);
             wqe.store(56, 0u64);
             copy_short(wqe, 56, inline);
-            let fields = DatagramWqe { first_extended: 0, ..wqe.get(0) };
-            let fields =
-                DatagramWqe { sges_pd: fields.sges_pd & LOW_24_BITS, ..fields }.with_data(wqe.load(56));
+            let data = DatagramWqe { length, ..Default::default() }.with_data(wqe.load(56));
             wqe.store(56, borrowed);
-            wqe.store(LENGTH, fields.length);
-            wqe.store(offset_of!(DatagramWqe, sges_pd), fields.sges_pd);
-            wqe.store(FIRST_EXTENDED, fields.first_extended);
-            wqe.store(offset_of!(DatagramWqe, source_port), fields.source_port);
+            wqe.store(LENGTH, data.length);
+            wqe.store(SGE_COUNT, (data.sges_pd >> 24) as u8);
+            wqe.store(FIRST_EXTENDED, data.first_extended);
+            wqe.set_bits(SOURCE_PORT, data.source_port);
         } else {
             wqe.store(SGE_COUNT, copy_short(wqe, 32, inline));
         }
@@ -253,11 +256,15 @@ impl Sends {
 
 /// Completes an RC or XRC WQE with its one SGE.
 #[inline(always)]
-fn write_only_sge(wqe: Block<64>, piece: Ordinary<'_>) {
+fn write_only_sge(wqe: Block<64>, piece: Ordinary<'_>, posting: Posting) {
     let ibv_sge { addr, length, lkey } = *piece.sge();
+    if posting == Posting::InList {
+        wqe.set(32, sge(posting.load(piece.sge())));
+    } else {
+        wqe.store(32, u64::from(lkey) << 32 | opaque(length as usize) as u64);
+        wqe.store(32 + offset_of!(Sge, address), addr);
+    }
     wqe.store(LENGTH, length);
-    wqe.store(32, u64::from(lkey) << 32 | opaque(length as usize) as u64);
-    wqe.store(32 + offset_of!(Sge, address), addr);
 }
 
 /// Copies inline data that fits to `at`, and returns how many pieces it has.
@@ -273,8 +280,7 @@ fn copy_short(wqe: Block<64>, mut at: usize, inline: Inline<'_>) -> u8 {
 
 impl SendQueue<Hns> for Sends {
     type Batch = Batch;
-    /// A WQE that lacks only the length and the SGE of a request that has one.
-    type Draft = Block<64>;
+    type Draft = Draft;
 
     #[inline(always)]
     fn begin(&self) -> Batch {
@@ -285,88 +291,96 @@ impl SendQueue<Hns> for Sends {
     fn open(
         &mut self,
         batch: Batch,
-        ledger: &SlotsView<Entry<Note>>,
+        ledger: &SlotsView<Entry<Done>>,
         request: Request<'_, Hns>,
-    ) -> Result<Block<64>, Refusal> {
-        let (entry, operation) = (ledger.at(request.ordinal), &OPERATIONS[request.opcode() as usize]);
-        entry.set_id(request.id());
-        entry.note.store(request.ordinal.wrapping_add(1), Relaxed);
-        let wqe = self.wqe(request.ordinal).settled();
-        let not_yet_owned =
-            request.ordinal.wrapping_mul(WQE_BYTES).wrapping_shr(self.lap_shift) & control::OWNER;
-        let control = FLAGS[request.flags() as usize % FLAGS.len()] | not_yet_owned | operation.opcode;
-        let immediate = request.immediate() & operation.immediate_mask;
-        let is_key = request.opcode() == IBV_WR_SEND_WITH_INV;
-        let immediate = u64::from(if is_key { immediate } else { u32::from_be(immediate) });
-        let with_one_sge = |number: u32| u64::from(1 << 24 | number) << 32 | immediate;
-        // Two words to a store, because stores are what limits this.
-        let extended_and = |behind: u32| u64::from(behind) << 32 | u64::from(batch.extended);
-        if request.transport == Transport::Datagram {
-            let (template, qpn, qkey) = request.destination()?;
-            let [_, _, path, gid]: [[u64; 2]; 4] = zerocopy::transmute!(*template);
-            wqe.store(0, control & !control::STRONG_ORDER);
-            wqe.store(offset_of!(DatagramWqe, immediate), with_one_sge(template.sges_pd));
-            wqe.store(FIRST_EXTENDED, extended_and(template.source_port));
-            wqe.store(offset_of!(DatagramWqe, qkey), if qkey & OWN_QKEY == 0 { qkey } else { self.qkey });
-            wqe.store(offset_of!(DatagramWqe, remote_qpn), qpn & LOW_24_BITS);
-            wqe.set(32, Segment::of(path));
-            wqe.set(48, Segment::of(gid));
-            return Ok(wqe);
-        }
-        let target = if request.transport == Transport::Xrc { request.target_srq() & LOW_24_BITS } else { 0 };
-        wqe.store(0, control);
-        wqe.store(offset_of!(ConnectedWqe, immediate), with_one_sge(target));
-        let (address, rkey) = if Opcodes::ATOMIC.has(request.opcode()) {
+    ) -> Result<Draft, Refusal> {
+        let Request { transport, posting, ordinal, .. } = request;
+        ledger.at(ordinal).post(request.id(), ordinal);
+        let (start, opcode) = (ordinal.wrapping_mul(WQE_BYTES), request.opcode());
+        let wqe = self.rings.wqes.block::<64>(start as usize).settled();
+        let flags = request.flags() & if transport == Transport::Datagram { !IBV_SEND_FENCE } else { !0 };
+        let (template, lap) = (&TEMPLATES[request.kind(flags)], start.wrapping_shr(self.lap_shift));
+        let control = template.control | if posting.defers() { lap } else { !lap } & control::OWNER;
+        // Where the opcode is a constant, so is what it keeps.
+        let kept = if posting == Posting::Revocable { &TEMPLATES[request.kind(0)] } else { template };
+        let is_key = opcode == IBV_WR_SEND_WITH_INV;
+        let immediate = if is_key { request.immediate() } else { u32::from_be(request.immediate()) };
+        wqe.store(offset_of!(ConnectedWqe, immediate), immediate & kept.immediate_mask);
+        wqe.store(SGES_AND_NUMBER, 1u32 << 24);
+        if transport == Transport::Datagram {
+            wqe.store(FIRST_EXTENDED, u64::from(batch.extended));
+        } else if Opcodes::ATOMIC.has(opcode) {
             let atomic = request.atomic();
-            let (swap_or_add, compare) = match request.opcode() {
+            let (swap_or_add, compare) = match opcode {
                 IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
                 _ => (atomic.compare_add, 0),
             };
             wqe.put(48, AtomicOperands { swap_or_add, compare });
-            (atomic.remote_addr, atomic.rkey)
+            wqe.store(FIRST_EXTENDED, u64::from(atomic.rkey) << 32 | u64::from(batch.extended));
+            wqe.store(offset_of!(ConnectedWqe, remote_address), atomic.remote_addr);
         } else {
             wqe.set(48, Segment::ZERO);
-            let (address, rkey) = request.remote();
-            (address & operation.remote_mask, rkey & operation.remote_mask as u32)
-        };
-        wqe.store(FIRST_EXTENDED, extended_and(rkey));
-        wqe.store(offset_of!(ConnectedWqe, remote_address), address);
-        Ok(wqe)
+            if posting == Posting::InList {
+                let remote = request.load_remote().pick([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]);
+                let remote = remote.settled().and(Segment::of(kept.remote_mask));
+                wqe.set(FIRST_EXTENDED, remote.or(Segment::new(batch.extended.into(), 0)));
+            } else {
+                let ((address, rkey), [mask, _]) = (request.remote(), kept.remote_mask);
+                wqe.store(FIRST_EXTENDED, batch.extended);
+                wqe.store(offset_of!(ConnectedWqe, rkey), rkey & mask as u32);
+                wqe.store(offset_of!(ConnectedWqe, remote_address), address & mask);
+            }
+        }
+        Ok(Draft { wqe, control })
+    }
+
+    #[inline(always)]
+    fn aim(&mut self, batch: &mut Batch, Draft { wqe, .. }: Draft, target: Target<'_, Hns>) {
+        match target {
+            Target::Srq(number) => wqe.set_bits(SGES_AND_NUMBER, number & LOW_24_BITS),
+            Target::Datagram { address, qpn, qkey } => {
+                let [_, _, path, gid]: [[u64; 2]; 4] = zerocopy::transmute!(*address);
+                wqe.set_bits(SGES_AND_NUMBER, address.sges_pd);
+                wqe.set_bits(SOURCE_PORT, address.source_port);
+                wqe.store(offset_of!(DatagramWqe, qkey), if qkey & OWN_QKEY == 0 { qkey } else { self.qkey });
+                wqe.store(offset_of!(DatagramWqe, remote_qpn), qpn & LOW_24_BITS);
+                wqe.set(32, Segment::of(path));
+                wqe.set(48, Segment::of(gid));
+                batch.level = address.level_flow >> 20;
+            }
+        }
     }
 
     #[inline(always)]
     fn close(
         &mut self,
         batch: &mut Batch,
-        request: Closing<Block<64>>,
+        request: Closing<Draft>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let (wqe, is_datagram) = (request.draft, request.transport == Transport::Datagram);
-        let taken = match payload {
+        let Closing { draft: draft @ Draft { wqe, .. }, transport, posting, .. } = request;
+        let is_datagram = transport == Transport::Datagram;
+        let (taken, bits) = match payload {
             _ if request.odd_atomic => return Err(Refusal::AtomicOperand),
             Payload::Single(piece) if is_datagram => {
                 wqe.store(LENGTH, piece.sge().length);
                 let entry = self.rings.extended.block::<16>(batch.extended as usize * SGE_BYTES as usize);
-                entry.set(0, sge(Segment::of_fresh_sge(piece.sge())));
-                1
+                entry.set(0, sge(posting.load(piece.sge())));
+                (1, 0)
             }
             Payload::Single(piece) => {
-                write_only_sge(wqe, piece);
-                return Ok(());
+                write_only_sge(wqe, piece, posting);
+                (0, 0)
             }
-            Payload::Gather(pieces) => self.write_sges(
-                wqe,
-                if is_datagram { 0 } else { SGES_IN_WQE as usize },
-                batch.extended,
-                pieces,
-            )?,
-            Payload::Inline(inline) => self.write_inline(&request, batch.extended, inline)?,
+            Payload::Gather(pieces) => {
+                let in_wqe = if is_datagram { 0 } else { SGES_IN_WQE as usize };
+                (self.write_sges(wqe, in_wqe, batch.extended, pieces)?, 0)
+            }
+            Payload::Inline(inline) => (self.write_inline(&request, batch.extended, inline)?, control::INLINE),
         };
+        draft.finish(bits, posting);
         if taken != 0 {
             batch.extended = (batch.extended + taken) & (self.rings.extended.bytes() as u32 / SGE_BYTES - 1);
-        }
-        if is_datagram {
-            batch.level = wqe.load::<u32>(offset_of!(DatagramWqe, level_flow)) >> 20;
         }
         Ok(())
     }
@@ -381,16 +395,15 @@ impl SendQueue<Hns> for Sends {
     #[inline(always)]
     fn post_alone(
         &mut self,
-        ledger: &SlotsView<Entry<Note>>,
+        ledger: &SlotsView<Entry<Done>>,
         (request, piece): (Request<'_, Hns>, Ordinary<'_>),
         origin: &Origin<Hns>,
         unlock: impl FnOnce(),
     ) -> Result<Rung, Refusal> {
-        if request.transport == Transport::Datagram {
-            return post_in_steps(self, ledger, (request, piece), origin, unlock);
-        }
-        write_only_sge(self.open(self.published, ledger, request)?, piece);
-        Ok(self.hand_over(Span { count: 1, end: request.ordinal.wrapping_add(1) }, origin, unlock))
+        let mut batch = self.published;
+        let draft = self.open(batch, ledger, request)?;
+        self.close(&mut batch, Closing::of(request, draft), Payload::Single(piece))?;
+        Ok(self.hand_over(Span::only(request.ordinal), origin, unlock))
     }
 
     fn reset(&mut self) {

@@ -67,7 +67,8 @@ impl Nic for Hns {
     type Cq = cq::Cq;
     type CompletionQueue = decode::Completions;
     type Qp = qp::Qp;
-    type SendNote = encode::Note;
+    type SendNote = crate::queue::Done;
+    const SIGNALS_ALL_IN_ORDER: bool = true;
     type SendQueue = encode::Sends;
     type ReceiveQueue = receive::Receives;
     type Srq = receive::Srq;

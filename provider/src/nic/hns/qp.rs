@@ -20,8 +20,6 @@ const FEWEST_WQES: u32 = 64;
 /// What the decoder needs of a QP, and what keeps its memory.
 #[repr(C)]
 pub struct Qp {
-    /// How far a send CQE may be beyond the oldest request. It is 0 where every request has its CQE.
-    pub skip_mask: u32,
     pub is_datagram: bool,
     /// The NIC may put a short message over the SGEs of a receive, so posting keeps a copy of them.
     pub receives_into_wqes: bool,
@@ -170,9 +168,8 @@ pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
         spare,
         ledger_places: (sizes.max_send_wr, sizes.max_recv_wr),
         send: Sends::new(sends, nic.doorbell, direct, number, state),
-        receive: Receives { wqes: lists, copies, record: counters[1], doorbell, state },
+        receive: Receives { wqes: lists, copies: receives_into_wqes.then_some(copies), record: counters[1], doorbell, state },
         qp: Qp {
-            skip_mask: if spec.signal_all { 0 } else { sizes.max_send_wr - 1 },
             is_datagram: transport == Transport::Datagram,
             receives_into_wqes,
             scatter: lists.in_ring(copies),

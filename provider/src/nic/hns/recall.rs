@@ -22,7 +22,7 @@ fn send_at(origin: &Origin<Hns>, ordinal: u32) -> Option<Wqe> {
     let header: ConnectedWqe = block.get(0);
     let opcode = verbs_opcode(header.control & opcode::MASK)?;
     let mut wqe = Wqe::new(Some(opcode), origin.send.entries.at(ordinal).id());
-    wqe.signaled = header.control & control::SIGNALED != 0 || origin.nic.skip_mask == 0;
+    wqe.signaled = header.control & control::SIGNALED != 0 || origin.send.reach == 0;
     let is_send = Opcodes::SEND.and(Opcodes::SEND_INVALIDATE).has(opcode);
     wqe.remote = (!is_send).then_some((header.remote_address, header.rkey));
     if header.control & control::INLINE != 0 {

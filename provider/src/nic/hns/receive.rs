@@ -1,13 +1,13 @@
 //! Receive queues, of a QP and shared.
 
 use ferroce_kernel_abi::hns::*;
-use ferroce_verbs_abi::{ibv_sge, ibv_srq_attr};
+use ferroce_verbs_abi::ibv_srq_attr;
 
 use super::flush::State;
 use super::{BUFFER, Hns, QUEUE_RECORD, check_not_zero, sge};
 use crate::Result;
 use crate::hw::{DmaBuffer, Record, Register, Ring, Segment, barrier, opaque};
-use crate::nic::{NewSrq, ReceiveQueue, Rung, SharedQueue, SrqSpec, Turn, check_size, write_sges};
+use crate::nic::{NewSrq, ReceiveQueue, Rung, Scatter, SharedQueue, SrqSpec, Turn, check_size};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 use crate::uverbs::DriverData;
 
@@ -37,24 +37,19 @@ impl Lists {
         (self.ring, index.wrapping_mul(self.stride) as usize)
     }
 
-    /// Fills list `index`, which has room for `pieces` and any marker, and the same list of `copies`.
+    /// Fills list `index`, which has room for any marker too.
     #[inline(always)]
-    fn write(self, index: u32, pieces: &[ibv_sge], copies: Option<Ring>) {
+    fn write(self, index: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
         let (ring, start) = self.place(index);
-        let put = |at: usize, sge: Segment| {
-            ring.block::<16>(start + at).set(0, sge);
-            if let Some(copies) = copies {
-                copies.block::<16>(start + at).set(0, sge);
+        let mut at = scatter.write(ring, start, sge)?;
+        while at < self.stride as usize {
+            ring.block::<16>(start + at).set(0, Segment::new(self.end.into(), 0));
+            if self.end != 0 {
+                break;
             }
-        };
-        let mut at = write_sges(pieces, |at, piece| put(at, sge(piece)));
-        if at < self.stride as usize {
-            put(at, Segment::new(self.end.into(), 0));
-            while self.end == 0 && at + (SGE_BYTES as usize) < self.stride as usize {
-                at = opaque(at + SGE_BYTES as usize);
-                ring.block::<16>(start + at).set(0, Segment::ZERO);
-            }
+            at = opaque(at + SGE_BYTES as usize);
         }
+        Ok(())
     }
 
     /// The buffers of list `index`.
@@ -70,8 +65,7 @@ impl Lists {
 /// The receive queue of a QP.
 pub struct Receives {
     pub wqes: Lists,
-    /// Where no copies are needed this is the ring of `wqes`: a second store costs less than a branch.
-    pub copies: Ring,
+    pub copies: Option<Ring>,
     pub record: Record,
     /// For a NIC that does not read the record.
     pub doorbell: Option<Register>,
@@ -80,9 +74,10 @@ pub struct Receives {
 
 impl ReceiveQueue<Hns> for Receives {
     #[inline(always)]
-    fn write(&mut self, ordinal: u32, _: u64, scatter: &[ibv_sge]) -> std::result::Result<(), Refusal> {
-        self.wqes.write(ordinal, scatter, Some(self.copies));
-        Ok(())
+    fn write(&mut self, ordinal: u32, _: u64, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+        let wqes = self.wqes;
+        wqes.write(ordinal, scatter)?;
+        self.copies.map_or(Ok(()), #[inline(always)] |copies| wqes.in_ring(copies).write(ordinal, scatter))
     }
 
     #[inline(always)]
@@ -115,7 +110,8 @@ pub struct SharedReceives {
     order: Ring,
     /// The number of entries in `order`, less one. They may be too few to fill the smallest [`Ring`].
     mask: u32,
-    posted: u32,
+    /// The slot at its place is the last one used.
+    published: Turn,
     slots: FreeList,
     record: Record,
     /// For a NIC that does not read the record.
@@ -126,33 +122,33 @@ pub struct SharedReceives {
 impl SharedQueue for SharedReceives {
     #[inline(always)]
     fn begin(&self) -> Turn {
-        Turn { count: self.posted, slot: self.slots.current.into() }
+        self.published
     }
 
     #[inline(always)]
     fn write(
         &mut self,
-        Turn { count, slot }: Turn,
+        Turn { count, place }: Turn,
         ledger: &SlotLedger,
-        (id, scatter): (u64, &[ibv_sge]),
-        search: bool,
+        id: u64,
+        scatter: Scatter<'_>,
     ) -> std::result::Result<Turn, Refusal> {
-        let slot = self.slots.any(slot, ledger, search).ok_or(Refusal::QueueFull)?;
-        ledger.occupy(slot, id);
-        self.order.block::<4>((count & self.mask) as usize * 4).store(0, slot);
-        self.wqes.write(slot, scatter, None);
-        Ok(Turn { count: count.wrapping_add(1), slot })
+        let step = self.slots.any(place, ledger, scatter.thorough).ok_or(Refusal::QueueFull)?;
+        self.wqes.write(step.to, scatter)?;
+        self.order.block::<4>((count & self.mask) as usize * 4).store(0, step.to);
+        ledger.occupy(step.to, id);
+        Ok(Turn { count: count.wrapping_add(1), place: step.place })
     }
 
     #[inline(always)]
     fn ring(&mut self, turn: Turn) {
-        (self.posted, self.slots.current) = (turn.count, turn.slot as u16);
+        self.published = turn;
         barrier::to_device();
         match self.doorbell {
             Some(doorbell) => {
-                doorbell.write64(Doorbell::word(ring::SHARED_RECEIVE, self.number, self.posted & 0xffff))
+                doorbell.write64(Doorbell::word(ring::SHARED_RECEIVE, self.number, turn.count & 0xffff))
             }
-            None => self.record.store(0, self.posted & 0xffff),
+            None => self.record.store(0, turn.count & 0xffff),
         }
     }
 }
@@ -179,7 +175,7 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
         memory.pages(bytes[1], BUFFER)?,
         memory.record(QUEUE_RECORD, BUFFER)?,
     ];
-    let free = FreeList::new(slots - spare, slots)?.before_first();
+    let (free, published) = (FreeList::new(slots - spare)?, Turn { count: 0, place: slots - spare - 1 });
     let request = hns_roce_ib_create_srq {
         buf_addr: buffers[0].address(),
         que_addr: buffers[1].address(),
@@ -200,6 +196,6 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
     let (wqes, number) = (Lists::new(nic, wqes, sges * SGE_BYTES), answer.srqn);
     let doorbell = (answer.cap_flags & HNS_ROCE_RSP_SRQ_CAP_RECORD_DB == 0).then_some(nic.doorbell);
     let queue =
-        SharedReceives { wqes, order, mask: slots - 1, posted: 0, slots: free, record, doorbell, number };
+        SharedReceives { wqes, order, mask: slots - 1, published, slots: free, record, doorbell, number };
     Ok(NewSrq { created, key: number, slots, queue, srq: Srq { wqes, _buffers: buffers } })
 }

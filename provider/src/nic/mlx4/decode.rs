@@ -49,13 +49,7 @@ pub fn cqe(ring: &CqeRing<Format, 32>, index: u32) -> Cqe {
 /// Retires the send request that a CQE names, with all before it, and returns its `wr_id`.
 #[inline(always)]
 fn retire_send(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<u64> {
-    let send = &sources.qps.get(cqe.qpn.get() & LOW_24_BITS)?.send;
-    let entry = send.entries.at(cqe.wqe_counter.get().into());
-    let (id, done) = (entry.id(), entry.note.load(Relaxed));
-    (done.wrapping_sub(send.retired()) as i32 > 0).then(|| {
-        send.retire(done);
-        id
-    })
+    sources.qps.get(cqe.qpn.get() & LOW_24_BITS)?.send.complete(cqe.wqe_counter.get())
 }
 
 /// The same for a receive, and also returns where its CQE has the service level.

@@ -6,6 +6,7 @@ mod decode;
 mod encode;
 mod qp;
 mod recall;
+mod slots;
 
 use crossbeam_utils::CachePadded;
 use ferroce_kernel_abi::mlx4::*;
@@ -81,7 +82,7 @@ impl Nic for Mlx4 {
     type Cq = cq::Cq;
     type CompletionQueue = decode::Completions;
     type Qp = qp::Qp;
-    type SendNote = std::sync::atomic::AtomicU32;
+    type SendNote = crate::queue::Done;
     type SendQueue = encode::Sends;
     type ReceiveQueue = connectx::Receives;
     type Srq = [DmaBuffer; 2];

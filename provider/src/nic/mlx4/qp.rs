@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
-use super::encode::{INLINE_HEADER, Sends};
+use super::encode::Sends;
+use super::slots::{INLINE_HEADER, Slots, inline_end};
 use super::{BUFFER, Mlx4, QUEUE_RECORD};
 use crate::Result;
 use crate::device::{Device, Link};
 use crate::hw::{DmaBuffer, Record};
 use crate::nic::connectx::{ReceiveRing, Receives, check_size};
 use crate::nic::{NewQp, QpSpec};
-use crate::queue::Transport;
+use crate::queue::{Posting, Transport};
 use crate::uverbs::{DriverData, ModifyQp};
 
 const SEGMENT: u32 = SEGMENT_BYTES as u32;
@@ -60,12 +61,6 @@ impl Shape {
     fn bytes(self) -> usize {
         self.slots as usize * self.stride as usize
     }
-}
-
-/// Where inline data ends that starts, with its first header, at `at`.
-fn inline_end(at: usize, length: usize) -> usize {
-    let headers = (at % BLOCK_BYTES + length).div_ceil(BLOCK_BYTES - INLINE_HEADER);
-    at + length + headers * INLINE_HEADER
 }
 
 /// How many SGEs, and how many inline bytes, a slot of `stride` bytes holds behind `header`.
@@ -132,7 +127,8 @@ pub fn create(nic: &'static Mlx4, spec: QpSpec<'_, Mlx4>) -> Result<NewQp<Mlx4>>
             buffers[0].spare(sends.bytes() + receive_bytes),
         )
     };
-    let send = Sends::new(nic, send_ring, sends.slots, sends.stride, spec.signal_all)?;
+    let posting = if spec.declared.is_some() { Posting::Revocable } else { Posting::InList };
+    let slots = Slots::new(send_ring, sends.stride, posting.defers())?;
 
     let mut request = mlx4_ib_create_qp::default();
     if sends.slots != 0 {
@@ -148,7 +144,7 @@ pub fn create(nic: &'static Mlx4, spec: QpSpec<'_, Mlx4>) -> Result<NewQp<Mlx4>>
         ibv_qp_cap { max_recv_wr: receives.slots, max_recv_sge: receives.stride / SEGMENT, ..granted };
     let ring = ReceiveRing { ring: receive_ring, stride: receives.stride };
     Ok(NewQp {
-        send: send.numbered(created.number),
+        send: Sends::new(nic, slots, created.number, spec.signal_all),
         receive: Receives { ring, record, mask: receives.slots.saturating_sub(1) },
         ledger_places: (sends.slots, receives.slots),
         spare,

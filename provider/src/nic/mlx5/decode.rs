@@ -1,12 +1,12 @@
 //! The CQE decoder.
 
 use std::mem::offset_of;
-use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx5;
+use super::encode::key_change_opcode;
 use crate::hw::{Block, NO, Segment};
 use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, SgeList, status};
 use crate::nic::{CompletionQueue, Decoded, Owner};
@@ -99,7 +99,7 @@ impl Completions {
         let mut decoded = Decoded::Success;
         if opcode == opcode::UMR {
             std::hint::cold_path();
-            completion.opcode = entry.note.window_opcode.load(Relaxed);
+            completion.opcode = key_change_opcode(&origin.send.entries, cqe().wqe_counter.get().into()).id() as u32;
         } else if WORK != NO_DATA && cqe().kind_owner & HOLDS_DATA != 0 {
             decoded =
                 self.scatter::<WORK>(fields, origin.nic.gather_list(cqe().wqe_counter.get())?, completion)?;

@@ -8,9 +8,9 @@ use ferroce_kernel_abi::mlx5::*;
 
 use crate::device::Device;
 use crate::heap;
-use crate::hw::{Access, Block, Guard, Mapping, QueueLock, Register, Ring, Segment};
+use crate::hw::{Access, Block, Guard, Mapping, QueueLock, Register, Ring, Segment, barrier};
 use crate::nic::Rung;
-use crate::nic::connectx::BlueFlame;
+use crate::nic::connectx::{BlueFlame, SIZE_BYTE};
 use crate::uverbs::{Kind, Owned};
 use crate::{Error, Result};
 
@@ -19,7 +19,7 @@ pub const DEDICATED: u32 = 4;
 /// All later ones share this many.
 pub const SHARED: u32 = 12;
 
-pub const SEGMENTS_PER_BLOCK: u32 = (BLOCK_BYTES / SEGMENT_BYTES) as u32;
+pub const SEGMENTS_PER_BLOCK: usize = BLOCK_BYTES / SEGMENT_BYTES;
 
 const UAR: Kind = Kind { object: MLX5_IB_OBJECT_UAR, destroy: MLX5_IB_METHOD_UAR_OBJ_DESTROY };
 
@@ -40,9 +40,8 @@ enum Sharing {
 #[repr(C)]
 pub struct Doorbell {
     register: BlueFlame,
-    /// Whether a WQE of one block can go straight to the register.
+    /// The register has halves, and needs no lock of its own.
     is_quick: bool,
-    needs_lock: bool,
     lock: QueueLock<()>,
     /// The UAR's index, by which the kernel ties a queue to it.
     pub uar: u32,
@@ -54,37 +53,29 @@ impl Doorbell {
     /// Tells the NIC of the WQE that starts in `first`. If it is the only new one and fits, the NIC gets
     /// all of it through BlueFlame, and need not fetch it.
     #[inline(always)]
-    pub fn ring(
-        &self,
-        ring: &Ring,
-        first: Block<64>,
-        segments: u32,
-        alone: bool,
-        unlock: impl FnOnce(),
-    ) -> Rung {
-        if alone && (2..=SEGMENTS_PER_BLOCK).contains(&segments) && self.is_quick {
-            return self.ring_short(ring, first, (first.segments(), segments), unlock);
-        }
-        first.prefetch((segments as usize * SEGMENT_BYTES).next_multiple_of(BLOCK_BYTES));
+    pub fn ring(&self, ring: &Ring, first: Block<64>, alone: bool, unlock: impl FnOnce()) -> Rung {
+        let segments = usize::from(first.load::<u8>(SIZE_BYTE));
+        first.prefetch(segments * SEGMENT_BYTES + (BLOCK_BYTES - SEGMENT_BYTES));
         // A doorbell says only how the WQE starts.
-        self.ring_apart(ring, first, if alone { segments } else { 0 }, unlock)
+        let segments = if alone { segments } else { 0 };
+        if !self.is_quick {
+            return self.ring_apart(ring, first, segments, unlock);
+        }
+        // SAFETY: the register is that of one QP, whose lock the caller holds.
+        unsafe { self.write(ring, first, segments) };
+        unlock();
+        Rung(0)
     }
 
     /// The same for the only new WQE, which has more than a control segment and is all in `first`. BlueFlame gets
     /// it from `copy`, which saves reading it back.
     #[inline(always)]
-    pub fn ring_short(
-        &self,
-        ring: &Ring,
-        first: Block<64>,
-        (copy, segments): ([Segment; 4], u32),
-        unlock: impl FnOnce(),
-    ) -> Rung {
+    pub fn ring_short(&self, ring: &Ring, first: Block<64>, copy: [Segment; 4], unlock: impl FnOnce()) -> Rung {
         first.prefetch(BLOCK_BYTES);
         if !self.is_quick {
             // With all of the block just stored, reading it back cannot miss the cache.
             first.set(48, copy[3]);
-            return self.ring_apart(ring, first, segments, unlock);
+            return self.ring_apart(ring, first, SEGMENTS_PER_BLOCK, unlock);
         }
         // SAFETY: the register is that of one QP, whose lock the caller holds.
         unsafe { self.register.write_short(copy) };
@@ -92,11 +83,26 @@ impl Doorbell {
         Rung(0)
     }
 
+    /// # Safety
+    /// The register must have halves, and no other thread may be writing it.
+    #[inline(always)]
+    unsafe fn write(&self, ring: &Ring, first: Block<64>, segments: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.register.takes(segments) {
+                self.register.write_whole(ring, first, segments);
+            } else {
+                self.register.write_head(first);
+            }
+        }
+    }
+
     #[inline(never)]
-    fn ring_apart(&self, ring: &Ring, first: Block<64>, segments: u32, unlock: impl FnOnce()) -> Rung {
-        if !self.needs_lock {
-            // SAFETY: the register is that of one QP, whose lock the caller holds, or else it has no halves.
-            unsafe { self.register.write(ring, first, segments) };
+    fn ring_apart(&self, ring: &Ring, first: Block<64>, segments: usize, unlock: impl FnOnce()) -> Rung {
+        if let Some(register) = self.register.plain() {
+            barrier::write_combining();
+            register.write64(first.load(0));
+            barrier::write_combining();
             unlock();
             return Rung::out_of_line();
         }
@@ -108,7 +114,7 @@ impl Doorbell {
 
     #[cold]
     #[inline(never)]
-    fn ring_without_bias(&self, ring: &Ring, first: Block<64>, segments: u32, unlock: impl FnOnce()) -> Rung {
+    fn ring_without_bias(&self, ring: &Ring, first: Block<64>, segments: usize, unlock: impl FnOnce()) -> Rung {
         self.ring_locked(self.lock.lock(), ring, first, segments, unlock)
     }
 
@@ -119,11 +125,11 @@ impl Doorbell {
         guard: Guard<'_, ()>,
         ring: &Ring,
         first: Block<64>,
-        segments: u32,
+        segments: usize,
         unlock: impl FnOnce(),
     ) -> Rung {
-        // SAFETY: the guard is the register's.
-        unsafe { self.register.write(ring, first, segments) };
+        // SAFETY: the guard is that of a register with halves.
+        unsafe { self.write(ring, first, segments) };
         drop(guard);
         unlock();
         Rung::out_of_line()
@@ -201,7 +207,6 @@ impl Page {
                 // SAFETY: the doorbells are kept together with their mapping.
                 register: unsafe { BlueFlame::new(&mapping, offset, register_bytes) }?,
                 is_quick: sharing == Sharing::Dedicated && register_bytes != 0,
-                needs_lock: matches!(sharing, Sharing::Shared | Sharing::ThreadDomain),
                 lock: QueueLock::new(()),
                 uar: first_uar.wrapping_add(uar as u32),
                 users: AtomicU32::new(0),

@@ -7,121 +7,59 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 use zerocopy::FromZeros;
 
+use super::control::{Position, Template};
 use super::doorbell::{Doorbell, SEGMENTS_PER_BLOCK};
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, Segment, barrier};
-use crate::nic::connectx::{Operation, check_length, data_pointer, head, remote_address, write_target};
-use crate::nic::{Closing, Rung, SendQueue, Span, post_in_steps};
-use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Refusal, Request, Transport};
+use crate::nic::connectx::{SIZE_BYTE, check_length, data_pointer, immediate, remote_address, write_remote};
+use crate::nic::{Closing, Rung, SendQueue, Span};
+use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Refusal, Request, Target, Transport};
 
-/// What the decoder needs of a request. A CQE names only the block at which its WQE starts.
+/// How many requests are done when this one is. A CQE names only the block at which its WQE starts.
 #[derive(FromZeros)]
-pub struct Note {
-    /// How many requests are done when this one is.
-    done: AtomicU32,
-    /// Binding and invalidating are one opcode to the NIC.
-    pub window_opcode: AtomicU32,
-}
+pub struct Note(AtomicU32);
 
 impl Note {
     /// How many requests a CQE for this one retires in all, unless it is retired already.
     #[inline(always)]
     pub fn retires(&self, ledger: &Ledger<Self>) -> Option<u32> {
-        let done = self.done.load(Relaxed);
+        let done = self.0.load(Relaxed);
         (done.wrapping_sub(ledger.retired()) as i32 > 0).then_some(done)
     }
 }
 
-/// The three `IBV_SEND_*` bits that become control flags, and two conditions of the queue above them.
-const REQUEST_FLAGS: u32 = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
-const SIGNAL_ALL: u32 = IBV_SEND_SIGNALED;
-/// A request that follows a change of a memory key waits for it.
-const AFTER_KEY_CHANGE: u32 = REQUEST_FLAGS + 1;
-
-/// By those bits: the third 32-bit word of a control segment, as it lies in memory.
-const CONTROL_FLAGS: [u32; 16] = {
-    let (mut table, mut bits) = ([0; 16], 0);
-    while bits < table.len() as u32 {
-        let fence = if bits & AFTER_KEY_CHANGE != 0 { control::SMALL_FENCE } else { 0 };
-        let flags = if bits & IBV_SEND_FENCE != 0 { control::FENCE } else { fence }
-            | if bits & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
-            | if bits & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 };
-        table[bits as usize] = u32::from_ne_bytes([0, 0, 0, flags]);
-        bits += 1;
-    }
-    table
-};
+/// Binding and invalidating are one opcode to the NIC. Their WQEs have a second block, and in place of an id its
+/// entry has the completion's opcode.
+#[inline(always)]
+pub fn key_change_opcode(ledger: &SlotsView<Entry<Note>>, block: u32) -> &Entry<Note> {
+    ledger.at(block.wrapping_add(1))
+}
 
 /// A send queue.
 #[repr(C)]
 pub struct Sends {
+    next: Position,
     ring: Ring,
     record: Record,
     doorbell: &'static Doorbell,
-    /// The QP number, where a control segment has it.
-    qpn: u64,
-    next: Position,
     /// The share of the ring that each request may take; at least a block.
-    most_segments: u32,
-}
-
-/// Where the next WQE starts, in bytes since the last reset. That is a multiple of 64, and the low bits hold
-/// the conditions that the request gets besides its own flags: one word to load, and one to store.
-#[derive(Clone, Copy)]
-struct Position(usize);
-
-impl Position {
-    /// The NIC's block counter.
-    #[inline(always)]
-    fn block(self) -> u32 {
-        (self.0 / BLOCK_BYTES) as u32
-    }
-
-    #[inline(always)]
-    fn control_flags(self, request_flags: u32) -> u32 {
-        CONTROL_FLAGS[((request_flags & REQUEST_FLAGS) as usize | self.0) % CONTROL_FLAGS.len()]
-    }
-
-    #[inline(always)]
-    fn after(self, segments: u32) -> Self {
-        let bytes = (segments as usize * SEGMENT_BYTES + (BLOCK_BYTES - 1)) & !(BLOCK_BYTES - 1);
-        Self((self.0 & !(AFTER_KEY_CHANGE as usize)).wrapping_add(bytes))
-    }
+    most_segments: usize,
 }
 
 #[derive(Clone, Copy)]
 pub struct Batch {
     next: Position,
-    /// The first block of the last WQE, and that WQE's size. To give an empty list any would take two more stores.
+    /// The first block of the last WQE. To give an empty list any would take one more store.
     last: MaybeUninit<Block<64>>,
-    segments: MaybeUninit<u32>,
 }
 
-/// A WQE whose control segment waits for its size.
+/// A WQE that lacks its data, and has the size that one segment of it makes.
 #[derive(Clone, Copy)]
 pub struct Draft {
     block: Block<64>,
-    /// The control segment's first eight bytes as a number, with the segments so far.
-    head: u64,
-    /// Its other eight, as they lie in memory.
-    options: u64,
-}
-
-impl Draft {
-    /// The control segment, once the WQE has got `more` segments.
-    #[inline(always)]
-    fn control(self, more: u32) -> Segment {
-        Segment::new((self.head + u64::from(more)).to_be(), self.options)
-    }
-
-    /// Writes the control segment of a WQE that has got `more` segments, and so `segments` in all.
-    #[inline(always)]
-    fn finish(self, batch: &mut Batch, more: u32, segments: u32) {
-        self.block.set(0, self.control(more));
-        let (last, next) = (MaybeUninit::new(self.block), batch.next.after(segments));
-        *batch = Batch { next, last, segments: MaybeUninit::new(segments) };
-    }
+    /// How many bytes come before the data.
+    header: usize,
 }
 
 impl Sends {
@@ -133,44 +71,23 @@ impl Sends {
         most_segments: u32,
         signal_all: bool,
     ) -> Self {
-        let next = Position(if signal_all { SIGNAL_ALL as usize } else { 0 });
-        Self {
-            ring,
-            record,
-            doorbell,
-            qpn: (qpn << 8).into(),
-            most_segments: most_segments.max(SEGMENTS_PER_BLOCK),
-            next,
-        }
+        let most_segments = SEGMENTS_PER_BLOCK.max(most_segments as usize);
+        Self { ring, record, doorbell, most_segments, next: Position::new(qpn, signal_all) }
     }
 
     /// A QP that declared few operations has small WQEs, which others may not fit.
     #[inline(always)]
-    fn check_size(&self, segments: usize) -> Result<(), Refusal> {
-        if segments <= self.most_segments as usize { Ok(()) } else { Err(Refusal::LargerThanWqe) }
+    fn check_size(&self, segments: usize) -> Result<usize, Refusal> {
+        if segments <= self.most_segments { Ok(segments) } else { Err(Refusal::LargerThanWqe) }
     }
 
     /// Notes a request, and returns the first block of its WQE.
     #[inline(always)]
-    fn note(&self, position: Position, entry: &Entry<Note>, request: Request<'_, Mlx5>) -> Block<64> {
+    fn note(&self, position: Position, ledger: &SlotsView<Entry<Note>>, request: Request<'_, Mlx5>) -> Block<64> {
+        let entry = ledger.at(position.block());
         entry.set_id(request.id());
-        entry.note.done.store(request.ordinal.wrapping_add(1), Relaxed);
-        self.ring.block(position.0).settled()
-    }
-
-    #[inline(always)]
-    fn draft(
-        &self,
-        position: Position,
-        block: Block<64>,
-        flags: u32,
-        (head, immediate): (u64, u32),
-    ) -> Draft {
-        Draft {
-            block,
-            head: u64::from(position.block() as u16) << 40 | self.qpn | head,
-            options: u64::from(immediate) << 32 | u64::from(position.control_flags(flags)),
-        }
+        entry.note.0.store(request.ordinal.wrapping_add(1), Relaxed);
+        self.ring.block(position.offset()).settled()
     }
 
     /// Tells the doorbell record of the WQEs before `next`.
@@ -181,31 +98,30 @@ impl Sends {
         self.record.store(RECORD_SEND, (next.block() & 0xffff).to_be());
     }
 
-    /// Writes data from `at` on, behind `header` segments, and returns how many segments it takes.
+    /// Writes data behind a `header` of so many bytes, and returns how many segments the WQE then has.
     #[inline(always)]
     fn write_payload(
         &self,
-        at: usize,
         header: usize,
         payload: Payload<'_>,
         request: &Closing<Draft>,
     ) -> Result<usize, Refusal> {
-        let ring = self.ring;
+        let (at, before) = (self.ring.offset_of(request.draft.block) + header, header / SEGMENT_BYTES);
         match payload {
             Payload::Single(piece) => {
-                self.check_size(header + 1)?;
-                ring.block::<16>(at).set(0, data_pointer(Segment::of_fresh_sge(piece.sge())));
-                Ok(1)
+                let segments = self.check_size(before + 1)?;
+                self.ring.block::<16>(at).set(0, data_pointer(request.posting.load(piece.sge())));
+                Ok(segments)
             }
             Payload::Gather(pieces) if !request.thorough => {
-                self.check_size(header + pieces.len())?;
+                let segments = self.check_size(before + pieces.len())?;
                 let pointer =
                     |piece: &ibv_sge| Ordinary::new(piece).map(|_| data_pointer(Segment::of_sge(piece)));
-                ring.write_segments(at, pieces, pointer).map(|()| pieces.len()).ok_or(Refusal::Uncommon)
+                self.ring.write_segments(at, pieces, pointer).map(|()| segments).ok_or(Refusal::Uncommon)
             }
             Payload::Gather(pieces) => {
-                self.check_size(header + pieces.len())?;
-                let mut end = at;
+                self.check_size(before + pieces.len())?;
+                let mut count = 0;
                 for piece in pieces {
                     // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
                     if Ordinary::new(piece).is_none() {
@@ -213,22 +129,18 @@ impl Sends {
                         continue;
                     }
                     let sge = Segment::of_sge(piece);
-                    ring.block::<16>(end)
-                        .set(0, data_pointer(if request.odd_atomic { sge.with_word(2, 8) } else { sge }));
-                    end += SEGMENT_BYTES;
+                    let pointer = data_pointer(if request.odd_atomic { sge.with_word(2, 8) } else { sge });
+                    self.ring.block::<16>(at + count * SEGMENT_BYTES).set(0, pointer);
+                    count += 1;
                 }
-                Ok((end - at) / SEGMENT_BYTES)
+                Ok(before + count)
             }
-            Payload::Inline(inline) if inline.length() == 0 => Ok(0),
+            Payload::Inline(inline) if inline.length() == 0 => Ok(before),
             Payload::Inline(inline) => {
-                // The length takes the first four bytes.
-                let last = (inline.length() as usize + 3) / SEGMENT_BYTES;
-                self.check_size(header + last + 1)?;
-                ring.block::<16>(at + last * SEGMENT_BYTES).set(0, Segment::ZERO);
-                ring.block::<16>(at).store(0, (INLINE_DATA | inline.length()).to_be());
-                ring.write_pieces(at + 4, inline.pieces(), request.thorough)
-                    .then_some(last + 1)
-                    .ok_or(Refusal::Uncommon)
+                let (word, length) = ((INLINE_DATA | inline.length()).to_be(), inline.length() as usize);
+                let segments = self.check_size(before + (size_of_val(&word) + length).div_ceil(SEGMENT_BYTES))?;
+                let written = self.ring.write_padded((at, Some(word)), (inline.pieces(), length), request.thorough);
+                written.map(|()| segments).ok_or(Refusal::Uncommon)
             }
         }
     }
@@ -240,7 +152,7 @@ impl SendQueue<Mlx5> for Sends {
 
     #[inline(always)]
     fn begin(&self) -> Batch {
-        Batch { next: self.next, last: MaybeUninit::uninit(), segments: MaybeUninit::uninit() }
+        Batch { next: self.next, last: MaybeUninit::uninit() }
     }
 
     #[inline(always)]
@@ -250,36 +162,34 @@ impl SendQueue<Mlx5> for Sends {
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
     ) -> Result<Draft, Refusal> {
-        let block = self.note(batch.next, ledger.at(batch.next.block()), request);
-        let addressing = match request.transport {
-            Transport::Connected => {
-                write_target(block, 16, request);
-                0
-            }
-            Transport::Xrc => {
-                block.put(16, XrcTarget { srq_number: request.target_srq().into(), ..Default::default() });
-                write_target(block, 32, request);
-                1
-            }
-            Transport::Datagram => {
-                let (vector, qpn, qkey) = request.destination()?;
-                let [first, second, third] = zerocopy::transmute!(*vector);
+        let (block, template) = (self.note(batch.next, ledger, request), Template::of(request));
+        let target = match request.transport {
+            Transport::Connected => 0,
+            Transport::Xrc => size_of::<XrcTarget>(),
+            Transport::Datagram => size_of::<AddressVector>(),
+        };
+        block.set(0, template.control(batch.next, immediate(request), target / SEGMENT_BYTES));
+        if request.transport == Transport::Datagram {
+            return Ok(Draft { block, header: BLOCK_BYTES });
+        }
+        write_remote(block, SEGMENT_BYTES + target, request);
+        Ok(Draft { block, header: template.header() + target })
+    }
+
+    #[inline(always)]
+    fn aim(&mut self, _: &mut Batch, Draft { block, .. }: Draft, target: Target<'_, Mlx5>) {
+        match target {
+            Target::Srq(number) => block.put(16, XrcTarget { srq_number: number.into(), ..Default::default() }),
+            Target::Datagram { address, qpn, qkey } => {
+                let [first, second, third] = zerocopy::transmute!(*address);
                 let first = Segment::of::<[u32; 4]>(first)
                     .with_word(offset_of!(AddressVector, qkey) / 4, qkey.to_be())
                     .with_word(offset_of!(AddressVector, remote_qpn) / 4, (qpn | EXTENDED_AV).to_be());
                 block.set(16, first);
                 block.set(32, Segment::of(second));
                 block.set(48, Segment::of(third));
-                3
             }
-        };
-        let operation = Operation::of(request);
-        Ok(self.draft(
-            batch.next,
-            block,
-            request.flags(),
-            (operation.head + addressing, operation.immediate(request)),
-        ))
+        }
     }
 
     #[inline(always)]
@@ -289,26 +199,21 @@ impl SendQueue<Mlx5> for Sends {
         request: Closing<Draft>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let Closing { draft, transport, .. } = request;
-        // The masks change nothing, but tell the compiler how large a header can be.
-        let header = match transport {
-            Transport::Connected => draft.head as usize & 3,
-            Transport::Xrc => draft.head as usize & 7,
-            Transport::Datagram => SEGMENTS_PER_BLOCK as usize,
-        };
-        let more = match payload {
-            Payload::Single(piece) if header < SEGMENTS_PER_BLOCK as usize => {
-                draft.block.set(header * SEGMENT_BYTES, data_pointer(Segment::of_fresh_sge(piece.sge())));
-                // SAFETY: a header has the control segment.
-                unsafe { std::hint::assert_unchecked(header != 0) };
+        let Closing { draft: Draft { block, header }, transport, posting, .. } = request;
+        let header = if transport == Transport::Datagram { BLOCK_BYTES } else { header };
+        let blocks = match payload {
+            Payload::Single(piece) if transport == Transport::Connected || header < BLOCK_BYTES => {
+                block.set(header & (BLOCK_BYTES - SEGMENT_BYTES), data_pointer(posting.load(piece.sge())));
                 1
             }
+            Payload::Single(_) => self.write_payload(header, payload, &request).map(|_| 2)?,
             _ => {
-                let at = (batch.next.0 & !(BLOCK_BYTES - 1)) + header * SEGMENT_BYTES;
-                self.write_payload(at, header, payload, &request)?
+                let segments = self.write_payload(header, payload, &request)?;
+                block.store(SIZE_BYTE, segments as u8);
+                segments.div_ceil(SEGMENTS_PER_BLOCK)
             }
         };
-        draft.finish(batch, more as u32, (header + more) as u32);
+        *batch = Batch { next: batch.next.after(blocks), last: MaybeUninit::new(block) };
         Ok(())
     }
 
@@ -319,25 +224,23 @@ impl SendQueue<Mlx5> for Sends {
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
     ) -> Result<(), Refusal> {
-        let (change, entry) = (window::KeyChange::of(request)?, ledger.at(batch.next.block()));
-        self.check_size(change.segments() as usize)?;
+        let (change, position) = (window::KeyChange::of(request)?, batch.next);
+        let segments = self.check_size(change.segments())?;
         let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
-        entry.note.window_opcode.store(completes_as, Relaxed);
-        let block = self.note(batch.next, entry, request);
-        change.write(self.ring, batch.next.0, self.qpn as u32);
-        let draft =
-            self.draft(batch.next, block, request.flags(), (head(opcode::UMR, 0), change.key().to_be()));
-        draft.finish(batch, change.segments(), change.segments());
-        batch.next.0 |= AFTER_KEY_CHANGE as usize;
+        key_change_opcode(ledger, position.block()).set_id(completes_as.into());
+        let block = self.note(position, ledger, request);
+        block.set(0, Template::of(request).control(position, change.key().to_be(), segments));
+        change.write(self.ring, position.offset(), position.qpn() << 8);
+        let next = position.after(segments / SEGMENTS_PER_BLOCK).behind_key_change();
+        *batch = Batch { next, last: MaybeUninit::new(block) };
         Ok(())
     }
 
     #[inline(always)]
     fn ring(&mut self, batch: Batch, span: Span, _: &Origin<Mlx5>, unlock: impl FnOnce()) -> Rung {
-        // SAFETY: a list that is rung has a request.
-        let (last, segments) = unsafe { (batch.last.assume_init(), batch.segments.assume_init()) };
         self.record_up_to(batch.next);
-        self.doorbell.ring(&self.ring, last, segments, span.count == 1, unlock)
+        // SAFETY: a list that is rung has a request.
+        self.doorbell.ring(&self.ring, unsafe { batch.last.assume_init() }, span.count == 1, unlock)
     }
 
     /// The commonest WQE stays in registers, from which it goes to the ring and to BlueFlame.
@@ -346,33 +249,23 @@ impl SendQueue<Mlx5> for Sends {
         &mut self,
         ledger: &SlotsView<Entry<Note>>,
         (request, piece): (Request<'_, Mlx5>, Ordinary<'_>),
-        origin: &Origin<Mlx5>,
+        _: &Origin<Mlx5>,
         unlock: impl FnOnce(),
     ) -> Result<Rung, Refusal> {
-        if request.transport != Transport::Connected {
-            return post_in_steps(self, ledger, (request, piece), origin, unlock);
-        }
-        let (position, operation) = (self.next, Operation::of(request));
-        let pointer = data_pointer(Segment::of_fresh_sge(piece.sge()));
-        let second = operation.target_or(remote_address(request.remote()), pointer).settled();
-        let block = self.note(position, ledger.at(position.block()), request);
-        block.set(32, pointer);
-        block.set(16, second);
-        let draft =
-            self.draft(position, block, request.flags(), (operation.head, operation.immediate(request)));
-        let (control, segments) = (draft.control(1), (draft.head as u32 & 3) + 1);
+        let (position, template) = (self.next, Template::of(request));
+        let pointer = data_pointer(request.posting.load(piece.sge()));
+        let second = template.remote_or(remote_address(request.load_remote()), pointer).settled();
+        let control = template.control(position, request.immediate(), 0).settled();
+        let block = self.note(position, ledger, request);
         block.set(0, control);
-        self.record_up_to(position.after(segments));
-        Ok(self.doorbell.ring_short(
-            &self.ring,
-            block,
-            ([control, second, pointer, Segment::ZERO], segments),
-            unlock,
-        ))
+        block.set(16, second);
+        block.set(32, pointer);
+        self.record_up_to(position.after(1));
+        Ok(self.doorbell.ring_short(&self.ring, block, [control, second, pointer, Segment::ZERO], unlock))
     }
 
     fn reset(&mut self) {
-        self.next.0 &= SIGNAL_ALL as usize;
+        self.next = self.next.reset();
         self.record.store(RECORD_SEND, 0);
     }
 }

@@ -2,6 +2,7 @@
 
 mod address;
 mod clock;
+mod control;
 mod cq;
 mod decode;
 mod device_memory;

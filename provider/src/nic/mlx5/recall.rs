@@ -1,13 +1,11 @@
 //! Reading WQEs back.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx5;
 use super::decode::Completions;
-use super::encode::Sends;
+use super::encode::{Sends, key_change_opcode};
 use crate::hw::Block;
 use crate::nic::connectx::{SgeList, recall_transfer};
 use crate::nic::{Recall, Wqe};
@@ -23,7 +21,7 @@ fn control_at(origin: &Origin<Mlx5>, block: u16) -> Option<(Control, usize)> {
 fn send_at(origin: &Origin<Mlx5>, block: u16) -> Option<Wqe> {
     let ((control, segments), entry) = (control_at(origin, block)?, origin.send.entries.at(block.into()));
     let mut wqe = if control.opcode == opcode::UMR {
-        let binds = entry.note.window_opcode.load(Relaxed) == IBV_WC_BIND_MW;
+        let binds = key_change_opcode(&origin.send.entries, block.into()).id() == IBV_WC_BIND_MW.into();
         Wqe::new(Some(if binds { IBV_WR_BIND_MW } else { IBV_WR_LOCAL_INV }), entry.id())
     } else {
         let header = match origin.nic.transport {

@@ -53,9 +53,8 @@ impl KeyChange {
     }
 
     #[inline(always)]
-    pub fn segments(&self) -> u32 {
-        let bytes = if self.0.length == 0 { BIND_BYTES - BLOCK_BYTES as u32 } else { BIND_BYTES };
-        bytes / SEGMENT_BYTES as u32
+    pub fn segments(&self) -> usize {
+        (BIND_BYTES as usize - if self.0.length == 0 { BLOCK_BYTES } else { 0 }) / SEGMENT_BYTES
     }
 
     /// Writes all but the control segment. `qpn` is shifted up by a byte.

@@ -12,10 +12,10 @@ use super::fifo::Fifo;
 use crate::heap::SlotsView;
 use crate::hw::Ring;
 use crate::nic::{
-    Closing, CompletionQueue, Decoded, Notifier, Owner, ReceiveQueue, Rung, SendQueue, SharedQueue, Span,
+    Closing, CompletionQueue, Decoded, Notifier, Owner, ReceiveQueue, Rung, Scatter, SendQueue, SharedQueue, Span,
     Turn,
 };
-use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SlotLedger, Sources, Transport};
+use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SlotLedger, Sources, Target};
 use crate::uverbs::Kernel;
 
 /// The size of a receive WQE.
@@ -41,7 +41,15 @@ pub struct Sends {
     pub handle: u32,
 }
 
-/// The fixed part of a request's WQE, but for what describes its data.
+/// A WQE that lacks its data.
+#[derive(Clone, Copy)]
+pub struct Draft {
+    start: usize,
+    opcode: ibv_wr_opcode,
+    flags: u32,
+}
+
+/// The fixed part of a request's WQE, but for its target and what describes its data.
 fn header(request: Request<'_, Rxe>) -> Result<SendWqe, Refusal> {
     let (opcode, (address, rkey), atomic) = (request.opcode(), request.remote(), request.atomic());
     let carries_word = Opcodes::of(&[
@@ -58,11 +66,6 @@ fn header(request: Request<'_, Rxe>) -> Result<SendWqe, Refusal> {
         ..Default::default()
     };
     wqe.operands = match opcode {
-        _ if request.transport == Transport::Datagram => {
-            let (target, qpn, qkey) = request.destination()?;
-            wqe.vector = target.vector;
-            transmute!(DatagramOperands { qpn, qkey, handle_number: target.number, ..Default::default() })
-        }
         IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV | IBV_WR_LOCAL_INV => return Ok(wqe),
         IBV_WR_BIND_MW => {
             let bind = request.bind()?;
@@ -106,8 +109,7 @@ fn header(request: Request<'_, Rxe>) -> Result<SendWqe, Refusal> {
 
 impl SendQueue<Rxe> for Sends {
     type Batch = u32;
-    /// The opcode and the flags.
-    type Draft = (u32, u32);
+    type Draft = Draft;
 
     fn begin(&self) -> u32 {
         self.fifo.position
@@ -119,25 +121,35 @@ impl SendQueue<Rxe> for Sends {
         position: u32,
         _: &SlotsView<Entry<()>>,
         request: Request<'_, Rxe>,
-    ) -> Result<(u32, u32), Refusal> {
+    ) -> Result<Draft, Refusal> {
         let (ring, start, mut wqe) = (self.fifo.ring, self.fifo.offset(position), header(request)?);
         if request.opcode() == IBV_WR_ATOMIC_WRITE {
             wqe.transfer = transfer(8, 0)?;
             ring.write_bytes(start + size_of::<SendWqe>(), request.atomic().swap.as_bytes());
         }
         ring.write_bytes(start, wqe.as_bytes());
-        Ok((wqe.opcode, wqe.flags))
+        Ok(Draft { start, opcode: wqe.opcode, flags: wqe.flags })
+    }
+
+    #[inline(never)]
+    fn aim(&mut self, _: &mut u32, Draft { start, .. }: Draft, target: Target<'_, Rxe>) {
+        // Soft-RoCE has no XRC.
+        if let Target::Datagram { address, qpn, qkey } = target {
+            let operands = DatagramOperands { qpn, qkey, handle_number: address.number, ..Default::default() };
+            self.fifo.ring.write_bytes(start + offset_of!(SendWqe, operands), operands.as_bytes());
+            self.fifo.ring.write_bytes(start + offset_of!(SendWqe, vector), address.vector.as_bytes());
+        }
     }
 
     #[inline(never)]
     fn close(
         &mut self,
         batch: &mut u32,
-        request: Closing<(u32, u32)>,
+        request: Closing<Draft>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
         let position = *batch;
-        let (ring, start, (opcode, flags)) = (self.fifo.ring, self.fifo.offset(position), request.draft);
+        let (ring, Draft { start, opcode, flags }) = (self.fifo.ring, request.draft);
         let mut data = start + size_of::<SendWqe>();
         let sges = match payload {
             _ if Opcodes::PERSISTENT.has(opcode) => {
@@ -183,7 +195,7 @@ impl SendQueue<Rxe> for Sends {
 }
 
 impl ReceiveQueue<Rxe> for Fifo {
-    fn write(&mut self, _: u32, id: u64, scatter: &[ibv_sge]) -> Result<(), Refusal> {
+    fn write(&mut self, _: u32, id: u64, Scatter { pieces: scatter, .. }: Scatter<'_>) -> Result<(), Refusal> {
         let transfer = transfer(Payload::Gather(scatter).bytes(), scatter.len())?;
         let start = self.offset(self.position);
         self.ring.write_bytes(start, ReceiveWqe { id, reserved: 0, transfer }.as_bytes());
@@ -209,15 +221,15 @@ impl ReceiveQueue<Rxe> for Fifo {
 
 impl SharedQueue for Fifo {
     fn begin(&self) -> Turn {
-        Turn { count: 0, slot: 0 }
+        Turn::default()
     }
 
     fn write(
         &mut self,
         turn: Turn,
         _: &SlotLedger,
-        (id, scatter): (u64, &[ibv_sge]),
-        _: bool,
+        id: u64,
+        scatter: Scatter<'_>,
     ) -> Result<Turn, Refusal> {
         if self.lead(self.position) == self.capacity() {
             return Err(Refusal::QueueFull);
