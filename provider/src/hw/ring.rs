@@ -185,15 +185,12 @@ impl Ring {
         unsafe {
             Block::<16>(start.add(bytes - size_of::<Segment>())).set(0, Segment::ZERO);
             header.inspect(|&word| Block::<16>(start).store(0, word));
-            pieces.fold(
-                first,
-                #[inline(always)]
-                |at, piece| {
-                    let length = piece.len().min(end - at);
-                    copy(piece.as_ptr(), start.add(at).as_ptr(), length);
-                    at + length
-                },
-            );
+            let mut at = first;
+            for piece in pieces {
+                let length = piece.len().min(end - at);
+                copy(piece.as_ptr(), start.add(at).as_ptr(), length);
+                at += length;
+            }
         }
         Some(())
     }
@@ -262,6 +259,12 @@ impl<const N: usize> Block<N> {
             std::arch::asm!("/* {} */", inout(reg) address, options(pure, readonly, nostack, preserves_flags));
             Self(NonNull::new_unchecked(address))
         }
+    }
+
+    /// Where it is in memory.
+    #[inline(always)]
+    pub fn address(self) -> usize {
+        self.0.addr().get()
     }
 
     /// Starts to bring what lies `distance` bytes further on into the cache. A doorbell's fence waits for every
@@ -358,6 +361,16 @@ impl<const N: usize> Block<N> {
 }
 
 impl Block<64> {
+    /// What lies `offset` bytes on, with no wrapping.
+    ///
+    /// # Safety
+    /// That must be inside the ring, and a multiple of `N`.
+    #[inline(always)]
+    pub unsafe fn at<const N: usize>(self, offset: usize) -> Block<N> {
+        // SAFETY: the caller's promise.
+        Block(unsafe { self.0.add(offset) })
+    }
+
     /// Loads all of it. That is quick only if one store wrote each segment, or none lately.
     #[inline(always)]
     pub fn segments(self) -> [Segment; 4] {

@@ -139,6 +139,12 @@ pub fn table(max_inline: usize, most_qps: usize) -> Vec<Case> {
 }
 
 impl Case {
+    /// Whether its instructions are counted: it posts, and every call is the same.
+    pub fn is_profiled(&self) -> bool {
+        let is_uniform = self.opcode != MIXED && self.signal_every == 1 && self.per_call <= 16 && self.qps == 1;
+        matches!(self.timed, Timed::Sends | Timed::Receives) && is_uniform && self.threads == Threads::One
+    }
+
     /// Whether it is what most programs do most: see "Everyday cases" in `report/page.md`.
     pub fn is_everyday(&self) -> bool {
         let is_plain = self.transport == IBV_QPT_RC && self.threads == Threads::One && self.signal_every == 1;

@@ -23,6 +23,8 @@ use std::process::ExitCode;
 enum Part {
     /// Posting, polling and arming
     Data,
+    /// With data: also the instructions of each post, by single steps
+    Profile,
     /// Making and destroying objects: time and system calls
     Control,
     /// Memory per object, and 50,000 QPs against 5,000

@@ -136,6 +136,9 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
         .collect();
         ensure!(!cases.is_empty(), "no case has {:?} in its name; --quick shows them all", args.cases);
         data_path(&mut nic, &mut crew, &cases, effort)?;
+        if args.wants(Part::Profile) {
+            profile(&mut nic, &mut crew, &cases)?;
+        }
     }
     if args.wants(Part::Control) {
         control_path(&mut nic, args, model, effort)?;
@@ -195,11 +198,35 @@ fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort)
                 stock_best_ns,
                 ferroce_ns,
                 floor_ns,
+                instructions: None,
             }),
             None => nic.left_out.push((name, samples.lacks.unwrap_or_default())),
         }
     }
     nic.summarise();
+    Ok(())
+}
+
+/// Counts the instructions of the cases that have one shape of request.
+fn profile(nic: &mut Nic, crew: &mut [Member], cases: &[Case]) -> Result<()> {
+    let (stage, total) = (format!("{} profile", nic.name), nic.data.len());
+    for (step, row) in nic.data.iter_mut().enumerate() {
+        progress(&stage, step, total);
+        let is_counted = |case: &&Case| case.to_string() == row.name && case.is_profiled();
+        let Some(case) = cases.iter().find(is_counted) else { continue };
+        let mut counts = [None; 4];
+        for member in crew.iter_mut().filter(|member| member.role != Role::StockBest) {
+            if let Reply::Done = member.ask(Command::Prepare(*case))? {
+                // Until every lock has its bias.
+                member.ask(Command::Round(16))?;
+                counts[member.role as usize] = tracer::count_instructions(member)?;
+                member.ask(Command::Finish)?;
+            }
+        }
+        let each = |role: Role| counts[role as usize].map(|count| f64::from(count) / case.per_call as f64);
+        row.instructions = Some([Role::Stock, Role::Ferroce, Role::Floor].map(each));
+    }
+    progress(&stage, total, total);
     Ok(())
 }
 

@@ -48,7 +48,7 @@ pub enum Command {
     PrepareControl(Control),
     /// Times this many batches of what was prepared.
     Round(usize),
-    /// Runs one batch of a control-path operation between two marker system calls.
+    /// Runs one batch between two markers, for a tracer.
     Count,
     Finish,
     /// Creates this many objects and keeps them for a moment.

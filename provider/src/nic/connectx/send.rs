@@ -5,7 +5,7 @@ use std::cell::UnsafeCell;
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::*;
 
-use crate::hw::{Block, Mapping, NO, Register, Ring, Segment, barrier, opaque};
+use crate::hw::{Block, Mapping, NO, Register, Segment, barrier, opaque};
 use crate::nic::Nic;
 use crate::queue::{Opcodes, Posting, Refusal, Request};
 use crate::{Error, Result};
@@ -149,12 +149,12 @@ impl BlueFlame {
         unsafe { self.in_turn(|target| target.write_block(block)) }
     }
 
-    /// Writes the WQE that starts in `first`.
+    /// Writes the WQE that starts in `first`, and has its `later` blocks at their offsets from there.
     ///
     /// # Safety
     /// The register must take its `segments`, and no other thread may be writing it.
     #[inline(always)]
-    pub unsafe fn write_whole(&self, ring: &Ring, first: Block<64>, segments: usize) {
+    pub unsafe fn write_whole(&self, first: Block<64>, segments: usize, later: impl Fn(usize) -> Block<64>) {
         // SAFETY: the caller's promise, by which no copy is longer than a half.
         unsafe {
             self.in_turn(
@@ -163,7 +163,7 @@ impl BlueFlame {
                     target.write_block(first.segments());
                     let mut offset = BLOCK_BYTES;
                     while offset < segments * SEGMENT_BYTES {
-                        target.at(offset).write_block(ring.block(ring.offset_of(first) + offset).segments());
+                        target.at(offset).write_block(later(offset).segments());
                         offset = opaque(offset + BLOCK_BYTES);
                     }
                 },

@@ -49,7 +49,7 @@ struct Template {
     control: u32,
 }
 
-static TEMPLATES: [Template; KINDS] = {
+const TEMPLATES: [Template; KINDS] = {
     let (mut table, mut kind) = ([Template { remote_mask: [0; 2], immediate_mask: 0, control: 0 }; KINDS], 0);
     while kind < KINDS {
         let ((opcode, is_remote, has_immediate), flags) = (OPERATIONS[kind / 8], kind as u32 % 8);

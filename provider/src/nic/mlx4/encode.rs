@@ -31,7 +31,7 @@ struct Template {
 
 const SIZE_SHIFT: usize = 8 * SIZE_BYTE;
 
-static TEMPLATES: [Template; KINDS] = {
+const TEMPLATES: [Template; KINDS] = {
     let (mut table, mut kind) = ([Template { head: 0, flags: 0, immediate_mask: 0 }; KINDS], 0);
     while kind < KINDS {
         let (verb, bits) = (kind as u32 / 8, kind as u32 % 8);
@@ -217,8 +217,7 @@ impl Sends {
             drop(register);
             return self.ring_with_stamps::<DEFERS>(block, 1, end, unlock);
         }
-        let index = u64::from((end.wrapping_sub(1) as u16).to_be()) << 8;
-        let mut change = index | u64::from(self.qpn) << 32;
+        let mut change = u64::from((end.wrapping_sub(1) << 16).to_be() << 8) | u64::from(self.qpn) << 32;
         if DEFERS {
             barrier::to_device();
             if self.slots.have_stamps() {
@@ -227,8 +226,8 @@ impl Sends {
             change |= u64::from(OWNER);
         }
         block.store(0, block.load::<u64>(0) ^ change);
-        // SAFETY: the guard is the register's. The closing barrier comes before its unlock.
-        unsafe { register.write_whole(&self.slots.ring, block, segments) };
+        // SAFETY: the guard is the register's, and the closing barrier comes before its unlock. The size is within the slot.
+        unsafe { register.write_whole(block, segments, |offset| block.at(offset)) };
         drop(register);
         self.slots.stamp_ahead_of(block);
         unlock();
@@ -311,7 +310,7 @@ impl SendQueue<Mlx4> for Sends {
         unsafe { std::hint::assert_unchecked(at != 0) };
         let (segments, holds_data) = match payload {
             Payload::Single(piece) => {
-                self.slots.write_pointer(block, at, data_pointer(posting.load(piece.sge())), defers);
+                self.slots.write_pointer(block, at, data_pointer(posting.load(piece.sge())), defers)?;
                 (1, false)
             }
             Payload::Gather(pieces) if odd_atomic && pieces.len() != 1 => return Err(Refusal::AtomicOperand),
@@ -321,7 +320,7 @@ impl SendQueue<Mlx4> for Sends {
                 (pieces.len(), false)
             }
             Payload::Inline(inline) if inline.length() == 0 => (0, false),
-            Payload::Inline(inline) => (self.slots.write_inline(block, at, inline, defers), true),
+            Payload::Inline(inline) => (self.slots.write_inline(block, at, inline, defers)?, true),
         };
         self.finish(Draft { block, head: head + ((segments as u64) << SIZE_SHIFT) }, posting);
         *batch = Batch { last: MaybeUninit::new(block), holds_data };

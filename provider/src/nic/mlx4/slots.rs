@@ -1,5 +1,6 @@
 //! The slots of a send ring: their data, and the stamps that keep the NIC from blocks that are not written yet.
 
+use std::hint::assert_unchecked;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferroce_kernel_abi::mlx4::*;
@@ -20,33 +21,44 @@ const STAMPED: [u32; 4] = [STAMP, 0, 0, 0];
 /// Where inline data ends that starts, with its first header, at `at`.
 #[inline(always)]
 pub fn inline_end(at: usize, length: usize) -> usize {
-    at + length + (at % BLOCK_BYTES + length).div_ceil(SHARE) * INLINE_HEADER
+    at + length + ((at % BLOCK_BYTES + length + SHARE - 1) as u32 / SHARE as u32) as usize * INLINE_HEADER
 }
 
-/// A ring in which each request has a slot of one or more blocks.
+/// A ring in which each request has a slot of one or more blocks. A block that a method calls `first` is one that
+/// [`Self::place`] gave: no slot passes the ring's end, so the rest of it follows without wrapping.
 #[repr(C)]
 pub struct Slots {
-    pub ring: Ring,
+    ring: Ring,
     stride: u32,
     /// Brings the bit of a slot's offset that tells the laps apart to the place of the owner bit.
     lap_shift: u32,
-    /// The size of the largest WQE so far. No block beyond it has ever lost its stamp.
-    largest: u32,
+    /// Where the last block of the largest WQE so far is in its slot. None beyond it has ever lost its stamp.
+    reach: u32,
     /// How many bytes ahead of a WQE the slot is that is stamped behind it.
     headroom: u32,
     /// The words that are to replace the stamps, by block.
     withheld: heap::Slots<AtomicU32>,
 }
 
+/// Calls `visit` with each multiple of a block from `last`, which is one, down to the second.
+#[inline(always)]
+fn later_blocks(mut last: usize, mut visit: impl FnMut(usize)) {
+    while last != 0 {
+        visit(last);
+        last = opaque(last) - BLOCK_BYTES;
+    }
+}
+
 impl Slots {
     /// Stamps a new ring. If its requests may be ones that `defer`, it has room for what they withhold.
     pub fn new(ring: Ring, stride: u32, defer: bool) -> crate::Result<Self> {
+        assert!(stride.is_power_of_two() && (BLOCK_BYTES..=ring.bytes()).contains(&(stride as usize)));
         let blocks = if defer && stride > BLOCK_BYTES as u32 { ring.bytes() / BLOCK_BYTES } else { 0 };
         let mut slots = Self {
             ring,
             stride,
             lap_shift: ring.bytes().ilog2().saturating_sub(OWNER.ilog2()),
-            largest: stride,
+            reach: stride - BLOCK_BYTES as u32,
             headroom: headroom(stride) * stride,
             withheld: heap::Slots::new(blocks as u32)?,
         };
@@ -60,15 +72,17 @@ impl Slots {
         let bytes = if self.ring.bytes() < self.headroom as usize { 0 } else { self.ring.bytes() };
         for start in (0..bytes).step_by(self.stride as usize) {
             self.ring.block::<8>(start).store(0, u64::from(OWNER));
-            self.stamp(start);
+            self.stamp(self.ring.block(start));
         }
-        self.largest = 0;
+        self.reach = 0;
     }
 
     /// The first block of a request's slot, and the owner bit that gives it to the NIC, or that `withholds` it.
     #[inline(always)]
     pub fn place(&self, ordinal: u32, withholds: bool) -> (Block<64>, u64) {
         let start = ordinal.wrapping_mul(self.stride);
+        // SAFETY: `new` has checked the stride.
+        unsafe { assert_unchecked((start as usize).is_multiple_of(BLOCK_BYTES)) };
         let lap = start.wrapping_shr(self.lap_shift);
         (self.ring.block(start as usize).settled(), u64::from(if withholds { !lap } else { lap } & u32::from(OWNER)))
     }
@@ -88,72 +102,80 @@ impl Slots {
     /// Whether any block has ever lost its stamp.
     #[inline(always)]
     pub fn have_stamps(&self) -> bool {
-        self.largest != 0
+        self.reach != 0
     }
 
     #[inline(always)]
-    fn stamp(&self, start: usize) {
-        let mut at = BLOCK_BYTES;
-        while at < self.largest as usize {
-            self.ring.block::<64>(start + at).store(0, STAMP);
-            at = opaque(at + BLOCK_BYTES);
-        }
+    fn stamp(&self, first: Block<64>) {
+        // SAFETY: the reach is inside a slot.
+        later_blocks(self.reach as usize, |at| unsafe { first.at::<64>(at) }.store(0, STAMP));
     }
 
     /// Stamps the slot that the NIC can reach once it is past this one.
     #[inline(always)]
     pub fn stamp_ahead_of(&self, first: Block<64>) {
         if self.have_stamps() {
-            self.stamp(self.ring.offset_of(first) + self.headroom as usize);
+            self.stamp(self.ring.block(self.ring.offset_of(first) + self.headroom as usize).settled());
         }
+    }
+
+    #[inline(always)]
+    fn withheld(&self, first: Block<64>, at: usize) -> &AtomicU32 {
+        self.withheld.at(((first.address() + at) / BLOCK_BYTES) as u32)
     }
 
     /// Replaces the stamps of a WQE that is written and has a barrier behind it.
     #[inline(always)]
     pub fn replace_stamps(&self, first: Block<64>) {
-        let start = self.ring.offset_of(first);
-        let (mut at, end) = (start + BLOCK_BYTES, start + Self::segments(first) * SEGMENT_BYTES);
-        while at < end {
-            self.ring.block::<64>(at).store(0, self.withheld.at((at / BLOCK_BYTES) as u32).load(Relaxed));
-            at = opaque(at + BLOCK_BYTES);
-        }
+        let last = (Self::segments(first) * SEGMENT_BYTES - 1) & !(BLOCK_BYTES - 1);
+        // SAFETY: the WQE is inside its slot.
+        later_blocks(last, |at| unsafe { first.at::<64>(at) }.store(0, self.withheld(first, at).load(Relaxed)));
         barrier::to_device();
     }
 
-    /// Gives each later block of a WQE of `bytes`, which is written but for them, its `first_word`. That is now,
-    /// or when the stamps are replaced if the request `defers`.
+    /// Checks that a slot holds a WQE of `bytes`, which are more than a block, and returns where its last block is.
     #[inline(always)]
-    fn lead(&mut self, start: usize, bytes: usize, defers: bool, first_word: impl Fn(usize) -> u32) {
-        if bytes > self.largest as usize {
+    fn reserve(&mut self, bytes: usize) -> Result<usize, Refusal> {
+        let last = (bytes - 1) & !(BLOCK_BYTES - 1);
+        if last > self.reach as usize {
             std::hint::cold_path();
-            self.largest = bytes as u32;
+            self.reach = if last < self.stride as usize { last as u32 } else { return Err(Refusal::LargerThanWqe) };
         }
+        // SAFETY: no caller has less than two blocks.
+        unsafe { assert_unchecked(last != 0) };
+        Ok(last)
+    }
+
+    /// Gives each later block of a WQE, which is written but for them, its `first_word`. That is now, or when the
+    /// stamps are replaced if the request `defers`. [`Self::reserve`] gave the `last`.
+    #[inline(always)]
+    fn lead(&self, first: Block<64>, last: usize, defers: bool, mut first_word: impl FnMut(usize) -> u32) {
         if !defers {
             barrier::to_device();
         }
-        let mut at = BLOCK_BYTES;
-        loop {
-            if defers {
-                self.withheld.at(((start + at) / BLOCK_BYTES) as u32).store(first_word(at), Relaxed);
-            } else {
-                self.ring.block::<64>(start + at).store(0, first_word(at));
-            }
-            if bytes <= at + BLOCK_BYTES {
-                return;
-            }
-            at = opaque(at + BLOCK_BYTES);
-        }
+        later_blocks(
+            last,
+            #[inline(always)]
+            |at| match defers {
+                true => self.withheld(first, at).store(first_word(at), Relaxed),
+                // SAFETY: the block is reserved.
+                false => unsafe { first.at::<64>(at) }.store(0, first_word(at)),
+            },
+        );
     }
 
     /// Writes the only data pointer of a WQE, behind a header of `at` bytes and at most a block.
     #[inline(always)]
-    pub fn write_pointer(&mut self, first: Block<64>, at: usize, pointer: Segment, defers: bool) {
+    pub fn write_pointer(&mut self, first: Block<64>, at: usize, pointer: Segment, defers: bool) -> Result<(), Refusal> {
         if at < BLOCK_BYTES {
-            return first.set(at, pointer);
+            first.set(at, pointer);
+            return Ok(());
         }
-        let start = self.ring.offset_of(first);
-        self.ring.block::<64>(start + BLOCK_BYTES).set(0, pointer.or(Segment::of(STAMPED)));
-        self.lead(start, BLOCK_BYTES + SEGMENT_BYTES, defers, |_| pointer.word(0));
+        let last = self.reserve(BLOCK_BYTES + SEGMENT_BYTES)?;
+        // SAFETY: the block is reserved.
+        unsafe { first.at::<64>(last) }.set(0, pointer.or(Segment::of(STAMPED)));
+        self.lead(first, last, defers, |_| pointer.word(0));
+        Ok(())
     }
 
     /// The same for any number of SGEs but none. Unless it is `thorough`, it takes only ordinary ones.
@@ -165,79 +187,85 @@ impl Slots {
         pieces: &[ibv_sge],
         (thorough, defers): (bool, bool),
     ) -> Result<(), Refusal> {
+        let bytes = at + size_of_val(pieces);
+        let last = if bytes > BLOCK_BYTES { self.reserve(bytes)? } else { 0 };
+        // One index serves both sides.
+        let origin = pieces.as_ptr().wrapping_byte_sub(at);
+        // SAFETY: each `place` is that of one of the pieces.
+        let piece = |place: usize| unsafe { &*origin.wrapping_byte_add(place) };
         // To the NIC a length of zero means 2 GiB, and no bytes inline mean none.
-        let length = |piece: &ibv_sge| if thorough && piece.length == 0 { INLINE_DATA } else { piece.length };
-        let pointer = |piece: &ibv_sge| match Ordinary::new(piece) {
-            Some(_) => Ok(data_pointer(Segment::of_sge(piece))),
-            None if !thorough => Err(Refusal::Uncommon),
-            None => check_length(piece).map(|()| data_pointer(Segment::of_sge(piece).with_word(2, length(piece)))),
-        };
-        let (mut rest, mut place) = (pieces.iter(), at);
-        while place < BLOCK_BYTES {
-            let Some(piece) = rest.next() else { return Ok(()) };
-            first.set(place & (BLOCK_BYTES - SEGMENT_BYTES), pointer(piece)?);
-            place = opaque(place + SEGMENT_BYTES);
-        }
-        let (start, later) = (self.ring.offset_of(first), rest.as_slice());
-        let Some(mut piece) = rest.next() else { return Ok(()) };
-        'blocks: loop {
-            let block = self.ring.block::<64>(start + place);
-            for index in 0..BLOCK_BYTES / SEGMENT_BYTES {
-                let stamp = if index == 0 { Segment::of(STAMPED) } else { Segment::ZERO };
-                block.set(index * SEGMENT_BYTES, pointer(piece)?.or(stamp));
-                let Some(next) = rest.next() else { break 'blocks };
-                piece = next;
+        let length = |place| if thorough && piece(place).length == 0 { INLINE_DATA } else { piece(place).length };
+        let mut place = at;
+        loop {
+            let mut sge = Segment::of_sge(piece(place));
+            if Ordinary::new(piece(place)).is_none() {
+                thorough.then_some(()).ok_or(Refusal::Uncommon)?;
+                check_length(piece(place))?;
+                sge = sge.with_word(2, length(place));
             }
-            place += BLOCK_BYTES;
+            let mut pointer = data_pointer(sge);
+            if place.is_multiple_of(BLOCK_BYTES) {
+                pointer = pointer.settled().or(Segment::of(STAMPED)).settled();
+            }
+            // SAFETY: the place is in the first block, or reserved.
+            unsafe { first.at::<16>(place) }.set(0, pointer);
+            place = opaque(place + SEGMENT_BYTES);
+            if place == bytes {
+                break;
+            }
         }
-        let first_word = |at| later.get((at - BLOCK_BYTES) / SEGMENT_BYTES).map_or(0, length).to_be();
-        self.lead(start, BLOCK_BYTES + size_of_val(later), defers, first_word);
+        self.lead(first, last, defers, |place| length(place).to_be());
         Ok(())
     }
 
     /// The same for inline data, and returns how many segments that takes. It may not cross a block's end, so each
     /// block's share has a header of its own.
     #[inline(always)]
-    pub fn write_inline(&mut self, first: Block<64>, at: usize, inline: Inline<'_>, defers: bool) -> usize {
+    pub fn write_inline(
+        &mut self,
+        first: Block<64>,
+        at: usize,
+        inline: Inline<'_>,
+        defers: bool,
+    ) -> Result<usize, Refusal> {
         let (length, header) = (inline.length() as usize, |share: usize| (INLINE_DATA | share as u32).to_be());
-        let last_segment = |end: usize| (end - 1) & (BLOCK_BYTES - SEGMENT_BYTES);
         // In each case the padding goes first, and a header or the data on top of it.
         if at + length <= SHARE {
-            first.set(last_segment(at + INLINE_HEADER + length), Segment::ZERO);
+            first.set((at + INLINE_HEADER + length - 1) & (BLOCK_BYTES - SEGMENT_BYTES), Segment::ZERO);
             first.store(at, header(length));
-            inline.pieces().fold(
-                at + INLINE_HEADER,
-                #[inline(always)]
-                |cursor, piece| {
-                    first.write_bytes(cursor, piece);
-                    cursor + piece.len()
-                },
-            );
-            return (INLINE_HEADER + length).div_ceil(SEGMENT_BYTES);
+            let mut cursor = at + INLINE_HEADER;
+            for piece in inline.pieces() {
+                first.write_bytes(cursor, piece);
+                cursor += piece.len();
+            }
+            return Ok((INLINE_HEADER + length).div_ceil(SEGMENT_BYTES));
         }
-        let (start, end) = (self.ring.offset_of(first), inline_end(at, length));
-        let padding = if last_segment(end) == 0 { Segment::of(STAMPED) } else { Segment::ZERO };
-        self.ring.block::<16>(start + end - 1).set(0, padding);
+        let end = inline_end(at, length);
+        let last = self.reserve(end)?;
+        // SAFETY: the pieces have `length` bytes, and so end at `end`, which is reserved.
+        let block = |place: usize| unsafe { first.at::<64>(place) };
+        let padded = (end - 1) & (BLOCK_BYTES - SEGMENT_BYTES);
+        block(last).set(padded, if padded == 0 { Segment::of(STAMPED) } else { Segment::ZERO });
         if at < BLOCK_BYTES {
             first.store(at, header(SHARE - at));
         }
-        let mut cursor = start + at + INLINE_HEADER;
+        let (mut place, mut within) = (at & BLOCK_BYTES, at % BLOCK_BYTES + INLINE_HEADER);
         for piece in inline.pieces() {
-            let (within, ring) = (cursor % BLOCK_BYTES, self.ring);
-            ring.block::<64>(cursor).write_bytes(within, piece);
-            let Some(mut rest) = piece.get(BLOCK_BYTES - within..) else {
-                cursor += piece.len();
+            block(place).write_bytes(within, piece);
+            let Some(mut rest) = piece.get(BLOCK_BYTES - within..).filter(|rest| !rest.is_empty()) else {
+                within += piece.len();
                 continue;
             };
-            cursor += BLOCK_BYTES - within + INLINE_HEADER;
-            while let Some((share, later)) = rest.split_first_chunk::<SHARE>() {
-                ring.block::<64>(cursor).write_bytes(INLINE_HEADER, share);
-                (cursor, rest) = (opaque(cursor + BLOCK_BYTES), later);
+            place += BLOCK_BYTES;
+            while rest.len() > SHARE {
+                block(place).write_bytes(INLINE_HEADER, &rest[..SHARE]);
+                (place, rest) = (opaque(place + BLOCK_BYTES), &rest[SHARE..]);
             }
-            ring.block::<64>(cursor).write_bytes(INLINE_HEADER, rest);
-            cursor += rest.len();
+            block(place).write_bytes(INLINE_HEADER, rest);
+            within = INLINE_HEADER + rest.len();
         }
-        self.lead(start, end, defers, |at| header(SHARE.min(end - at - INLINE_HEADER)));
-        (end - at).div_ceil(SEGMENT_BYTES)
+        let mut word = header(end - last - INLINE_HEADER);
+        self.lead(first, last, defers, |_| std::mem::replace(&mut word, header(SHARE)));
+        Ok((end - at).div_ceil(SEGMENT_BYTES))
     }
 }

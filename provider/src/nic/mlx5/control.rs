@@ -68,7 +68,7 @@ pub struct Template {
     set: [u8; 16],
 }
 
-static TEMPLATES: [Template; KINDS] = {
+const TEMPLATES: [Template; KINDS] = {
     let (mut table, mut kind) = ([Template { keep: [0xff; 16], set: [0; 16] }; KINDS], 0);
     while kind < KINDS {
         let (Template { keep, set }, verb, flags) = (&mut table[kind], kind / 8, kind as u32 % 8);
@@ -118,7 +118,7 @@ impl Template {
     /// The second segment of a send, write or read of one SGE: its `remote` address, or the `pointer` to that SGE.
     #[inline(always)]
     pub fn remote_or(&self, remote: Segment, pointer: Segment) -> Segment {
-        static HAS_REMOTE: [[u8; 16]; 4] = [[0; 16], [0; 16], [0xff; 16], [0xff; 16]];
+        const HAS_REMOTE: [[u8; 16]; 4] = [[0; 16], [0; 16], [0xff; 16], [0xff; 16]];
         remote.or_else(Segment::of(HAS_REMOTE[self.header() / SEGMENT_BYTES % 4]), pointer)
     }
 }

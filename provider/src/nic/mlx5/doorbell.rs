@@ -90,7 +90,7 @@ impl Doorbell {
         // SAFETY: the caller's promise.
         unsafe {
             if self.register.takes(segments) {
-                self.register.write_whole(ring, first, segments);
+                self.register.write_whole(first, segments, |offset| ring.block(ring.offset_of(first) + offset));
             } else {
                 self.register.write_head(first);
             }

@@ -105,10 +105,13 @@ fn nic(nic: &Nic) -> String {
                 figure(row.ferroce_ns),
                 figure(row.floor_ns),
                 times(row.speedup()),
+                row.instructions.map_or(String::new(), |counts| {
+                    counts.map(|count| count.map_or("-".into(), |count| format!("{count:.0}"))).join(" / ")
+                }),
             ]
         });
         text += &table(
-            ["ns per request or completion", "stock", "stock's best", "ferroce", "floor", "speed-up"],
+            ["ns per request or completion", "stock", "stock's best", "ferroce", "floor", "speed-up", "instructions"],
             rows,
         );
     }

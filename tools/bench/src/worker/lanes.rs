@@ -198,6 +198,15 @@ impl Lane for Stream<'_> {
         Ok(())
     }
 
+    fn traced(&mut self) -> Result<()> {
+        for calls in [&self.calls[..1], &self.calls[1..2], &self.calls[2..4]] {
+            self.post(calls)?;
+            // SAFETY: the signal has no handler.
+            unsafe { libc::raise(crate::tracer::BRACKET) };
+        }
+        self.post(&self.calls[4..])
+    }
+
     fn settle(&mut self) -> Result<()> {
         match self.fixture.case.timed {
             Timed::Sends | Timed::Receives => self.complete().and_then(|()| self.poll())?,

@@ -15,6 +15,10 @@ const LONGEST_ROUND: Duration = Duration::from_millis(100);
 pub trait Lane: Send {
     /// Does a batch of the timed calls.
     fn timed(&mut self) -> Result<()>;
+    /// Does the same for a tracer that counts instructions.
+    fn traced(&mut self) -> Result<()> {
+        Err(anyhow!("this case cannot be traced"))
+    }
     /// Lets the NIC work, checks the outcome, and gets ready for the next batch.
     fn settle(&mut self) -> Result<()>;
 }
@@ -75,7 +79,7 @@ fn gauge() -> Duration {
 /// Times lanes one after the other in this thread. A batch of each makes `operations` in all.
 pub fn serve_alone(lanes: &mut [&mut dyn Lane], operations: usize) -> Result<Reply> {
     let clock_cost = (0..100).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
-    let mut batch = || {
+    let batch = |lanes: &mut [&mut dyn Lane]| {
         let (before, start) = (gauge(), Instant::now());
         lanes.iter_mut().try_for_each(|lane| lane.timed())?;
         let (spent, gauged) = (start.elapsed().saturating_sub(clock_cost), before.max(gauge()));
@@ -85,8 +89,11 @@ pub fn serve_alone(lanes: &mut [&mut dyn Lane], operations: usize) -> Result<Rep
             gauge_ns: Some(gauged.as_nanos() as f64),
         })
     };
-    batch()?;
-    answer_gauged(|command| (0..batches(command)?).map(|_| batch()).collect())
+    batch(lanes)?;
+    answer_gauged(|command| match command {
+        Command::Count => lanes[0].traced().and_then(|()| lanes[0].settle()).map(|()| Vec::new()),
+        _ => (0..batches(command)?).map(|_| batch(lanes)).collect(),
+    })
 }
 
 /// Where two threads wait for each other.
