@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Segment, opaque};
+use super::{Row, Rows, Segment, opaque};
 
 /// The smallest ring, and the largest [`Block`].
 const BLOCK_MAX: usize = 64;
@@ -103,6 +103,17 @@ impl Ring {
         Block(unsafe { self.base.add(offset & !(N.max(16) - 16) & (self.mask | 16usize.saturating_sub(N))) })
     }
 
+    /// The block that follows one of this ring.
+    #[inline(always)]
+    pub fn after(self, block: Block<64>) -> Block<64> {
+        if self.offset_of(block) + 64 > self.mask {
+            std::hint::cold_path();
+            return Block(self.base);
+        }
+        // SAFETY: the ring goes on there.
+        unsafe { block.at(64) }
+    }
+
     /// A cursor at `offset`, whose `stride` is a power of two.
     pub fn cursor<const N: usize>(self, offset: usize, stride: usize) -> Cursor<N> {
         assert!(stride.is_multiple_of(N));
@@ -128,71 +139,30 @@ impl Ring {
         }
     }
 
-    /// Where `bytes` from the segment at `offset` are, unless they are none or pass the ring's end.
+    /// The `bytes` from one of this ring's blocks on, unless they pass its end. They are whole segments, and some.
     #[inline(always)]
-    fn stretch(self, offset: usize, bytes: usize) -> Option<NonNull<u8>> {
-        let offset = offset & self.mask;
-        // SAFETY: the offset is wrapped.
-        ((offset + bytes).wrapping_sub(size_of::<Segment>()) <= self.mask).then(|| unsafe { self.base.add(offset) })
+    pub fn row<const N: usize>(self, first: Block<N>, bytes: usize) -> Option<Row> {
+        let fits = (self.offset_of(first) + bytes).wrapping_sub(size_of::<Segment>()) <= self.mask;
+        // SAFETY: they end inside the ring.
+        fits.then(|| unsafe { Row::new(first.0, bytes) })
     }
 
-    /// Stores the `segment` of each item from `offset` on. It gives up at an item that has none, and does not start
-    /// unless there are some that end before the ring does.
-    #[inline(always)]
-    pub fn write_segments<T>(
-        self,
-        offset: usize,
-        items: &[T],
-        mut segment: impl FnMut(&T) -> Option<Segment>,
-    ) -> Option<()> {
-        const { assert!(size_of::<T>() == size_of::<Segment>()) };
-        let bytes = size_of_val(items);
-        let start = self.stretch(offset, bytes).filter(|_| bytes != 0)?;
-        // One index serves both sides.
-        let mut at = 0;
-        loop {
-            // SAFETY: the index is that of an item, and of a segment before the ring's end.
-            unsafe { Block::<16>(start.add(at)).set(0, segment(&*items.as_ptr().byte_add(at))?) };
-            at = opaque(at + size_of::<Segment>());
-            if at == bytes {
-                return Some(());
-            }
-        }
+    /// The ring as `count` rows of `stride` bytes. Both are powers of two, or zero where it is [`Self::absent`].
+    pub fn rows(self, count: u32, stride: u32) -> Rows {
+        let (count, stride) = (count.max(1), stride.max(size_of::<Segment>() as u32));
+        assert!(count.is_power_of_two() && stride.is_power_of_two() && count as usize * stride as usize <= self.bytes());
+        // SAFETY: they are inside the ring, and as it is must not outlive its memory.
+        unsafe { Rows::new(self.base, count, stride) }
     }
 
-    /// Copies `pieces` of `length` in all to the segment at `offset`, behind any `header`, and fills their last
-    /// segment with zeros. Unless it `may_wrap`, which takes a call, it does not start if they pass the ring's end.
+    /// Copies `pieces` to `offset`, and fills their last segment with zeros.
     #[inline(always)]
-    pub fn write_padded<'a>(
-        self,
-        (offset, header): (usize, Option<u32>),
-        (pieces, length): (impl Iterator<Item = &'a [u8]>, usize),
-        may_wrap: bool,
-    ) -> Option<()> {
-        let first = header.map_or(0, |word| size_of_val(&word));
-        let (end, bytes) = (first + length, (first + length).next_multiple_of(size_of::<Segment>()));
-        if may_wrap {
-            self.block::<16>(offset + end - 1).set(0, Segment::ZERO);
-            header.inspect(|&word| self.block::<16>(offset).store(0, word));
-            pieces.fold(offset + first, |at, piece| {
-                self.write_bytes(at, piece);
-                at + piece.len()
-            });
-            return Some(());
+    pub fn write_padded<'a>(self, mut offset: usize, pieces: impl Iterator<Item = &'a [u8]>) {
+        for piece in pieces {
+            self.write_bytes(offset, piece);
+            offset += piece.len();
         }
-        let start = self.stretch(offset, bytes).filter(|_| bytes != 0)?;
-        // SAFETY: all of it is inside the stretch, to which no slice refers.
-        unsafe {
-            Block::<16>(start.add(bytes - size_of::<Segment>())).set(0, Segment::ZERO);
-            header.inspect(|&word| Block::<16>(start).store(0, word));
-            let mut at = first;
-            for piece in pieces {
-                let length = piece.len().min(end - at);
-                copy(piece.as_ptr(), start.add(at).as_ptr(), length);
-                at += length;
-            }
-        }
-        Some(())
+        self.write_bytes(offset, &[0; 16][..offset.wrapping_neg() % size_of::<Segment>()]);
     }
 
     /// Copies `length` bytes from `offset` to a buffer of the program's, or as many as the ring has from there.
@@ -218,7 +188,7 @@ impl Ring {
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: each piece lies inside the `length` bytes; the last may overlap those before it.
     let piece =
         |at: usize, bytes: usize| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), bytes) };

@@ -25,16 +25,14 @@ impl Segment {
     /// All zeros.
     pub const ZERO: Self = Self::of_bytes([0; 16]);
 
-    /// The same bytes.
     #[inline(always)]
-    pub const fn of_bytes(bytes: [u8; 16]) -> Self {
+    const fn of_bytes(bytes: [u8; 16]) -> Self {
         // SAFETY: any sixteen bytes are a vector.
         unsafe { transmute(bytes) }
     }
 
-    /// The same bytes as integers.
     #[inline(always)]
-    pub fn parts<T, const N: usize>(self) -> [T; N]
+    fn parts<T, const N: usize>(self) -> [T; N]
     where
         T: zerocopy::FromBytes,
     {
@@ -97,7 +95,7 @@ impl Segment {
     /// For each place, the byte with that index, or zero for [`NO`].
     #[inline(always)]
     pub fn pick(self, indexes: [u8; 16]) -> Self {
-        let bytes: [u8; 16] = self.parts();
+        let bytes: [u8; 16] = self.settled().parts();
         macro_rules! picked {
             ($($place:literal)*) => {
                 [$(if indexes[$place] < NO { bytes[indexes[$place] as usize] } else { 0 }),*]
@@ -133,8 +131,13 @@ impl Segment {
     /// Adds byte to byte.
     #[inline(always)]
     pub fn plus(self, other: Self) -> Self {
-        let (ours, theirs): ([u8; 16], [u8; 16]) = (self.parts(), other.parts());
-        Self::of_bytes(std::array::from_fn(|index| ours[index].wrapping_add(theirs[index])))
+        // SAFETY: as in `new`.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            return Self(_mm_castsi128_ps(_mm_add_epi8(_mm_castps_si128(self.0), _mm_castps_si128(other.0))));
+            #[cfg(target_arch = "aarch64")]
+            return Self(vreinterpretq_u32_u8(vaddq_u8(vreinterpretq_u8_u32(self.0), vreinterpretq_u8_u32(other.0))));
+        }
     }
 
     /// `self` where `mask` has ones, and elsewhere `other`.

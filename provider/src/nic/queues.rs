@@ -5,7 +5,7 @@ use ferroce_verbs_abi::{ibv_sge, ibv_wc, ibv_wr_opcode};
 use super::Nic;
 use crate::Result;
 use crate::heap::SlotsView;
-use crate::hw::{Ring, Segment, opaque};
+use crate::hw::{Row, Segment, opaque};
 use crate::queue::{Entry, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, SlotLedger, Sources, Target, Transport};
 
 /// A request that [`SendQueue::open`] has started.
@@ -154,33 +154,41 @@ pub struct Scatter<'a> {
     /// Some may be empty.
     pub pieces: &'a [ibv_sge],
     /// A constant wherever an encoder is inlined.
-    pub posting: Posting,
-    /// Likewise: this is the general path. Elsewhere the encoder may refuse what is [`Refusal::Uncommon`].
-    pub thorough: bool,
+    pub shape: Shape,
+}
+
+/// What a path expects of a receive's buffers. The common ones refuse any that is empty as [`Refusal::Uncommon`].
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shape {
+    /// There is one.
+    Single(Posting),
+    /// There are some.
+    Several,
+    /// This is the general path.
+    Any,
 }
 
 impl Scatter<'_> {
-    /// Stores each SGE that is not empty in the NIC's `format`, from `start` on. Returns how many bytes that took.
+    /// Stores each SGE that is not empty in the NIC's `format`, from `at` on. Returns where they end.
     #[inline(always)]
-    pub fn write(
-        self,
-        ring: Ring,
-        start: usize,
-        format: impl Fn(Segment) -> Segment,
-    ) -> std::result::Result<usize, Refusal> {
+    pub fn write(self, row: Row, mut at: usize, format: impl Fn(Segment) -> Segment) -> std::result::Result<usize, Refusal> {
         let segment = |piece: &ibv_sge, posting: Posting| (piece.length != 0).then(|| format(posting.load(piece)));
-        let written = match self.pieces {
-            pieces if self.thorough => {
-                let segments = pieces.iter().filter_map(|piece| segment(piece, Posting::InList));
-                return Ok(segments.fold(0, |at, segment| {
-                    ring.block::<16>(start + at).set(0, segment);
-                    at + size_of::<Segment>()
-                }));
+        match self.shape {
+            Shape::Single(posting) => {
+                let segment = self.pieces.first().and_then(|piece| segment(piece, posting));
+                segment.and_then(|segment| row.set(at, segment)).map(|()| at + size_of::<Segment>()).ok_or(Refusal::Uncommon)
             }
-            [piece] => segment(piece, self.posting).map(|segment| ring.block::<16>(start).set(0, segment)),
-            pieces => ring.write_segments(start, pieces, |piece| segment(piece, Posting::InList)),
-        };
-        written.map(|()| size_of_val(self.pieces)).ok_or(Refusal::Uncommon)
+            Shape::Several => {
+                row.set_each(at, self.pieces, |piece| segment(piece, Posting::InList)).ok_or(Refusal::Uncommon)
+            }
+            Shape::Any => {
+                for segment in self.pieces.iter().filter_map(|piece| segment(piece, Posting::InList)) {
+                    row.set(at, segment).ok_or(Refusal::TooManySges)?;
+                    at += size_of::<Segment>();
+                }
+                Ok(at)
+            }
+        }
     }
 }
 

@@ -6,7 +6,8 @@ use crate::{Result, heap};
 /// The slots in a circle, in the order of their last use. After the current one come the unused slots and
 /// then the oldest request, which is the likeliest to have completed: a search is as short as the disorder.
 ///
-/// The poster keeps the current place. Moving on from it waits for no load, as following links would.
+/// The poster keeps the current place. Moving on from it waits for no load, as following links would. The places start at 1:
+/// before them is room for a copy of the last, so that a slot's successor is always right behind it.
 pub struct FreeList(Box<[u16]>);
 
 /// A move to the next free slot.
@@ -21,18 +22,14 @@ pub struct Step {
 }
 
 impl FreeList {
-    /// The slots below `in_use` take turns, each at first at the place of its number.
-    pub fn new(in_use: u32) -> Result<Self> {
-        heap::collect((0..in_use).map(|slot| slot as u16)).map(Self)
+    /// The slots below `in_use` in their order, and the place of the first.
+    pub fn at_first(in_use: u32) -> Result<(Self, u32)> {
+        Ok((Self(heap::collect((0..in_use + 1).map(|place| place.wrapping_sub(1) as u16))?), 1))
     }
 
-    #[inline(always)]
-    fn step(&self, place: u32) -> Option<Step> {
-        if let Some(&[from, to]) = self.0.get(place as usize..place as usize + 2) {
-            return Some(Step { from: from.into(), to: to.into(), place: place.wrapping_add(1) });
-        }
-        std::hint::cold_path();
-        Some(Step { from: (*self.0.last()?).into(), to: (*self.0.first()?).into(), place: 0 })
+    /// The same with the place of the last.
+    pub fn before_first(in_use: u32) -> Result<(Self, u32)> {
+        Ok((Self::at_first(in_use)?.0, in_use))
     }
 
     /// Moves to another slot that is free. With none, the queue is full; unless it may `search`, also if the next
@@ -42,16 +39,26 @@ impl FreeList {
         if search {
             self.bring_forward(place, |slot| ledger.is_free(slot.into()))?;
         }
-        self.step(place).filter(|step| step.to != step.from && ledger.is_free(step.to))
+        let mut next = place as usize + 1;
+        if next >= self.0.len() {
+            std::hint::cold_path();
+            let [copy, _, .., last] = &mut *self.0 else { return None };
+            (*copy, next) = (*last, 1);
+        }
+        let (to, from) = (u32::from(*self.0.get(next)?), u32::from(self.0[next - 1]));
+        ledger.is_free(to).then_some(Step { from, to, place: next as u32 })
     }
 
     /// The same for a NIC that needs no slot kept in reserve, and so may stay where it is.
     #[inline(always)]
     pub fn any(&mut self, place: u32, ledger: &SlotLedger, search: bool) -> Option<Step> {
-        self.advance(place, ledger, search).or_else(|| {
-            let from = self.step(place)?.from;
-            (search && ledger.is_free(from)).then_some(Step { from, to: from, place })
-        })
+        match self.advance(place, ledger, search) {
+            None if search => {
+                let from = u32::from(*self.0.get(place as usize)?);
+                ledger.is_free(from).then_some(Step { from, to: from, place })
+            }
+            step => step,
+        }
     }
 
     /// Takes `out` out of the circle, and makes the free slot `spare` the next.
@@ -64,8 +71,8 @@ impl FreeList {
     /// Moves the first wanted slot after the current one right behind that.
     #[inline(never)]
     fn bring_forward(&mut self, place: u32, wanted: impl Fn(u16) -> bool) -> Option<&mut u16> {
-        let count = self.0.len();
-        let at = |distance: usize| (place as usize + distance) % count;
+        let count = self.0.len() - 1;
+        let at = |distance: usize| (place as usize - 1 + distance) % count + 1;
         let distance = (1..count).find(|&distance| wanted(self.0[at(distance)]))?;
         (1..distance).rev().for_each(|distance| self.0.swap(at(distance), at(distance + 1)));
         Some(&mut self.0[at(1)])
@@ -78,7 +85,7 @@ mod tests {
 
     #[test]
     fn slots_come_back_in_the_order_of_completion_and_one_stays_free() {
-        let (ledger, mut queue) = (SlotLedger::new(8).unwrap(), (FreeList::new(4).unwrap(), 0));
+        let (ledger, mut queue) = (SlotLedger::new(8).unwrap(), FreeList::at_first(4).unwrap());
         let post = |(list, place): &mut (FreeList, u32)| {
             let step = list.advance(*place, &ledger, true)?;
             ledger.occupy(step.from, 0);
@@ -94,6 +101,6 @@ mod tests {
         queue.0.exchange(queue.1, 3, 6);
         ledger.release(3);
         assert_eq!([(); 2].map(|()| post(&mut queue)), [Some(1), None]);
-        assert_eq!(queue.0.step(queue.1).unwrap().from, 6);
+        assert_eq!(queue.0.0[queue.1 as usize], 6);
     }
 }

@@ -5,7 +5,7 @@ use std::slice;
 
 use ferroce_verbs_abi::*;
 
-use crate::hw::{Segment, barrier};
+use crate::hw::{Block, Ring, Segment, barrier};
 use crate::nic::Nic;
 use crate::verbs::Ah;
 
@@ -271,6 +271,33 @@ impl<'a> Inline<'a> {
     #[inline(always)]
     pub fn length(self) -> u32 {
         self.length
+    }
+
+    /// Where it ends in a WQE that has it at `at`, with the zeros that fill its last segment.
+    #[inline(always)]
+    pub fn padded_end(self, at: usize) -> usize {
+        (at + self.length as usize + (size_of::<Segment>() - 1)) & !(size_of::<Segment>() - 1)
+    }
+
+    /// Writes it `at` bytes behind a block of a ring, after any `header` and before those zeros. It is not empty.
+    /// Unless it `may_wrap`, which takes calls, it does not start if it would pass the ring's end.
+    #[inline(always)]
+    pub fn write<const N: usize>(
+        self,
+        (ring, block, at): (Ring, Block<N>, usize),
+        header: Option<u32>,
+        may_wrap: bool,
+    ) -> Result<(), Refusal> {
+        let first = at + header.map_or(0, |word| size_of_val(&word));
+        if may_wrap {
+            header.inspect(|&word| ring.block::<16>(ring.offset_of(block) + at).store(0, word));
+            ring.write_padded(ring.offset_of(block) + first, self.pieces());
+            return Ok(());
+        }
+        let row = ring.row(block, self.padded_end(first)).filter(|_| self.length != 0).ok_or(Refusal::Uncommon)?;
+        // SAFETY: the pieces have the length that the row was made for.
+        unsafe { row.fill(at, header, self.pieces()) };
+        Ok(())
     }
 
     /// The pieces, some of which may be empty.

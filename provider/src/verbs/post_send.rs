@@ -3,25 +3,29 @@
 //! Each transport has small tuned functions for the commonest lists. They hand over to a more general one at the
 //! first thing that is out of their way. All return an errno, so that a hand-over is a jump.
 
+use std::hint::assert_unchecked;
+
 use ferroce_verbs_abi::*;
 
 use super::send::{List, Reach, Sender, sges, some_sges};
 use super::{Mr, Qp, Queues};
 use crate::explain::post::Backlog;
-use crate::hw::Held;
+use crate::hw::{Held, opaque};
 use crate::nic::{Nic, Rung};
-use crate::queue::{Api, Inline, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, SendLimits, Transport};
+use crate::queue::{Api, Inline, Ordinary, Origin, Payload, Posting, Refusal, SendLimits, Transport};
 use crate::{Error, Result, explain, refuse};
 
 /// Where to note the request that a failure is about.
 pub(super) type Refused<'a, Wr> = Option<&'a mut *mut Wr>;
 
+const CONNECTED: u8 = Transport::Connected as u8;
+
 /// The common shapes of a request.
 const ONE_SGE: u8 = 0;
 const ONE_INLINE: u8 = 1;
 const SGES: u8 = 2;
-/// One SGE, and an opcode beyond [`Reach::Basic`].
-const RARE_OPCODE: u8 = 3;
+/// A shape above these is one SGE, with that for its opcode.
+const FIRST_RARE: u8 = Reach::Basic as u8 + 1;
 
 #[inline(always)]
 fn is_inline(wr: &ibv_send_wr) -> bool {
@@ -57,7 +61,7 @@ impl<N: Nic> Sender<N> {
         wr: &ibv_send_wr,
         shape: u8,
     ) -> Option<()> {
-        let reach = if shape == RARE_OPCODE { Reach::Transfers } else { Reach::Basic };
+        let reach = if shape >= FIRST_RARE { Reach::Transfers } else { Reach::Basic };
         let only_piece;
         // SAFETY: the caller's promise.
         unsafe {
@@ -94,7 +98,7 @@ impl<N: Nic> Qp<N> {
                 return self.post_any(first, refused);
             }
             if let IBV_QPT_RC | IBV_QPT_UC = self.kind() {
-                return self.post_by_shape::<{ Transport::Connected as u8 }>(first, refused);
+                return self.post_by_shape::<CONNECTED>(first, refused);
             }
             std::hint::cold_path();
             match self.kind() {
@@ -111,25 +115,43 @@ impl<N: Nic> Qp<N> {
         first: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
     ) -> i32 {
-        let is_rare = || first.opcode > Reach::Basic as u32;
-        let changes_key = || Opcodes::WINDOW.has(first.opcode);
         // SAFETY: as promised to `post_send`.
         unsafe {
             if !first.next.is_null() {
                 self.post_run::<T>(first, refused)
             } else if is_inline(first) {
                 self.post_one::<T, ONE_INLINE>(first, refused)
-            } else if is_rare() {
+            } else if first.opcode >= FIRST_RARE.into() {
                 std::hint::cold_path();
-                if T == Transport::Connected as u8 && changes_key() {
-                    self.post_key_change(first, refused)
-                } else {
-                    self.post_one::<T, RARE_OPCODE>(first, refused)
-                }
+                if T == CONNECTED { self.post_by_opcode(first, refused) } else { self.post_unshaped::<T>(first, refused) }
             } else if first.num_sge == 1 {
                 self.post_one::<T, ONE_SGE>(first, refused)
             } else {
                 self.post_one::<T, SGES>(first, refused)
+            }
+        }
+    }
+
+    /// Comparisons, because a jump through a table takes as long as a call.
+    #[inline(always)]
+    unsafe fn post_by_opcode(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+        let is = |opcode: ibv_wr_opcode| opaque(wr.opcode as usize) == opcode as usize;
+        // SAFETY: as promised to `post_send`.
+        unsafe {
+            if wr.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD {
+                if wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP {
+                    self.post_one::<CONNECTED, { IBV_WR_ATOMIC_CMP_AND_SWP as u8 }>(wr, refused)
+                } else {
+                    self.post_one::<CONNECTED, { IBV_WR_ATOMIC_FETCH_AND_ADD as u8 }>(wr, refused)
+                }
+            } else if is(IBV_WR_BIND_MW) {
+                self.post_key_change::<IBV_WR_BIND_MW>(wr, refused)
+            } else if is(IBV_WR_LOCAL_INV) {
+                self.post_key_change::<IBV_WR_LOCAL_INV>(wr, refused)
+            } else if is(IBV_WR_SEND_WITH_INV) {
+                self.post_one::<CONNECTED, { IBV_WR_SEND_WITH_INV as u8 }>(wr, refused)
+            } else {
+                self.post_any(wr, refused)
             }
         }
     }
@@ -144,7 +166,7 @@ impl<N: Nic> Qp<N> {
         // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid request.
         unsafe {
             let queues = self.queues.as_ref().unwrap_unchecked();
-            let Some(guard) = queues.sender.lock_if_owner() else { return self.post_unbiased::<T>(wr, refused) };
+            let Some(guard) = queues.sender.lock_if_owner() else { return self.post_unshaped::<T>(wr, refused) };
             let (sender, held) = guard.keep();
             if let Some(Rung(errno)) = post(sender, queues, held) {
                 return errno;
@@ -162,13 +184,14 @@ impl<N: Nic> Qp<N> {
         wr: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
     ) -> i32 {
-        // SAFETY: as promised to `post_send`.
+        // SAFETY: as promised to `post_send`, and the caller has compared the opcode.
         unsafe {
+            assert_unchecked(SHAPE < FIRST_RARE || wr.opcode == SHAPE.into());
             self.post_alone::<T>(
                 (wr, refused),
                 #[inline(always)]
                 |sender, Queues { sender: lock, origin, .. }, held| {
-                    if SHAPE == ONE_SGE && T == Transport::Connected as u8 {
+                    if SHAPE == ONE_SGE && T == CONNECTED {
                         return sender.post_common(origin, wr, lock.unlocker(held));
                     }
                     let mut list = sender.begin();
@@ -182,15 +205,16 @@ impl<N: Nic> Qp<N> {
 
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn post_key_change(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
-        // SAFETY: as promised to `post_send`.
+    unsafe fn post_key_change<const OPCODE: u32>(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+        // SAFETY: as promised to `post_send`, and the caller has compared the opcode.
         unsafe {
-            self.post_alone::<{ Transport::Connected as u8 }>(
+            assert_unchecked(wr.opcode == OPCODE);
+            self.post_alone::<CONNECTED>(
                 (wr, refused),
                 #[inline(always)]
                 |sender, Queues { sender: lock, origin, .. }, held| {
                     let mut list = sender.begin();
-                    sges(wr.sg_list, wr.num_sge as usize, sender.limits.sges).ok()?;
+                    (wr.num_sge == 0).then_some(())?;
                     sender.change_key(origin, (Transport::Connected, Posting::Alone), Some(&mut list), wr).ok()?;
                     Some(sender.publish_counted(origin, (list, Posting::Alone), 1, lock.unlocker(held)))
                 },
@@ -205,7 +229,7 @@ impl<N: Nic> Qp<N> {
         // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid list.
         unsafe {
             let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
-            let Some(guard) = lock.lock_if_owner() else { return self.post_unbiased::<T>(wr, refused) };
+            let Some(guard) = lock.lock_if_owner() else { return self.post_unshaped::<T>(wr, refused) };
             let (sender, held) = guard.keep();
             let mut list = sender.begin();
             while wr.num_sge == 1
@@ -254,9 +278,9 @@ impl<N: Nic> Qp<N> {
         }
     }
 
-    /// For a thread that does not have the lock's bias, as where several share the queue.
+    /// For a request of no common shape, or a thread without the lock's bias, as where several share the queue.
     #[inline(never)]
-    unsafe fn post_unbiased<const T: u8>(&self, first: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+    unsafe fn post_unshaped<const T: u8>(&self, first: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
         // SAFETY: only tuned functions of a QP with queues come here, and they were promised a valid list.
         unsafe { self.post_mixed::<T>(first, refused, Self::begin_staged(self.queues.as_ref().unwrap_unchecked())) }
     }

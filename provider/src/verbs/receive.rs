@@ -9,7 +9,7 @@ use crate::device::Device;
 use crate::explain;
 use crate::heap::SlotsView;
 use crate::hw::{Held, QueueLock};
-use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, SharedQueue, Turn};
+use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, Turn};
 use crate::queue::{Api, Entry, Origin, Posting, Refusal, Window};
 
 /// The state behind a QP's receive lock.
@@ -99,9 +99,16 @@ trait Target: Sized {
             let (state, held) = guard.keep();
             let mut queue = self.receiving(state);
             let mut turn = queue.begin();
-            let posting = if ALONE { Posting::Alone } else { Posting::InList };
-            while let Some(pieces) = some_sges(wr.sg_list, if ONE_SGE { 1 } else { wr.num_sge as usize }, queue.most_sges())
-                && let Ok(later) = queue.write(turn, wr.wr_id, Scatter { pieces, posting, thorough: false })
+            let shape = match (ONE_SGE, ALONE) {
+                (true, true) => Shape::Single(Posting::Alone),
+                (true, false) => Shape::Single(Posting::InList),
+                (false, _) => Shape::Several,
+            };
+            while let Some(pieces) = match shape {
+                // Only Soft-RoCE has queues that take no SGEs.
+                Shape::Single(_) if Self::Nic::POSTS_DIRECTLY => some_sges(wr.sg_list, 1, 1),
+                _ => some_sges(wr.sg_list, wr.num_sge as usize, queue.most_sges()),
+            } && let Ok(later) = queue.write(turn, wr.wr_id, Scatter { pieces, shape })
             {
                 turn = later;
                 let Some(next) = wr.next.as_ref().filter(|_| !ALONE) else {
@@ -140,7 +147,7 @@ trait Target: Sized {
         while let Some(wr) = next {
             // SAFETY: `post` was promised a valid list.
             let pieces = unsafe { sges(wr.sg_list, wr.num_sge as usize, queue.most_sges()) };
-            let scatter = pieces.map(|pieces| Scatter { pieces, posting: Posting::InList, thorough: true });
+            let scatter = pieces.map(|pieces| Scatter { pieces, shape: Shape::Any });
             match scatter.and_then(|scatter| queue.write(turn, wr.wr_id, scatter)) {
                 // SAFETY: as above.
                 Ok(later) => (turn, next) = (later, unsafe { wr.next.as_ref() }),

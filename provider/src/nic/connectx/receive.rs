@@ -8,9 +8,9 @@ use ferroce_verbs_abi::{ibv_sge, ibv_srq_attr};
 use super::{check_size, data_pointer};
 use crate::Result;
 use crate::device::Device;
-use crate::hw::{DmaBuffer, Record, Ring, Segment, barrier};
-use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, SharedQueue, Turn};
-use crate::queue::{FreeList, Origin, Posting, Refusal, SlotLedger};
+use crate::hw::{DmaBuffer, Record, Ring, Row, Rows, Segment, barrier};
+use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, Turn};
+use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 
 /// A ring of receive WQEs of one size.
 #[derive(Clone, Copy)]
@@ -25,13 +25,6 @@ impl ReceiveRing {
     pub fn list(self, index: u32, skipped: usize) -> SgeList {
         let start = index as usize * self.stride as usize + skipped * SEGMENT_BYTES;
         SgeList { ring: self.ring, start, bytes: self.stride as usize - skipped * SEGMENT_BYTES }
-    }
-
-    /// Writes the [`SrqLink`] that starts a WQE.
-    #[inline(always)]
-    fn link(self, slot: u32, next: u32) {
-        let segment = self.ring.block::<16>(slot as usize * self.stride as usize);
-        segment.set(0, Segment::new(next.to_be().into(), 0));
     }
 }
 
@@ -51,32 +44,33 @@ impl SgeList {
             .map(move |index| self.ring.block::<16>(self.start + index * SEGMENT_BYTES).get::<DataPointer>(0))
             .take_while(|sge| sge.length.get() != 0)
     }
+}
 
-    /// Fills the list.
-    #[inline(always)]
-    fn write(self, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-        // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
-        let written = scatter.write(self.ring, self.start, data_pointer)?;
-        if written != self.bytes {
-            let terminator = DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() };
-            self.ring.block::<16>(self.start + written).set(0, Segment::of(terminator));
-        }
-        Ok(())
-    }
+/// Writes a WQE's data pointers, from `at` on.
+#[inline(always)]
+fn write_list(wqe: Row, at: usize, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+    // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
+    let end = scatter.write(wqe, at, data_pointer)?;
+    wqe.set(end, Segment::of(DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() }));
+    Ok(())
+}
+
+/// Writes the [`SrqLink`] that starts a WQE.
+#[inline(always)]
+fn link(wqe: Row, next: u32) {
+    wqe.set(0, Segment::new(next.to_be().into(), 0));
 }
 
 /// The receive queue of a QP.
 pub struct Receives {
-    pub ring: ReceiveRing,
+    pub wqes: Rows,
     pub record: Record,
-    /// The number of WQEs, less one. They may be too few to fill the smallest [`Ring`].
-    pub mask: u32,
 }
 
 impl<N: Nic> ReceiveQueue<N> for Receives {
     #[inline(always)]
     fn write(&mut self, ordinal: u32, _: u64, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-        self.ring.list(ordinal & self.mask, 0).write(scatter)
+        write_list(self.wqes.at(ordinal), 0, scatter)
     }
 
     #[inline(always)]
@@ -94,13 +88,15 @@ impl<N: Nic> ReceiveQueue<N> for Receives {
 
 /// An SRQ: a list through the ring, in which each WQE names the slot of the next.
 pub struct SharedReceives {
-    pub ring: ReceiveRing,
+    wqes: Rows,
     record: Record,
     /// The slot at its place is for the next request, and always free: the NIC follows a link to it.
     published: Turn,
     slots: FreeList,
     /// Slots out of use. The kernel reads a WQE to resolve its page fault, so that slot rests here a while.
     resting: VecDeque<u16>,
+    /// The WQEs, to read them back.
+    pub ring: ReceiveRing,
 }
 
 impl SharedReceives {
@@ -114,9 +110,9 @@ impl SharedReceives {
         let (ring, record) =
             unsafe { (ReceiveRing { ring: ring.ring(0, bytes), stride }, record.as_record()) };
         let resting = Vec::from(crate::heap::collect((in_use..slots).map(|slot| slot as u16))?).into();
-        let queue = Self { ring, record, published: Turn::default(), slots: FreeList::new(in_use)?, resting };
-        (1..slots).for_each(|next| ring.link(next - 1, if next == in_use { 0 } else { next }));
-        Ok(queue)
+        let (wqes, (free, place)) = (ring.ring.rows(slots, stride), FreeList::at_first(in_use)?);
+        (1..slots).for_each(|next| link(wqes.at(next - 1), if next == in_use { 0 } else { next }));
+        Ok(Self { wqes, record, published: Turn { count: 0, place }, slots: free, resting, ring })
     }
 
     /// Posts anew the request in `slot`, which the NIC gave up on at a page fault.
@@ -131,7 +127,7 @@ impl SharedReceives {
         }
         ledger.release(slot.into());
         // It cannot be full: a slot has just come free.
-        let scatter = Scatter { pieces: &scatter, posting: Posting::InList, thorough: true };
+        let scatter = Scatter { pieces: &scatter, shape: Shape::Any };
         if let Ok(turn) = self.write(self.published, ledger, id, scatter) {
             self.ring(turn);
         }
@@ -152,9 +148,10 @@ impl SharedQueue for SharedReceives {
         id: u64,
         scatter: Scatter<'_>,
     ) -> std::result::Result<Turn, Refusal> {
-        let (step, ring) = (self.slots.advance(place, ledger, scatter.thorough).ok_or(Refusal::QueueFull)?, self.ring);
-        ring.link(step.from, step.to);
-        ring.list(step.from, 1).write(scatter)?;
+        let step = self.slots.advance(place, ledger, scatter.shape == Shape::Any).ok_or(Refusal::QueueFull)?;
+        let wqe = self.wqes.at(step.from);
+        link(wqe, step.to);
+        write_list(wqe, size_of::<SrqLink>(), scatter)?;
         ledger.occupy(step.from, id);
         Ok(Turn { count: count.wrapping_add(1), place: step.place })
     }

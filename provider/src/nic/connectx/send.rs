@@ -149,22 +149,23 @@ impl BlueFlame {
         unsafe { self.in_turn(|target| target.write_block(block)) }
     }
 
-    /// Writes the WQE that starts in `first`, and has its `later` blocks at their offsets from there.
+    /// Writes the WQE that starts in `first`, and of which `after` finds each next block.
     ///
     /// # Safety
     /// The register must take its `segments`, and no other thread may be writing it.
     #[inline(always)]
-    pub unsafe fn write_whole(&self, first: Block<64>, segments: usize, later: impl Fn(usize) -> Block<64>) {
+    pub unsafe fn write_whole(&self, first: Block<64>, segments: usize, after: impl Fn(Block<64>) -> Block<64>) {
         // SAFETY: the caller's promise, by which no copy is longer than a half.
         unsafe {
             self.in_turn(
                 #[inline(always)]
-                |target| {
-                    target.write_block(first.segments());
-                    let mut offset = BLOCK_BYTES;
-                    while offset < segments * SEGMENT_BYTES {
-                        target.at(offset).write_block(later(offset).segments());
-                        offset = opaque(offset + BLOCK_BYTES);
+                |mut target| {
+                    let (mut block, mut left) = (first, segments);
+                    target.write_block(block.segments());
+                    while left > BLOCK_BYTES / SEGMENT_BYTES {
+                        (block, target) = (after(block), target.at(BLOCK_BYTES));
+                        target.write_block(block.segments());
+                        left = opaque(left - BLOCK_BYTES / SEGMENT_BYTES);
                     }
                 },
             )

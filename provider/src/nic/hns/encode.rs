@@ -229,9 +229,9 @@ impl Sends {
             if length > self.mtu {
                 return Err(Refusal::InlineAboveMtu);
             }
-            let (at, sges) = (first as usize * SGE_BYTES as usize, length.div_ceil(SGE_BYTES));
-            let data = (inline.pieces(), length as usize);
-            self.rings.extended.write_padded((at, None), data, request.thorough).ok_or(Refusal::Uncommon)?;
+            let (ring, sges) = (self.rings.extended, (inline.padded_end(0) / SGE_BYTES as usize) as u32);
+            let entry = ring.block::<16>(first as usize * SGE_BYTES as usize).settled();
+            inline.write((ring, entry, 0), None, request.thorough)?;
             wqe.store(SGE_COUNT, sges as u8);
             wqe.store(FIRST_EXTENDED, first | INLINE_EXTENDED);
             return Ok(sges);

@@ -168,7 +168,7 @@ pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
         spare,
         ledger_places: (sizes.max_send_wr, sizes.max_recv_wr),
         send: Sends::new(sends, nic.doorbell, direct, number, state),
-        receive: Receives { wqes: lists, copies: receives_into_wqes.then_some(copies), record: counters[1], doorbell, state },
+        receive: Receives { wqes: lists.writer(sizes.max_recv_wr), copies: receives_into_wqes.then(|| lists.in_ring(copies).writer(sizes.max_recv_wr)), record: counters[1], doorbell, state },
         qp: Qp {
             is_datagram: transport == Transport::Datagram,
             receives_into_wqes,

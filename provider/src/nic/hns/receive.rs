@@ -6,8 +6,8 @@ use ferroce_verbs_abi::ibv_srq_attr;
 use super::flush::State;
 use super::{BUFFER, Hns, QUEUE_RECORD, check_not_zero, sge};
 use crate::Result;
-use crate::hw::{DmaBuffer, Record, Register, Ring, Segment, barrier, opaque};
-use crate::nic::{NewSrq, ReceiveQueue, Rung, Scatter, SharedQueue, SrqSpec, Turn, check_size};
+use crate::hw::{DmaBuffer, Record, Register, Ring, Rows, Segment, barrier, opaque};
+use crate::nic::{NewSrq, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, SrqSpec, Turn, check_size};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 use crate::uverbs::DriverData;
 
@@ -37,19 +37,9 @@ impl Lists {
         (self.ring, index.wrapping_mul(self.stride) as usize)
     }
 
-    /// Fills list `index`, which has room for any marker too.
-    #[inline(always)]
-    fn write(self, index: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-        let (ring, start) = self.place(index);
-        let mut at = scatter.write(ring, start, sge)?;
-        while at < self.stride as usize {
-            ring.block::<16>(start + at).set(0, Segment::new(self.end.into(), 0));
-            if self.end != 0 {
-                break;
-            }
-            at = opaque(at + SGE_BYTES as usize);
-        }
-        Ok(())
+    /// The `count` lists, for the poster.
+    pub fn writer(self, count: u32) -> Writer {
+        Writer { rows: self.ring.rows(count, self.stride), end: self.end }
     }
 
     /// The buffers of list `index`.
@@ -62,10 +52,29 @@ impl Lists {
     }
 }
 
+/// The side of [`Lists`] that fills them.
+pub struct Writer {
+    rows: Rows,
+    end: u32,
+}
+
+impl Writer {
+    /// Fills list `index`, which has room for any marker too.
+    #[inline(always)]
+    fn write(&self, index: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+        let list = self.rows.at(index);
+        let mut at = scatter.write(list, 0, sge)?;
+        while list.set(at, Segment::new(self.end.into(), 0)).is_some() && self.end == 0 {
+            at = opaque(at + SGE_BYTES as usize);
+        }
+        Ok(())
+    }
+}
+
 /// The receive queue of a QP.
 pub struct Receives {
-    pub wqes: Lists,
-    pub copies: Option<Ring>,
+    pub wqes: Writer,
+    pub copies: Option<Writer>,
     pub record: Record,
     /// For a NIC that does not read the record.
     pub doorbell: Option<Register>,
@@ -75,9 +84,11 @@ pub struct Receives {
 impl ReceiveQueue<Hns> for Receives {
     #[inline(always)]
     fn write(&mut self, ordinal: u32, _: u64, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-        let wqes = self.wqes;
-        wqes.write(ordinal, scatter)?;
-        self.copies.map_or(Ok(()), #[inline(always)] |copies| wqes.in_ring(copies).write(ordinal, scatter))
+        self.wqes.write(ordinal, scatter)?;
+        match &self.copies {
+            Some(copies) => copies.write(ordinal, scatter),
+            None => Ok(()),
+        }
     }
 
     #[inline(always)]
@@ -106,7 +117,7 @@ pub struct Srq {
 
 /// An SRQ: WQEs in any free slots, and a ring of the slots' numbers in the order of posting.
 pub struct SharedReceives {
-    wqes: Lists,
+    wqes: Writer,
     order: Ring,
     /// The number of entries in `order`, less one. They may be too few to fill the smallest [`Ring`].
     mask: u32,
@@ -133,7 +144,7 @@ impl SharedQueue for SharedReceives {
         id: u64,
         scatter: Scatter<'_>,
     ) -> std::result::Result<Turn, Refusal> {
-        let step = self.slots.any(place, ledger, scatter.thorough).ok_or(Refusal::QueueFull)?;
+        let step = self.slots.any(place, ledger, scatter.shape == Shape::Any).ok_or(Refusal::QueueFull)?;
         self.wqes.write(step.to, scatter)?;
         self.order.block::<4>((count & self.mask) as usize * 4).store(0, step.to);
         ledger.occupy(step.to, id);
@@ -175,7 +186,7 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
         memory.pages(bytes[1], BUFFER)?,
         memory.record(QUEUE_RECORD, BUFFER)?,
     ];
-    let (free, published) = (FreeList::new(slots - spare)?, Turn { count: 0, place: slots - spare - 1 });
+    let (free, place) = FreeList::before_first(slots - spare)?;
     let request = hns_roce_ib_create_srq {
         buf_addr: buffers[0].address(),
         que_addr: buffers[1].address(),
@@ -196,6 +207,6 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
     let (wqes, number) = (Lists::new(nic, wqes, sges * SGE_BYTES), answer.srqn);
     let doorbell = (answer.cap_flags & HNS_ROCE_RSP_SRQ_CAP_RECORD_DB == 0).then_some(nic.doorbell);
     let queue =
-        SharedReceives { wqes, order, mask: slots - 1, published, slots: free, record, doorbell, number };
+        SharedReceives { wqes: wqes.writer(slots), order, mask: slots - 1, published: Turn { count: 0, place }, slots: free, record, doorbell, number };
     Ok(NewSrq { created, key: number, slots, queue, srq: Srq { wqes, _buffers: buffers } })
 }

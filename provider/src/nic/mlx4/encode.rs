@@ -55,6 +55,18 @@ const TEMPLATES: [Template; KINDS] = {
     table
 };
 
+/// A bind's access bits, by the four lowest `IBV_ACCESS_*` bits.
+const BIND_ACCESS: [u32; 16] = {
+    let (mut table, mut bits) = ([0; 16], 0);
+    while bits < table.len() as u32 {
+        table[bits as usize] = if bits & IBV_ACCESS_REMOTE_READ != 0 { bind::REMOTE_READ } else { 0 }
+            | if bits & IBV_ACCESS_REMOTE_WRITE != 0 { bind::REMOTE_WRITE } else { 0 }
+            | if bits & IBV_ACCESS_REMOTE_ATOMIC != 0 { bind::ATOMIC } else { 0 };
+        bits += 1;
+    }
+    table
+};
+
 /// A send queue.
 #[repr(C)]
 pub struct Sends {
@@ -120,20 +132,21 @@ impl Sends {
             return Ok(());
         }
         let wanted = request.bind()?;
-        let granted = |asked: u32, bit: u32| if wanted.access & asked != 0 { bit } else { 0 };
-        let access = granted(IBV_ACCESS_REMOTE_READ, bind::REMOTE_READ)
-            | granted(IBV_ACCESS_REMOTE_WRITE, bind::REMOTE_WRITE)
-            | granted(IBV_ACCESS_REMOTE_ATOMIC, bind::ATOMIC);
+        let access = BIND_ACCESS[wanted.access as usize % BIND_ACCESS.len()];
         let kind = if wanted.window_type == IBV_MW_TYPE_2 { bind::TYPE_2 } else { 0 };
+        let base = if wanted.access & IBV_ACCESS_ZERO_BASED != 0 { bind::ZERO_BASED } else { 0 };
         let segment = BindWindow {
             access: access.into(),
-            flags: (kind | granted(IBV_ACCESS_ZERO_BASED, bind::ZERO_BASED)).into(),
+            flags: (kind | base).into(),
             new_rkey: wanted.new_rkey.into(),
             region_lkey: wanted.region_lkey.into(),
-            address: wanted.address.into(),
-            length: wanted.length.into(),
+            ..Default::default()
         };
-        block.put(16, segment);
+        // Each field with a store of its own is quickest, and BlueFlame never reads these back.
+        let words: [u32; 8] = zerocopy::transmute!(segment);
+        (0..4).for_each(|index| block.store(16 + 4 * index, words[index]));
+        block.store(16 + offset_of!(BindWindow, address), wanted.address.to_be());
+        block.store(16 + offset_of!(BindWindow, length), wanted.length.to_be());
         Ok(())
     }
 
@@ -227,7 +240,7 @@ impl Sends {
         }
         block.store(0, block.load::<u64>(0) ^ change);
         // SAFETY: the guard is the register's, and the closing barrier comes before its unlock. The size is within the slot.
-        unsafe { register.write_whole(block, segments, |offset| block.at(offset)) };
+        unsafe { register.write_whole(block, segments, |block| block.at(BLOCK_BYTES)) };
         drop(register);
         self.slots.stamp_ahead_of(block);
         unlock();

@@ -145,7 +145,7 @@ pub fn create(nic: &'static Mlx4, spec: QpSpec<'_, Mlx4>) -> Result<NewQp<Mlx4>>
     let ring = ReceiveRing { ring: receive_ring, stride: receives.stride };
     Ok(NewQp {
         send: Sends::new(nic, slots, created.number, spec.signal_all),
-        receive: Receives { ring, record, mask: receives.slots.saturating_sub(1) },
+        receive: Receives { wqes: receive_ring.rows(receives.slots, receives.stride), record },
         ledger_places: (sends.slots, receives.slots),
         spare,
         created,

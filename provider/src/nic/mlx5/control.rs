@@ -106,13 +106,15 @@ impl Template {
         let given = Segment::new(position.0, immediate.into());
         let placed = given.pick([NO, 1, 0, NO, 6, 5, 4, NO, NO, NO, NO, 3, 8, 9, 10, 11]).settled();
         let size = Segment::new((more as u64) << (8 * SIZE_BYTE), 0);
-        placed.and(Segment::of(self.keep)).or(Segment::of(self.set)).plus(size)
+        placed.and(Segment::of(self.keep)).or(Segment::of(self.set)).settled().plus(size)
     }
 
     /// How many bytes a connected QP's WQE has before its data.
     #[inline(always)]
     pub fn header(&self) -> usize {
-        self.keep[0].into()
+        // A load of its own: taking the byte from the vector costs more.
+        // SAFETY: it is a reference.
+        unsafe { std::ptr::read_volatile(&self.keep[0]) }.into()
     }
 
     /// The second segment of a send, write or read of one SGE: its `remote` address, or the `pointer` to that SGE.

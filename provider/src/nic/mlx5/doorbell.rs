@@ -56,13 +56,12 @@ impl Doorbell {
     pub fn ring(&self, ring: &Ring, first: Block<64>, alone: bool, unlock: impl FnOnce()) -> Rung {
         let segments = usize::from(first.load::<u8>(SIZE_BYTE));
         first.prefetch(segments * SEGMENT_BYTES + (BLOCK_BYTES - SEGMENT_BYTES));
-        // A doorbell says only how the WQE starts.
-        let segments = if alone { segments } else { 0 };
         if !self.is_quick {
-            return self.ring_apart(ring, first, segments, unlock);
+            // A doorbell says only how the WQE starts.
+            return self.ring_apart(ring, first, if alone { segments } else { 0 }, unlock);
         }
         // SAFETY: the register is that of one QP, whose lock the caller holds.
-        unsafe { self.write(ring, first, segments) };
+        unsafe { self.write(ring, first, alone.then_some(segments)) };
         unlock();
         Rung(0)
     }
@@ -86,13 +85,14 @@ impl Doorbell {
     /// # Safety
     /// The register must have halves, and no other thread may be writing it.
     #[inline(always)]
-    unsafe fn write(&self, ring: &Ring, first: Block<64>, segments: usize) {
+    unsafe fn write(&self, ring: &Ring, first: Block<64>, whole: Option<usize>) {
         // SAFETY: the caller's promise.
         unsafe {
-            if self.register.takes(segments) {
-                self.register.write_whole(first, segments, |offset| ring.block(ring.offset_of(first) + offset));
-            } else {
-                self.register.write_head(first);
+            match whole {
+                Some(segments) if self.register.takes(segments) => {
+                    self.register.write_whole(first, segments, |block| ring.after(block));
+                }
+                _ => self.register.write_head(first),
             }
         }
     }
@@ -129,7 +129,7 @@ impl Doorbell {
         unlock: impl FnOnce(),
     ) -> Rung {
         // SAFETY: the guard is that of a register with halves.
-        unsafe { self.write(ring, first, segments) };
+        unsafe { self.write(ring, first, Some(segments)) };
         drop(guard);
         unlock();
         Rung::out_of_line()

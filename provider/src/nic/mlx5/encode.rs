@@ -8,7 +8,7 @@ use ferroce_verbs_abi::*;
 use zerocopy::FromZeros;
 
 use super::control::{Position, Template};
-use super::doorbell::{Doorbell, SEGMENTS_PER_BLOCK};
+use super::doorbell::Doorbell;
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, Segment, barrier};
@@ -44,7 +44,7 @@ pub struct Sends {
     record: Record,
     doorbell: &'static Doorbell,
     /// The share of the ring that each request may take; at least a block.
-    most_segments: usize,
+    most_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -71,14 +71,14 @@ impl Sends {
         most_segments: u32,
         signal_all: bool,
     ) -> Self {
-        let most_segments = SEGMENTS_PER_BLOCK.max(most_segments as usize);
-        Self { ring, record, doorbell, most_segments, next: Position::new(qpn, signal_all) }
+        let most_bytes = BLOCK_BYTES.max(most_segments as usize * SEGMENT_BYTES);
+        Self { ring, record, doorbell, most_bytes, next: Position::new(qpn, signal_all) }
     }
 
     /// A QP that declared few operations has small WQEs, which others may not fit.
     #[inline(always)]
-    fn check_size(&self, segments: usize) -> Result<usize, Refusal> {
-        if segments <= self.most_segments { Ok(segments) } else { Err(Refusal::LargerThanWqe) }
+    fn check_size(&self, bytes: usize) -> Result<usize, Refusal> {
+        if bytes <= self.most_bytes { Ok(bytes) } else { Err(Refusal::LargerThanWqe) }
     }
 
     /// Notes a request, and returns the first block of its WQE.
@@ -98,7 +98,7 @@ impl Sends {
         self.record.store(RECORD_SEND, (next.block() & 0xffff).to_be());
     }
 
-    /// Writes data behind a `header` of so many bytes, and returns how many segments the WQE then has.
+    /// Writes data behind a `header` of so many bytes, and returns how many the WQE then has.
     #[inline(always)]
     fn write_payload(
         &self,
@@ -106,22 +106,23 @@ impl Sends {
         payload: Payload<'_>,
         request: &Closing<Draft>,
     ) -> Result<usize, Refusal> {
-        let (at, before) = (self.ring.offset_of(request.draft.block) + header, header / SEGMENT_BYTES);
+        let block = request.draft.block;
+        let segment = |at: usize| self.ring.block::<16>(self.ring.offset_of(block) + at);
         match payload {
             Payload::Single(piece) => {
-                let segments = self.check_size(before + 1)?;
-                self.ring.block::<16>(at).set(0, data_pointer(request.posting.load(piece.sge())));
-                Ok(segments)
+                let bytes = self.check_size(header + SEGMENT_BYTES)?;
+                segment(header).set(0, data_pointer(request.posting.load(piece.sge())));
+                Ok(bytes)
             }
             Payload::Gather(pieces) if !request.thorough => {
-                let segments = self.check_size(before + pieces.len())?;
+                let row = self.ring.row(block, self.check_size(header + size_of_val(pieces))?);
                 let pointer =
                     |piece: &ibv_sge| Ordinary::new(piece).map(|_| data_pointer(Segment::of_sge(piece)));
-                self.ring.write_segments(at, pieces, pointer).map(|()| segments).ok_or(Refusal::Uncommon)
+                row.ok_or(Refusal::Uncommon)?.set_each(header, pieces, pointer).ok_or(Refusal::Uncommon)
             }
             Payload::Gather(pieces) => {
-                self.check_size(before + pieces.len())?;
-                let mut count = 0;
+                self.check_size(header + size_of_val(pieces))?;
+                let mut bytes = header;
                 for piece in pieces {
                     // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
                     if Ordinary::new(piece).is_none() {
@@ -129,18 +130,16 @@ impl Sends {
                         continue;
                     }
                     let sge = Segment::of_sge(piece);
-                    let pointer = data_pointer(if request.odd_atomic { sge.with_word(2, 8) } else { sge });
-                    self.ring.block::<16>(at + count * SEGMENT_BYTES).set(0, pointer);
-                    count += 1;
+                    segment(bytes).set(0, data_pointer(if request.odd_atomic { sge.with_word(2, 8) } else { sge }));
+                    bytes += SEGMENT_BYTES;
                 }
-                Ok(before + count)
+                Ok(bytes)
             }
-            Payload::Inline(inline) if inline.length() == 0 => Ok(before),
+            Payload::Inline(inline) if inline.length() == 0 => Ok(header),
             Payload::Inline(inline) => {
-                let (word, length) = ((INLINE_DATA | inline.length()).to_be(), inline.length() as usize);
-                let segments = self.check_size(before + (size_of_val(&word) + length).div_ceil(SEGMENT_BYTES))?;
-                let written = self.ring.write_padded((at, Some(word)), (inline.pieces(), length), request.thorough);
-                written.map(|()| segments).ok_or(Refusal::Uncommon)
+                let word = (INLINE_DATA | inline.length()).to_be();
+                let bytes = self.check_size(inline.padded_end(header + size_of_val(&word)))?;
+                inline.write((self.ring, block, header), Some(word), request.thorough).map(|()| bytes)
             }
         }
     }
@@ -208,9 +207,9 @@ impl SendQueue<Mlx5> for Sends {
             }
             Payload::Single(_) => self.write_payload(header, payload, &request).map(|_| 2)?,
             _ => {
-                let segments = self.write_payload(header, payload, &request)?;
-                block.store(SIZE_BYTE, segments as u8);
-                segments.div_ceil(SEGMENTS_PER_BLOCK)
+                let bytes = self.write_payload(header, payload, &request)?;
+                block.store(SIZE_BYTE, (bytes / SEGMENT_BYTES) as u8);
+                (bytes + (BLOCK_BYTES - 1)) / BLOCK_BYTES
             }
         };
         *batch = Batch { next: batch.next.after(blocks), last: MaybeUninit::new(block) };
@@ -225,13 +224,13 @@ impl SendQueue<Mlx5> for Sends {
         request: Request<'_, Mlx5>,
     ) -> Result<(), Refusal> {
         let (change, position) = (window::KeyChange::of(request)?, batch.next);
-        let segments = self.check_size(change.segments())?;
+        let bytes = self.check_size(change.bytes())?;
+        change.write(self.ring, position.offset(), position.qpn() << 8);
         let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
         key_change_opcode(ledger, position.block()).set_id(completes_as.into());
         let block = self.note(position, ledger, request);
-        block.set(0, Template::of(request).control(position, change.key().to_be(), segments));
-        change.write(self.ring, position.offset(), position.qpn() << 8);
-        let next = position.after(segments / SEGMENTS_PER_BLOCK).behind_key_change();
+        block.set(0, Template::of(request).control(position, change.key().to_be(), bytes / SEGMENT_BYTES));
+        let next = position.after(bytes / BLOCK_BYTES).behind_key_change();
         *batch = Batch { next, last: MaybeUninit::new(block) };
         Ok(())
     }

@@ -211,7 +211,7 @@ pub fn create(nic: &'static Mlx5, spec: QpSpec<'_, Mlx5>) -> Result<NewQp<Mlx5>>
     let most_segments = (sends.wqe_bytes / SEGMENT).min(MOST_SEGMENTS);
     Ok(NewQp {
         send: Sends::new(send_ring, record, doorbell, created.number, most_segments, spec.signal_all),
-        receive: Receives { ring: receive_ring, record, mask: receives.requests.saturating_sub(1) },
+        receive: Receives { wqes: receive_ring.ring.rows(receives.requests, receives.wqe_bytes), record },
         ledger_places: (request.sq_wqe_count, request.rq_wqe_count),
         // The last page is the send ring's, so a ledger there would be one more page for receives to touch.
         spare: Default::default(),

@@ -53,39 +53,50 @@ impl KeyChange {
     }
 
     #[inline(always)]
-    pub fn segments(&self) -> usize {
-        (BIND_BYTES as usize - if self.0.length == 0 { BLOCK_BYTES } else { 0 }) / SEGMENT_BYTES
+    pub fn bytes(&self) -> usize {
+        BIND_BYTES as usize - if self.0.length == 0 { BLOCK_BYTES } else { 0 }
     }
 
     /// Writes all but the control segment. `qpn` is shifted up by a byte.
     #[inline(always)]
     pub fn write(&self, ring: Ring, start: usize, qpn: u32) {
-        let bind = &self.0;
-        let per_qp = bind.window_type == IBV_MW_TYPE_2;
-        let for_qp = |value: u8| if per_qp { value } else { 0 };
-        let mut mask = umr::MASK_FREE | umr::MASK_KEY | if per_qp { umr::MASK_QPN } else { 0 };
-        let key = if per_qp && bind.length != 0 { qpn } else { ANY_QP } | bind.new_rkey & 0xff;
-        // Each word is put together as a big-endian number. Byte by byte through the layouts, it takes twice as long.
-        let byte = |offset: usize, value: u8| u64::from(value) << (56 - 8 * offset);
-        let mut control = byte(offset_of!(UmrControl, flags), umr::INLINE | umr::TRANSLATION_OFFSET);
-        let (mut context, mut range) = (u64::from(key), Segment::ZERO);
+        let (bind, per_qp) = (&self.0, self.0.window_type == IBV_MW_TYPE_2);
+        let write = |controls: &[[u64; 2]; 2], context: u64, range: Segment| {
+            fill(ring.block(start), 1, &[Segment::of(controls[usize::from(per_qp)])]);
+            let context = context | u64::from(bind.new_rkey & 0xff);
+            fill(ring.block(start + BLOCK_BYTES), 0, &[Segment::new(context.to_be(), 0), range]);
+        };
         if bind.length == 0 {
-            control |= byte(offset_of!(UmrControl, flags), for_qp(umr::CHECK_QPN));
-            context |= byte(offset_of!(MemoryKeyContext, free), umr::FREE);
-        } else {
-            control |= byte(offset_of!(UmrControl, flags), for_qp(umr::CHECK_FREE))
-                | byte(offset_of!(UmrControl, translation_segments) + 1, 4);
-            mask |= umr::MASK_LENGTH | umr::MASK_START | MASK_ACCESS;
-            context |=
-                byte(offset_of!(MemoryKeyContext, access), ACCESS[bind.access as usize % ACCESS.len()]);
-            let first = if bind.access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { bind.address };
-            range = Segment::new(first.to_be(), bind.length.to_be());
-            let piece = ibv_sge { addr: bind.address, length: bind.length as u32, lkey: bind.region_lkey };
-            fill(ring.block(start + 2 * BLOCK_BYTES), 0, &[data_pointer(Segment::of_fresh_sge(&piece))]);
+            let context = byte(offset_of!(MemoryKeyContext, free), umr::FREE) | u64::from(ANY_QP);
+            return write(&const { [control(false, false), control(false, true)] }, context, Segment::ZERO);
         }
-        fill(ring.block(start), 1, &[Segment::new(control.to_be(), mask.to_be())]);
-        fill(ring.block(start + BLOCK_BYTES), 0, &[Segment::new(context.to_be(), 0), range]);
+        let piece = ibv_sge { addr: bind.address, length: bind.length as u32, lkey: bind.region_lkey };
+        fill(ring.block(start + 2 * BLOCK_BYTES), 0, &[data_pointer(Segment::of_fresh_sge(&piece))]);
+        let first = if bind.access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { bind.address };
+        let range = Segment::new(first, bind.length).pick([7, 6, 5, 4, 3, 2, 1, 0, 15, 14, 13, 12, 11, 10, 9, 8]);
+        let access = byte(offset_of!(MemoryKeyContext, access), ACCESS[bind.access as usize % ACCESS.len()]);
+        let context = access | u64::from(if per_qp { qpn } else { ANY_QP });
+        write(&const { [control(true, false), control(true, true)] }, context, range);
     }
+}
+
+/// A byte of a word that is put together as a big-endian number. Through the layouts, that takes twice as long.
+const fn byte(offset: usize, value: u8) -> u64 {
+    (value as u64) << (56 - 8 * offset)
+}
+
+/// The start of a [`UmrControl`] that `binds` a key or frees it, where the key may be one `per_qp`.
+const fn control(binds: bool, per_qp: bool) -> [u64; 2] {
+    let (mut flags, mut mask, mut translation) = (umr::INLINE | umr::TRANSLATION_OFFSET, umr::MASK_FREE | umr::MASK_KEY, 0);
+    if per_qp {
+        flags |= if binds { umr::CHECK_FREE } else { umr::CHECK_QPN };
+        mask |= umr::MASK_QPN;
+    }
+    if binds {
+        translation = byte(offset_of!(UmrControl, translation_segments) + 1, 4);
+        mask |= umr::MASK_LENGTH | umr::MASK_START | MASK_ACCESS;
+    }
+    [(byte(offset_of!(UmrControl, flags), flags) | translation).to_be(), mask.to_be()]
 }
 
 /// Writes `segments` into a block from its segment `first` on, and zeros behind them.

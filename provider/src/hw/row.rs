@@ -1,0 +1,101 @@
+//! Parts of a ring that do not wrap, so that one check serves all their stores.
+
+use std::ptr::NonNull;
+
+use super::ring::copy;
+use super::{Segment, opaque};
+
+const SEGMENT: usize = size_of::<Segment>();
+
+/// One or more segments in a row.
+#[derive(Clone, Copy)]
+pub struct Row {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+/// A ring of rows of one size.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    first: NonNull<u8>,
+    mask: u32,
+    stride: u32,
+}
+
+// SAFETY: as for the ring that they are.
+unsafe impl Send for Rows {}
+
+impl Rows {
+    /// # Safety
+    /// They must be ring memory, `count` a power of two, and `stride` whole segments.
+    pub(super) unsafe fn new(first: NonNull<u8>, count: u32, stride: u32) -> Self {
+        Self { first, mask: count - 1, stride }
+    }
+
+    /// The row at `index`, modulo their count.
+    #[inline(always)]
+    pub fn at(&self, index: u32) -> Row {
+        let offset = (index & self.mask) as usize * self.stride as usize;
+        // SAFETY: the mask keeps it among the rows.
+        unsafe { Row::new(self.first.add(offset), self.stride as usize) }
+    }
+}
+
+impl Row {
+    /// # Safety
+    /// The bytes must be ring memory, and whole segments.
+    #[inline(always)]
+    pub(super) unsafe fn new(start: NonNull<u8>, bytes: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { std::hint::assert_unchecked(bytes >= SEGMENT) };
+        Self { start, bytes }
+    }
+
+    /// Stores a segment at `at`, unless the row has ended there.
+    #[inline(always)]
+    pub fn set(self, at: usize, segment: Segment) -> Option<()> {
+        debug_assert!(at.is_multiple_of(SEGMENT));
+        // SAFETY: the segment is inside the row.
+        (at < self.bytes).then(|| unsafe { self.start.add(at).cast::<Segment>().write_volatile(segment) })
+    }
+
+    /// Stores the `segment` of each item from `at` on, and returns where they end. It gives up at an item that has
+    /// none, and does not start unless there are some and all fit.
+    #[inline(always)]
+    pub fn set_each<T>(self, at: usize, items: &[T], segment: impl Fn(&T) -> Option<Segment>) -> Option<usize> {
+        const { assert!(size_of::<T>() == SEGMENT) };
+        let end = at + size_of_val(items);
+        (!items.is_empty() && end <= self.bytes).then_some(())?;
+        // One index serves both sides.
+        let (mut place, origin) = (at, items.as_ptr().wrapping_byte_sub(at));
+        loop {
+            // SAFETY: the place is that of an item, and of a segment of the row.
+            unsafe { self.start.add(place).cast::<Segment>().write_volatile(segment(&*origin.wrapping_byte_add(place))?) };
+            place = opaque(place + SEGMENT);
+            if place == end {
+                return Some(end);
+            }
+        }
+    }
+
+    /// Fills the row from `at` on with any `header`, with `pieces`, and with zeros, of which there are fewer than a segment.
+    ///
+    /// # Safety
+    /// That must be so.
+    #[inline(always)]
+    pub unsafe fn fill<'a>(self, at: usize, header: Option<u32>, pieces: impl Iterator<Item = &'a [u8]>) {
+        // SAFETY: all of it is inside the row, to which no slice refers.
+        unsafe {
+            self.start.add(self.bytes - SEGMENT).cast::<Segment>().write_volatile(Segment::ZERO);
+            let mut to = self.start.add(at);
+            if let Some(word) = header {
+                to.cast::<u32>().write_volatile(word);
+                to = to.add(size_of_val(&word));
+            }
+            for piece in pieces {
+                copy(piece.as_ptr(), to.as_ptr(), piece.len());
+                to = to.add(piece.len());
+            }
+        }
+    }
+}
