@@ -12,6 +12,8 @@ const SEGMENT: usize = size_of::<Segment>();
 pub struct Row {
     start: NonNull<u8>,
     bytes: usize,
+    /// Whether its segments are also stored so many bytes further on: a constant wherever that is inlined.
+    mirror: Option<usize>,
 }
 
 /// A ring of rows of one size.
@@ -41,6 +43,26 @@ impl Rows {
     }
 }
 
+/// Rows with a copy of each. Where none is needed that is the row itself: a second store costs less than a branch.
+pub struct MirroredRows {
+    rows: Rows,
+    distance: usize,
+}
+
+impl MirroredRows {
+    /// The `copies` have the shape of the `rows`, and are in the same mapping.
+    pub fn new(rows: Rows, copies: Rows) -> Self {
+        assert!((rows.mask, rows.stride) == (copies.mask, copies.stride));
+        Self { rows, distance: copies.first.addr().get().wrapping_sub(rows.first.addr().get()) }
+    }
+
+    /// The row at `index`, modulo their count.
+    #[inline(always)]
+    pub fn at(&self, index: u32) -> Row {
+        Row { mirror: Some(self.distance), ..self.rows.at(index) }
+    }
+}
+
 impl Row {
     /// # Safety
     /// The bytes must be ring memory, and whole segments.
@@ -48,15 +70,32 @@ impl Row {
     pub(super) unsafe fn new(start: NonNull<u8>, bytes: usize) -> Self {
         // SAFETY: the caller's promise.
         unsafe { std::hint::assert_unchecked(bytes >= SEGMENT) };
-        Self { start, bytes }
+        Self { start, bytes, mirror: None }
+    }
+
+    /// # Safety
+    /// `at` must be the place of one of its segments.
+    #[inline(always)]
+    unsafe fn store(self, at: usize, segment: Segment) {
+        // SAFETY: the caller's promise, and a mirror has the same size.
+        unsafe {
+            self.start.add(at).cast::<Segment>().write_volatile(segment);
+            if let Some(distance) = self.mirror {
+                self.start.as_ptr().wrapping_add(distance).add(at).cast::<Segment>().write_volatile(segment);
+            }
+        }
     }
 
     /// Stores a segment at `at`, unless the row has ended there.
     #[inline(always)]
     pub fn set(self, at: usize, segment: Segment) -> Option<()> {
         debug_assert!(at.is_multiple_of(SEGMENT));
+        if at >= self.bytes {
+            return None;
+        }
         // SAFETY: the segment is inside the row.
-        (at < self.bytes).then(|| unsafe { self.start.add(at).cast::<Segment>().write_volatile(segment) })
+        unsafe { self.store(at, segment) };
+        Some(())
     }
 
     /// Stores the `segment` of each item from `at` on, and returns where they end. It gives up at an item that has
@@ -70,7 +109,7 @@ impl Row {
         let (mut place, origin) = (at, items.as_ptr().wrapping_byte_sub(at));
         loop {
             // SAFETY: the place is that of an item, and of a segment of the row.
-            unsafe { self.start.add(place).cast::<Segment>().write_volatile(segment(&*origin.wrapping_byte_add(place))?) };
+            unsafe { self.store(place, segment(&*origin.wrapping_byte_add(place))?) };
             place = opaque(place + SEGMENT);
             if place == end {
                 return Some(end);
@@ -86,7 +125,7 @@ impl Row {
     pub unsafe fn fill<'a>(self, at: usize, header: Option<u32>, pieces: impl Iterator<Item = &'a [u8]>) {
         // SAFETY: all of it is inside the row, to which no slice refers.
         unsafe {
-            self.start.add(self.bytes - SEGMENT).cast::<Segment>().write_volatile(Segment::ZERO);
+            self.store(self.bytes - SEGMENT, Segment::ZERO);
             let mut to = self.start.add(at);
             if let Some(word) = header {
                 to.cast::<u32>().write_volatile(word);

@@ -148,9 +148,11 @@ pub trait SendQueue<N: Nic>: Send {
     fn reset(&mut self);
 }
 
-/// The buffers of a receive. There is room for them.
+/// A receive request. There is room for its buffers.
 #[derive(Clone, Copy)]
 pub struct Scatter<'a> {
+    /// Its `wr_id`, which takes no register until it is needed.
+    pub id: &'a u64,
     /// Some may be empty.
     pub pieces: &'a [ibv_sge],
     /// A constant wherever an encoder is inlined.
@@ -169,33 +171,37 @@ pub enum Shape {
 }
 
 impl Scatter<'_> {
-    /// Stores each SGE that is not empty in the NIC's `format`, from `at` on. Returns where they end.
+    /// Stores each SGE that is not empty, with its bytes in the NIC's `order`, from `at` on. Returns where they end.
     #[inline(always)]
-    pub fn write(self, row: Row, mut at: usize, format: impl Fn(Segment) -> Segment) -> std::result::Result<usize, Refusal> {
-        let segment = |piece: &ibv_sge, posting: Posting| (piece.length != 0).then(|| format(posting.load(piece)));
-        match self.shape {
-            Shape::Single(posting) => {
-                let segment = self.pieces.first().and_then(|piece| segment(piece, posting));
-                segment.and_then(|segment| row.set(at, segment)).map(|()| at + size_of::<Segment>()).ok_or(Refusal::Uncommon)
-            }
-            Shape::Several => {
-                row.set_each(at, self.pieces, |piece| segment(piece, Posting::InList)).ok_or(Refusal::Uncommon)
-            }
-            Shape::Any => {
-                for segment in self.pieces.iter().filter_map(|piece| segment(piece, Posting::InList)) {
-                    row.set(at, segment).ok_or(Refusal::TooManySges)?;
-                    at += size_of::<Segment>();
-                }
-                Ok(at)
-            }
+    pub fn write(self, row: Row, mut at: usize, order: [u8; 16]) -> std::result::Result<usize, Refusal> {
+        if self.shape == Shape::Several {
+            return row
+                .set_each(
+                    at,
+                    self.pieces,
+                    #[inline(always)]
+                    |piece| if piece.length == 0 { None } else { Some(Segment::of_sge(piece).pick(order)) },
+                )
+                .ok_or(Refusal::Uncommon);
         }
+        for piece in self.pieces {
+            let sge = match self.shape {
+                Shape::Any if piece.length == 0 => continue,
+                _ if piece.length == 0 => return Err(Refusal::Uncommon),
+                Shape::Single(posting) => posting.load(piece),
+                _ => Segment::of_sge(piece),
+            };
+            row.set(at, sge.pick(order)).ok_or(Refusal::TooManySges)?;
+            at += size_of::<Segment>();
+        }
+        Ok(at)
     }
 }
 
 /// Encodes the receives of a QP.
 pub trait ReceiveQueue<N: Nic>: Send {
     /// Writes the request that has `ordinal` others before it, for which there is room.
-    fn write(&mut self, ordinal: u32, id: u64, scatter: Scatter<'_>) -> std::result::Result<(), Refusal>;
+    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal>;
 
     /// Publishes the first `count` requests since the last reset, and calls `unlock` as [`SendQueue::ring`] does.
     fn ring(&mut self, count: u32, origin: &Origin<N>, unlock: impl FnOnce()) -> Rung;
@@ -210,32 +216,17 @@ pub trait ReceiveQueue<N: Nic>: Send {
     fn reset(&mut self);
 }
 
-/// How far an unpublished list of receives has got.
-#[derive(Clone, Copy, Default)]
-pub struct Turn {
-    /// How many requests the queue has taken.
-    pub count: u32,
-    /// An SRQ's place in its circle of slots.
-    pub place: u32,
-}
-
 /// Encodes the receives of an SRQ.
 pub trait SharedQueue: Send {
-    /// Starts a list.
-    fn begin(&self) -> Turn;
+    /// How many requests it has taken.
+    fn published(&self) -> u32;
 
-    /// Writes a request into a free slot, and notes it in `slots`. Only the general path searches for one, which
-    /// takes a call: elsewhere the queue is full if the likeliest slot is not free.
-    fn write(
-        &mut self,
-        turn: Turn,
-        slots: &SlotLedger,
-        id: u64,
-        scatter: Scatter<'_>,
-    ) -> std::result::Result<Turn, Refusal>;
+    /// Writes the request that has `ordinal` others before it into a free slot, and notes it in `slots`. Only the
+    /// general path searches for one, which takes a call: elsewhere the queue is full if the likeliest is not free.
+    fn write(&mut self, ordinal: u32, slots: &SlotLedger, scatter: Scatter<'_>) -> std::result::Result<(), Refusal>;
 
-    /// Publishes a list.
-    fn ring(&mut self, turn: Turn);
+    /// Publishes the first `count` requests.
+    fn ring(&mut self, count: u32);
 }
 
 /// What became of a CQE.

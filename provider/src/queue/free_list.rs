@@ -1,81 +1,60 @@
 //! Picks the slots of an SRQ.
 
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+
 use super::SlotLedger;
-use crate::{Result, heap};
+use crate::Result;
+use crate::heap::Slots;
 
-/// The slots in a circle, in the order of their last use. After the current one come the unused slots and
-/// then the oldest request, which is the likeliest to have completed: a search is as short as the disorder.
+/// The slots in a circle, in the order of their last use. A request's place in it is its ordinal, so finding its slot
+/// waits for no earlier load. From there come the unused slots and then the oldest request, which is the likeliest
+/// to have completed: a search is as short as the disorder.
 ///
-/// The poster keeps the current place. Moving on from it waits for no load, as following links would. The places start at 1:
-/// before them is room for a copy of the last, so that a slot's successor is always right behind it.
-pub struct FreeList(Box<[u16]>);
-
-/// A move to the next free slot.
-#[derive(Clone, Copy)]
-pub struct Step {
-    /// The slot at the place before.
-    pub from: u32,
-    /// The free slot.
-    pub to: u32,
-    /// Where that is in the circle.
-    pub place: u32,
-}
+/// A NIC may need one free slot in `reserve`, behind the one that is used. With none, the two are the same.
+pub struct FreeList(Slots<AtomicU16>);
 
 impl FreeList {
-    /// The slots below `in_use` in their order, and the place of the first.
-    pub fn at_first(in_use: u32) -> Result<(Self, u32)> {
-        Ok((Self(heap::collect((0..in_use + 1).map(|place| place.wrapping_sub(1) as u16))?), 1))
+    /// The slots below `in_use`, a power of two, take turns.
+    pub fn new(in_use: u32) -> Result<Self> {
+        let list = Self(Slots::new(in_use)?);
+        (0..in_use).for_each(|slot| list.0.at(slot).store(slot as u16, Relaxed));
+        Ok(list)
     }
 
-    /// The same with the place of the last.
-    pub fn before_first(in_use: u32) -> Result<(Self, u32)> {
-        Ok((Self::at_first(in_use)?.0, in_use))
-    }
-
-    /// Moves to another slot that is free. With none, the queue is full; unless it may `search`, also if the next
-    /// one is not free.
+    /// The slot at a place.
     #[inline(always)]
-    pub fn advance(&mut self, place: u32, ledger: &SlotLedger, search: bool) -> Option<Step> {
+    pub fn at(&self, place: u32) -> u32 {
+        self.0.at(place).load(Relaxed).into()
+    }
+
+    /// Sees to it that the slot in reserve for a request is free, and returns it. If none is, the queue is full; unless
+    /// it may `search`, also if the likeliest is not.
+    #[inline(always)]
+    pub fn secure(&mut self, ordinal: u32, reserve: u32, ledger: &SlotLedger, search: bool) -> Option<u32> {
         if search {
-            self.bring_forward(place, |slot| ledger.is_free(slot.into()))?;
+            self.bring_forward(ordinal, reserve, |slot| ledger.is_free(slot))?;
         }
-        let mut next = place as usize + 1;
-        if next >= self.0.len() {
-            std::hint::cold_path();
-            let [copy, _, .., last] = &mut *self.0 else { return None };
-            (*copy, next) = (*last, 1);
-        }
-        let (to, from) = (u32::from(*self.0.get(next)?), u32::from(self.0[next - 1]));
-        ledger.is_free(to).then_some(Step { from, to, place: next as u32 })
+        Some(self.at(ordinal.wrapping_add(reserve))).filter(|&slot| ledger.is_free(slot))
     }
 
-    /// The same for a NIC that needs no slot kept in reserve, and so may stay where it is.
-    #[inline(always)]
-    pub fn any(&mut self, place: u32, ledger: &SlotLedger, search: bool) -> Option<Step> {
-        match self.advance(place, ledger, search) {
-            None if search => {
-                let from = u32::from(*self.0.get(place as usize)?);
-                ledger.is_free(from).then_some(Step { from, to: from, place })
-            }
-            step => step,
+    /// Takes `out` out of the circle, and makes the free slot `spare` the one in reserve for the next request.
+    pub fn exchange(&mut self, ordinal: u32, out: u16, spare: u16) {
+        if self.bring_forward(ordinal, 1, |slot| slot == out.into()).is_some() {
+            self.0.at(ordinal.wrapping_add(1)).store(spare, Relaxed);
         }
     }
 
-    /// Takes `out` out of the circle, and makes the free slot `spare` the next.
-    pub fn exchange(&mut self, place: u32, out: u16, spare: u16) {
-        if let Some(next) = self.bring_forward(place, |slot| slot == out) {
-            *next = spare;
-        }
-    }
-
-    /// Moves the first wanted slot after the current one right behind that.
+    /// Moves the first wanted slot from the reserve's place on to that place.
     #[inline(never)]
-    fn bring_forward(&mut self, place: u32, wanted: impl Fn(u16) -> bool) -> Option<&mut u16> {
-        let count = self.0.len() - 1;
-        let at = |distance: usize| (place as usize - 1 + distance) % count + 1;
-        let distance = (1..count).find(|&distance| wanted(self.0[at(distance)]))?;
-        (1..distance).rev().for_each(|distance| self.0.swap(at(distance), at(distance + 1)));
-        Some(&mut self.0[at(1)])
+    fn bring_forward(&mut self, ordinal: u32, reserve: u32, wanted: impl Fn(u32) -> bool) -> Option<()> {
+        let at = |distance: u32| self.0.at(ordinal.wrapping_add(distance));
+        let distance = (reserve..=self.0.mask()).find(|&distance| wanted(at(distance).load(Relaxed).into()))?;
+        let mut moved = at(distance).load(Relaxed);
+        for place in (reserve..=distance).map(at) {
+            let displaced = place.load(Relaxed);
+            place.store(std::mem::replace(&mut moved, displaced), Relaxed);
+        }
+        Some(())
     }
 }
 
@@ -83,24 +62,33 @@ impl FreeList {
 mod tests {
     use super::*;
 
+    fn post((list, ordinal): &mut (FreeList, u32), reserve: u32, ledger: &SlotLedger) -> Option<u32> {
+        list.secure(*ordinal, reserve, ledger, true)?;
+        let slot = list.at(std::mem::replace(ordinal, *ordinal + 1));
+        ledger.occupy(slot, 0);
+        Some(slot)
+    }
+
     #[test]
     fn slots_come_back_in_the_order_of_completion_and_one_stays_free() {
-        let (ledger, mut queue) = (SlotLedger::new(8).unwrap(), FreeList::at_first(4).unwrap());
-        let post = |(list, place): &mut (FreeList, u32)| {
-            let step = list.advance(*place, &ledger, true)?;
-            ledger.occupy(step.from, 0);
-            *place = step.place;
-            Some(step.from)
-        };
-        assert_eq!([(); 4].map(|()| post(&mut queue)), [Some(0), Some(1), Some(2), None]);
+        let (ledger, mut queue) = (SlotLedger::new(8).unwrap(), (FreeList::new(4).unwrap(), 0));
+        assert_eq!([(); 4].map(|()| post(&mut queue, 1, &ledger)), [Some(0), Some(1), Some(2), None]);
         ledger.release(2);
-        assert_eq!([(); 2].map(|()| post(&mut queue)), [Some(3), None]);
+        assert_eq!([(); 2].map(|()| post(&mut queue, 1, &ledger)), [Some(3), None]);
         ledger.release(1);
         ledger.release(0);
-        assert_eq!([(); 3].map(|()| post(&mut queue)), [Some(2), Some(0), None]);
+        assert_eq!([(); 3].map(|()| post(&mut queue, 1, &ledger)), [Some(2), Some(0), None]);
         queue.0.exchange(queue.1, 3, 6);
         ledger.release(3);
-        assert_eq!([(); 2].map(|()| post(&mut queue)), [Some(1), None]);
-        assert_eq!(queue.0.0[queue.1 as usize], 6);
+        assert_eq!([(); 2].map(|()| post(&mut queue, 1, &ledger)), [Some(1), None]);
+        assert_eq!(queue.0.at(queue.1), 6);
+    }
+
+    #[test]
+    fn without_a_reserve_every_slot_is_used() {
+        let (ledger, mut queue) = (SlotLedger::new(2).unwrap(), (FreeList::new(2).unwrap(), 0));
+        assert_eq!([(); 3].map(|()| post(&mut queue, 0, &ledger)), [Some(0), Some(1), None]);
+        ledger.release(1);
+        assert_eq!([(); 2].map(|()| post(&mut queue, 0, &ledger)), [Some(1), None]);
     }
 }

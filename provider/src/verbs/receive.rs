@@ -9,7 +9,7 @@ use crate::device::Device;
 use crate::explain;
 use crate::heap::SlotsView;
 use crate::hw::{Held, QueueLock};
-use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, Turn};
+use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
 use crate::queue::{Api, Entry, Origin, Posting, Refusal, Window};
 
 /// The state behind a QP's receive lock.
@@ -51,10 +51,10 @@ trait Receiving {
     fn is_extended(&self) -> bool {
         false
     }
-    fn begin(&self) -> Turn;
-    fn write(&mut self, turn: Turn, id: u64, scatter: Scatter<'_>) -> std::result::Result<Turn, Refusal>;
-    /// Publishes what was written, which is something.
-    fn publish(self, turn: Turn, unlock: impl FnOnce()) -> Rung;
+    fn published(&self) -> u32;
+    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal>;
+    /// Publishes the first `count` requests, of which some are new.
+    fn publish(self, count: u32, unlock: impl FnOnce()) -> Rung;
 }
 
 /// A QP or an SRQ.
@@ -98,7 +98,7 @@ trait Target: Sized {
             let Some(guard) = self.lock().lock_if_owner() else { return self.receive_any(wr, refused) };
             let (state, held) = guard.keep();
             let mut queue = self.receiving(state);
-            let mut turn = queue.begin();
+            let mut count = queue.published();
             let shape = match (ONE_SGE, ALONE) {
                 (true, true) => Shape::Single(Posting::Alone),
                 (true, false) => Shape::Single(Posting::InList),
@@ -108,11 +108,11 @@ trait Target: Sized {
                 // Only Soft-RoCE has queues that take no SGEs.
                 Shape::Single(_) if Self::Nic::POSTS_DIRECTLY => some_sges(wr.sg_list, 1, 1),
                 _ => some_sges(wr.sg_list, wr.num_sge as usize, queue.most_sges()),
-            } && let Ok(later) = queue.write(turn, wr.wr_id, Scatter { pieces, shape })
+            } && queue.write(count, Scatter { id: &wr.wr_id, pieces, shape }).is_ok()
             {
-                turn = later;
+                count = count.wrapping_add(1);
                 let Some(next) = wr.next.as_ref().filter(|_| !ALONE) else {
-                    return queue.publish(turn, self.lock().unlocker(held)).0;
+                    return queue.publish(count, self.lock().unlocker(held)).0;
                 };
                 wr = next;
                 if ONE_SGE && wr.num_sge != 1 {
@@ -120,16 +120,16 @@ trait Target: Sized {
                 }
             }
             std::hint::cold_path();
-            self.receive_rest(wr, refused, turn, held)
+            self.receive_rest(wr, refused, count, held)
         }
     }
 
     #[inline(never)]
     unsafe fn receive_any(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
         let (state, held) = self.lock().lock().keep();
-        let turn = self.receiving(state).begin();
+        let count = self.receiving(state).published();
         // SAFETY: `post` was promised a valid list.
-        unsafe { self.receive_rest(first, refused, turn, held) }
+        unsafe { self.receive_rest(first, refused, count, held) }
     }
 
     /// Writes the requests from `wr` on, publishes the whole list, and unlocks.
@@ -138,7 +138,7 @@ trait Target: Sized {
         &self,
         wr: &ibv_recv_wr,
         refused: Refused<'_, ibv_recv_wr>,
-        mut turn: Turn,
+        mut count: u32,
         held: Held,
     ) -> i32 {
         // SAFETY: both callers keep the lock.
@@ -147,10 +147,10 @@ trait Target: Sized {
         while let Some(wr) = next {
             // SAFETY: `post` was promised a valid list.
             let pieces = unsafe { sges(wr.sg_list, wr.num_sge as usize, queue.most_sges()) };
-            let scatter = pieces.map(|pieces| Scatter { pieces, shape: Shape::Any });
-            match scatter.and_then(|scatter| queue.write(turn, wr.wr_id, scatter)) {
+            let scatter = pieces.map(|pieces| Scatter { id: &wr.wr_id, pieces, shape: Shape::Any });
+            match scatter.and_then(|scatter| queue.write(count, scatter)) {
                 // SAFETY: as above.
-                Ok(later) => (turn, next) = (later, unsafe { wr.next.as_ref() }),
+                Ok(()) => (count, next) = (count.wrapping_add(1), unsafe { wr.next.as_ref() }),
                 Err(refusal) => {
                     note_refused(wr, refused);
                     errno = match refusal {
@@ -163,8 +163,8 @@ trait Target: Sized {
                 }
             }
         }
-        if turn.count != queue.begin().count {
-            queue.publish(turn, || ());
+        if count != queue.published() {
+            queue.publish(count, || ());
         }
         errno
     }
@@ -181,27 +181,22 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
     }
 
     #[inline(always)]
-    fn begin(&self) -> Turn {
-        Turn { count: self.0.window.head, place: 0 }
+    fn published(&self) -> u32 {
+        self.0.window.head
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        Turn { count: ordinal, .. }: Turn,
-        id: u64,
-        scatter: Scatter<'_>,
-    ) -> std::result::Result<Turn, Refusal> {
+    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
         let (Receiver { window, ledger, queue, .. }, origin) = self;
         window.admit(ordinal, |published| queue.retired(origin, published))?;
-        ledger.at(ordinal).set_id(id);
-        queue.write(ordinal, id, scatter).map(|()| Turn { count: ordinal.wrapping_add(1), place: 0 })
+        ledger.at(ordinal).set_id(*scatter.id);
+        queue.write(ordinal, scatter)
     }
 
     #[inline(always)]
-    fn publish(self, turn: Turn, unlock: impl FnOnce()) -> Rung {
-        self.0.window.head = turn.count;
-        self.0.queue.ring(turn.count, self.1, unlock)
+    fn publish(self, count: u32, unlock: impl FnOnce()) -> Rung {
+        self.0.window.head = count;
+        self.0.queue.ring(count, self.1, unlock)
     }
 }
 
@@ -251,23 +246,18 @@ impl<N: Nic> Receiving for (&mut N::SharedQueue, &Srq<N>) {
     }
 
     #[inline(always)]
-    fn begin(&self) -> Turn {
-        self.0.begin()
+    fn published(&self) -> u32 {
+        self.0.published()
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        turn: Turn,
-        id: u64,
-        scatter: Scatter<'_>,
-    ) -> std::result::Result<Turn, Refusal> {
-        self.0.write(turn, &self.1.shared.slots, id, scatter)
+    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+        self.0.write(ordinal, &self.1.shared.slots, scatter)
     }
 
     #[inline(always)]
-    fn publish(self, turn: Turn, unlock: impl FnOnce()) -> Rung {
-        self.0.ring(turn);
+    fn publish(self, count: u32, unlock: impl FnOnce()) -> Rung {
+        self.0.ring(count);
         unlock();
         Rung(0)
     }

@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::{ibv_sge, ibv_srq_attr};
 
-use super::{check_size, data_pointer};
+use super::{POINTER_ORDER, check_size};
 use crate::Result;
 use crate::device::Device;
 use crate::hw::{DmaBuffer, Record, Ring, Row, Rows, Segment, barrier};
-use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, Turn};
+use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 
 /// A ring of receive WQEs of one size.
@@ -50,7 +50,7 @@ impl SgeList {
 #[inline(always)]
 fn write_list(wqe: Row, at: usize, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
     // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
-    let end = scatter.write(wqe, at, data_pointer)?;
+    let end = scatter.write(wqe, at, POINTER_ORDER)?;
     wqe.set(end, Segment::of(DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() }));
     Ok(())
 }
@@ -69,7 +69,7 @@ pub struct Receives {
 
 impl<N: Nic> ReceiveQueue<N> for Receives {
     #[inline(always)]
-    fn write(&mut self, ordinal: u32, _: u64, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
         write_list(self.wqes.at(ordinal), 0, scatter)
     }
 
@@ -90,8 +90,8 @@ impl<N: Nic> ReceiveQueue<N> for Receives {
 pub struct SharedReceives {
     wqes: Rows,
     record: Record,
-    /// The slot at its place is for the next request, and always free: the NIC follows a link to it.
-    published: Turn,
+    published: u32,
+    /// One is in reserve: the NIC follows a link to the next request's slot.
     slots: FreeList,
     /// Slots out of use. The kernel reads a WQE to resolve its page fault, so that slot rests here a while.
     resting: VecDeque<u16>,
@@ -110,9 +110,9 @@ impl SharedReceives {
         let (ring, record) =
             unsafe { (ReceiveRing { ring: ring.ring(0, bytes), stride }, record.as_record()) };
         let resting = Vec::from(crate::heap::collect((in_use..slots).map(|slot| slot as u16))?).into();
-        let (wqes, (free, place)) = (ring.ring.rows(slots, stride), FreeList::at_first(in_use)?);
+        let (wqes, free) = (ring.ring.rows(slots, stride), FreeList::new(in_use)?);
         (1..slots).for_each(|next| link(wqes.at(next - 1), if next == in_use { 0 } else { next }));
-        Ok(Self { wqes, record, published: Turn { count: 0, place }, slots: free, resting, ring })
+        Ok(Self { wqes, record, published: 0, slots: free, resting, ring })
     }
 
     /// Posts anew the request in `slot`, which the NIC gave up on at a page fault.
@@ -122,45 +122,40 @@ impl SharedReceives {
             *copy = ibv_sge { addr: sge.address.get(), length: sge.length.get(), lkey: sge.lkey.get() };
         }
         if let Some(rested) = self.resting.pop_front() {
-            self.slots.exchange(self.published.place, slot, rested);
+            self.slots.exchange(self.published, slot, rested);
             self.resting.push_back(slot);
         }
         ledger.release(slot.into());
         // It cannot be full: a slot has just come free.
-        let scatter = Scatter { pieces: &scatter, shape: Shape::Any };
-        if let Ok(turn) = self.write(self.published, ledger, id, scatter) {
-            self.ring(turn);
+        if self.write(self.published, ledger, Scatter { id: &id, pieces: &scatter, shape: Shape::Any }).is_ok() {
+            self.ring(self.published.wrapping_add(1));
         }
     }
 }
 
 impl SharedQueue for SharedReceives {
     #[inline(always)]
-    fn begin(&self) -> Turn {
+    fn published(&self) -> u32 {
         self.published
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        Turn { count, place }: Turn,
-        ledger: &SlotLedger,
-        id: u64,
-        scatter: Scatter<'_>,
-    ) -> std::result::Result<Turn, Refusal> {
-        let step = self.slots.advance(place, ledger, scatter.shape == Shape::Any).ok_or(Refusal::QueueFull)?;
-        let wqe = self.wqes.at(step.from);
-        link(wqe, step.to);
+    fn write(&mut self, ordinal: u32, ledger: &SlotLedger, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+        let next = self.slots.secure(ordinal, 1, ledger, scatter.shape == Shape::Any).ok_or(Refusal::QueueFull)?;
+        // A circle of one slot has only its reserve.
+        let slot = Some(self.slots.at(ordinal)).filter(|&slot| slot != next).ok_or(Refusal::QueueFull)?;
+        let wqe = self.wqes.at(slot);
+        link(wqe, next);
         write_list(wqe, size_of::<SrqLink>(), scatter)?;
-        ledger.occupy(step.from, id);
-        Ok(Turn { count: count.wrapping_add(1), place: step.place })
+        ledger.occupy(slot, *scatter.id);
+        Ok(())
     }
 
     #[inline(always)]
-    fn ring(&mut self, turn: Turn) {
-        self.published = turn;
+    fn ring(&mut self, count: u32) {
+        self.published = count;
         barrier::to_device();
-        self.record.store(RECORD_RECEIVE, turn.count.to_be());
+        self.record.store(RECORD_RECEIVE, count.to_be());
     }
 }
 

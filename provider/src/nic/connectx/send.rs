@@ -61,10 +61,13 @@ pub fn check_length(sge: &ibv_sge) -> std::result::Result<(), Refusal> {
     Err(Refusal::SgeTooLong)
 }
 
+/// Which bytes of an `ibv_sge` make a [`DataPointer`].
+pub const POINTER_ORDER: [u8; 16] = [11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0];
+
 /// A [`DataPointer`], from the bytes of an `ibv_sge`.
 #[inline(always)]
 pub fn data_pointer(sge: Segment) -> Segment {
-    sge.pick([11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0])
+    sge.pick(POINTER_ORDER)
 }
 
 /// A [`RemoteAddress`], from what [`Request::load_remote`] gives.

@@ -136,8 +136,11 @@ fn check_not_zero(device: &Device, field: &str, wanted: u32) -> Result<()> {
     }
 }
 
+/// Which bytes of an `ibv_sge` make an [`Sge`].
+const SGE_ORDER: [u8; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7];
+
 /// An [`Sge`], from the bytes of an `ibv_sge`.
 #[inline(always)]
 fn sge(piece: Segment) -> Segment {
-    piece.pick([8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7])
+    piece.pick(SGE_ORDER)
 }

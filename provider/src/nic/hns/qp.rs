@@ -8,7 +8,7 @@ use super::encode::{Rings, Sends};
 use super::flush::{Flusher, State};
 use super::receive::{Lists, Receives};
 use super::{BUFFER, Hns, QUEUE_RECORD, address, check_not_zero};
-use crate::hw::{Access, DmaBuffer, Mapping, Ring};
+use crate::hw::{Access, DmaBuffer, Mapping, MirroredRows, Ring};
 use crate::nic::{NewQp, QpSpec, check_size};
 use crate::queue::Transport;
 use crate::uverbs::{DriverData, ModifyQp};
@@ -168,7 +168,7 @@ pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
         spare,
         ledger_places: (sizes.max_send_wr, sizes.max_recv_wr),
         send: Sends::new(sends, nic.doorbell, direct, number, state),
-        receive: Receives { wqes: lists.writer(sizes.max_recv_wr), copies: receives_into_wqes.then(|| lists.in_ring(copies).writer(sizes.max_recv_wr)), record: counters[1], doorbell, state },
+        receive: Receives { wqes: MirroredRows::new(lists.rows(sizes.max_recv_wr), lists.in_ring(copies).rows(sizes.max_recv_wr)), end: lists.end, record: counters[1], doorbell, state },
         qp: Qp {
             is_datagram: transport == Transport::Datagram,
             receives_into_wqes,

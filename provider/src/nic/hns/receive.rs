@@ -4,10 +4,10 @@ use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::ibv_srq_attr;
 
 use super::flush::State;
-use super::{BUFFER, Hns, QUEUE_RECORD, check_not_zero, sge};
+use super::{BUFFER, Hns, QUEUE_RECORD, SGE_ORDER, check_not_zero};
 use crate::Result;
-use crate::hw::{DmaBuffer, Record, Register, Ring, Rows, Segment, barrier, opaque};
-use crate::nic::{NewSrq, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, SrqSpec, Turn, check_size};
+use crate::hw::{Block, DmaBuffer, MirroredRows, Record, Register, Ring, Row, Rows, Segment, barrier, opaque};
+use crate::nic::{NewSrq, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, SrqSpec, check_size};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 use crate::uverbs::DriverData;
 
@@ -17,7 +17,7 @@ pub struct Lists {
     ring: Ring,
     pub stride: u32,
     /// The length of the SGE that ends a short list. hip08 needs a marker; hip09 takes zeros up to the end.
-    end: u32,
+    pub end: u32,
 }
 
 impl Lists {
@@ -38,8 +38,8 @@ impl Lists {
     }
 
     /// The `count` lists, for the poster.
-    pub fn writer(self, count: u32) -> Writer {
-        Writer { rows: self.ring.rows(count, self.stride), end: self.end }
+    pub fn rows(self, count: u32) -> Rows {
+        self.ring.rows(count, self.stride)
     }
 
     /// The buffers of list `index`.
@@ -52,29 +52,22 @@ impl Lists {
     }
 }
 
-/// The side of [`Lists`] that fills them.
-pub struct Writer {
-    rows: Rows,
-    end: u32,
-}
-
-impl Writer {
-    /// Fills list `index`, which has room for any marker too.
-    #[inline(always)]
-    fn write(&self, index: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-        let list = self.rows.at(index);
-        let mut at = scatter.write(list, 0, sge)?;
-        while list.set(at, Segment::new(self.end.into(), 0)).is_some() && self.end == 0 {
+/// Fills a list, which has room for any marker too. For `end`, see [`Lists`].
+#[inline(always)]
+fn write_list(list: Row, end: &u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+    let mut at = scatter.write(list, 0, SGE_ORDER)?;
+    if list.set(at, Segment::new((*end).into(), 0)).is_some() && *end == 0 {
+        while list.set(at + SGE_BYTES as usize, Segment::ZERO).is_some() {
             at = opaque(at + SGE_BYTES as usize);
         }
-        Ok(())
     }
+    Ok(())
 }
 
 /// The receive queue of a QP.
 pub struct Receives {
-    pub wqes: Writer,
-    pub copies: Option<Writer>,
+    pub wqes: MirroredRows,
+    pub end: u32,
     pub record: Record,
     /// For a NIC that does not read the record.
     pub doorbell: Option<Register>,
@@ -83,12 +76,8 @@ pub struct Receives {
 
 impl ReceiveQueue<Hns> for Receives {
     #[inline(always)]
-    fn write(&mut self, ordinal: u32, _: u64, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-        self.wqes.write(ordinal, scatter)?;
-        match &self.copies {
-            Some(copies) => copies.write(ordinal, scatter),
-            None => Ok(()),
-        }
+    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+        write_list(self.wqes.at(ordinal), &self.end, scatter)
     }
 
     #[inline(always)]
@@ -117,13 +106,14 @@ pub struct Srq {
 
 /// An SRQ: WQEs in any free slots, and a ring of the slots' numbers in the order of posting.
 pub struct SharedReceives {
-    wqes: Writer,
-    order: Ring,
-    /// The number of entries in `order`, less one. They may be too few to fill the smallest [`Ring`].
-    mask: u32,
-    /// The slot at its place is the last one used.
-    published: Turn,
+    wqes: Rows,
+    end: u32,
+    /// The start of that ring, and the number of its entries less one.
+    order: (Block<64>, u32),
+    published: u32,
     slots: FreeList,
+    /// An old driver keeps an entry unused.
+    reserve: u32,
     record: Record,
     /// For a NIC that does not read the record.
     doorbell: Option<Register>,
@@ -132,34 +122,37 @@ pub struct SharedReceives {
 
 impl SharedQueue for SharedReceives {
     #[inline(always)]
-    fn begin(&self) -> Turn {
+    fn published(&self) -> u32 {
         self.published
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        Turn { count, place }: Turn,
-        ledger: &SlotLedger,
-        id: u64,
-        scatter: Scatter<'_>,
-    ) -> std::result::Result<Turn, Refusal> {
-        let step = self.slots.any(place, ledger, scatter.shape == Shape::Any).ok_or(Refusal::QueueFull)?;
-        self.wqes.write(step.to, scatter)?;
-        self.order.block::<4>((count & self.mask) as usize * 4).store(0, step.to);
-        ledger.occupy(step.to, id);
-        Ok(Turn { count: count.wrapping_add(1), place: step.place })
+    fn write(&mut self, ordinal: u32, ledger: &SlotLedger, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+        let search = scatter.shape == Shape::Any;
+        let slot = match self.reserve {
+            0 => self.slots.secure(ordinal, 0, ledger, search),
+            _ => {
+                std::hint::cold_path();
+                self.slots.secure(ordinal, 1, ledger, search).map(|_| self.slots.at(ordinal))
+            }
+        };
+        let (slot, (order, mask)) = (slot.ok_or(Refusal::QueueFull)?, self.order);
+        // SAFETY: the mask keeps the entry inside its ring.
+        unsafe { order.at::<4>((ordinal & mask) as usize * size_of_val(&slot)) }.store(0, slot);
+        write_list(self.wqes.at(slot), &self.end, scatter)?;
+        ledger.occupy(slot, *scatter.id);
+        Ok(())
     }
 
     #[inline(always)]
-    fn ring(&mut self, turn: Turn) {
-        self.published = turn;
+    fn ring(&mut self, count: u32) {
+        self.published = count;
         barrier::to_device();
         match self.doorbell {
             Some(doorbell) => {
-                doorbell.write64(Doorbell::word(ring::SHARED_RECEIVE, self.number, turn.count & 0xffff))
+                doorbell.write64(Doorbell::word(ring::SHARED_RECEIVE, self.number, count & 0xffff))
             }
-            None => self.record.store(0, turn.count & 0xffff),
+            None => self.record.store(0, count & 0xffff),
         }
     }
 }
@@ -186,7 +179,7 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
         memory.pages(bytes[1], BUFFER)?,
         memory.record(QUEUE_RECORD, BUFFER)?,
     ];
-    let (free, place) = FreeList::before_first(slots - spare)?;
+    let free = FreeList::new(slots)?;
     let request = hns_roce_ib_create_srq {
         buf_addr: buffers[0].address(),
         que_addr: buffers[1].address(),
@@ -207,6 +200,6 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
     let (wqes, number) = (Lists::new(nic, wqes, sges * SGE_BYTES), answer.srqn);
     let doorbell = (answer.cap_flags & HNS_ROCE_RSP_SRQ_CAP_RECORD_DB == 0).then_some(nic.doorbell);
     let queue =
-        SharedReceives { wqes: wqes.writer(slots), order, mask: slots - 1, published: Turn { count: 0, place }, slots: free, record, doorbell, number };
+        SharedReceives { wqes: wqes.rows(slots), end: wqes.end, order: (order.block(0), slots - 1), published: 0, reserve: spare, slots: free, record, doorbell, number };
     Ok(NewSrq { created, key: number, slots, queue, srq: Srq { wqes, _buffers: buffers } })
 }

@@ -258,6 +258,8 @@ impl Sends {
         }
         if !DEFERS {
             self.ring_register::<true>(last, span);
+        } else if self.slots.have_stamps() && span.count == 1 {
+            self.ring_register::<true>(last, Span { count: 1, ..span });
         } else if self.slots.have_stamps() {
             return self.ring_with_stamps::<DEFERS>(last, span.count, span.end, unlock);
         } else {

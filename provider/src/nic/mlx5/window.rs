@@ -61,14 +61,9 @@ impl KeyChange {
     #[inline(always)]
     pub fn write(&self, ring: Ring, start: usize, qpn: u32) {
         let (bind, per_qp) = (&self.0, self.0.window_type == IBV_MW_TYPE_2);
-        let write = |controls: &[[u64; 2]; 2], context: u64, range: Segment| {
-            fill(ring.block(start), 1, &[Segment::of(controls[usize::from(per_qp)])]);
-            let context = context | u64::from(bind.new_rkey & 0xff);
-            fill(ring.block(start + BLOCK_BYTES), 0, &[Segment::new(context.to_be(), 0), range]);
-        };
         if bind.length == 0 {
             let context = byte(offset_of!(MemoryKeyContext, free), umr::FREE) | u64::from(ANY_QP);
-            return write(&const { [control(false, false), control(false, true)] }, context, Segment::ZERO);
+            return self.write_context((ring, start), &const { [control(false, false), control(false, true)] }, context, Segment::ZERO);
         }
         let piece = ibv_sge { addr: bind.address, length: bind.length as u32, lkey: bind.region_lkey };
         fill(ring.block(start + 2 * BLOCK_BYTES), 0, &[data_pointer(Segment::of_fresh_sge(&piece))]);
@@ -76,7 +71,15 @@ impl KeyChange {
         let range = Segment::new(first, bind.length).pick([7, 6, 5, 4, 3, 2, 1, 0, 15, 14, 13, 12, 11, 10, 9, 8]);
         let access = byte(offset_of!(MemoryKeyContext, access), ACCESS[bind.access as usize % ACCESS.len()]);
         let context = access | u64::from(if per_qp { qpn } else { ANY_QP });
-        write(&const { [control(true, false), control(true, true)] }, context, range);
+        self.write_context((ring, start), &const { [control(true, false), control(true, true)] }, context, range);
+    }
+
+    /// Writes the one of the `controls` that is for the window's type, and the key's context.
+    #[inline(always)]
+    fn write_context(&self, (ring, start): (Ring, usize), controls: &[[u64; 2]; 2], context: u64, range: Segment) {
+        fill(ring.block(start), 1, &[Segment::of(controls[usize::from(self.0.window_type == IBV_MW_TYPE_2)])]);
+        let context = context | u64::from(self.0.new_rkey & 0xff);
+        fill(ring.block(start + BLOCK_BYTES), 0, &[Segment::new(context.to_be(), 0), range]);
     }
 }
 

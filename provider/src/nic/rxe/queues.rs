@@ -13,7 +13,6 @@ use crate::heap::SlotsView;
 use crate::hw::Ring;
 use crate::nic::{
     Closing, CompletionQueue, Decoded, Notifier, Owner, ReceiveQueue, Rung, Scatter, SendQueue, SharedQueue, Span,
-    Turn,
 };
 use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SlotLedger, Sources, Target};
 use crate::uverbs::Kernel;
@@ -195,7 +194,7 @@ impl SendQueue<Rxe> for Sends {
 }
 
 impl ReceiveQueue<Rxe> for Fifo {
-    fn write(&mut self, _: u32, id: u64, Scatter { pieces: scatter, .. }: Scatter<'_>) -> Result<(), Refusal> {
+    fn write(&mut self, _: u32, Scatter { id: &id, pieces: scatter, .. }: Scatter<'_>) -> Result<(), Refusal> {
         let transfer = transfer(Payload::Gather(scatter).bytes(), scatter.len())?;
         let start = self.offset(self.position);
         self.ring.write_bytes(start, ReceiveWqe { id, reserved: 0, transfer }.as_bytes());
@@ -220,24 +219,19 @@ impl ReceiveQueue<Rxe> for Fifo {
 }
 
 impl SharedQueue for Fifo {
-    fn begin(&self) -> Turn {
-        Turn::default()
+    /// The ring itself keeps count.
+    fn published(&self) -> u32 {
+        0
     }
 
-    fn write(
-        &mut self,
-        turn: Turn,
-        _: &SlotLedger,
-        id: u64,
-        scatter: Scatter<'_>,
-    ) -> Result<Turn, Refusal> {
+    fn write(&mut self, ordinal: u32, _: &SlotLedger, scatter: Scatter<'_>) -> Result<(), Refusal> {
         if self.lead(self.position) == self.capacity() {
             return Err(Refusal::QueueFull);
         }
-        ReceiveQueue::write(self, 0, id, scatter).map(|()| Turn { count: turn.count + 1, ..turn })
+        ReceiveQueue::write(self, ordinal, scatter)
     }
 
-    fn ring(&mut self, _: Turn) {
+    fn ring(&mut self, _: u32) {
         self.publish();
     }
 }
