@@ -62,12 +62,12 @@ impl Samples {
         ready.iter_mut().try_for_each(|member| member.ask(Command::Finish).map(drop))
     }
 
-    /// The most that the gauge may read beside a batch that had its core to itself, going by these samples.
+    /// The least that the gauge may read beside a batch that had its core to itself, going by these samples.
     fn quiet_gauge(&self) -> f64 {
-        let mut readings = Vec::from_iter(self.by_role.iter().flatten().filter_map(|sample| sample.gauge_ns));
-        readings.sort_by(f64::total_cmp);
-        // Not the least: the clock runs faster now and then.
-        readings.get(readings.len() / 4).map_or(f64::INFINITY, |reading| reading * GAUGE_TOLERANCE)
+        let mut readings = Vec::from_iter(self.by_role.iter().flatten().filter_map(|sample| sample.gauge));
+        readings.sort_by(|a, b| b.total_cmp(a));
+        // Not the highest: an interrupt raises a reading now and then.
+        readings.get(readings.len() / 32).map_or(0.0, |reading| reading * GAUGE_TOLERANCE)
     }
 
     /// How many such batches each role that ran has, at least.
@@ -87,13 +87,13 @@ impl Samples {
 }
 
 fn is_quiet(sample: &Sample, gauge: f64) -> bool {
-    sample.gauge_ns.is_none_or(|reading| reading <= gauge)
+    sample.gauge.is_none_or(|reading| reading >= gauge)
 }
 
-/// A busy sibling thread slows the gauge by a half or more.
-const GAUGE_TOLERANCE: f64 = 1.3;
+/// A busy sibling thread lowers the gauge by a quarter or more.
+const GAUGE_TOLERANCE: f64 = 0.88;
 /// A case that lacks quiet batches gets more passes, up to this many times the usual number.
-const PATIENCE: usize = 4;
+const PATIENCE: usize = 10;
 
 /// Interrupts and neighbours only ever add time.
 const UNDISTURBED: (f64, f64) = (0.05, 0.25);
@@ -135,7 +135,7 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
         .filter(wanted)
         .collect();
         ensure!(!cases.is_empty(), "no case has {:?} in its name; --quick shows them all", args.cases);
-        data_path(&mut nic, &mut crew, &cases, effort)?;
+        data_path(&mut nic, &mut crew, &cases, effort, args.issue_width * GAUGE_TOLERANCE)?;
         if args.wants(Part::Profile) {
             profile(&mut nic, &mut crew, &cases)?;
         }
@@ -150,10 +150,10 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
     Ok(nic)
 }
 
-fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort) -> Result<()> {
+fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort, mut gauge: f64) -> Result<()> {
     let (stage, total) = (format!("{} data path", nic.name), effort.passes * cases.len());
     let mut all: Vec<Samples> = cases.iter().map(|_| Samples::default()).collect();
-    let (mut gauge, wanted) = (f64::INFINITY, effort.passes * effort.rounds * effort.batches / 2);
+    let wanted = effort.passes * effort.rounds * effort.batches / 2;
     for step in 0..total * if effort.passes > 1 { PATIENCE } else { 1 } {
         if step < total {
             progress(&stage, step, total);
@@ -170,10 +170,11 @@ fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort)
                 Command::Prepare(*case),
                 Effort { rounds: effort.rounds * worth, ..effort },
             )?;
-            gauge = gauge.min(samples.quiet_gauge());
+            gauge = gauge.max(samples.quiet_gauge());
         }
     }
     progress(&stage, total, total);
+    nic.issue_width = gauge / GAUGE_TOLERANCE;
     for (case, mut samples) in cases.iter().zip(all) {
         let on_shared_core = samples.quiet_batches(gauge) < wanted / 8;
         let mut crowded = Samples::default();

@@ -79,8 +79,8 @@ pub struct Footprint {
 pub struct Sample {
     /// For each operation.
     pub ns: f64,
-    /// How long a fixed run of instructions took beside it, which shows whether it had the core to itself.
-    pub gauge_ns: Option<f64>,
+    /// The instructions a cycle that its core offered, which shows whether it had that to itself.
+    pub gauge: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -47,7 +47,7 @@ pub fn pin(core: usize) -> Result<()> {
 
 /// Answers the coordinator's rounds with `round`, until it has had enough of this case.
 pub fn answer(mut round: impl FnMut(Command) -> Result<Vec<f64>>) -> Result<Reply> {
-    answer_gauged(|command| Ok(round(command)?.into_iter().map(|ns| Sample { ns, gauge_ns: None }).collect()))
+    answer_gauged(|command| Ok(round(command)?.into_iter().map(|ns| Sample { ns, gauge: None }).collect()))
 }
 
 fn answer_gauged(mut round: impl FnMut(Command) -> Result<Vec<Sample>>) -> Result<Reply> {
@@ -64,29 +64,37 @@ fn batches(command: Command) -> Result<usize> {
     if let Command::Round(count) = command { Ok(count) } else { Err(anyhow!("{command:?} in a case")) }
 }
 
-/// Times instructions that need only the core's issue slots. A busy sibling thread, which may be another machine's,
-/// takes half of those.
+/// How many instructions that do nothing the core gets through in a cycle. A busy sibling thread, which may be another
+/// machine's, takes up to half of them. A chain of multiplications, of three cycles each, tells the clock's speed.
 #[inline(never)]
-fn gauge() -> Duration {
+fn gauge(clock_cost: Duration) -> f64 {
+    const TURNS: u32 = 100;
     let start = Instant::now();
-    for _ in 0..100 {
+    for _ in 0..TURNS {
         // SAFETY: the instructions do nothing.
         unsafe { std::arch::asm!(".rept 62", "nop", ".endr", options(nomem, nostack, preserves_flags)) };
     }
-    start.elapsed()
+    let (middle, mut chain) = (Instant::now(), std::hint::black_box(3u64));
+    for _ in 0..TURNS {
+        chain = (0..4).fold(chain, |chain, _| chain.wrapping_mul(chain));
+        // SAFETY: the assembly is empty.
+        unsafe { std::arch::asm!("/* {} */", inout(reg) chain, options(nomem, nostack, preserves_flags)) };
+    }
+    let [nothing, cycles] = [middle - start, middle.elapsed()].map(|time| time.saturating_sub(clock_cost).as_secs_f64());
+    62.0 / 12.0 * cycles / nothing
 }
 
 /// Times lanes one after the other in this thread. A batch of each makes `operations` in all.
 pub fn serve_alone(lanes: &mut [&mut dyn Lane], operations: usize) -> Result<Reply> {
     let clock_cost = (0..100).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
     let batch = |lanes: &mut [&mut dyn Lane]| {
-        let (before, start) = (gauge(), Instant::now());
+        let (before, start) = (gauge(clock_cost), Instant::now());
         lanes.iter_mut().try_for_each(|lane| lane.timed())?;
-        let (spent, gauged) = (start.elapsed().saturating_sub(clock_cost), before.max(gauge()));
+        let (spent, gauged) = (start.elapsed().saturating_sub(clock_cost), before.min(gauge(clock_cost)));
         lanes.iter_mut().try_for_each(|lane| lane.settle())?;
         Ok(Sample {
             ns: spent.as_nanos() as f64 / operations as f64,
-            gauge_ns: Some(gauged.as_nanos() as f64),
+            gauge: Some(gauged),
         })
     };
     batch(lanes)?;
