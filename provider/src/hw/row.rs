@@ -86,11 +86,17 @@ impl Row {
         }
     }
 
+    /// Whether it has not ended at `at`.
+    #[inline(always)]
+    pub fn has(self, at: usize) -> bool {
+        at < self.bytes
+    }
+
     /// Stores a segment at `at`, unless the row has ended there.
     #[inline(always)]
     pub fn set(self, at: usize, segment: Segment) -> Option<()> {
         debug_assert!(at.is_multiple_of(SEGMENT));
-        if at >= self.bytes {
+        if !self.has(at) {
             return None;
         }
         // SAFETY: the segment is inside the row.

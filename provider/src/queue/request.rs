@@ -5,7 +5,7 @@ use std::slice;
 
 use ferroce_verbs_abi::*;
 
-use crate::hw::{Block, Ring, Segment, barrier};
+use crate::hw::{Block, Ring, Segment, barrier, opaque};
 use crate::nic::Nic;
 use crate::verbs::Ah;
 
@@ -316,7 +316,7 @@ impl Payload<'_> {
     #[inline(always)]
     pub fn bytes(self) -> u64 {
         match self {
-            Self::Gather(pieces) => pieces.iter().map(|piece| u64::from(piece.length)).sum(),
+            Self::Gather(pieces) => pieces.iter().fold(0, |sum, piece| opaque(sum + piece.length as usize)) as u64,
             Self::Single(piece) => piece.0.length.into(),
             Self::Inline(inline) => inline.length.into(),
         }
@@ -488,14 +488,18 @@ impl<'a, N: Nic> Request<'a, N> {
             (bind, bind.mw.as_ref(), bind.bind_info.mr.as_ref())
         };
         let (window, range) = (window.ok_or(Refusal::NullPointer)?, bind.bind_info);
-        if region.is_none() && range.length != 0 {
-            return Err(Refusal::NullPointer);
-        }
+        let region_lkey = match region {
+            Some(region) => region.lkey,
+            None => {
+                std::hint::cold_path();
+                (opaque(range.length as usize) == 0).then_some(0).ok_or(Refusal::NullPointer)?
+            }
+        };
         Ok(Bind {
             window_type: window.type_,
             old_rkey: window.rkey,
             new_rkey: bind.rkey,
-            region_lkey: region.map_or(0, |region| region.lkey),
+            region_lkey,
             address: range.addr,
             length: range.length,
             access: range.mw_access_flags,

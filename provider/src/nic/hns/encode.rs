@@ -190,23 +190,18 @@ impl Sends {
         pieces: &[ibv_sge],
     ) -> Result<u32, Refusal> {
         let (mut length, mut near, mut pieces) = (0, 0, pieces.iter());
-        let mut next = || {
-            let piece = pieces.find(|piece| piece.length != 0)?;
-            length += u64::from(piece.length);
-            Some(sge(Segment::of_sge(piece)))
-        };
         if in_wqe != 0 {
-            let first = next();
+            let first = next_sge(&mut pieces, &mut length);
             wqe.set(32, first.unwrap_or(Segment::ZERO));
             near = u32::from(first.is_some());
-            if let Some(second) = next() {
+            if let Some(second) = next_sge(&mut pieces, &mut length) {
                 wqe.set(48, second);
                 near = 2;
             }
         }
         let (ring, start) = (self.rings.extended, first as usize * SGE_BYTES as usize);
         let mut at = start;
-        while let Some(sge) = next() {
+        while let Some(sge) = next_sge(&mut pieces, &mut length) {
             ring.block::<16>(at).set(0, sge);
             at = opaque(at + SGE_BYTES as usize);
         }
@@ -251,6 +246,19 @@ impl Sends {
             wqe.store(SGE_COUNT, copy_short(wqe, 32, inline));
         }
         Ok(0)
+    }
+}
+
+/// The next of the `pieces` that is not empty, which adds to the `length`.
+#[inline(always)]
+fn next_sge(pieces: &mut std::slice::Iter<'_, ibv_sge>, length: &mut u64) -> Option<Segment> {
+    loop {
+        let piece = pieces.next()?;
+        if piece.length != 0 {
+            *length += u64::from(piece.length);
+            return Some(sge(Segment::of_sge(piece)));
+        }
+        std::hint::cold_path();
     }
 }
 

@@ -56,10 +56,10 @@ impl Lists {
 #[inline(always)]
 fn write_list(list: Row, end: &u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
     let mut at = scatter.write(list, 0, SGE_ORDER)?;
-    if list.set(at, Segment::new((*end).into(), 0)).is_some() && *end == 0 {
-        while list.set(at + SGE_BYTES as usize, Segment::ZERO).is_some() {
-            at = opaque(at + SGE_BYTES as usize);
-        }
+    list.set(at, Segment::new((*end).into(), 0));
+    while list.has(at + SGE_BYTES as usize) && opaque(*end as usize) == 0 {
+        at = opaque(at + SGE_BYTES as usize);
+        list.set(at, Segment::ZERO);
     }
     Ok(())
 }

@@ -98,6 +98,25 @@ impl Sends {
         self.record.store(RECORD_SEND, (next.block() & 0xffff).to_be());
     }
 
+    #[inline(always)]
+    fn write_key_change(
+        &self,
+        batch: &mut Batch,
+        ledger: &SlotsView<Entry<Note>>,
+        request: Request<'_, Mlx5>,
+        change: window::KeyChange,
+    ) -> Result<(), Refusal> {
+        let (bytes, position) = (self.check_size(change.bytes())?, batch.next);
+        let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
+        key_change_opcode(ledger, position.block()).set_id(completes_as.into());
+        let block = self.note(position, ledger, request);
+        block.set(0, Template::of(request).control(position, change.key().to_be(), bytes / SEGMENT_BYTES));
+        change.write(&self.ring, block, position.qpn() << 8);
+        let next = position.after(bytes / BLOCK_BYTES).behind_key_change();
+        *batch = Batch { next, last: MaybeUninit::new(block) };
+        Ok(())
+    }
+
     /// Writes data behind a `header` of so many bytes, and returns how many the WQE then has.
     #[inline(always)]
     fn write_payload(
@@ -223,16 +242,11 @@ impl SendQueue<Mlx5> for Sends {
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
     ) -> Result<(), Refusal> {
-        let (change, position) = (window::KeyChange::of(request)?, batch.next);
-        let bytes = self.check_size(change.bytes())?;
-        change.write(self.ring, position.offset(), position.qpn() << 8);
-        let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
-        key_change_opcode(ledger, position.block()).set_id(completes_as.into());
-        let block = self.note(position, ledger, request);
-        block.set(0, Template::of(request).control(position, change.key().to_be(), bytes / SEGMENT_BYTES));
-        let next = position.after(bytes / BLOCK_BYTES).behind_key_change();
-        *batch = Batch { next, last: MaybeUninit::new(block) };
-        Ok(())
+        match window::KeyChange::of(request)? {
+            // Each has its own copy of the rest, in which its size is a constant.
+            change if change.frees() => self.write_key_change(batch, ledger, request, change),
+            change => self.write_key_change(batch, ledger, request, change),
+        }
     }
 
     #[inline(always)]

@@ -53,33 +53,38 @@ impl KeyChange {
     }
 
     #[inline(always)]
+    pub fn frees(&self) -> bool {
+        self.0.length == 0
+    }
+
+    #[inline(always)]
     pub fn bytes(&self) -> usize {
-        BIND_BYTES as usize - if self.0.length == 0 { BLOCK_BYTES } else { 0 }
+        BIND_BYTES as usize - if self.frees() { BLOCK_BYTES } else { 0 }
     }
 
-    /// Writes all but the control segment. `qpn` is shifted up by a byte.
+    /// Writes all but the control segment of the WQE that starts in `first`. `qpn` is shifted up by a byte.
     #[inline(always)]
-    pub fn write(&self, ring: Ring, start: usize, qpn: u32) {
+    pub fn write(&self, ring: &Ring, first: Block<64>, qpn: u32) {
+        const CONTROLS: [[[u64; 2]; 2]; 2] =
+            [[control(false, false), control(false, true)], [control(true, false), control(true, true)]];
         let (bind, per_qp) = (&self.0, self.0.window_type == IBV_MW_TYPE_2);
-        if bind.length == 0 {
-            let context = byte(offset_of!(MemoryKeyContext, free), umr::FREE) | u64::from(ANY_QP);
-            return self.write_context((ring, start), &const { [control(false, false), control(false, true)] }, context, Segment::ZERO);
+        fill(first, 1, &[Segment::of(CONTROLS[usize::from(!self.frees())][usize::from(per_qp)])]);
+        let key = if per_qp && !self.frees() { qpn } else { ANY_QP } | bind.new_rkey & 0xff;
+        let (second, context) = (ring.after(first), |byte: u64| Segment::new((byte | u64::from(key)).to_be(), 0));
+        if self.frees() {
+            return fill(second, 0, &[context(byte(offset_of!(MemoryKeyContext, free), umr::FREE))]);
         }
-        let piece = ibv_sge { addr: bind.address, length: bind.length as u32, lkey: bind.region_lkey };
-        fill(ring.block(start + 2 * BLOCK_BYTES), 0, &[data_pointer(Segment::of_fresh_sge(&piece))]);
-        let first = if bind.access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { bind.address };
-        let range = Segment::new(first, bind.length).pick([7, 6, 5, 4, 3, 2, 1, 0, 15, 14, 13, 12, 11, 10, 9, 8]);
         let access = byte(offset_of!(MemoryKeyContext, access), ACCESS[bind.access as usize % ACCESS.len()]);
-        let context = access | u64::from(if per_qp { qpn } else { ANY_QP });
-        self.write_context((ring, start), &const { [control(true, false), control(true, true)] }, context, range);
-    }
-
-    /// Writes the one of the `controls` that is for the window's type, and the key's context.
-    #[inline(always)]
-    fn write_context(&self, (ring, start): (Ring, usize), controls: &[[u64; 2]; 2], context: u64, range: Segment) {
-        fill(ring.block(start), 1, &[Segment::of(controls[usize::from(self.0.window_type == IBV_MW_TYPE_2)])]);
-        let context = context | u64::from(self.0.new_rkey & 0xff);
-        fill(ring.block(start + BLOCK_BYTES), 0, &[Segment::new(context.to_be(), 0), range]);
+        fill(second, 2, &[]);
+        second.set(0, context(access));
+        // The address and the length go into two segments, from one register.
+        let range = Segment::new(bind.address, bind.length).settled();
+        let mut placed = range.pick([7, 6, 5, 4, 3, 2, 1, 0, 15, 14, 13, 12, 11, 10, 9, 8]);
+        if bind.access & IBV_ACCESS_ZERO_BASED != 0 {
+            placed = placed.settled().and(Segment::new(0, u64::MAX));
+        }
+        second.set(16, placed);
+        fill(ring.after(second), 0, &[data_pointer(range.with_word(3, bind.region_lkey))]);
     }
 }
 

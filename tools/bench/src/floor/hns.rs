@@ -1,6 +1,6 @@
 //! The floor of hip08 and hip09.
 
-use super::memory::{Ring, Segment, field, join, prefetch, push_block, to_device};
+use super::memory::{Ring, Segment, field, join, opaque, prefetch, push_block, to_device};
 use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
 use ferroce_verbs::abi::*;
 
@@ -42,6 +42,11 @@ impl Format for Hns {
         let mut flags =
             u32::from(OPCODES[request.opcode as usize % 16]) | (request.flags & IBV_SEND_SIGNALED) << 7;
         let (mut length, in_wqe) = (0, if TRANSPORT == IBV_QPT_UD { 0 } else { 2 });
+        // Where opcodes are mixed this saves a branch: any data goes on top of it.
+        if request.mixed || matches!(request.opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD) {
+            let (first, second) = request.operands();
+            Segment::new(first, second).store(wqe.add(3));
+        }
         if inline {
             let source = pieces[0].addr as *const u8;
             (length, flags) = (pieces[0].length, flags | 1 << 12);
@@ -64,27 +69,17 @@ impl Format for Hns {
             }
         }
         let mut target = if TRANSPORT == IBV_QPT_XRC_SEND { request.target } else { 0 };
-        match request.opcode {
-            _ if TRANSPORT == IBV_QPT_UD => {
-                let [port, qkey] = qp.template[1].words();
-                target = (qp.template[0].words()[1] >> 32) as u32 & 0xff_ffff;
-                Segment::new(port & !0xffff_ffff | u64::from(first_extra), join(request.target, qkey as u32))
-                    .store(wqe.add(1));
-                (2..4).for_each(|index| qp.template[index].store(wqe.add(index)));
-            }
-            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV => {
-                Segment::new(first_extra.into(), 0).store(wqe.add(1))
-            }
-            _ => Segment::new(join(request.rkey, first_extra), request.address).store(wqe.add(1)),
+        if TRANSPORT == IBV_QPT_UD {
+            let [port, qkey] = qp.template[1].words();
+            target = (qp.template[0].words()[1] >> 32) as u32 & 0xff_ffff;
+            Segment::new(port & !0xffff_ffff | u64::from(first_extra), join(request.target, qkey as u32)).store(wqe.add(1));
+            (2..4).for_each(|index| qp.template[index].store(wqe.add(index)));
+        } else {
+            let is_send = request.opcode | 1 == IBV_WR_SEND_WITH_IMM || request.opcode == IBV_WR_SEND_WITH_INV;
+            let mask = u64::from(is_send).wrapping_sub(1);
+            Segment::new(join(request.rkey & mask as u32, first_extra), request.address & mask).store(wqe.add(1));
         }
-        let mut word = 0;
-        match request.opcode {
-            IBV_WR_ATOMIC_CMP_AND_SWP => Segment::new(request.swap, request.compare_add).store(wqe.add(3)),
-            IBV_WR_ATOMIC_FETCH_AND_ADD => Segment::new(request.compare_add, 0).store(wqe.add(3)),
-            IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM => word = request.word.swap_bytes(),
-            IBV_WR_SEND_WITH_INV => word = request.word,
-            _ => {}
-        }
+        let word = if request.opcode == IBV_WR_SEND_WITH_INV { request.word } else { request.immediate().swap_bytes() };
         to_device();
         flags |= u32::from(!qp.send.odd_lap(start)) << 7;
         Segment::new(join(length, flags), join(count << 24 | target, word)).store(wqe);
@@ -118,7 +113,7 @@ impl Format for Hns {
         if qp.layout.completions[0].entry_bytes == 32 {
             Segment::new(1 << 31, 0).store(list.add(pieces.len()));
         } else {
-            (pieces.len()..room).for_each(|index| Segment::default().store(list.add(index)));
+            (pieces.len()..room).for_each(|index| Segment::default().store(list.add(opaque(index))));
         }
         if SRQ {
             qp.extra.entry(ring.head).cast::<u32>().write(ring.head & ring.mask);

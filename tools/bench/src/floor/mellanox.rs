@@ -21,11 +21,7 @@ pub unsafe fn pointer(piece: &ibv_sge, scalar: bool) -> Segment {
 /// The control segment's last word, as a number.
 #[inline(always)]
 pub fn immediate(request: &Request) -> u32 {
-    match request.opcode {
-        IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM => request.word.swap_bytes(),
-        IBV_WR_SEND_WITH_INV => request.word,
-        _ => 0,
-    }
+    if request.opcode == IBV_WR_SEND_WITH_INV { request.word } else { request.immediate().swap_bytes() }
 }
 
 /// The control segment's completion bits.
@@ -34,17 +30,19 @@ pub fn signaled(request: &Request, bits: u32) -> u32 {
     (request.flags & IBV_SEND_SIGNALED) / IBV_SEND_SIGNALED * bits
 }
 
-/// Hands the segments that name remote memory to `put`.
+/// Hands the segments that name remote memory to `put`, each with its index, and counts them. Where opcodes are
+/// mixed it takes no branch: the data goes on top of what is not needed.
 #[inline(always)]
-pub fn remote(request: &Request, mut put: impl FnMut(Segment)) {
-    if !matches!(request.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV) {
-        put(Segment::big(request.address, join(request.rkey, 0)));
+pub fn remote(request: &Request, mut put: impl FnMut(u32, Segment)) -> u32 {
+    let count = [1, 1, 0, 0, 1, 2, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0][request.opcode as usize % 16];
+    if request.mixed || count > 0 {
+        put(0, Segment::big(request.address, join(request.rkey, 0)));
     }
-    match request.opcode {
-        IBV_WR_ATOMIC_CMP_AND_SWP => put(Segment::big(request.swap, request.compare_add)),
-        IBV_WR_ATOMIC_FETCH_AND_ADD => put(Segment::big(request.compare_add, 0)),
-        _ => {}
+    if request.mixed || count > 1 {
+        let (first, second) = request.operands();
+        put(1, Segment::big(first, second));
     }
+    count
 }
 
 /// The completion's opcode for a hardware send opcode.

@@ -62,6 +62,14 @@ pub fn join(high: u32, low: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
+/// The same number. A loop that counts with it is not unrolled, which would only slow down its few turns.
+#[inline(always)]
+pub fn opaque(mut value: usize) -> usize {
+    // SAFETY: the assembly is empty.
+    unsafe { std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    value
+}
+
 /// Reads a field of a CQE or WQE.
 #[inline(always)]
 pub unsafe fn field<T>(entry: *const u8, offset: usize) -> T {

@@ -1,7 +1,7 @@
 //! The floor of ConnectX-3.
 
 use super::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
-use super::memory::{Ring, Segment, fence, field, join, prefetch, push_block, to_device};
+use super::memory::{Ring, Segment, fence, field, join, opaque, prefetch, push_block, to_device};
 use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
 use ferroce_verbs::abi::*;
 
@@ -10,25 +10,30 @@ const PREFETCH_BYTES: u32 = 2048;
 
 pub struct Mlx4;
 
-/// Writes inline data at `place`, with a length word in each 64-byte block, and counts its segments.
+/// Writes inline data at `start`, with a length word in each 64-byte block, and counts its segments.
 #[inline(always)]
-unsafe fn write_inline(mut place: *mut u8, mut source: *const u8, mut left: u32) -> u32 {
-    let mut segments = 0;
-    loop {
-        let length = left.min(60 - place.addr() as u32 % 64);
-        let count = (length + 19) / 16;
-        for index in 1..count as usize {
-            field::<Segment>(source, index * 16 - 4).store(place.cast::<Segment>().add(index));
+unsafe fn write_inline(start: *mut Segment, source: *const u8, length: u32) -> u32 {
+    let header = |source, bytes: u32| Segment::new(join(field(source, 0), (bytes | 1 << 31).to_be()), field(source, 4));
+    let (mut place, mut source, mut left) = (start, source, length);
+    let mut room = 60 - start.addr() as u32 % 64;
+    while left > room {
+        if room == 60 {
+            (1..4).for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(index)));
+        } else {
+            (1..room as usize / 16 + 1).for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(opaque(index))));
         }
         to_device();
-        Segment::new(join(field(source, 0), (length | 1 << 31).to_be()), field(source, 4))
-            .store(place.cast());
-        (place, source) = (place.add(length as usize + 4), source.add(length as usize));
-        (left, segments) = (left - length, segments + count);
-        if left == 0 {
-            return segments;
-        }
+        header(source, room).store(place);
+        (place, source, left, room) = (place.byte_add(room as usize + 4), source.add(room as usize), left - room, 60);
     }
+    let mut count = 1;
+    while count * 16 < left as usize + 4 {
+        field::<Segment>(source, count * 16 - 4).store(place.add(count));
+        count = opaque(count + 1);
+    }
+    to_device();
+    header(source, left).store(place);
+    (place.offset_from_unsigned(start) + count) as u32
 }
 
 impl Format for Mlx4 {
@@ -61,12 +66,15 @@ impl Format for Mlx4 {
             } else if TRANSPORT == IBV_QPT_XRC_SEND {
                 flags |= request.target << 8;
             }
-            mellanox::remote(request, &mut put);
+            segments += mellanox::remote(request, |index, segment| segment.store(first.add((segments + index) as usize)));
             if inline {
                 segments +=
                     write_inline(first.add(segments as usize).cast(), pieces[0].addr as _, pieces[0].length);
             } else {
-                pieces.iter().map(|piece| mellanox::pointer(piece, request.scalar)).for_each(put);
+                for (index, piece) in pieces.iter().enumerate() {
+                    mellanox::pointer(piece, request.scalar).store(first.add(segments as usize + opaque(index)));
+                }
+                segments += pieces.len() as u32;
             }
         }
         to_device();
@@ -74,8 +82,11 @@ impl Format for Mlx4 {
         Segment::big(join(owner, segments), join(flags, mellanox::immediate(request))).store(first);
         if ring.shift > 6 {
             let ahead = ring.entry(start.wrapping_add((PREFETCH_BYTES >> ring.shift) + 1));
-            for block in 1..usize::from(field::<u8>(ahead, 7) & 0x3f).div_ceil(4) {
-                ahead.add(block * 64).cast::<u32>().write_volatile(!0);
+            // Mixed WQEs have two blocks at most, and to stamp both saves a branch.
+            let (mut at, end) = (64, if request.mixed { 128 } else { usize::from(field::<u8>(ahead, 7) & 0x3f) * 16 });
+            while at < end {
+                ahead.add(at).cast::<u32>().write_volatile(!0);
+                at = opaque(at + 64);
             }
         }
         qp.send.head = start.wrapping_add(1);

@@ -41,7 +41,12 @@ impl Format for Mlx5 {
             } else if TRANSPORT == IBV_QPT_XRC_SEND {
                 put(Segment::big(join(request.target, 0), 0));
             }
-            mellanox::remote(request, &mut put);
+            segments += mellanox::remote(request, |index, segment| segment.store(first.add((segments + index) as usize)));
+            let mut put = |segment: Segment| {
+                let is_first = !request.mixed && segments < 4;
+                segment.store(if is_first { first.add(segments as usize) } else { ring.segment(start, segments) });
+                segments += 1;
+            };
             if inline {
                 let (source, length) = (pieces[0].addr as *const u8, pieces[0].length);
                 put(Segment::new(join(field(source, 0), (length | 1 << 31).to_be()), field(source, 4)));
@@ -50,7 +55,7 @@ impl Format for Mlx5 {
                 segments += rest;
             } else {
                 let pointers = pieces.iter().map(|piece| mellanox::pointer(piece, request.scalar));
-                if pieces.len() > 2 && (start & ring.mask) + pieces.len() as u32 / 4 + 2 <= ring.mask {
+                if (request.mixed || pieces.len() > 2) && (start & ring.mask) + pieces.len() as u32 / 4 + 2 <= ring.mask {
                     pointers
                         .enumerate()
                         .for_each(|(index, pointer)| pointer.store(first.add(segments as usize + index)));

@@ -23,6 +23,7 @@ use ferroce_verbs::abi::*;
 use ferroce_verbs::{CqEx, Handle, Qp};
 use memory::{Ring, Segment};
 use std::cell::UnsafeCell;
+use std::hint::select_unpredictable;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -43,6 +44,23 @@ struct Request {
     target: u32,
     /// The SGE came as the arguments of `ibv_wr_set_sge`, and is in registers.
     scalar: bool,
+    /// The opcode is no constant, and cannot be predicted.
+    mixed: bool,
+}
+
+impl Request {
+    /// Its immediate data, or zero.
+    #[inline(always)]
+    fn immediate(&self) -> u32 {
+        select_unpredictable(self.opcode | 2 == IBV_WR_SEND_WITH_IMM, self.word, 0)
+    }
+
+    /// An atomic's operands, in a WQE's order.
+    #[inline(always)]
+    fn operands(&self) -> (u64, u64) {
+        let swaps = self.opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
+        (select_unpredictable(swaps, self.swap, self.compare_add), select_unpredictable(swaps, self.compare_add, 0))
+    }
 }
 
 /// What a doorbell needs to know of the last WQE.
@@ -159,6 +177,9 @@ fn replace<F: Format>(fixture: &mut Fixture, nic: &NullNic) -> Result<()> {
     let mut cq_verbs = ibv_cq_ex::default();
     let install = if receives { polling::install::<F, true> } else { polling::install::<F, false> };
     install(&mut context.ops, &mut cq_verbs);
+    if case.timed == Timed::EmptyPolls {
+        context.ops.poll_cq = Some(polling::poll_empty::<F>);
+    }
     let context = keep(&mut owned, context);
     cq_verbs.context = context;
 

@@ -44,6 +44,7 @@ unsafe fn take<F: Format, const RECEIVE: bool>(cq: &mut FloorCq) -> Option<(*con
     Some((cqe, entry, id))
 }
 
+#[inline(never)]
 unsafe extern "C" fn poll<F: Format, const RECEIVE: bool>(
     cq: *mut ibv_cq,
     room: i32,
@@ -66,6 +67,11 @@ unsafe extern "C" fn poll<F: Format, const RECEIVE: bool>(
         F::publish_consumed(cq);
     }
     count
+}
+
+/// For a CQ that is expected to be empty.
+pub(super) unsafe extern "C" fn poll_empty<F: Format>(cq: *mut ibv_cq, room: i32, first: *mut ibv_wc) -> i32 {
+    F::peek(&(*cq.cast::<FloorCq>()).ring).map_or(0, |_| poll::<F, false>(cq, room, first))
 }
 
 unsafe extern "C" fn start<F: Format, const RECEIVE: bool>(

@@ -4,6 +4,7 @@ use super::{FloorQp, Format, Request, Written};
 use crate::case::{Case, Data, MIXED, Specialised, data};
 use ferroce_verbs::abi::*;
 use std::ffi::c_void;
+use std::hint::select_unpredictable;
 use std::marker::PhantomData;
 use std::mem::offset_of;
 use std::slice::from_raw_parts;
@@ -38,6 +39,7 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
     #[inline(always)]
     unsafe fn write(qp: &mut FloorQp, mut request: Request, pieces: &[ibv_sge], inline: bool) -> Written {
         request.opcode = if OPCODE == MIXED { request.opcode } else { OPCODE };
+        request.mixed = OPCODE == MIXED;
         qp.send.set_id(request.id);
         F::send::<TRANSPORT>(qp, &request, pieces, inline)
     }
@@ -58,10 +60,11 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
                 flags: wr.send_flags,
                 word: wr.__bindgen_anon_1.imm_data,
                 address: wr.wr.rdma.remote_addr,
-                rkey: if atomic { wr.wr.atomic.rkey } else { wr.wr.rdma.rkey },
+                rkey: select_unpredictable(atomic, wr.wr.atomic.rkey, wr.wr.rdma.rkey),
                 compare_add: wr.wr.atomic.compare_add,
                 swap: wr.wr.atomic.swap,
                 scalar: false,
+                mixed: false,
                 target: if TRANSPORT == IBV_QPT_UD {
                     wr.wr.ud.remote_qpn
                 } else {
