@@ -156,9 +156,7 @@ macro_rules! operations {
 
             pub fn add<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>) {
                 let public = qp.public.get();
-                $(if const { is_tuned(Transport::numbered(TRANSPORT), $opcode) }
-                    && (Opcodes::WINDOW.has($opcode) || qp.is_common($opcode))
-                {
+                $(if const { is_tuned(Transport::numbered(TRANSPORT), $opcode) } && qp.is_common($opcode) {
                     assign!(public: $field = $name::<N, TRANSPORT>,);
                 })*
             }

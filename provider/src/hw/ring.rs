@@ -150,7 +150,11 @@ impl Ring {
     /// The ring as `count` rows of `stride` bytes. Both are powers of two, or zero where it is [`Self::absent`].
     pub fn rows(self, count: u32, stride: u32) -> Rows {
         let (count, stride) = (count.max(1), stride.max(size_of::<Segment>() as u32));
-        assert!(count.is_power_of_two() && stride.is_power_of_two() && count as usize * stride as usize <= self.bytes());
+        assert!(
+            count.is_power_of_two()
+                && stride.is_power_of_two()
+                && count as usize * stride as usize <= self.bytes()
+        );
         // SAFETY: they are inside the ring, and as it is must not outlive its memory.
         unsafe { Rows::new(self.base, count, stride) }
     }

@@ -107,18 +107,26 @@ impl Row {
     /// Stores the `segment` of each item from `at` on, and returns where they end. It gives up at an item that has
     /// none, and does not start unless there are some and all fit.
     #[inline(always)]
-    pub fn set_each<T>(self, at: usize, items: &[T], segment: impl Fn(&T) -> Option<Segment>) -> Option<usize> {
+    pub fn set_each<T>(
+        self,
+        at: usize,
+        items: &[T],
+        segment: impl Fn(&T) -> Option<Segment>,
+    ) -> Option<usize> {
         const { assert!(size_of::<T>() == SEGMENT) };
         let end = at + size_of_val(items);
         (!items.is_empty() && end <= self.bytes).then_some(())?;
         // One index serves both sides.
         let (mut place, origin) = (at, items.as_ptr().wrapping_byte_sub(at));
         loop {
-            // SAFETY: the place is that of an item, and of a segment of the row.
-            unsafe { self.store(place, segment(&*origin.wrapping_byte_add(place))?) };
-            place = opaque(place + SEGMENT);
-            if place == end {
-                return Some(end);
+            // Two to a turn, because a branch that is taken costs as much as a segment.
+            for _ in 0..2 {
+                // SAFETY: the place is that of an item, and of a segment of the row.
+                unsafe { self.store(place, segment(&*origin.wrapping_byte_add(place))?) };
+                place = opaque(place + SEGMENT);
+                if place == end {
+                    return Some(end);
+                }
             }
         }
     }

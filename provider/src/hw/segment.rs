@@ -136,7 +136,10 @@ impl Segment {
             #[cfg(target_arch = "x86_64")]
             return Self(_mm_castsi128_ps(_mm_add_epi8(_mm_castps_si128(self.0), _mm_castps_si128(other.0))));
             #[cfg(target_arch = "aarch64")]
-            return Self(vreinterpretq_u32_u8(vaddq_u8(vreinterpretq_u8_u32(self.0), vreinterpretq_u8_u32(other.0))));
+            return Self(vreinterpretq_u32_u8(vaddq_u8(
+                vreinterpretq_u8_u32(self.0),
+                vreinterpretq_u8_u32(other.0),
+            )));
         }
     }
 

@@ -6,7 +6,10 @@ use super::Nic;
 use crate::Result;
 use crate::heap::SlotsView;
 use crate::hw::{Row, Segment, opaque};
-use crate::queue::{Entry, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, SlotLedger, Sources, Target, Transport};
+use crate::queue::{
+    Entry, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, SlotLedger, Sources, Target,
+    Transport,
+};
 
 /// A request that [`SendQueue::open`] has started.
 pub struct Closing<Draft> {
@@ -223,7 +226,12 @@ pub trait SharedQueue: Send {
 
     /// Writes the request that has `ordinal` others before it into a free slot, and notes it in `slots`. Only the
     /// general path searches for one, which takes a call: elsewhere the queue is full if the likeliest is not free.
-    fn write(&mut self, ordinal: u32, slots: &SlotLedger, scatter: Scatter<'_>) -> std::result::Result<(), Refusal>;
+    fn write(
+        &mut self,
+        ordinal: u32,
+        slots: &SlotLedger,
+        scatter: Scatter<'_>,
+    ) -> std::result::Result<(), Refusal>;
 
     /// Publishes the first `count` requests.
     fn ring(&mut self, count: u32);

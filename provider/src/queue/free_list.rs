@@ -1,7 +1,5 @@
 //! Picks the slots of an SRQ.
 
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
-
 use super::SlotLedger;
 use crate::Result;
 use crate::heap::Slots;
@@ -11,20 +9,20 @@ use crate::heap::Slots;
 /// to have completed: a search is as short as the disorder.
 ///
 /// A NIC may need one free slot in `reserve`, behind the one that is used. With none, the two are the same.
-pub struct FreeList(Slots<AtomicU16>);
+pub struct FreeList(Slots<u16>);
 
 impl FreeList {
     /// The slots below `in_use`, a power of two, take turns.
     pub fn new(in_use: u32) -> Result<Self> {
-        let list = Self(Slots::new(in_use)?);
-        (0..in_use).for_each(|slot| list.0.at(slot).store(slot as u16, Relaxed));
+        let mut list = Self(Slots::new(in_use)?);
+        list.0.all_mut().iter_mut().enumerate().for_each(|(place, slot)| *slot = place as u16);
         Ok(list)
     }
 
     /// The slot at a place.
     #[inline(always)]
     pub fn at(&self, place: u32) -> u32 {
-        self.0.at(place).load(Relaxed).into()
+        (*self.0.at(place)).into()
     }
 
     /// Sees to it that the slot in reserve for a request is free, and returns it. If none is, the queue is full; unless
@@ -39,22 +37,24 @@ impl FreeList {
 
     /// Takes `out` out of the circle, and makes the free slot `spare` the one in reserve for the next request.
     pub fn exchange(&mut self, ordinal: u32, out: u16, spare: u16) {
-        if self.bring_forward(ordinal, 1, |slot| slot == out.into()).is_some() {
-            self.0.at(ordinal.wrapping_add(1)).store(spare, Relaxed);
+        if let Some(reserve) = self.bring_forward(ordinal, 1, |slot| slot == out.into()) {
+            *reserve = spare;
         }
     }
 
     /// Moves the first wanted slot from the reserve's place on to that place.
     #[inline(never)]
-    fn bring_forward(&mut self, ordinal: u32, reserve: u32, wanted: impl Fn(u32) -> bool) -> Option<()> {
-        let at = |distance: u32| self.0.at(ordinal.wrapping_add(distance));
-        let distance = (reserve..=self.0.mask()).find(|&distance| wanted(at(distance).load(Relaxed).into()))?;
-        let mut moved = at(distance).load(Relaxed);
-        for place in (reserve..=distance).map(at) {
-            let displaced = place.load(Relaxed);
-            place.store(std::mem::replace(&mut moved, displaced), Relaxed);
-        }
-        Some(())
+    fn bring_forward(
+        &mut self,
+        ordinal: u32,
+        reserve: u32,
+        wanted: impl Fn(u32) -> bool,
+    ) -> Option<&mut u16> {
+        let (mask, circle) = (self.0.mask(), self.0.all_mut());
+        let at = |distance: u32| (ordinal.wrapping_add(distance) & mask) as usize;
+        let distance = (reserve..=mask).find(|&distance| wanted(circle[at(distance)].into()))?;
+        (reserve..distance).rev().for_each(|distance| circle.swap(at(distance), at(distance + 1)));
+        circle.get_mut(at(reserve))
     }
 }
 

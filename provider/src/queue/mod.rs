@@ -12,6 +12,9 @@ pub use cqe_ring::{CqeFormat, CqeRing};
 pub use free_list::FreeList;
 pub use ledger::{Done, Entry, Ledger, Origin, Receiver, Shared, SlotLedger, Sources};
 pub use outcome::{Outcome, as_invalidated_key};
-pub use request::{Api, Bind, Inline, KINDS, Opcodes, Ordinary, Payload, Posting, Refusal, Request, SendLimits, Target, Transport};
+pub use request::{
+    Api, Bind, Inline, KINDS, Opcodes, Ordinary, Payload, Posting, Refusal, Request, SendLimits, Target,
+    Transport,
+};
 pub use table::{Keyed, Table};
 pub use window::Window;

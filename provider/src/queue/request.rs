@@ -294,7 +294,8 @@ impl<'a> Inline<'a> {
             ring.write_padded(ring.offset_of(block) + first, self.pieces());
             return Ok(());
         }
-        let row = ring.row(block, self.padded_end(first)).filter(|_| self.length != 0).ok_or(Refusal::Uncommon)?;
+        let row =
+            ring.row(block, self.padded_end(first)).filter(|_| self.length != 0).ok_or(Refusal::Uncommon)?;
         // SAFETY: the pieces have the length that the row was made for.
         unsafe { row.fill(at, header, self.pieces()) };
         Ok(())
@@ -316,7 +317,9 @@ impl Payload<'_> {
     #[inline(always)]
     pub fn bytes(self) -> u64 {
         match self {
-            Self::Gather(pieces) => pieces.iter().fold(0, |sum, piece| opaque(sum + piece.length as usize)) as u64,
+            Self::Gather(pieces) => {
+                pieces.iter().fold(0, |sum, piece| opaque(sum + piece.length as usize)) as u64
+            }
             Self::Single(piece) => piece.0.length.into(),
             Self::Inline(inline) => inline.length.into(),
         }

@@ -8,11 +8,13 @@ use std::slice;
 
 use ferroce_verbs_abi::*;
 
+use super::Qp;
 use super::send::{List, Sender, Takes, sges, some_sges};
-use super::{Qp, Queues};
 use crate::hw::{Guard, Held, QueueLock};
 use crate::nic::{Closing, DraftOf as Draft, Nic, SendQueue};
-use crate::queue::{Api, Inline, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport};
+use crate::queue::{
+    Api, Inline, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport,
+};
 
 /// What the current request waits for. It is one word, so that each call checks it and sets it once. Its lowest bits
 /// are what the request [`Takes`], and its upper half is the opcode.
@@ -112,10 +114,13 @@ impl<N: Nic> Qp<N> {
         lock.lock_if_owner().map_or_else(|| without_bias(lock), start);
     }
 
-    /// Whether the QP supports an operation, and it is one that moves data.
+    /// Whether the QP supports an operation, and if that moves data, takes any.
     pub fn is_common(&self, opcode: ibv_wr_opcode) -> bool {
-        let takes = |queues: &Queues<N>| queues.sender.lock().takes(opcode);
-        self.queues.as_ref().is_some_and(|queues| takes(queues) != Takes::NOTHING)
+        let is_common = |sender: Guard<'_, Sender<N>>| {
+            sender.limits.opcodes.has(opcode)
+                && (Opcodes::WINDOW.has(opcode) || sender.takes(opcode) != Takes::NOTHING)
+        };
+        self.queues.as_ref().is_some_and(|queues| is_common(queues.sender.lock()))
     }
 
     /// The list that [`Self::start_list`] began.
@@ -151,13 +156,13 @@ impl<N: Nic> Builder<'_, N> {
         wr
     }
 
-    /// Opens the WQE of a request that the queue supports.
+    /// Opens the WQE of a request that the queue supports, and has admitted.
     #[inline(always)]
     fn open(self, transport: Transport, wr: &ibv_send_wr, takes: Takes) -> Result<(), Refusal> {
         let (list, awaited) = (self.sender.staged.list, Awaited::opened(wr.opcode, takes, transport));
         // SAFETY: an operation that moves data has no handles.
         let request = unsafe { Request::new(wr, transport, Posting::Revocable, list.next) };
-        let (draft, staged) = (self.sender.open(self.origin, list, request)?, &mut self.sender.staged);
+        let (draft, staged) = (self.sender.open(list, request)?, &mut self.sender.staged);
         (staged.draft, staged.awaited) = (MaybeUninit::new(draft), awaited);
         if transport != Transport::Connected {
             staged.id = wr.wr_id;
@@ -166,7 +171,7 @@ impl<N: Nic> Builder<'_, N> {
     }
 
     /// Starts a request for which the opcode [`Qp::is_common`], or on a connected QP makes a bind or an invalidation.
-    /// If anything is unusual it does nothing.
+    /// If it has no room, or is not in its turn, it does nothing.
     #[inline(always)]
     pub fn common_operation(
         self,
@@ -175,12 +180,19 @@ impl<N: Nic> Builder<'_, N> {
         operands: impl FnOnce(&mut ibv_send_wr),
     ) -> Option<()> {
         self.sender.staged.awaited.is_idle().then_some(())?;
-        let wr = Self::describe(self.qp, opcode, operands);
-        if Opcodes::WINDOW.has(opcode) {
+        self.sender.admit(self.origin, self.sender.staged.list.next).ok()?;
+        let (qp, wr) = (self.qp, Self::describe(self.qp, opcode, operands));
+        let outcome = if Opcodes::WINDOW.has(opcode) {
             // SAFETY: `builder` was promised that the handles given to it are valid.
-            return unsafe { self.sender.change_key(self.origin, (transport, Posting::Revocable), None, &wr) }.ok();
+            unsafe { self.sender.change_key((transport, Posting::Revocable), None, &wr) }
+        } else {
+            self.open(transport, &wr, Takes::of(opcode))
+        };
+        if let Err(refusal) = outcome {
+            Self::again(qp).sender.staged.awaited = Awaited::complete(opcode);
+            Self::fail(qp, refusal, 0);
         }
-        self.open(transport, &wr, Takes::of(opcode)).ok()
+        Some(())
     }
 
     /// Starts any request on any QP.
@@ -203,7 +215,10 @@ impl<N: Nic> Builder<'_, N> {
             unsafe { this.sender.append(this.origin, Posting::Revocable, wr, no_data) }
         } else {
             let (transport, takes) = (this.sender.transport, this.sender.takes(wr.opcode));
-            this.sender.check(wr.opcode, no_data).and_then(|()| this.open(transport, wr, takes))
+            this.sender
+                .check(wr.opcode, no_data)
+                .and_then(|()| this.sender.admit(this.origin, this.sender.staged.list.next))
+                .and_then(|()| this.open(transport, wr, takes))
         };
         outcome.unwrap_or_else(|refusal| Self::fail(qp, refusal, 0));
     }
@@ -225,7 +240,8 @@ impl<N: Nic> Builder<'_, N> {
         let Builder { sender, origin, .. } = Self::again(qp);
         let awaited = std::mem::replace(&mut sender.staged.awaited, Awaited(Awaited::END));
         if !awaited.has(Awaited::END) {
-            let mut wr = Self::describe(qp, awaited.opcode(), |wr| wr.num_sge = size.try_into().unwrap_or(i32::MAX));
+            let mut wr =
+                Self::describe(qp, awaited.opcode(), |wr| wr.num_sge = size.try_into().unwrap_or(i32::MAX));
             if awaited.has(Awaited::ADDRESS | Awaited::SRQ) {
                 wr.wr_id = sender.staged.id;
             }
@@ -315,7 +331,8 @@ impl<N: Nic> Builder<'_, N> {
         let qp = self.qp;
         // SAFETY: the caller's promise.
         unsafe {
-            if let (Some(transport), Some(pieces)) = (transport, some_sges(list, count, self.sender.limits.sges))
+            if let (Some(transport), Some(pieces)) =
+                (transport, some_sges(list, count, self.sender.limits.sges))
                 && self.set_common_data(transport, Payload::Gather(pieces)).is_some()
             {
                 return;

@@ -123,7 +123,11 @@ impl<N: Nic> Qp<N> {
                 self.post_one::<T, ONE_INLINE>(first, refused)
             } else if first.opcode >= FIRST_RARE.into() {
                 std::hint::cold_path();
-                if T == CONNECTED { self.post_by_opcode(first, refused) } else { self.post_unshaped::<T>(first, refused) }
+                if T == CONNECTED {
+                    self.post_by_opcode(first, refused)
+                } else {
+                    self.post_unshaped::<T>(first, refused)
+                }
             } else if first.num_sge == 1 {
                 self.post_one::<T, ONE_SGE>(first, refused)
             } else {
@@ -166,7 +170,9 @@ impl<N: Nic> Qp<N> {
         // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid request.
         unsafe {
             let queues = self.queues.as_ref().unwrap_unchecked();
-            let Some(guard) = queues.sender.lock_if_owner() else { return self.post_unshaped::<T>(wr, refused) };
+            let Some(guard) = queues.sender.lock_if_owner() else {
+                return self.post_unshaped::<T>(wr, refused);
+            };
             let (sender, held) = guard.keep();
             if let Some(Rung(errno)) = post(sender, queues, held) {
                 return errno;
@@ -205,7 +211,11 @@ impl<N: Nic> Qp<N> {
 
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn post_key_change<const OPCODE: u32>(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+    unsafe fn post_key_change<const OPCODE: u32>(
+        &self,
+        wr: &ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+    ) -> i32 {
         // SAFETY: as promised to `post_send`, and the caller has compared the opcode.
         unsafe {
             assert_unchecked(wr.opcode == OPCODE);
@@ -215,7 +225,9 @@ impl<N: Nic> Qp<N> {
                 |sender, Queues { sender: lock, origin, .. }, held| {
                     let mut list = sender.begin();
                     (wr.num_sge == 0).then_some(())?;
-                    sender.change_key(origin, (Transport::Connected, Posting::Alone), Some(&mut list), wr).ok()?;
+                    sender.check(OPCODE, Payload::Gather(&[])).ok()?;
+                    sender.admit(origin, list.next).ok()?;
+                    sender.change_key((Transport::Connected, Posting::Alone), Some(&mut list), wr).ok()?;
                     Some(sender.publish_counted(origin, (list, Posting::Alone), 1, lock.unlocker(held)))
                 },
             )
@@ -238,7 +250,9 @@ impl<N: Nic> Qp<N> {
             {
                 let Some(next) = wr.next.as_ref() else {
                     let count = list.next.wrapping_sub(sender.window.head);
-                    return sender.publish_counted(origin, (list, Posting::InList), count, lock.unlocker(held)).0;
+                    return sender
+                        .publish_counted(origin, (list, Posting::InList), count, lock.unlocker(held))
+                        .0;
                 };
                 wr = next;
             }
@@ -264,7 +278,13 @@ impl<N: Nic> Qp<N> {
             let mut list = sender.staged.list;
             while let Ok(payload) = payload(wr, &sender.limits)
                 && sender
-                    .append_common(origin, (transport, Posting::InList), &mut list, (wr, payload), Reach::Transfers)
+                    .append_common(
+                        origin,
+                        (transport, Posting::InList),
+                        &mut list,
+                        (wr, payload),
+                        Reach::Transfers,
+                    )
                     .is_some()
             {
                 let Some(next) = wr.next.as_ref() else {
@@ -280,9 +300,15 @@ impl<N: Nic> Qp<N> {
 
     /// For a request of no common shape, or a thread without the lock's bias, as where several share the queue.
     #[inline(never)]
-    unsafe fn post_unshaped<const T: u8>(&self, first: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+    unsafe fn post_unshaped<const T: u8>(
+        &self,
+        first: &ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+    ) -> i32 {
         // SAFETY: only tuned functions of a QP with queues come here, and they were promised a valid list.
-        unsafe { self.post_mixed::<T>(first, refused, Self::begin_staged(self.queues.as_ref().unwrap_unchecked())) }
+        unsafe {
+            self.post_mixed::<T>(first, refused, Self::begin_staged(self.queues.as_ref().unwrap_unchecked()))
+        }
     }
 
     /// Takes and keeps the lock, and begins the staged list.
@@ -309,7 +335,9 @@ impl<N: Nic> Qp<N> {
             let mut sender = sender.resume(held);
             let refusal = loop {
                 let payload = payload(wr, &sender.limits);
-                if let Err(refusal) = payload.and_then(|payload| sender.append(origin, Posting::InList, wr, payload)) {
+                if let Err(refusal) =
+                    payload.and_then(|payload| sender.append(origin, Posting::InList, wr, payload))
+                {
                     note_refused(wr, refused);
                     break Some(refusal);
                 }

@@ -111,7 +111,11 @@ pub(super) unsafe fn some_sges<'a>(list: *const ibv_sge, count: usize, limit: u3
 /// # Safety
 /// As for [`some_sges`].
 #[inline(always)]
-pub(super) unsafe fn sges<'a>(list: *const ibv_sge, count: usize, limit: u32) -> Result<&'a [ibv_sge], Refusal> {
+pub(super) unsafe fn sges<'a>(
+    list: *const ibv_sge,
+    count: usize,
+    limit: u32,
+) -> Result<&'a [ibv_sge], Refusal> {
     // SAFETY: the caller's promise.
     if let Some(pieces) = unsafe { some_sges(list, count, limit) } {
         return Ok(pieces);
@@ -156,7 +160,13 @@ impl<N: Nic> Sender<N> {
 
     /// Whether a request is within `reach`, and needs no further check.
     #[inline(always)]
-    fn is_common(&self, transport: Transport, opcode: ibv_wr_opcode, payload: Payload<'_>, reach: Reach) -> bool {
+    fn is_common(
+        &self,
+        transport: Transport,
+        opcode: ibv_wr_opcode,
+        payload: Payload<'_>,
+        reach: Reach,
+    ) -> bool {
         if let Reach::Transfers = reach {
             return self.takes(opcode).payload(payload);
         }
@@ -169,24 +179,19 @@ impl<N: Nic> Sender<N> {
         is_basic
     }
 
+    /// Checks that there is room for the request that has `ordinal` others before it.
     #[inline(always)]
-    fn admit(&mut self, origin: &Origin<N>, ordinal: u32) -> Result<(), Refusal> {
+    pub(super) fn admit(&mut self, origin: &Origin<N>, ordinal: u32) -> Result<(), Refusal> {
         self.window.admit(ordinal, |published| self.queue.retired(origin, published))
     }
 
-    /// Starts the next request of a list. The queue must support its opcode, which changes no key.
+    /// Starts the next request of a list, which is admitted. The queue must support its opcode, which changes no key.
     #[inline(always)]
-    pub(super) fn open(
-        &mut self,
-        origin: &Origin<N>,
-        list: List<N>,
-        request: Request<'_, N>,
-    ) -> Result<Draft<N>, Refusal> {
-        self.admit(origin, list.next)?;
+    pub(super) fn open(&mut self, list: List<N>, request: Request<'_, N>) -> Result<Draft<N>, Refusal> {
         self.queue.open(list.batch, &self.ledger, request)
     }
 
-    /// Does that, and gives the request its target and its data. For `thorough`, see [`Closing::checked`].
+    /// Admits and opens a request, and gives it its target and its data. For `thorough`, see [`Closing::checked`].
     #[inline(always)]
     fn write(
         &mut self,
@@ -195,12 +200,17 @@ impl<N: Nic> Sender<N> {
         (request, payload): (Request<'_, N>, Payload<'_>),
         thorough: bool,
     ) -> Result<(), Refusal> {
-        let (draft, mut batch) = (self.open(origin, *list, request)?, list.batch);
+        self.admit(origin, list.next)?;
+        let (draft, mut batch) = (self.open(*list, request)?, list.batch);
         if let Some(target) = request.target()? {
             self.queue.aim(&mut batch, draft, target);
         }
         let closing = Closing::of(request, draft);
-        self.queue.close(&mut batch, if thorough { closing.checked(request.opcode(), payload) } else { closing }, payload)?;
+        self.queue.close(
+            &mut batch,
+            if thorough { closing.checked(request.opcode(), payload) } else { closing },
+            payload,
+        )?;
         *list = List { batch, next: request.ordinal.wrapping_add(1) };
         Ok(())
     }
@@ -237,8 +247,9 @@ impl<N: Nic> Sender<N> {
     ) -> Option<Rung> {
         let (ordinal, transport) = (self.window.head, Transport::Connected);
         // SAFETY: the caller's promise.
-        let (request, piece) =
-            unsafe { (Request::new(wr, transport, Posting::Alone, ordinal), Ordinary::new(wr.sg_list.as_ref()?)?) };
+        let (request, piece) = unsafe {
+            (Request::new(wr, transport, Posting::Alone, ordinal), Ordinary::new(wr.sg_list.as_ref()?)?)
+        };
         self.is_common(transport, wr.opcode, Payload::Single(piece), Reach::Basic).then_some(())?;
         self.admit(origin, ordinal).ok()?;
         self.window.head = ordinal.wrapping_add(1);
@@ -246,26 +257,21 @@ impl<N: Nic> Sender<N> {
         rung.inspect_err(|_| self.window.head = ordinal).ok()
     }
 
-    /// Adds a bind or an invalidation to the list given, or else the staged one.
+    /// Adds a bind or an invalidation, which is checked and admitted, to the list given or else the staged one.
     ///
     /// # Safety
     /// As for [`Request::new`].
     #[inline(always)]
     pub(super) unsafe fn change_key(
         &mut self,
-        origin: &Origin<N>,
         (transport, posting): (Transport, Posting),
         list: Option<&mut List<N>>,
         wr: &ibv_send_wr,
     ) -> Result<(), Refusal> {
-        let ordinal = list.as_ref().map_or(self.staged.list.next, |list| list.next);
+        let List { batch, next } = list.unwrap_or(&mut self.staged.list);
         // SAFETY: the caller's promise.
-        let request = unsafe { Request::new(wr, transport, posting, ordinal) };
-        self.check(wr.opcode, Payload::Gather(&[]))?;
-        self.admit(origin, ordinal)?;
-        let list = list.unwrap_or(&mut self.staged.list);
-        self.queue.change_key(&mut list.batch, &self.ledger, request)?;
-        list.next = ordinal.wrapping_add(1);
+        self.queue.change_key(batch, &self.ledger, unsafe { Request::new(wr, transport, posting, *next) })?;
+        *next = next.wrapping_add(1);
         Ok(())
     }
 
@@ -295,7 +301,8 @@ impl<N: Nic> Sender<N> {
         // SAFETY: the caller's promise.
         unsafe {
             if Opcodes::WINDOW.has(wr.opcode) {
-                return self.change_key(origin, (self.transport, posting), None, wr);
+                self.admit(origin, list.next)?;
+                return self.change_key((self.transport, posting), None, wr);
             }
             let request = Request::new(wr, self.transport, posting, list.next);
             self.write(origin, &mut list, (request, payload), true).map(|()| self.staged.list = list)

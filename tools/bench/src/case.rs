@@ -141,7 +141,8 @@ pub fn table(max_inline: usize, most_qps: usize) -> Vec<Case> {
 impl Case {
     /// Whether its instructions are counted: it posts, and every call is the same.
     pub fn is_profiled(&self) -> bool {
-        let is_uniform = self.opcode != MIXED && self.signal_every == 1 && self.per_call <= 16 && self.qps == 1;
+        let is_uniform =
+            self.opcode != MIXED && self.signal_every == 1 && self.per_call <= 16 && self.qps == 1;
         matches!(self.timed, Timed::Sends | Timed::Receives) && is_uniform && self.threads == Threads::One
     }
 

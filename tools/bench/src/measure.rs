@@ -150,7 +150,13 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
     Ok(nic)
 }
 
-fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort, mut gauge: f64) -> Result<()> {
+fn data_path(
+    nic: &mut Nic,
+    crew: &mut [Member],
+    cases: &[Case],
+    effort: Effort,
+    mut gauge: f64,
+) -> Result<()> {
     let (stage, total) = (format!("{} data path", nic.name), effort.passes * cases.len());
     let mut all: Vec<Samples> = cases.iter().map(|_| Samples::default()).collect();
     let wanted = effort.passes * effort.rounds * effort.batches / 2;
@@ -176,7 +182,7 @@ fn data_path(nic: &mut Nic, crew: &mut [Member], cases: &[Case], effort: Effort,
     progress(&stage, total, total);
     nic.issue_width = gauge / GAUGE_TOLERANCE;
     for (case, mut samples) in cases.iter().zip(all) {
-        let on_shared_core = samples.quiet_batches(gauge) < wanted / 8;
+        let on_shared_core = samples.quiet_batches(gauge) <= wanted / 8;
         let mut crowded = Samples::default();
         for (samples, crowded) in samples.by_role.iter_mut().zip(&mut crowded.by_role) {
             crowded.extend(samples.iter().filter(|sample| !is_quiet(sample, gauge)));

@@ -127,7 +127,10 @@ impl SharedReceives {
         }
         ledger.release(slot.into());
         // It cannot be full: a slot has just come free.
-        if self.write(self.published, ledger, Scatter { id: &id, pieces: &scatter, shape: Shape::Any }).is_ok() {
+        if self
+            .write(self.published, ledger, Scatter { id: &id, pieces: &scatter, shape: Shape::Any })
+            .is_ok()
+        {
             self.ring(self.published.wrapping_add(1));
         }
     }
@@ -140,8 +143,14 @@ impl SharedQueue for SharedReceives {
     }
 
     #[inline(always)]
-    fn write(&mut self, ordinal: u32, ledger: &SlotLedger, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-        let next = self.slots.secure(ordinal, 1, ledger, scatter.shape == Shape::Any).ok_or(Refusal::QueueFull)?;
+    fn write(
+        &mut self,
+        ordinal: u32,
+        ledger: &SlotLedger,
+        scatter: Scatter<'_>,
+    ) -> std::result::Result<(), Refusal> {
+        let next =
+            self.slots.secure(ordinal, 1, ledger, scatter.shape == Shape::Any).ok_or(Refusal::QueueFull)?;
         // A circle of one slot has only its reserve.
         let slot = Some(self.slots.at(ordinal)).filter(|&slot| slot != next).ok_or(Refusal::QueueFull)?;
         let wqe = self.wqes.at(slot);

@@ -157,7 +157,12 @@ impl BlueFlame {
     /// # Safety
     /// The register must take its `segments`, and no other thread may be writing it.
     #[inline(always)]
-    pub unsafe fn write_whole(&self, first: Block<64>, segments: usize, after: impl Fn(Block<64>) -> Block<64>) {
+    pub unsafe fn write_whole(
+        &self,
+        first: Block<64>,
+        segments: usize,
+        after: impl Fn(Block<64>) -> Block<64>,
+    ) {
         // SAFETY: the caller's promise, by which no copy is longer than a half.
         unsafe {
             self.in_turn(

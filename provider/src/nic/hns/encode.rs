@@ -14,7 +14,8 @@ use crate::heap::SlotsView;
 use crate::hw::{Block, NO, Record, Register, Ring, Segment, barrier, opaque};
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{
-    Done, Entry, Inline, KINDS, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport,
+    Done, Entry, Inline, KINDS, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target,
+    Transport,
 };
 
 /// A request with this bit in its Q_Key uses the QP's own.
@@ -329,7 +330,8 @@ impl SendQueue<Hns> for Sends {
         } else {
             wqe.set(48, Segment::ZERO);
             if posting == Posting::InList {
-                let remote = request.load_remote().pick([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]);
+                let remote =
+                    request.load_remote().pick([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]);
                 let remote = remote.settled().and(Segment::of(kept.remote_mask));
                 wqe.set(FIRST_EXTENDED, remote.or(Segment::new(batch.extended.into(), 0)));
             } else {
@@ -384,7 +386,9 @@ impl SendQueue<Hns> for Sends {
                 let in_wqe = if is_datagram { 0 } else { SGES_IN_WQE as usize };
                 (self.write_sges(wqe, in_wqe, batch.extended, pieces)?, 0)
             }
-            Payload::Inline(inline) => (self.write_inline(&request, batch.extended, inline)?, control::INLINE),
+            Payload::Inline(inline) => {
+                (self.write_inline(&request, batch.extended, inline)?, control::INLINE)
+            }
         };
         draft.finish(bits, posting);
         if taken != 0 {

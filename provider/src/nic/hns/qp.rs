@@ -168,7 +168,16 @@ pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
         spare,
         ledger_places: (sizes.max_send_wr, sizes.max_recv_wr),
         send: Sends::new(sends, nic.doorbell, direct, number, state),
-        receive: Receives { wqes: MirroredRows::new(lists.rows(sizes.max_recv_wr), lists.in_ring(copies).rows(sizes.max_recv_wr)), end: lists.end, record: counters[1], doorbell, state },
+        receive: Receives {
+            wqes: MirroredRows::new(
+                lists.rows(sizes.max_recv_wr),
+                lists.in_ring(copies).rows(sizes.max_recv_wr),
+            ),
+            end: lists.end,
+            record: counters[1],
+            doorbell,
+            state,
+        },
         qp: Qp {
             is_datagram: transport == Transport::Datagram,
             receives_into_wqes,

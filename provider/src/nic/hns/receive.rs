@@ -6,7 +6,9 @@ use ferroce_verbs_abi::ibv_srq_attr;
 use super::flush::State;
 use super::{BUFFER, Hns, QUEUE_RECORD, SGE_ORDER, check_not_zero};
 use crate::Result;
-use crate::hw::{Block, DmaBuffer, MirroredRows, Record, Register, Ring, Row, Rows, Segment, barrier, opaque};
+use crate::hw::{
+    Block, DmaBuffer, MirroredRows, Record, Register, Ring, Row, Rows, Segment, barrier, opaque,
+};
 use crate::nic::{NewSrq, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, SrqSpec, check_size};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 use crate::uverbs::DriverData;
@@ -127,7 +129,12 @@ impl SharedQueue for SharedReceives {
     }
 
     #[inline(always)]
-    fn write(&mut self, ordinal: u32, ledger: &SlotLedger, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+    fn write(
+        &mut self,
+        ordinal: u32,
+        ledger: &SlotLedger,
+        scatter: Scatter<'_>,
+    ) -> std::result::Result<(), Refusal> {
         let search = scatter.shape == Shape::Any;
         let slot = match self.reserve {
             0 => self.slots.secure(ordinal, 0, ledger, search),
@@ -199,7 +206,16 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
         unsafe { (buffers[0].ring(0, bytes[0]), buffers[1].ring(0, bytes[1]), buffers[2].as_record()) };
     let (wqes, number) = (Lists::new(nic, wqes, sges * SGE_BYTES), answer.srqn);
     let doorbell = (answer.cap_flags & HNS_ROCE_RSP_SRQ_CAP_RECORD_DB == 0).then_some(nic.doorbell);
-    let queue =
-        SharedReceives { wqes: wqes.rows(slots), end: wqes.end, order: (order.block(0), slots - 1), published: 0, reserve: spare, slots: free, record, doorbell, number };
+    let queue = SharedReceives {
+        wqes: wqes.rows(slots),
+        end: wqes.end,
+        order: (order.block(0), slots - 1),
+        published: 0,
+        reserve: spare,
+        slots: free,
+        record,
+        doorbell,
+        number,
+    };
     Ok(NewSrq { created, key: number, slots, queue, srq: Srq { wqes, _buffers: buffers } })
 }

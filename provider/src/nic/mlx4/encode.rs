@@ -16,7 +16,9 @@ use crate::heap::SlotsView;
 use crate::hw::{Block, Guard, QueueLock, Register, Segment, barrier, opaque};
 use crate::nic::connectx::*;
 use crate::nic::{Closing, Rung, SendQueue, Span};
-use crate::queue::{Done, Entry, KINDS, Opcodes, Origin, Payload, Posting, Refusal, Request, Target, Transport};
+use crate::queue::{
+    Done, Entry, KINDS, Opcodes, Origin, Payload, Posting, Refusal, Request, Target, Transport,
+};
 
 /// The control segment of a kind of request, as it lies in memory.
 #[derive(Clone, Copy)]
@@ -38,7 +40,9 @@ const TEMPLATES: [Template; KINDS] = {
         let segments = (size_of::<(Control, BindWindow)>() / SEGMENT_BYTES) as u8;
         let Operation { opcode, segments, has_immediate } = match verb {
             IBV_WR_BIND_MW => Operation { opcode: opcode::BIND, segments, has_immediate: false },
-            IBV_WR_LOCAL_INV => Operation { opcode: opcode::LOCAL_INVALIDATE, segments, has_immediate: false },
+            IBV_WR_LOCAL_INV => {
+                Operation { opcode: opcode::LOCAL_INVALIDATE, segments, has_immediate: false }
+            }
             _ => OPERATIONS[verb as usize],
         };
         let size = segments as u32 | if bits & IBV_SEND_FENCE != 0 { FENCE } else { 0 };
@@ -109,7 +113,7 @@ impl Sends {
         let (block, owner) = self.slots.place(request.ordinal, request.posting.defers());
         block.store(offset_of!(Control, srq_flags), template.flags);
         block.store(12, immediate(request) & template.immediate_mask);
-        Draft { block, head: template.head | owner }
+        Draft { block, head: opaque((template.head | owner) as usize) as u64 }
     }
 
     /// Writes the first half of a control segment, which makes the WQE the NIC's unless `posting` defers that.
@@ -181,7 +185,13 @@ impl Sends {
     }
 
     #[inline(never)]
-    fn ring_with_stamps<const DEFERS: bool>(&self, last: Block<64>, count: u32, end: u32, unlock: impl FnOnce()) -> Rung {
+    fn ring_with_stamps<const DEFERS: bool>(
+        &self,
+        last: Block<64>,
+        count: u32,
+        end: u32,
+        unlock: impl FnOnce(),
+    ) -> Rung {
         self.ring_register::<true>(last, Span { count, end, posting: Self::posting(DEFERS) });
         unlock();
         Rung::out_of_line()
@@ -323,21 +333,24 @@ impl SendQueue<Mlx4> for Sends {
         let at = if is_datagram { BLOCK_BYTES } else { (head >> SIZE_SHIFT) as usize % 4 * SEGMENT_BYTES };
         // SAFETY: the control segment comes first.
         unsafe { std::hint::assert_unchecked(at != 0) };
-        let (segments, holds_data) = match payload {
+        let sized = |segments: usize| head + ((segments as u64) << SIZE_SHIFT);
+        let (head, holds_data) = match payload {
             Payload::Single(piece) => {
                 self.slots.write_pointer(block, at, data_pointer(posting.load(piece.sge())), defers)?;
-                (1, false)
+                (sized(1), false)
             }
             Payload::Gather(pieces) if odd_atomic && pieces.len() != 1 => return Err(Refusal::AtomicOperand),
-            Payload::Gather([]) => (0, at == 2 * SEGMENT_BYTES),
+            Payload::Gather([]) => (head, at == 2 * SEGMENT_BYTES),
             Payload::Gather(pieces) => {
+                // Before the loop, which so needs one register less.
+                let head = opaque(sized(pieces.len()) as usize) as u64;
                 self.slots.write_sges(block, at, pieces, (thorough, defers))?;
-                (pieces.len(), false)
+                (head, false)
             }
-            Payload::Inline(inline) if inline.length() == 0 => (0, false),
-            Payload::Inline(inline) => (self.slots.write_inline(block, at, inline, defers)?, true),
+            Payload::Inline(inline) if inline.length() == 0 => (head, false),
+            Payload::Inline(inline) => (sized(self.slots.write_inline(block, at, inline, defers)?), true),
         };
-        self.finish(Draft { block, head: head + ((segments as u64) << SIZE_SHIFT) }, posting);
+        self.finish(Draft { block, head }, posting);
         *batch = Batch { last: MaybeUninit::new(block), holds_data };
         Ok(())
     }

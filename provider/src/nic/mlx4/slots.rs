@@ -49,6 +49,49 @@ fn later_blocks(mut last: usize, mut visit: impl FnMut(usize)) {
     }
 }
 
+/// SGEs on their way into a slot. One index serves both sides: an SGE's place in the WQE.
+struct Pointers {
+    first: Block<64>,
+    /// Where the SGEs would start if there were one for each place.
+    origin: *const ibv_sge,
+    thorough: bool,
+}
+
+impl Pointers {
+    /// To the NIC a length of zero means 2 GiB, and no bytes inline mean none.
+    ///
+    /// # Safety
+    /// There must be an SGE for the place.
+    #[inline(always)]
+    unsafe fn length(&self, place: usize) -> u32 {
+        // SAFETY: the caller's promise.
+        match unsafe { (*self.origin.wrapping_byte_add(place)).length } {
+            0 if self.thorough => INLINE_DATA,
+            length => length,
+        }
+    }
+
+    /// Writes a data pointer, with any `stamp` on top of its length.
+    ///
+    /// # Safety
+    /// There must be an SGE for the place, which is inside the slot.
+    #[inline(always)]
+    unsafe fn write(&self, place: usize, stamp: Segment) -> Result<(), Refusal> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let piece = &*self.origin.wrapping_byte_add(place);
+            let mut sge = Segment::of_sge(piece);
+            if Ordinary::new(piece).is_none() {
+                self.thorough.then_some(()).ok_or(Refusal::Uncommon)?;
+                check_length(piece)?;
+                sge = sge.with_word(2, self.length(place));
+            }
+            self.first.at::<16>(place).set(0, data_pointer(sge).settled().or(stamp));
+        }
+        Ok(())
+    }
+}
+
 impl Slots {
     /// Stamps a new ring. If its requests may be ones that `defer`, it has room for what they withhold.
     pub fn new(ring: Ring, stride: u32, defer: bool) -> crate::Result<Self> {
@@ -84,7 +127,10 @@ impl Slots {
         // SAFETY: `new` has checked the stride.
         unsafe { assert_unchecked((start as usize).is_multiple_of(BLOCK_BYTES)) };
         let lap = start.wrapping_shr(self.lap_shift);
-        (self.ring.block(start as usize).settled(), u64::from(if withholds { !lap } else { lap } & u32::from(OWNER)))
+        (
+            self.ring.block(start as usize).settled(),
+            u64::from(if withholds { !lap } else { lap } & u32::from(OWNER)),
+        )
     }
 
     /// The size of a WQE that is written.
@@ -128,8 +174,10 @@ impl Slots {
     #[inline(always)]
     pub fn replace_stamps(&self, first: Block<64>) {
         let last = (Self::segments(first) * SEGMENT_BYTES - 1) & !(BLOCK_BYTES - 1);
-        // SAFETY: the WQE is inside its slot.
-        later_blocks(last, |at| unsafe { first.at::<64>(at) }.store(0, self.withheld(first, at).load(Relaxed)));
+        later_blocks(last, |at| {
+            // SAFETY: the WQE is inside its slot.
+            unsafe { first.at::<64>(at) }.store(0, self.withheld(first, at).load(Relaxed))
+        });
         barrier::to_device();
     }
 
@@ -139,7 +187,8 @@ impl Slots {
         let last = (bytes - 1) & !(BLOCK_BYTES - 1);
         if last > self.reach as usize {
             std::hint::cold_path();
-            self.reach = if last < self.stride as usize { last as u32 } else { return Err(Refusal::LargerThanWqe) };
+            self.reach =
+                if last < self.stride as usize { last as u32 } else { return Err(Refusal::LargerThanWqe) };
         }
         // SAFETY: no caller has less than two blocks.
         unsafe { assert_unchecked(last != 0) };
@@ -166,7 +215,13 @@ impl Slots {
 
     /// Writes the only data pointer of a WQE, behind a header of `at` bytes and at most a block.
     #[inline(always)]
-    pub fn write_pointer(&mut self, first: Block<64>, at: usize, pointer: Segment, defers: bool) -> Result<(), Refusal> {
+    pub fn write_pointer(
+        &mut self,
+        first: Block<64>,
+        at: usize,
+        pointer: Segment,
+        defers: bool,
+    ) -> Result<(), Refusal> {
         if at < BLOCK_BYTES {
             first.set(at, pointer);
             return Ok(());
@@ -188,33 +243,33 @@ impl Slots {
         (thorough, defers): (bool, bool),
     ) -> Result<(), Refusal> {
         let bytes = at + size_of_val(pieces);
-        let last = if bytes > BLOCK_BYTES { self.reserve(bytes)? } else { 0 };
-        // One index serves both sides.
-        let origin = pieces.as_ptr().wrapping_byte_sub(at);
-        // SAFETY: each `place` is that of one of the pieces.
-        let piece = |place: usize| unsafe { &*origin.wrapping_byte_add(place) };
-        // To the NIC a length of zero means 2 GiB, and no bytes inline mean none.
-        let length = |place| if thorough && piece(place).length == 0 { INLINE_DATA } else { piece(place).length };
+        let sges = Pointers { first, origin: pieces.as_ptr().wrapping_byte_sub(at), thorough };
         let mut place = at;
-        loop {
-            let mut sge = Segment::of_sge(piece(place));
-            if Ordinary::new(piece(place)).is_none() {
-                thorough.then_some(()).ok_or(Refusal::Uncommon)?;
-                check_length(piece(place))?;
-                sge = sge.with_word(2, length(place));
+        // SAFETY: each place is from `at` up to `bytes`, which are in the first block or reserved.
+        unsafe {
+            while place < BLOCK_BYTES {
+                sges.write(place, Segment::ZERO)?;
+                place = opaque(place + SEGMENT_BYTES);
+                if place == bytes {
+                    return Ok(());
+                }
             }
-            let mut pointer = data_pointer(sge);
-            if place.is_multiple_of(BLOCK_BYTES) {
-                pointer = pointer.settled().or(Segment::of(STAMPED)).settled();
+            let (mut block, last) = (BLOCK_BYTES, self.reserve(bytes)?);
+            while block != last {
+                sges.write(block, Segment::of(STAMPED))?;
+                sges.write(block + SEGMENT_BYTES, Segment::ZERO)?;
+                sges.write(block + 2 * SEGMENT_BYTES, Segment::ZERO)?;
+                sges.write(block + 3 * SEGMENT_BYTES, Segment::ZERO)?;
+                block = opaque(block + BLOCK_BYTES);
             }
-            // SAFETY: the place is in the first block, or reserved.
-            unsafe { first.at::<16>(place) }.set(0, pointer);
-            place = opaque(place + SEGMENT_BYTES);
-            if place == bytes {
-                break;
+            sges.write(last, Segment::of(STAMPED))?;
+            place = last + SEGMENT_BYTES;
+            while place != bytes {
+                sges.write(place, Segment::ZERO)?;
+                place = opaque(place + SEGMENT_BYTES);
             }
+            self.lead(first, last, defers, |place| sges.length(place).to_be());
         }
-        self.lead(first, last, defers, |place| length(place).to_be());
         Ok(())
     }
 
@@ -228,7 +283,8 @@ impl Slots {
         inline: Inline<'_>,
         defers: bool,
     ) -> Result<usize, Refusal> {
-        let (length, header) = (inline.length() as usize, |share: usize| (INLINE_DATA | share as u32).to_be());
+        let (length, header) =
+            (inline.length() as usize, |share: usize| (INLINE_DATA | share as u32).to_be());
         // In each case the padding goes first, and a header or the data on top of it.
         if at + length <= SHARE {
             first.set((at + INLINE_HEADER + length - 1) & (BLOCK_BYTES - SEGMENT_BYTES), Segment::ZERO);

@@ -99,7 +99,8 @@ impl Completions {
         let mut decoded = Decoded::Success;
         if opcode == opcode::UMR {
             std::hint::cold_path();
-            completion.opcode = key_change_opcode(&origin.send.entries, cqe().wqe_counter.get().into()).id() as u32;
+            completion.opcode =
+                key_change_opcode(&origin.send.entries, cqe().wqe_counter.get().into()).id() as u32;
         } else if WORK != NO_DATA && cqe().kind_owner & HOLDS_DATA != 0 {
             decoded =
                 self.scatter::<WORK>(fields, origin.nic.gather_list(cqe().wqe_counter.get())?, completion)?;

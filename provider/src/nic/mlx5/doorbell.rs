@@ -69,7 +69,13 @@ impl Doorbell {
     /// The same for the only new WQE, which has more than a control segment and is all in `first`. BlueFlame gets
     /// it from `copy`, which saves reading it back.
     #[inline(always)]
-    pub fn ring_short(&self, ring: &Ring, first: Block<64>, copy: [Segment; 4], unlock: impl FnOnce()) -> Rung {
+    pub fn ring_short(
+        &self,
+        ring: &Ring,
+        first: Block<64>,
+        copy: [Segment; 4],
+        unlock: impl FnOnce(),
+    ) -> Rung {
         first.prefetch(BLOCK_BYTES);
         if !self.is_quick {
             // With all of the block just stored, reading it back cannot miss the cache.
@@ -114,7 +120,13 @@ impl Doorbell {
 
     #[cold]
     #[inline(never)]
-    fn ring_without_bias(&self, ring: &Ring, first: Block<64>, segments: usize, unlock: impl FnOnce()) -> Rung {
+    fn ring_without_bias(
+        &self,
+        ring: &Ring,
+        first: Block<64>,
+        segments: usize,
+        unlock: impl FnOnce(),
+    ) -> Rung {
         self.ring_locked(self.lock.lock(), ring, first, segments, unlock)
     }
 

@@ -83,7 +83,12 @@ impl Sends {
 
     /// Notes a request, and returns the first block of its WQE.
     #[inline(always)]
-    fn note(&self, position: Position, ledger: &SlotsView<Entry<Note>>, request: Request<'_, Mlx5>) -> Block<64> {
+    fn note(
+        &self,
+        position: Position,
+        ledger: &SlotsView<Entry<Note>>,
+        request: Request<'_, Mlx5>,
+    ) -> Block<64> {
         let entry = ledger.at(position.block());
         entry.set_id(request.id());
         entry.note.0.store(request.ordinal.wrapping_add(1), Relaxed);
@@ -149,7 +154,8 @@ impl Sends {
                         continue;
                     }
                     let sge = Segment::of_sge(piece);
-                    segment(bytes).set(0, data_pointer(if request.odd_atomic { sge.with_word(2, 8) } else { sge }));
+                    segment(bytes)
+                        .set(0, data_pointer(if request.odd_atomic { sge.with_word(2, 8) } else { sge }));
                     bytes += SEGMENT_BYTES;
                 }
                 Ok(bytes)
@@ -197,7 +203,9 @@ impl SendQueue<Mlx5> for Sends {
     #[inline(always)]
     fn aim(&mut self, _: &mut Batch, Draft { block, .. }: Draft, target: Target<'_, Mlx5>) {
         match target {
-            Target::Srq(number) => block.put(16, XrcTarget { srq_number: number.into(), ..Default::default() }),
+            Target::Srq(number) => {
+                block.put(16, XrcTarget { srq_number: number.into(), ..Default::default() })
+            }
             Target::Datagram { address, qpn, qkey } => {
                 let [first, second, third] = zerocopy::transmute!(*address);
                 let first = Segment::of::<[u32; 4]>(first)
@@ -228,7 +236,7 @@ impl SendQueue<Mlx5> for Sends {
             _ => {
                 let bytes = self.write_payload(header, payload, &request)?;
                 block.store(SIZE_BYTE, (bytes / SEGMENT_BYTES) as u8);
-                (bytes + (BLOCK_BYTES - 1)) / BLOCK_BYTES
+                (bytes + BLOCK_BYTES - SEGMENT_BYTES) / BLOCK_BYTES
             }
         };
         *batch = Batch { next: batch.next.after(blocks), last: MaybeUninit::new(block) };

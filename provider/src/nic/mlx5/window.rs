@@ -70,7 +70,8 @@ impl KeyChange {
         let (bind, per_qp) = (&self.0, self.0.window_type == IBV_MW_TYPE_2);
         fill(first, 1, &[Segment::of(CONTROLS[usize::from(!self.frees())][usize::from(per_qp)])]);
         let key = if per_qp && !self.frees() { qpn } else { ANY_QP } | bind.new_rkey & 0xff;
-        let (second, context) = (ring.after(first), |byte: u64| Segment::new((byte | u64::from(key)).to_be(), 0));
+        let (second, context) =
+            (ring.after(first), |byte: u64| Segment::new((byte | u64::from(key)).to_be(), 0));
         if self.frees() {
             return fill(second, 0, &[context(byte(offset_of!(MemoryKeyContext, free), umr::FREE))]);
         }
@@ -95,7 +96,8 @@ const fn byte(offset: usize, value: u8) -> u64 {
 
 /// The start of a [`UmrControl`] that `binds` a key or frees it, where the key may be one `per_qp`.
 const fn control(binds: bool, per_qp: bool) -> [u64; 2] {
-    let (mut flags, mut mask, mut translation) = (umr::INLINE | umr::TRANSLATION_OFFSET, umr::MASK_FREE | umr::MASK_KEY, 0);
+    let (mut flags, mut mask, mut translation) =
+        (umr::INLINE | umr::TRANSLATION_OFFSET, umr::MASK_FREE | umr::MASK_KEY, 0);
     if per_qp {
         flags |= if binds { umr::CHECK_FREE } else { umr::CHECK_QPN };
         mask |= umr::MASK_QPN;

@@ -12,7 +12,8 @@ use super::fifo::Fifo;
 use crate::heap::SlotsView;
 use crate::hw::Ring;
 use crate::nic::{
-    Closing, CompletionQueue, Decoded, Notifier, Owner, ReceiveQueue, Rung, Scatter, SendQueue, SharedQueue, Span,
+    Closing, CompletionQueue, Decoded, Notifier, Owner, ReceiveQueue, Rung, Scatter, SendQueue, SharedQueue,
+    Span,
 };
 use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SlotLedger, Sources, Target};
 use crate::uverbs::Kernel;
@@ -134,7 +135,8 @@ impl SendQueue<Rxe> for Sends {
     fn aim(&mut self, _: &mut u32, Draft { start, .. }: Draft, target: Target<'_, Rxe>) {
         // Soft-RoCE has no XRC.
         if let Target::Datagram { address, qpn, qkey } = target {
-            let operands = DatagramOperands { qpn, qkey, handle_number: address.number, ..Default::default() };
+            let operands =
+                DatagramOperands { qpn, qkey, handle_number: address.number, ..Default::default() };
             self.fifo.ring.write_bytes(start + offset_of!(SendWqe, operands), operands.as_bytes());
             self.fifo.ring.write_bytes(start + offset_of!(SendWqe, vector), address.vector.as_bytes());
         }
@@ -194,7 +196,11 @@ impl SendQueue<Rxe> for Sends {
 }
 
 impl ReceiveQueue<Rxe> for Fifo {
-    fn write(&mut self, _: u32, Scatter { id: &id, pieces: scatter, .. }: Scatter<'_>) -> Result<(), Refusal> {
+    fn write(
+        &mut self,
+        _: u32,
+        Scatter { id: &id, pieces: scatter, .. }: Scatter<'_>,
+    ) -> Result<(), Refusal> {
         let transfer = transfer(Payload::Gather(scatter).bytes(), scatter.len())?;
         let start = self.offset(self.position);
         self.ring.write_bytes(start, ReceiveWqe { id, reserved: 0, transfer }.as_bytes());

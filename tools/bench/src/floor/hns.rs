@@ -43,7 +43,8 @@ impl Format for Hns {
             u32::from(OPCODES[request.opcode as usize % 16]) | (request.flags & IBV_SEND_SIGNALED) << 7;
         let (mut length, in_wqe) = (0, if TRANSPORT == IBV_QPT_UD { 0 } else { 2 });
         // Where opcodes are mixed this saves a branch: any data goes on top of it.
-        if request.mixed || matches!(request.opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD) {
+        if request.mixed || matches!(request.opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD)
+        {
             let (first, second) = request.operands();
             Segment::new(first, second).store(wqe.add(3));
         }
@@ -72,14 +73,21 @@ impl Format for Hns {
         if TRANSPORT == IBV_QPT_UD {
             let [port, qkey] = qp.template[1].words();
             target = (qp.template[0].words()[1] >> 32) as u32 & 0xff_ffff;
-            Segment::new(port & !0xffff_ffff | u64::from(first_extra), join(request.target, qkey as u32)).store(wqe.add(1));
+            Segment::new(port & !0xffff_ffff | u64::from(first_extra), join(request.target, qkey as u32))
+                .store(wqe.add(1));
             (2..4).for_each(|index| qp.template[index].store(wqe.add(index)));
         } else {
-            let is_send = request.opcode | 1 == IBV_WR_SEND_WITH_IMM || request.opcode == IBV_WR_SEND_WITH_INV;
+            let is_send =
+                request.opcode | 1 == IBV_WR_SEND_WITH_IMM || request.opcode == IBV_WR_SEND_WITH_INV;
             let mask = u64::from(is_send).wrapping_sub(1);
-            Segment::new(join(request.rkey & mask as u32, first_extra), request.address & mask).store(wqe.add(1));
+            Segment::new(join(request.rkey & mask as u32, first_extra), request.address & mask)
+                .store(wqe.add(1));
         }
-        let word = if request.opcode == IBV_WR_SEND_WITH_INV { request.word } else { request.immediate().swap_bytes() };
+        let word = if request.opcode == IBV_WR_SEND_WITH_INV {
+            request.word
+        } else {
+            request.immediate().swap_bytes()
+        };
         to_device();
         flags |= u32::from(!qp.send.odd_lap(start)) << 7;
         Segment::new(join(length, flags), join(count << 24 | target, word)).store(wqe);

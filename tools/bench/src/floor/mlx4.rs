@@ -13,18 +13,22 @@ pub struct Mlx4;
 /// Writes inline data at `start`, with a length word in each 64-byte block, and counts its segments.
 #[inline(always)]
 unsafe fn write_inline(start: *mut Segment, source: *const u8, length: u32) -> u32 {
-    let header = |source, bytes: u32| Segment::new(join(field(source, 0), (bytes | 1 << 31).to_be()), field(source, 4));
+    let header = |source, bytes: u32| {
+        Segment::new(join(field(source, 0), (bytes | 1 << 31).to_be()), field(source, 4))
+    };
     let (mut place, mut source, mut left) = (start, source, length);
     let mut room = 60 - start.addr() as u32 % 64;
     while left > room {
         if room == 60 {
             (1..4).for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(index)));
         } else {
-            (1..room as usize / 16 + 1).for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(opaque(index))));
+            (1..room as usize / 16 + 1)
+                .for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(opaque(index))));
         }
         to_device();
         header(source, room).store(place);
-        (place, source, left, room) = (place.byte_add(room as usize + 4), source.add(room as usize), left - room, 60);
+        (place, source, left, room) =
+            (place.byte_add(room as usize + 4), source.add(room as usize), left - room, 60);
     }
     let mut count = 1;
     while count * 16 < left as usize + 4 {
@@ -66,13 +70,17 @@ impl Format for Mlx4 {
             } else if TRANSPORT == IBV_QPT_XRC_SEND {
                 flags |= request.target << 8;
             }
-            segments += mellanox::remote(request, |index, segment| segment.store(first.add((segments + index) as usize)));
+            segments += mellanox::remote(request, |index, segment| {
+                segment.store(first.add((segments + index) as usize))
+            });
             if inline {
                 segments +=
                     write_inline(first.add(segments as usize).cast(), pieces[0].addr as _, pieces[0].length);
             } else {
                 for (index, piece) in pieces.iter().enumerate() {
-                    mellanox::pointer(piece, request.scalar).store(first.add(segments as usize + opaque(index)));
+                    mellanox::pointer(piece, request.scalar).store(
+                        first.add(segments as usize + if request.mixed { opaque(index) } else { index }),
+                    );
                 }
                 segments += pieces.len() as u32;
             }
@@ -83,7 +91,8 @@ impl Format for Mlx4 {
         if ring.shift > 6 {
             let ahead = ring.entry(start.wrapping_add((PREFETCH_BYTES >> ring.shift) + 1));
             // Mixed WQEs have two blocks at most, and to stamp both saves a branch.
-            let (mut at, end) = (64, if request.mixed { 128 } else { usize::from(field::<u8>(ahead, 7) & 0x3f) * 16 });
+            let (mut at, end) =
+                (64, if request.mixed { 128 } else { usize::from(field::<u8>(ahead, 7) & 0x3f) * 16 });
             while at < end {
                 ahead.add(at).cast::<u32>().write_volatile(!0);
                 at = opaque(at + 64);

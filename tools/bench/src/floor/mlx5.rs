@@ -41,10 +41,16 @@ impl Format for Mlx5 {
             } else if TRANSPORT == IBV_QPT_XRC_SEND {
                 put(Segment::big(join(request.target, 0), 0));
             }
-            segments += mellanox::remote(request, |index, segment| segment.store(first.add((segments + index) as usize)));
+            segments += mellanox::remote(request, |index, segment| {
+                segment.store(first.add((segments + index) as usize))
+            });
             let mut put = |segment: Segment| {
                 let is_first = !request.mixed && segments < 4;
-                segment.store(if is_first { first.add(segments as usize) } else { ring.segment(start, segments) });
+                segment.store(if is_first {
+                    first.add(segments as usize)
+                } else {
+                    ring.segment(start, segments)
+                });
                 segments += 1;
             };
             if inline {
@@ -55,7 +61,9 @@ impl Format for Mlx5 {
                 segments += rest;
             } else {
                 let pointers = pieces.iter().map(|piece| mellanox::pointer(piece, request.scalar));
-                if (request.mixed || pieces.len() > 2) && (start & ring.mask) + pieces.len() as u32 / 4 + 2 <= ring.mask {
+                if (request.mixed || pieces.len() > 2)
+                    && (start & ring.mask) + pieces.len() as u32 / 4 + 2 <= ring.mask
+                {
                     pointers
                         .enumerate()
                         .for_each(|(index, pointer)| pointer.store(first.add(segments as usize + index)));

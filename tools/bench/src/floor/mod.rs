@@ -59,7 +59,10 @@ impl Request {
     #[inline(always)]
     fn operands(&self) -> (u64, u64) {
         let swaps = self.opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
-        (select_unpredictable(swaps, self.swap, self.compare_add), select_unpredictable(swaps, self.compare_add, 0))
+        (
+            select_unpredictable(swaps, self.swap, self.compare_add),
+            select_unpredictable(swaps, self.compare_add, 0),
+        )
     }
 }
 

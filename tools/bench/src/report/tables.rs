@@ -111,7 +111,15 @@ fn nic(nic: &Nic) -> String {
             ]
         });
         text += &table(
-            ["ns per request or completion", "stock", "stock's best", "ferroce", "floor", "speed-up", "instructions"],
+            [
+                "ns per request or completion",
+                "stock",
+                "stock's best",
+                "ferroce",
+                "floor",
+                "speed-up",
+                "instructions",
+            ],
             rows,
         );
     }

@@ -80,7 +80,8 @@ fn gauge(clock_cost: Duration) -> f64 {
         // SAFETY: the assembly is empty.
         unsafe { std::arch::asm!("/* {} */", inout(reg) chain, options(nomem, nostack, preserves_flags)) };
     }
-    let [nothing, cycles] = [middle - start, middle.elapsed()].map(|time| time.saturating_sub(clock_cost).as_secs_f64());
+    let [nothing, cycles] =
+        [middle - start, middle.elapsed()].map(|time| time.saturating_sub(clock_cost).as_secs_f64());
     62.0 / 12.0 * cycles / nothing
 }
 
@@ -92,10 +93,7 @@ pub fn serve_alone(lanes: &mut [&mut dyn Lane], operations: usize) -> Result<Rep
         lanes.iter_mut().try_for_each(|lane| lane.timed())?;
         let (spent, gauged) = (start.elapsed().saturating_sub(clock_cost), before.min(gauge(clock_cost)));
         lanes.iter_mut().try_for_each(|lane| lane.settle())?;
-        Ok(Sample {
-            ns: spent.as_nanos() as f64 / operations as f64,
-            gauge: Some(gauged),
-        })
+        Ok(Sample { ns: spent.as_nanos() as f64 / operations as f64, gauge: Some(gauged) })
     };
     batch(lanes)?;
     answer_gauged(|command| match command {
