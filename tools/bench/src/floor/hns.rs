@@ -121,7 +121,9 @@ impl Format for Hns {
         if qp.layout.completions[0].entry_bytes == 32 {
             Segment::new(1 << 31, 0).store(list.add(pieces.len()));
         } else {
-            (pieces.len()..room).for_each(|index| Segment::default().store(list.add(opaque(index))));
+            (pieces.len()..room).for_each(|index| {
+                Segment::default().store(list.add(if pieces.len() > 1 { opaque(index) } else { index }))
+            });
         }
         if SRQ {
             qp.extra.entry(ring.head).cast::<u32>().write(ring.head & ring.mask);
