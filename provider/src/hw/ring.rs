@@ -345,6 +345,16 @@ impl Block<64> {
         Block(unsafe { self.0.add(offset) })
     }
 
+    /// Its first `bytes`.
+    ///
+    /// # Safety
+    /// They must be whole segments, and from one to all.
+    #[inline(always)]
+    pub unsafe fn row(self, bytes: usize) -> Row {
+        // SAFETY: the caller's promise.
+        unsafe { Row::new(self.0, bytes) }
+    }
+
     /// Loads all of it. That is quick only if one store wrote each segment, or none lately.
     #[inline(always)]
     pub fn segments(self) -> [Segment; 4] {

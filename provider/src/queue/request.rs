@@ -232,6 +232,8 @@ impl<'a> Ordinary<'a> {
 pub struct Inline<'a> {
     pieces: &'a [ibv_sge],
     length: u32,
+    /// A constant: some of the pieces may be empty, and their addresses null.
+    has_gaps: bool,
 }
 
 impl<'a> Inline<'a> {
@@ -242,7 +244,7 @@ impl<'a> Inline<'a> {
     #[inline(always)]
     pub unsafe fn new(pieces: &'a [ibv_sge], limit: u32) -> Result<Self, Refusal> {
         match Payload::Gather(pieces).bytes() {
-            length if length <= limit.into() => Ok(Self { pieces, length: length as u32 }),
+            length if length <= limit.into() => Ok(Self { pieces, length: length as u32, has_gaps: true }),
             _ => Err(Refusal::InlineTooLong),
         }
     }
@@ -251,7 +253,7 @@ impl<'a> Inline<'a> {
     /// Each piece must be readable memory, and `length` their sum.
     #[inline(always)]
     pub unsafe fn summed(pieces: &'a [ibv_sge], length: u32) -> Self {
-        Self { pieces, length }
+        Self { pieces, length, has_gaps: true }
     }
 
     /// One piece, unless it is empty or longer than `limit`.
@@ -263,7 +265,7 @@ impl<'a> Inline<'a> {
         (piece.length.wrapping_sub(1) < limit).then(|| {
             // SAFETY: no `limit` is above the largest number, and what is readable is not at null.
             unsafe { std::hint::assert_unchecked(piece.length != 0 && piece.addr != 0) };
-            Self { pieces: slice::from_ref(piece), length: piece.length }
+            Self { pieces: slice::from_ref(piece), length: piece.length, has_gaps: false }
         })
     }
 
@@ -304,8 +306,8 @@ impl<'a> Inline<'a> {
     /// The pieces, some of which may be empty.
     #[inline(always)]
     pub fn pieces(self) -> impl Iterator<Item = &'a [u8]> {
-        self.pieces.iter().map(|piece| {
-            let start = if piece.length == 0 { std::ptr::dangling() } else { piece.addr as *const u8 };
+        self.pieces.iter().map(move |piece| {
+            let start = if self.has_gaps && piece.length == 0 { std::ptr::dangling() } else { piece.addr as *const u8 };
             // SAFETY: `new` was promised that the pieces are readable.
             unsafe { slice::from_raw_parts(start, piece.length as usize) }
         })

@@ -60,6 +60,8 @@ struct Extended {
 pub(super) struct Session {
     /// The completion that the `ibv_wc_read_*` calls are about.
     pub current: ibv_wc,
+    /// The program has asked for timestamps.
+    pub is_stamped: bool,
     pub timestamp: u64,
     pub held: Held,
 }
@@ -177,8 +179,12 @@ impl<N: Nic> Cq<N> {
         let state = State { polling, nic: cq, context, parent: parent.and_then(Pd::hold), handle };
         let public = ibv_cq { context: context.as_ptr(), handle, cqe: entries as i32, ..Default::default() };
         let this = &place.fill(Plain { state, cq: Self(Public::new(public), PhantomData) }).cq;
-        // SAFETY: the place has these bytes, and all of them are integers or optional functions.
+        // SAFETY: the place has these bytes, and all of them are integers, flags or optional functions.
         unsafe { this.public().byte_add(size_of::<ibv_cq>()).cast::<u8>().write_bytes(0, behind) };
+        if extended {
+            // SAFETY: it has a session, and no thread knows of it yet.
+            unsafe { this.session() }.is_stamped = fields & TIMESTAMPS != 0;
+        }
         Ok(this)
     }
 

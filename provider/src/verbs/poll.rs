@@ -183,7 +183,10 @@ impl<N: Nic> Cq<N> {
         unsafe {
             let (public, session) = (self.public(), self.session());
             ((*public).wr_id, (*public).status) = (session.current.wr_id, status);
-            session.timestamp = poller.queue.timestamp(cqe);
+            if session.is_stamped {
+                std::hint::cold_path();
+                session.timestamp = poller.queue.timestamp(cqe);
+            }
         }
         poller.queue.advance();
     }
@@ -195,21 +198,24 @@ impl<N: Nic> Cq<N> {
         unsafe {
             match N::CompletionQueue::is_send(cqe) {
                 _ if !TUNED => self.step(START),
-                true => self.step_plain::<true>(cqe, START),
-                false => self.step_plain::<false>(cqe, START),
+                true => self.step_plain::<true, false>(cqe, START),
+                false => self.step_plain::<false, true>(cqe, START),
             }
         }
     }
 
+    /// Takes the plain success of a `SEND` without data, of a `RECEIVE`, or else of any send. Apart, each needs fewer
+    /// registers.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn step_plain<const SEND: bool>(&self, cqe: Cqe<N>, start: bool) -> i32 {
+    unsafe fn step_plain<const SEND: bool, const RECEIVE: bool>(&self, cqe: Cqe<N>, start: bool) -> i32 {
         // SAFETY: the callers are in a session.
         let (poller, current) = unsafe { (self.polling.poller.kept(), &mut self.session().current) };
-        if !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, current) {
+        let is_expected = N::CompletionQueue::is_send(cqe) != RECEIVE || SEND;
+        if !is_expected || !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, current) {
             std::hint::cold_path();
             // SAFETY: the caller has checked the CPU.
-            return if SEND { unsafe { self.step_plain::<false>(cqe, start) } } else { self.step(start) };
+            return if SEND { unsafe { self.step_plain::<false, false>(cqe, start) } } else { self.step(start) };
         }
         self.present(poller, cqe, IBV_WC_SUCCESS);
         0

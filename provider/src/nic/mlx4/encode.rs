@@ -240,15 +240,15 @@ impl Sends {
             drop(register);
             return self.ring_with_stamps::<DEFERS>(block, 1, end, unlock);
         }
-        let mut change = u64::from((end.wrapping_sub(1) << 16).to_be() << 8) | u64::from(self.qpn) << 32;
         if DEFERS {
             barrier::to_device();
-            if self.slots.have_stamps() {
+            if segments > BLOCK_BYTES / SEGMENT_BYTES {
                 self.slots.replace_stamps(block);
             }
-            change |= u64::from(OWNER);
         }
-        block.store(0, block.load::<u64>(0) ^ change);
+        let index = (opaque(end as usize) as u32).wrapping_sub(1) << 16;
+        let owner = if DEFERS { OWNER.into() } else { 0 };
+        block.store(0, block.load::<u64>(0) ^ (u64::from(index.to_be() << 8 | owner) | u64::from(self.qpn) << 32));
         // SAFETY: the guard is the register's, and the closing barrier comes before its unlock. The size is within the slot.
         unsafe { register.write_whole(block, segments, |block| block.at(BLOCK_BYTES)) };
         drop(register);

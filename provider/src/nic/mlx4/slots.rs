@@ -285,21 +285,17 @@ impl Slots {
     ) -> Result<usize, Refusal> {
         let (length, header) =
             (inline.length() as usize, |share: usize| (INLINE_DATA | share as u32).to_be());
-        // In each case the padding goes first, and a header or the data on top of it.
         if at + length <= SHARE {
-            first.set((at + INLINE_HEADER + length - 1) & (BLOCK_BYTES - SEGMENT_BYTES), Segment::ZERO);
-            first.store(at, header(length));
-            let mut cursor = at + INLINE_HEADER;
-            for piece in inline.pieces() {
-                first.write_bytes(cursor, piece);
-                cursor += piece.len();
-            }
-            return Ok((INLINE_HEADER + length).div_ceil(SEGMENT_BYTES));
+            let end = inline.padded_end(at + INLINE_HEADER);
+            // SAFETY: the row ends within the block, where the data does.
+            unsafe { first.row(end).fill(at, Some(header(length)), inline.pieces()) };
+            return Ok((end - at) / SEGMENT_BYTES);
         }
         let end = inline_end(at, length);
         let last = self.reserve(end)?;
         // SAFETY: the pieces have `length` bytes, and so end at `end`, which is reserved.
         let block = |place: usize| unsafe { first.at::<64>(place) };
+        // The padding goes first, and a header or the data on top of it.
         let padded = (end - 1) & (BLOCK_BYTES - SEGMENT_BYTES);
         block(last).set(padded, if padded == 0 { Segment::of(STAMPED) } else { Segment::ZERO });
         if at < BLOCK_BYTES {

@@ -157,7 +157,8 @@ impl Completions {
         Some(decoded)
     }
 
-    /// Copies data that the NIC left in the CQE to the buffers of its request. Plainly, one buffer takes it all.
+    /// Copies data that the NIC left in the CQE to the buffers of its request. Plainly, it is beside the fields, and one
+    /// buffer takes it all.
     #[inline(always)]
     fn scatter<const WORK: u8>(
         &self,
@@ -167,6 +168,8 @@ impl Completions {
     ) -> Option<Decoded> {
         let (data, room) = if fields.get::<Cqe>(0).kind_owner & CQE_HOLDS_32 != 0 {
             (fields, 32)
+        } else if WORK != ALL {
+            return None;
         } else {
             let (ring, offset) = self.ring.place(fields);
             (ring.block(offset.wrapping_sub(64)), self.ring.stride() - 64)

@@ -252,7 +252,10 @@ impl SendQueue<Mlx5> for Sends {
     ) -> Result<(), Refusal> {
         match window::KeyChange::of(request)? {
             // Each has its own copy of the rest, in which its size is a constant.
-            change if change.frees() => self.write_key_change(batch, ledger, request, change),
+            change if request.opcode() == IBV_WR_BIND_MW && change.frees() => {
+                std::hint::cold_path();
+                self.write_key_change(batch, ledger, request, change.freeing())
+            }
             change => self.write_key_change(batch, ledger, request, change),
         }
     }

@@ -57,6 +57,12 @@ impl KeyChange {
         self.0.length == 0
     }
 
+    /// The same, for one that [`Self::frees`]: now the compiler knows it.
+    #[inline(always)]
+    pub fn freeing(self) -> Self {
+        Self(Bind { length: 0, ..self.0 })
+    }
+
     #[inline(always)]
     pub fn bytes(&self) -> usize {
         BIND_BYTES as usize - if self.frees() { BLOCK_BYTES } else { 0 }
