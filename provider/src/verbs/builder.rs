@@ -8,7 +8,7 @@ use std::slice;
 
 use ferroce_verbs_abi::*;
 
-use super::Qp;
+use super::{Qp, Queues};
 use super::send::{List, Sender, Takes, sges, some_sges};
 use crate::hw::{Guard, Held, QueueLock};
 use crate::nic::{Closing, DraftOf as Draft, Nic, SendQueue};
@@ -110,7 +110,8 @@ impl<N: Nic> Qp<N> {
             (sender.staged.list, sender.staged.held) = (sender.begin(), held);
         }
         // SAFETY: the caller's promise.
-        let lock = &unsafe { self.queues.as_ref().unwrap_unchecked() }.sender;
+        let queues @ Queues { sender: lock, .. } = unsafe { self.queues.as_ref().unwrap_unchecked() };
+        queues.prefetch_sender(2);
         lock.lock_if_owner().map_or_else(|| without_bias(lock), start);
     }
 
