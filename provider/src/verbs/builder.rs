@@ -8,7 +8,7 @@ use std::slice;
 
 use ferroce_verbs_abi::*;
 
-use super::{Qp, Queues};
+use super::Qp;
 use super::send::{List, Sender, Takes, sges, some_sges};
 use crate::hw::{Guard, Held, QueueLock};
 use crate::nic::{Closing, DraftOf as Draft, Nic, SendQueue};
@@ -110,8 +110,7 @@ impl<N: Nic> Qp<N> {
             (sender.staged.list, sender.staged.held) = (sender.begin(), held);
         }
         // SAFETY: the caller's promise.
-        let queues @ Queues { sender: lock, .. } = unsafe { self.queues.as_ref().unwrap_unchecked() };
-        queues.prefetch_sender(2);
+        let lock = &unsafe { self.queues.as_ref().unwrap_unchecked() }.sender;
         lock.lock_if_owner().map_or_else(|| without_bias(lock), start);
     }
 

@@ -170,7 +170,6 @@ impl<N: Nic> Qp<N> {
         // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid request.
         unsafe {
             let queues = self.queues.as_ref().unwrap_unchecked();
-            queues.prefetch_sender(1);
             let Some(guard) = queues.sender.lock_if_owner() else {
                 return self.post_unshaped::<T>(wr, refused);
             };

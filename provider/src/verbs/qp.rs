@@ -7,8 +7,8 @@ use super::public::await_acknowledgements;
 use super::receive::Receiver;
 use super::send::Sender;
 use super::{Context, Cq, Pd, Public};
-use crate::heap::{LINE, OwnLines};
-use crate::hw::{QueueLock, prefetch};
+use crate::heap::OwnLines;
+use crate::hw::QueueLock;
 use crate::nic::{Nic, SendQueue, UNSUPPORTED};
 use crate::queue::Origin;
 use crate::uverbs::{Kind, ModifyQp};
@@ -51,13 +51,6 @@ impl<N: Nic> Qp<N> {
 }
 
 impl<N: Nic> Queues<N> {
-    /// Starts to fetch the sender's `lines` behind its first. Locking stores to an address that it has to load, and a
-    /// CPU that lets no load pass such a store would otherwise meet their misses one after the other.
-    #[inline(always)]
-    pub(super) fn prefetch_sender(&self, lines: usize) {
-        (1..lines + 1).for_each(|line| prefetch((&raw const self.sender).wrapping_byte_add(line * LINE)));
-    }
-
     pub(super) fn cqs(&self) -> impl Iterator<Item = &'static Cq<N>> {
         self.cqs.into_iter().flatten()
     }
