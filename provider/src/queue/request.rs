@@ -307,7 +307,11 @@ impl<'a> Inline<'a> {
     #[inline(always)]
     pub fn pieces(self) -> impl Iterator<Item = &'a [u8]> {
         self.pieces.iter().map(move |piece| {
-            let start = if self.has_gaps && piece.length == 0 { std::ptr::dangling() } else { piece.addr as *const u8 };
+            let start = if self.has_gaps && piece.length == 0 {
+                std::ptr::dangling()
+            } else {
+                piece.addr as *const u8
+            };
             // SAFETY: `new` was promised that the pieces are readable.
             unsafe { slice::from_raw_parts(start, piece.length as usize) }
         })

@@ -215,7 +215,11 @@ impl<N: Nic> Cq<N> {
         if !is_expected || !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, current) {
             std::hint::cold_path();
             // SAFETY: the caller has checked the CPU.
-            return if SEND { unsafe { self.step_plain::<false, false>(cqe, start) } } else { self.step(start) };
+            return if SEND {
+                unsafe { self.step_plain::<false, false>(cqe, start) }
+            } else {
+                self.step(start)
+            };
         }
         self.present(poller, cqe, IBV_WC_SUCCESS);
         0

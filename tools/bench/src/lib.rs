@@ -51,10 +51,10 @@ pub struct Args {
     /// The parts to run [default: data and control; data alone with --case]
     #[arg(long, value_name = "PART", value_delimiter = ',', ignore_case = true)]
     parts: Vec<Part>,
-    /// How many instructions a cycle this CPU's cores issue, on a host whose cores may be shared for a whole run
+    /// What the gauge reads on a core that is not shared, for a host on which that may not be seen for minutes
     /// [default: the most that is seen]
-    #[arg(long, value_name = "COUNT", default_value_t = 0.0, hide_default_value = true)]
-    issue_width: f64,
+    #[arg(long, value_name = "READING", default_value_t = 0.0, hide_default_value = true)]
+    gauge: f64,
     /// Take few samples, of fewer QPs: enough to see that everything runs, not to quote
     #[arg(long)]
     quick: bool,

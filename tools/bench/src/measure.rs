@@ -90,8 +90,8 @@ fn is_quiet(sample: &Sample, gauge: f64) -> bool {
     sample.gauge.is_none_or(|reading| reading >= gauge)
 }
 
-/// A busy sibling thread lowers the gauge by a quarter or more.
-const GAUGE_TOLERANCE: f64 = 0.88;
+/// A busy sibling thread lowers the gauge by a sixth or more.
+const GAUGE_TOLERANCE: f64 = 0.93;
 /// A case that lacks quiet batches gets more passes, up to this many times the usual number.
 const PATIENCE: usize = 10;
 
@@ -135,7 +135,7 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
         .filter(wanted)
         .collect();
         ensure!(!cases.is_empty(), "no case has {:?} in its name; --quick shows them all", args.cases);
-        data_path(&mut nic, &mut crew, &cases, effort, args.issue_width * GAUGE_TOLERANCE)?;
+        data_path(&mut nic, &mut crew, &cases, effort, args.gauge * GAUGE_TOLERANCE)?;
         if args.wants(Part::Profile) {
             profile(&mut nic, &mut crew, &cases)?;
         }
@@ -180,7 +180,7 @@ fn data_path(
         }
     }
     progress(&stage, total, total);
-    nic.issue_width = gauge / GAUGE_TOLERANCE;
+    nic.gauge = gauge / GAUGE_TOLERANCE;
     for (case, mut samples) in cases.iter().zip(all) {
         let on_shared_core = samples.quiet_batches(gauge) <= wanted / 8;
         let mut crowded = Samples::default();

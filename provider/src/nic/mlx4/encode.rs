@@ -248,7 +248,10 @@ impl Sends {
         }
         let index = (opaque(end as usize) as u32).wrapping_sub(1) << 16;
         let owner = if DEFERS { OWNER.into() } else { 0 };
-        block.store(0, block.load::<u64>(0) ^ (u64::from(index.to_be() << 8 | owner) | u64::from(self.qpn) << 32));
+        block.store(
+            0,
+            block.load::<u64>(0) ^ (u64::from(index.to_be() << 8 | owner) | u64::from(self.qpn) << 32),
+        );
         // SAFETY: the guard is the register's, and the closing barrier comes before its unlock. The size is within the slot.
         unsafe { register.write_whole(block, segments, |block| block.at(BLOCK_BYTES)) };
         drop(register);

@@ -25,8 +25,8 @@ pub struct Nic {
     pub name: String,
     pub emulated: bool,
     pub rdma_core: String,
-    /// The instructions a cycle that a core to oneself is taken to offer.
-    pub issue_width: f64,
+    /// What the gauge is taken to read on a core that is not shared.
+    pub gauge: f64,
     pub summary: Option<Summary>,
     pub data: Vec<DataRow>,
     pub control: Vec<ControlRow>,

@@ -68,14 +68,15 @@ fn batches(command: Command) -> Result<usize> {
 /// machine's, takes up to half of them. A chain of multiplications, of three cycles each, tells the clock's speed.
 #[inline(never)]
 fn gauge(clock_cost: Duration) -> f64 {
-    const TURNS: u32 = 100;
+    // Unrolled, the loops would not fit the cache of decoded instructions.
+    let turns = std::hint::black_box(300);
     let start = Instant::now();
-    for _ in 0..TURNS {
+    for _ in 0..turns {
         // SAFETY: the instructions do nothing.
         unsafe { std::arch::asm!(".rept 62", "nop", ".endr", options(nomem, nostack, preserves_flags)) };
     }
     let (middle, mut chain) = (Instant::now(), std::hint::black_box(3u64));
-    for _ in 0..TURNS {
+    for _ in 0..turns {
         chain = (0..4).fold(chain, |chain, _| chain.wrapping_mul(chain));
         // SAFETY: the assembly is empty.
         unsafe { std::arch::asm!("/* {} */", inout(reg) chain, options(nomem, nostack, preserves_flags)) };
