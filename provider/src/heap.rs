@@ -242,6 +242,13 @@ impl<T> SlotsView<T> {
         unsafe { self.first.add((index & self.mask) as usize).as_ref() }
     }
 
+    /// All the elements.
+    #[inline(always)]
+    pub fn all(&self) -> &[T] {
+        // SAFETY: the array has this many.
+        unsafe { std::slice::from_raw_parts(self.first.as_ptr(), self.mask as usize + 1) }
+    }
+
     /// The length less one.
     #[inline(always)]
     pub fn mask(&self) -> u32 {

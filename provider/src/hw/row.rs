@@ -37,9 +37,16 @@ impl Rows {
     /// The row at `index`, modulo their count.
     #[inline(always)]
     pub fn at(&self, index: u32) -> Row {
-        let offset = (index & self.mask) as usize * self.stride as usize;
         // SAFETY: the mask keeps it among the rows.
-        unsafe { Row::new(self.first.add(offset), self.stride as usize) }
+        unsafe { self.at_unchecked(index & self.mask) }
+    }
+
+    /// # Safety
+    /// `index` must be below their count.
+    #[inline(always)]
+    pub unsafe fn at_unchecked(&self, index: u32) -> Row {
+        // SAFETY: the caller's promise.
+        unsafe { Row::new(self.first.add(index as usize * self.stride as usize), self.stride as usize) }
     }
 }
 

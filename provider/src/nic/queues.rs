@@ -91,6 +91,9 @@ pub trait SendQueue<N: Nic>: Send {
     /// Starts a list.
     fn begin(&self) -> Self::Batch;
 
+    /// Whether `batch` will do for [`Self::begin`]'s.
+    fn is_at_start(&self, batch: &Self::Batch) -> bool;
+
     /// Writes what it can of one more request, for which there is room, and notes its id in `ledger`.
     fn open(
         &mut self,
@@ -219,19 +222,20 @@ pub trait ReceiveQueue<N: Nic>: Send {
     fn reset(&mut self);
 }
 
+/// Writes the receive that has so many others before it.
+pub trait Pen: FnMut(u32, Scatter<'_>) -> std::result::Result<(), Refusal> {}
+
+impl<T: FnMut(u32, Scatter<'_>) -> std::result::Result<(), Refusal>> Pen for T {}
+
 /// Encodes the receives of an SRQ.
 pub trait SharedQueue: Send {
     /// How many requests it has taken.
     fn published(&self) -> u32;
 
-    /// Writes the request that has `ordinal` others before it into a free slot, and notes it in `slots`. Only the
-    /// general path searches for one, which takes a call: elsewhere the queue is full if the likeliest is not free.
-    fn write(
-        &mut self,
-        ordinal: u32,
-        slots: &SlotLedger,
-        scatter: Scatter<'_>,
-    ) -> std::result::Result<(), Refusal>;
+    /// What writes requests into free slots and notes them in `slots`, from the one with this `ordinal` on. Each call
+    /// gets the next ordinal, and finds the queue full if the likeliest slot is not free. If it may `search`, which takes
+    /// a call, that is so for the first only if no slot is. It keeps what it needs in registers.
+    fn pen(&mut self, ordinal: u32, slots: &SlotLedger, search: bool) -> impl Pen;
 
     /// Publishes the first `count` requests.
     fn ring(&mut self, count: u32);

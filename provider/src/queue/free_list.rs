@@ -19,20 +19,17 @@ impl FreeList {
         Ok(list)
     }
 
-    /// The slot at a place.
+    /// What gives the slot at a place.
     #[inline(always)]
-    pub fn at(&self, place: u32) -> u32 {
-        (*self.0.at(place)).into()
+    pub fn circle(&self) -> impl Fn(u32) -> u32 + Copy {
+        let (circle, mask) = (self.0.all(), self.0.mask());
+        #[inline(always)]
+        move |place| circle[(place & mask) as usize].into()
     }
 
-    /// Sees to it that the slot in reserve for a request is free, and returns it. If none is, the queue is full; unless
-    /// it may `search`, also if the likeliest is not.
-    #[inline(always)]
-    pub fn secure(&mut self, ordinal: u32, reserve: u32, ledger: &SlotLedger, search: bool) -> Option<u32> {
-        if search {
-            self.bring_forward(ordinal, reserve, |slot| ledger.is_free(slot))?;
-        }
-        Some(self.at(ordinal.wrapping_add(reserve))).filter(|&slot| ledger.is_free(slot))
+    /// Makes the slot in reserve for a request a free one, if there is any.
+    pub fn search(&mut self, ordinal: u32, reserve: u32, ledger: &SlotLedger) {
+        self.bring_forward(ordinal, reserve, |slot| ledger.is_free(slot));
     }
 
     /// Takes `out` out of the circle, and makes the free slot `spare` the one in reserve for the next request.
@@ -63,9 +60,10 @@ mod tests {
     use super::*;
 
     fn post((list, ordinal): &mut (FreeList, u32), reserve: u32, ledger: &SlotLedger) -> Option<u32> {
-        list.secure(*ordinal, reserve, ledger, true)?;
-        let slot = list.at(std::mem::replace(ordinal, *ordinal + 1));
-        ledger.occupy(slot, 0);
+        list.search(*ordinal, reserve, ledger);
+        ledger.is_free(list.circle()(*ordinal + reserve)).then_some(())?;
+        let slot = list.circle()(std::mem::replace(ordinal, *ordinal + 1));
+        ledger.entries()[slot as usize].occupy(0);
         Some(slot)
     }
 
@@ -81,7 +79,7 @@ mod tests {
         queue.0.exchange(queue.1, 3, 6);
         ledger.release(3);
         assert_eq!([(); 2].map(|()| post(&mut queue, 1, &ledger)), [Some(1), None]);
-        assert_eq!(queue.0.at(queue.1), 6);
+        assert_eq!(queue.0.circle()(queue.1), 6);
     }
 
     #[test]

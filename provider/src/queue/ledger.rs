@@ -120,25 +120,38 @@ impl<Note: FromZeros> Ledger<Note> {
 /// The requests of an SRQ, which completes them in any order and on any CQ. The note says "in use".
 pub struct SlotLedger(Slots<Entry<AtomicBool>>);
 
+impl Entry<AtomicBool> {
+    /// Notes a request in a free slot.
+    #[inline(always)]
+    pub fn occupy(&self, id: u64) {
+        self.set_id(id);
+        self.note.store(true, Relaxed);
+    }
+
+    /// Whether the poster may use its slot.
+    #[inline(always)]
+    pub fn is_free(&self) -> bool {
+        // Acquire: pairs with `SlotLedger::release`.
+        !self.note.load(Acquire)
+    }
+}
+
 impl SlotLedger {
     /// For an SRQ of this many slots.
     pub fn new(slots: u32) -> Result<Self> {
         Slots::new(slots).map(Self)
     }
 
-    /// Notes a request in a free slot.
+    /// Its entries, by slot.
     #[inline(always)]
-    pub fn occupy(&self, slot: u32, id: u64) {
-        let entry = self.0.at(slot);
-        entry.set_id(id);
-        entry.note.store(true, Relaxed);
+    pub fn entries(&self) -> &[Entry<AtomicBool>] {
+        self.0.all()
     }
 
     /// Whether the poster may use a slot.
     #[inline(always)]
     pub fn is_free(&self, slot: u32) -> bool {
-        // Acquire: pairs with `release`.
-        !self.0.at(slot).note.load(Acquire)
+        self.0.at(slot).is_free()
     }
 
     /// The `wr_id` in a slot that a CQE names, if there is a request in it.

@@ -10,7 +10,7 @@ use ferroce_verbs_abi::*;
 
 use super::Qp;
 use super::send::{List, Sender, Takes, sges, some_sges};
-use crate::hw::{Guard, Held, QueueLock};
+use crate::hw::{Guard, Held, QueueLock, opaque};
 use crate::nic::{Closing, DraftOf as Draft, Nic, SendQueue};
 use crate::queue::{
     Api, Inline, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport,
@@ -49,6 +49,12 @@ impl Awaited {
     #[inline(always)]
     fn has(self, parts: u32) -> bool {
         self.0 & parts != 0
+    }
+
+    /// All of the word is stored, because a load of it has to wait for any narrower store to reach the cache.
+    #[inline(always)]
+    fn without(self, parts: u32) -> Self {
+        Self(opaque((self.0 & !parts) as usize) as u32)
     }
 
     #[inline(always)]
@@ -107,7 +113,12 @@ impl<N: Nic> Qp<N> {
         #[inline(always)]
         fn start<N: Nic>(sender: Guard<'_, Sender<N>>) {
             let (sender, held) = sender.keep();
-            (sender.staged.list, sender.staged.held) = (sender.begin(), held);
+            sender.staged.held = held;
+            // Commonly the last list has left it so. A copy would make each list wait for the stores of that one.
+            if !sender.is_at_start(&sender.staged.list) {
+                std::hint::cold_path();
+                sender.staged.list = sender.begin();
+            }
         }
         // SAFETY: the caller's promise.
         let lock = &unsafe { self.queues.as_ref().unwrap_unchecked() }.sender;
@@ -259,7 +270,11 @@ impl<N: Nic> Builder<'_, N> {
         let closing = if transport.is_some() { closing } else { closing.checked(awaited.opcode(), payload) };
         queue.close(&mut list.batch, closing, payload)?;
         list.next = list.next.wrapping_add(1);
-        awaited.0 = if transport == Some(Transport::Connected) { 0 } else { awaited.0 & !Awaited::DATA };
+        *awaited = if transport == Some(Transport::Connected) {
+            Awaited::NOTHING
+        } else {
+            awaited.without(Awaited::DATA)
+        };
         Ok(())
     }
 
@@ -296,7 +311,7 @@ impl<N: Nic> Builder<'_, N> {
         match target {
             _ if !staged.awaited.has(part) => unwanted(self.qp),
             Ok(target) => {
-                staged.awaited.0 &= !part;
+                staged.awaited = staged.awaited.without(part);
                 // SAFETY: a request that awaits its target has a draft.
                 queue.aim(&mut staged.list.batch, unsafe { staged.draft.assume_init() }, target);
             }

@@ -9,7 +9,7 @@ use crate::device::Device;
 use crate::explain;
 use crate::heap::SlotsView;
 use crate::hw::{Held, QueueLock};
-use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
+use crate::nic::{Nic, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
 use crate::queue::{Api, Entry, Origin, Posting, Refusal, Window};
 
 /// The state behind a QP's receive lock.
@@ -52,7 +52,8 @@ trait Receiving {
         false
     }
     fn published(&self) -> u32;
-    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal>;
+    /// See [`SharedQueue::pen`].
+    fn pen(&mut self, ordinal: u32, search: bool) -> impl Pen;
     /// Publishes the first `count` requests, of which some are new.
     fn publish(self, count: u32, unlock: impl FnOnce()) -> Rung;
 }
@@ -98,7 +99,8 @@ trait Target: Sized {
             let Some(guard) = self.lock().lock_if_owner() else { return self.receive_any(wr, refused) };
             let (state, held) = guard.keep();
             let mut queue = self.receiving(state);
-            let mut count = queue.published();
+            let (mut count, most_sges) = (queue.published(), queue.most_sges());
+            let mut write = queue.pen(count, false);
             let shape = match (ONE_SGE, ALONE) {
                 (true, true) => Shape::Single(Posting::Alone),
                 (true, false) => Shape::Single(Posting::InList),
@@ -107,11 +109,12 @@ trait Target: Sized {
             while let Some(pieces) = match shape {
                 // Only Soft-RoCE has queues that take no SGEs.
                 Shape::Single(_) if Self::Nic::POSTS_DIRECTLY => some_sges(wr.sg_list, 1, 1),
-                _ => some_sges(wr.sg_list, wr.num_sge as usize, queue.most_sges()),
-            } && queue.write(count, Scatter { id: &wr.wr_id, pieces, shape }).is_ok()
+                _ => some_sges(wr.sg_list, wr.num_sge as usize, most_sges),
+            } && write(count, Scatter { id: &wr.wr_id, pieces, shape }).is_ok()
             {
                 count = count.wrapping_add(1);
                 let Some(next) = wr.next.as_ref().filter(|_| !ALONE) else {
+                    drop(write);
                     return queue.publish(count, self.lock().unlocker(held)).0;
                 };
                 wr = next;
@@ -148,7 +151,7 @@ trait Target: Sized {
             // SAFETY: `post` was promised a valid list.
             let pieces = unsafe { sges(wr.sg_list, wr.num_sge as usize, queue.most_sges()) };
             let scatter = pieces.map(|pieces| Scatter { id: &wr.wr_id, pieces, shape: Shape::Any });
-            match scatter.and_then(|scatter| queue.write(count, scatter)) {
+            match scatter.and_then(|scatter| queue.pen(count, true)(count, scatter)) {
                 // SAFETY: as above.
                 Ok(()) => (count, next) = (count.wrapping_add(1), unsafe { wr.next.as_ref() }),
                 Err(refusal) => {
@@ -186,11 +189,14 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
     }
 
     #[inline(always)]
-    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
+    fn pen(&mut self, _: u32, _: bool) -> impl Pen {
         let (Receiver { window, ledger, queue, .. }, origin) = self;
-        window.admit(ordinal, |published| queue.retired(origin, published))?;
-        ledger.at(ordinal).set_id(*scatter.id);
-        queue.write(ordinal, scatter)
+        #[inline(always)]
+        move |ordinal: u32, scatter: Scatter<'_>| {
+            window.admit(ordinal, |published| queue.retired(origin, published))?;
+            ledger.at(ordinal).set_id(*scatter.id);
+            queue.write(ordinal, scatter)
+        }
     }
 
     #[inline(always)]
@@ -251,8 +257,8 @@ impl<N: Nic> Receiving for (&mut N::SharedQueue, &Srq<N>) {
     }
 
     #[inline(always)]
-    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-        self.0.write(ordinal, &self.1.shared.slots, scatter)
+    fn pen(&mut self, ordinal: u32, search: bool) -> impl Pen {
+        self.0.pen(ordinal, &self.1.shared.slots, search)
     }
 
     #[inline(always)]

@@ -153,6 +153,12 @@ impl<N: Nic> Sender<N> {
         List { batch: self.queue.begin(), next: self.window.head }
     }
 
+    /// Whether a list is as good as one just begun.
+    #[inline(always)]
+    pub(super) fn is_at_start(&self, list: &List<N>) -> bool {
+        list.next == self.window.head && self.queue.is_at_start(&list.batch)
+    }
+
     #[inline(always)]
     pub(super) fn takes(&self, opcode: ibv_wr_opcode) -> Takes {
         self.takes.get(opcode as usize).copied().unwrap_or(Takes::NOTHING)

@@ -9,7 +9,7 @@ use super::{POINTER_ORDER, check_size};
 use crate::Result;
 use crate::device::Device;
 use crate::hw::{DmaBuffer, Record, Ring, Row, Rows, Segment, barrier};
-use crate::nic::{Nic, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
+use crate::nic::{Nic, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 
 /// A ring of receive WQEs of one size.
@@ -127,8 +127,8 @@ impl SharedReceives {
         }
         ledger.release(slot.into());
         // It cannot be full: a slot has just come free.
-        if self
-            .write(self.published, ledger, Scatter { id: &id, pieces: &scatter, shape: Shape::Any })
+        let ordinal = self.published;
+        if self.pen(ordinal, ledger, true)(ordinal, Scatter { id: &id, pieces: &scatter, shape: Shape::Any })
             .is_ok()
         {
             self.ring(self.published.wrapping_add(1));
@@ -143,21 +143,31 @@ impl SharedQueue for SharedReceives {
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        ordinal: u32,
-        ledger: &SlotLedger,
-        scatter: Scatter<'_>,
-    ) -> std::result::Result<(), Refusal> {
-        let next =
-            self.slots.secure(ordinal, 1, ledger, scatter.shape == Shape::Any).ok_or(Refusal::QueueFull)?;
-        // A circle of one slot has only its reserve.
-        let slot = Some(self.slots.at(ordinal)).filter(|&slot| slot != next).ok_or(Refusal::QueueFull)?;
-        let wqe = self.wqes.at(slot);
-        link(wqe, next);
-        write_list(wqe, size_of::<SrqLink>(), scatter)?;
-        ledger.occupy(slot, *scatter.id);
-        Ok(())
+    fn pen(&mut self, ordinal: u32, ledger: &SlotLedger, search: bool) -> impl Pen {
+        if search {
+            self.slots.search(ordinal, 1, ledger);
+        }
+        let (circle, entries, wqes) = (self.slots.circle(), ledger.entries(), self.wqes);
+        let mut slot = circle(ordinal);
+        #[inline(always)]
+        move |ordinal: u32, scatter: Scatter<'_>| {
+            let next = circle(ordinal.wrapping_add(1));
+            // SAFETY: the circle has only slots of this SRQ, each of which has an entry and a WQE with room for an SGE.
+            let (reserve, entry, wqe) = unsafe {
+                let wqe = wqes.at_unchecked(slot);
+                std::hint::assert_unchecked(wqe.has(size_of::<SrqLink>()));
+                (entries.get_unchecked(next as usize), entries.get_unchecked(slot as usize), wqe)
+            };
+            // A circle of one slot has only its reserve.
+            if !reserve.is_free() || next == slot {
+                return Err(Refusal::QueueFull);
+            }
+            link(wqe, next);
+            write_list(wqe, size_of::<SrqLink>(), scatter)?;
+            entry.occupy(*scatter.id);
+            slot = next;
+            Ok(())
+        }
     }
 
     #[inline(always)]

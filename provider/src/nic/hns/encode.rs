@@ -93,7 +93,7 @@ pub struct Sends {
     pub mtu: u32,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Batch {
     /// The index of the next entry of the extended SGE ring.
     extended: u32,
@@ -294,6 +294,11 @@ impl SendQueue<Hns> for Sends {
     #[inline(always)]
     fn begin(&self) -> Batch {
         self.published
+    }
+
+    #[inline(always)]
+    fn is_at_start(&self, batch: &Batch) -> bool {
+        *batch == self.published
     }
 
     #[inline(always)]

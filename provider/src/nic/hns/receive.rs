@@ -9,7 +9,7 @@ use crate::Result;
 use crate::hw::{
     Block, DmaBuffer, MirroredRows, Record, Register, Ring, Row, Rows, Segment, barrier, opaque,
 };
-use crate::nic::{NewSrq, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, SrqSpec, check_size};
+use crate::nic::{NewSrq, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, SrqSpec, check_size};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 use crate::uverbs::DriverData;
 
@@ -129,26 +129,32 @@ impl SharedQueue for SharedReceives {
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        ordinal: u32,
-        ledger: &SlotLedger,
-        scatter: Scatter<'_>,
-    ) -> std::result::Result<(), Refusal> {
-        let search = scatter.shape == Shape::Any;
-        let slot = match self.reserve {
-            0 => self.slots.secure(ordinal, 0, ledger, search),
-            _ => {
+    fn pen(&mut self, ordinal: u32, ledger: &SlotLedger, search: bool) -> impl Pen {
+        if search {
+            self.slots.search(ordinal, self.reserve, ledger);
+        }
+        let (circle, entries, Self { wqes, end, order: (order, mask), reserve, .. }) =
+            (self.slots.circle(), ledger.entries(), &*self);
+        let (wqes, order) = (*wqes, *order);
+        #[inline(always)]
+        move |ordinal: u32, scatter: Scatter<'_>| {
+            let slot = circle(ordinal);
+            // SAFETY: the circle has only slots of this SRQ, each of which has an entry and a WQE. The mask keeps the
+            // place inside the ring of slots.
+            let (entry, wqe, place) = unsafe {
+                let place = order.at::<4>((ordinal & mask) as usize * size_of_val(&slot));
+                (entries.get_unchecked(slot as usize), wqes.at_unchecked(slot), place)
+            };
+            entry.is_free().then_some(()).ok_or(Refusal::QueueFull)?;
+            if *reserve != 0 {
                 std::hint::cold_path();
-                self.slots.secure(ordinal, 1, ledger, search).map(|_| self.slots.at(ordinal))
+                ledger.is_free(circle(ordinal.wrapping_add(1))).then_some(()).ok_or(Refusal::QueueFull)?;
             }
-        };
-        let (slot, (order, mask)) = (slot.ok_or(Refusal::QueueFull)?, self.order);
-        // SAFETY: the mask keeps the entry inside its ring.
-        unsafe { order.at::<4>((ordinal & mask) as usize * size_of_val(&slot)) }.store(0, slot);
-        write_list(self.wqes.at(slot), &self.end, scatter)?;
-        ledger.occupy(slot, *scatter.id);
-        Ok(())
+            place.store(0, slot);
+            write_list(wqe, end, scatter)?;
+            entry.occupy(*scatter.id);
+            Ok(())
+        }
     }
 
     #[inline(always)]

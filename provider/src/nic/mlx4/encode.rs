@@ -267,6 +267,7 @@ impl Sends {
         self.slots.prefetch_behind(last);
         // BlueFlame pays if the NIC can start with nothing but the WQE.
         if span.count == 1 && (batch.holds_data || last.load::<u8>(OPCODE_BYTE) == opcode::READ) {
+            std::hint::cold_path();
             return self.push::<DEFERS>(last, span.end, unlock);
         }
         if !DEFERS {
@@ -290,6 +291,11 @@ impl SendQueue<Mlx4> for Sends {
     #[inline(always)]
     fn begin(&self) -> Batch {
         Batch { last: MaybeUninit::uninit(), holds_data: false }
+    }
+
+    #[inline(always)]
+    fn is_at_start(&self, _: &Batch) -> bool {
+        true
     }
 
     #[inline(always)]

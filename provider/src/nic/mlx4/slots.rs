@@ -161,6 +161,7 @@ impl Slots {
     #[inline(always)]
     pub fn stamp_ahead_of(&self, first: Block<64>) {
         if self.have_stamps() {
+            std::hint::cold_path();
             self.stamp(self.ring.block(self.ring.offset_of(first) + self.headroom as usize).settled());
         }
     }

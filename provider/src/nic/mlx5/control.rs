@@ -14,7 +14,7 @@ const FLAGS_BYTE: usize = offset_of!(Control, flags);
 
 /// All that the queue adds to its next control segment, as one word to load and store. From the lowest byte up: the
 /// NIC's block counter in two, one for its carry, the flags that the request gets besides its own, and the QP number.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Position(u64);
 
 impl Position {

@@ -180,6 +180,11 @@ impl SendQueue<Mlx5> for Sends {
     }
 
     #[inline(always)]
+    fn is_at_start(&self, batch: &Batch) -> bool {
+        batch.next == self.next
+    }
+
+    #[inline(always)]
     fn open(
         &mut self,
         batch: Batch,

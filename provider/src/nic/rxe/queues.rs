@@ -12,8 +12,8 @@ use super::fifo::Fifo;
 use crate::heap::SlotsView;
 use crate::hw::Ring;
 use crate::nic::{
-    Closing, CompletionQueue, Decoded, Notifier, Owner, ReceiveQueue, Rung, Scatter, SendQueue, SharedQueue,
-    Span,
+    Closing, CompletionQueue, Decoded, Notifier, Owner, Pen, ReceiveQueue, Rung, Scatter, SendQueue,
+    SharedQueue, Span,
 };
 use crate::queue::{Entry, Opcodes, Origin, Payload, Refusal, Request, SlotLedger, Sources, Target};
 use crate::uverbs::Kernel;
@@ -113,6 +113,10 @@ impl SendQueue<Rxe> for Sends {
 
     fn begin(&self) -> u32 {
         self.fifo.position
+    }
+
+    fn is_at_start(&self, &position: &u32) -> bool {
+        position == self.fifo.position
     }
 
     #[inline(never)]
@@ -230,11 +234,13 @@ impl SharedQueue for Fifo {
         0
     }
 
-    fn write(&mut self, ordinal: u32, _: &SlotLedger, scatter: Scatter<'_>) -> Result<(), Refusal> {
-        if self.lead(self.position) == self.capacity() {
-            return Err(Refusal::QueueFull);
+    fn pen(&mut self, _: u32, _: &SlotLedger, _: bool) -> impl Pen {
+        move |ordinal: u32, scatter: Scatter<'_>| {
+            if self.lead(self.position) == self.capacity() {
+                return Err(Refusal::QueueFull);
+            }
+            ReceiveQueue::write(self, ordinal, scatter)
         }
-        ReceiveQueue::write(self, ordinal, scatter)
     }
 
     fn ring(&mut self, _: u32) {

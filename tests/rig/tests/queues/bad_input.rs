@@ -8,6 +8,7 @@ use libc::{EINVAL, ENOMEM};
 on_each_card!(
     wrong_send_requests,
     wrong_builder_calls,
+    wrong_builder_targets,
     wrong_receive_requests,
     lengths_whose_sum_overflows,
     posts_to_a_queue_that_the_qp_lacks,
@@ -114,6 +115,52 @@ fn wrong_builder_calls(card: Card) {
     batch.sge(piece);
     assert_eq!(errno(batch.complete()), Err(EINVAL), "data without a request");
     assert_untouched(&rig);
+}
+
+fn wrong_builder_targets(card: Card) {
+    let mut rig = Rig::new(card);
+    rig.apis.builder = true;
+    let ((connected, _peer), piece) = (rig.pair(IBV_QPT_RC), rig.memory.sge(0, 8));
+    let mut batch = connected.extended().unwrap().start();
+    batch.request(1, IBV_SEND_SIGNALED, Op::Send).to_srq(1).sge(piece);
+    assert_eq!(errno(batch.complete()), Err(EINVAL), "a target on a connected QP");
+    if !card.kinds.contains(&IBV_QPT_UD) {
+        return;
+    }
+    let ((qp, peer), address) = (rig.pair(IBV_QPT_UD), rig.pd.create_ah(&rig.path.address).unwrap());
+    let (extended, qpn) = (qp.extended().unwrap(), peer.number());
+    let raw = extended.raw();
+    let mistakes: [&dyn Fn(&mut Batch); 4] = [
+        &|_| {},
+        &|batch| _ = batch.to_srq(1),
+        // SAFETY: it is called within a batch, and has to be refused before its pointer is followed.
+        &|_| unsafe { (*raw).wr_set_ud_addr.unwrap()(raw, null_mut(), qpn, QKEY) },
+        &|batch| _ = batch.to(&address, qpn, QKEY).to(&address, qpn, QKEY),
+    ];
+    for (case, mistake) in mistakes.iter().enumerate() {
+        let mut batch = extended.start();
+        mistake(batch.request(0x77, IBV_SEND_SIGNALED, Op::Send).sge(piece));
+        batch.request(2, IBV_SEND_SIGNALED, Op::Send).to(&address, qpn, QKEY).sge(piece);
+        assert_eq!(errno(batch.complete()), Err(EINVAL), "case {case}");
+        assert!(explanation().contains("SEND (wr_id 0x77)"), "case {case}: {}", explanation());
+        let sent = rig.run(&qp, Work { to: Some((&address, qpn)), ..Work::new(3, Op::Send, &[piece]) });
+        assert_eq!((sent.wr_id, sent.status), (3, IBV_WC_SUCCESS));
+    }
+}
+
+/// The NIC may have fetched any block that ever lost its stamp, and would run it as part of a later WQE.
+#[test]
+fn a_refused_request_leaves_mlx4s_stamps() {
+    for rig in Rig::with_each_api(Card::CX3) {
+        let ((qp, _peer), target) = (rig.pair(IBV_QPT_RC), Op::Write(rig.memory.remote(4096)));
+        let (good, ring) = ([rig.memory.sge(0, 8); 4], layout(&qp).send);
+        let bad = [good[0], good[1], good[2], stretched(&rig, 1 << 31)];
+        for slot in 0..ROUNDS as u64 {
+            assert_eq!(rig.post(&qp, &[Work::new(1, target, &bad)]), Err(EINVAL));
+            assert_eq!(peek(ring.address + slot * u64::from(ring.entry_bytes) + 64, 4), [0xff; 4]);
+            assert_eq!(rig.run(&qp, Work::new(2, target, &good)).status, IBV_WC_SUCCESS);
+        }
+    }
 }
 
 fn wrong_receive_requests(card: Card) {
