@@ -103,6 +103,16 @@ impl Ring {
         Block(unsafe { self.base.add(offset & !(N.max(16) - 16) & (self.mask | 16usize.saturating_sub(N))) })
     }
 
+    /// Row `index` of those of `stride` bytes, with one load less than [`Self::block`] takes.
+    ///
+    /// # Safety
+    /// The ring must have that row, and the stride be whole blocks.
+    #[inline(always)]
+    pub unsafe fn nth(&self, index: u32, stride: usize) -> Block<64> {
+        // SAFETY: the caller's promise.
+        Block(unsafe { self.base.add(index as usize * stride) }).settled()
+    }
+
     /// The block that follows one of this ring.
     #[inline(always)]
     pub fn after(self, block: Block<64>) -> Block<64> {
@@ -334,7 +344,33 @@ impl<const N: usize> Block<N> {
     }
 }
 
+impl Block<1> {
+    /// The two things that [`Block::tagged`] made it of.
+    ///
+    /// # Safety
+    /// It must come from there.
+    #[inline(always)]
+    pub unsafe fn untagged(self) -> (Block<64>, usize) {
+        let tag = self.address() % 64;
+        // SAFETY: the caller's promise.
+        (Block(unsafe { NonNull::new_unchecked(self.0.as_ptr().map_addr(|address| address & !63)) }), tag)
+    }
+}
+
 impl Block<64> {
+    /// The block and a number, in one word: one store and one load less than two would take.
+    ///
+    /// # Safety
+    /// The number must be below 64, and the ring aligned to that.
+    #[inline(always)]
+    pub unsafe fn tagged(self, tag: usize) -> Block<1> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            std::hint::assert_unchecked(self.address().is_multiple_of(64) && tag < 64);
+            self.at(tag)
+        }
+    }
+
     /// What lies `offset` bytes on, with no wrapping.
     ///
     /// # Safety

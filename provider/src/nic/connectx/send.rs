@@ -102,7 +102,7 @@ pub struct BlueFlame {
     /// The size of a half; zero in a register that takes only the first eight bytes of a WQE.
     half: usize,
     /// How many sizes of WQE it takes, from two segments up.
-    sizes: usize,
+    pub sizes: usize,
 }
 
 // SAFETY: all that changes the turn demands one writer at a time.

@@ -1,7 +1,7 @@
 //! The send WQE encoder.
 //!
-//! The NIC may run a WQE as soon as its owner bit says so, before any doorbell. So that bit is written last. In a list
-//! that [`Posting::defers`] each WQE gets the bit of the lap before, and ringing turns them all, behind one barrier.
+//! The NIC may run a WQE as soon as its owner bit says so, before any doorbell. So each WQE is written with the bit of
+//! the lap before, which is turned last, behind a barrier. In a list that [`Posting::defers`], ringing turns them all.
 
 use std::mem::offset_of;
 
@@ -80,8 +80,6 @@ pub struct Rings {
 pub struct Sends {
     rings: Rings,
     published: Batch,
-    /// Brings the bit of a WQE's offset that tells the laps apart to the place of the owner bit.
-    lap_shift: u32,
     /// The register is the QP's own window, which takes a whole WQE in place of a doorbell.
     is_direct: bool,
     doorbell: Register,
@@ -101,24 +99,6 @@ pub struct Batch {
     level: u32,
 }
 
-/// A WQE that lacks its first word, and of the rest only the length and the SGE of a request that has one.
-#[derive(Clone, Copy)]
-pub struct Draft {
-    wqe: Block<64>,
-    control: u32,
-}
-
-impl Draft {
-    /// Writes the first word, which makes the WQE the NIC's unless `posting` defers that.
-    #[inline(always)]
-    fn finish(self, more_bits: u32, posting: Posting) {
-        if !posting.defers() {
-            barrier::to_device();
-        }
-        self.wqe.store(0, self.control | more_bits);
-    }
-}
-
 /// Where both kinds of WQE have the fields that describe their data.
 const LENGTH: usize = offset_of!(ConnectedWqe, length);
 const SGES_AND_NUMBER: usize = offset_of!(ConnectedWqe, sges_srq);
@@ -131,7 +111,6 @@ impl Sends {
         Self {
             rings,
             published: Batch { extended: 0, level: 0 },
-            lap_shift: rings.wqes.bytes().ilog2() - control::OWNER.ilog2(),
             is_direct: direct.is_some(),
             doorbell: direct.unwrap_or(shared),
             command: Doorbell::word(ring::SEND, qpn, 0),
@@ -150,7 +129,6 @@ impl Sends {
     fn hand_over(&self, span: Span, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
         let (wqes, posted) = (self.rings.wqes, span.end & 0xffff);
         let offset = |ordinal: u32| ordinal.wrapping_mul(WQE_BYTES) as usize;
-        let turn = |wqe: Block<64>, bits: u32| wqe.store(0, wqe.load::<u32>(0) ^ bits);
         let (wqe, defers) = (wqes.block::<64>(offset(span.end.wrapping_sub(1))), span.posting.defers());
         if defers {
             barrier::to_device();
@@ -214,9 +192,14 @@ impl Sends {
 
     /// Writes inline data, and returns how many entries of the extended SGE ring it takes.
     #[inline(always)]
-    fn write_inline(&self, request: &Closing<Draft>, first: u32, inline: Inline<'_>) -> Result<u32, Refusal> {
+    fn write_inline(
+        &self,
+        request: &Closing<Block<64>>,
+        first: u32,
+        inline: Inline<'_>,
+    ) -> Result<u32, Refusal> {
         let (wqe, is_datagram, length) =
-            (request.draft.wqe, request.transport == Transport::Datagram, inline.length());
+            (request.draft, request.transport == Transport::Datagram, inline.length());
         wqe.store(LENGTH, length);
         if !is_datagram {
             wqe.set(32, Segment::ZERO);
@@ -248,6 +231,12 @@ impl Sends {
         }
         Ok(0)
     }
+}
+
+/// Turns bits of a WQE's first word.
+#[inline(always)]
+fn turn(wqe: Block<64>, bits: u32) {
+    wqe.store(0, wqe.load::<u32>(0) ^ bits);
 }
 
 /// The next of the `pieces` that is not empty, which adds to the `length`.
@@ -289,7 +278,8 @@ fn copy_short(wqe: Block<64>, mut at: usize, inline: Inline<'_>) -> u8 {
 
 impl SendQueue<Hns> for Sends {
     type Batch = Batch;
-    type Draft = Draft;
+    /// A WQE that lacks only the length and the SGE of a request that has one.
+    type Draft = Block<64>;
 
     #[inline(always)]
     fn begin(&self) -> Batch {
@@ -307,20 +297,21 @@ impl SendQueue<Hns> for Sends {
         batch: Batch,
         ledger: &SlotsView<Entry<Done>>,
         request: Request<'_, Hns>,
-    ) -> Result<Draft, Refusal> {
+    ) -> Result<Block<64>, Refusal> {
         let Request { transport, posting, ordinal, .. } = request;
+        let (mask, opcode) = (ledger.mask(), request.opcode());
+        // SAFETY: the ledger has an entry for each WQE.
+        let wqe = unsafe { self.rings.wqes.nth(ordinal & mask, WQE_BYTES as usize) };
         ledger.at(ordinal).post(request.id(), ordinal);
-        let (start, opcode) = (ordinal.wrapping_mul(WQE_BYTES), request.opcode());
-        let wqe = self.rings.wqes.block::<64>(start as usize).settled();
         let flags = request.flags() & if transport == Transport::Datagram { !IBV_SEND_FENCE } else { !0 };
-        let (template, lap) = (&TEMPLATES[request.kind(flags)], start.wrapping_shr(self.lap_shift));
-        let control = template.control | if posting.defers() { lap } else { !lap } & control::OWNER;
+        let (template, is_odd_lap) = (&TEMPLATES[request.kind(flags)], ordinal & mask.wrapping_add(1) != 0);
+        wqe.store(0, template.control | (u32::from(is_odd_lap) * control::OWNER));
         // Where the opcode is a constant, so is what it keeps.
         let kept = if posting == Posting::Revocable { &TEMPLATES[request.kind(0)] } else { template };
         let is_key = opcode == IBV_WR_SEND_WITH_INV;
         let immediate = if is_key { request.immediate() } else { u32::from_be(request.immediate()) };
-        wqe.store(offset_of!(ConnectedWqe, immediate), immediate & kept.immediate_mask);
-        wqe.store(SGES_AND_NUMBER, 1u32 << 24);
+        // Two words to a store, because loads and stores are what limits this.
+        wqe.store(offset_of!(ConnectedWqe, immediate), 1 << 56 | u64::from(immediate & kept.immediate_mask));
         if transport == Transport::Datagram {
             wqe.store(FIRST_EXTENDED, u64::from(batch.extended));
         } else if Opcodes::ATOMIC.has(opcode) {
@@ -341,16 +332,15 @@ impl SendQueue<Hns> for Sends {
                 wqe.set(FIRST_EXTENDED, remote.or(Segment::new(batch.extended.into(), 0)));
             } else {
                 let ((address, rkey), [mask, _]) = (request.remote(), kept.remote_mask);
-                wqe.store(FIRST_EXTENDED, batch.extended);
-                wqe.store(offset_of!(ConnectedWqe, rkey), rkey & mask as u32);
+                wqe.store(FIRST_EXTENDED, u64::from(rkey & mask as u32) << 32 | u64::from(batch.extended));
                 wqe.store(offset_of!(ConnectedWqe, remote_address), address & mask);
             }
         }
-        Ok(Draft { wqe, control })
+        Ok(wqe)
     }
 
     #[inline(always)]
-    fn aim(&mut self, batch: &mut Batch, Draft { wqe, .. }: Draft, target: Target<'_, Hns>) {
+    fn aim(&mut self, batch: &mut Batch, wqe: Block<64>, target: Target<'_, Hns>) {
         match target {
             Target::Srq(number) => wqe.set_bits(SGES_AND_NUMBER, number & LOW_24_BITS),
             Target::Datagram { address, qpn, qkey } => {
@@ -370,10 +360,10 @@ impl SendQueue<Hns> for Sends {
     fn close(
         &mut self,
         batch: &mut Batch,
-        request: Closing<Draft>,
+        request: Closing<Block<64>>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let Closing { draft: draft @ Draft { wqe, .. }, transport, posting, .. } = request;
+        let Closing { draft: wqe, transport, posting, .. } = request;
         let is_datagram = transport == Transport::Datagram;
         let (taken, bits) = match payload {
             _ if request.odd_atomic => return Err(Refusal::AtomicOperand),
@@ -395,7 +385,12 @@ impl SendQueue<Hns> for Sends {
                 (self.write_inline(&request, batch.extended, inline)?, control::INLINE)
             }
         };
-        draft.finish(bits, posting);
+        if !posting.defers() {
+            barrier::to_device();
+            turn(wqe, bits | control::OWNER);
+        } else if bits != 0 {
+            turn(wqe, bits);
+        }
         if taken != 0 {
             batch.extended = (batch.extended + taken) & (self.rings.extended.bytes() as u32 / SGE_BYTES - 1);
         }

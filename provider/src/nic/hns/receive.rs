@@ -9,7 +9,7 @@ use crate::Result;
 use crate::hw::{
     Block, DmaBuffer, MirroredRows, Record, Register, Ring, Row, Rows, Segment, barrier, opaque,
 };
-use crate::nic::{NewSrq, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, SrqSpec, check_size};
+use crate::nic::{NewSrq, Pen, ReceiveQueue, Rung, Scatter, SharedQueue, SrqSpec, check_size};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 use crate::uverbs::DriverData;
 

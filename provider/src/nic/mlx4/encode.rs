@@ -74,7 +74,6 @@ const BIND_ACCESS: [u32; 16] = {
 /// A send queue.
 #[repr(C)]
 pub struct Sends {
-    signal_all: u32,
     /// The QP number, as a doorbell has it.
     qpn: u32,
     doorbell: Register,
@@ -82,12 +81,17 @@ pub struct Sends {
     slots: Slots,
 }
 
+/// The first byte of the last WQE, or its second if the NIC could start on that with nothing else, which is when BlueFlame
+/// pays. To give an empty list any would take one more store.
 #[derive(Clone, Copy)]
-pub struct Batch {
-    /// The first block of the last WQE. To give an empty list any would take one more store.
-    last: MaybeUninit<Block<64>>,
-    /// That WQE has all that it sends or writes.
-    holds_data: bool,
+pub struct Batch(MaybeUninit<Block<1>>);
+
+impl Batch {
+    #[inline(always)]
+    fn ending_with(last: Block<64>, is_self_contained: bool) -> Self {
+        // SAFETY: a send ring starts a page, or follows a receive ring of larger slots.
+        Self(MaybeUninit::new(unsafe { last.tagged(is_self_contained.into()) }))
+    }
 }
 
 /// A WQE that waits for its data.
@@ -99,20 +103,23 @@ pub struct Draft {
 }
 
 impl Sends {
-    pub fn new(nic: &'static Mlx4, slots: Slots, qpn: u32, signal_all: bool) -> Self {
-        let signal_all = if signal_all { IBV_SEND_SIGNALED } else { 0 };
+    pub fn new(nic: &'static Mlx4, slots: Slots, qpn: u32) -> Self {
         let (doorbell, blueflame) = (nic.send_doorbell, nic.blueflame.as_deref());
-        Self { slots, qpn: (qpn << 8).to_be(), signal_all, doorbell, blueflame }
+        Self { slots, qpn: (qpn << 8).to_be(), doorbell, blueflame }
     }
 
     /// Notes a request, and writes the second half of its control segment.
     #[inline(always)]
     fn draft(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Mlx4>) -> Draft {
-        ledger.at(request.ordinal).post(request.id(), request.ordinal);
-        let template = &TEMPLATES[request.kind(request.flags() | self.signal_all)];
-        let (block, owner) = self.slots.place(request.ordinal, request.posting.defers());
-        block.store(offset_of!(Control, srq_flags), template.flags);
-        block.store(12, immediate(request) & template.immediate_mask);
+        let (ordinal, mask) = (request.ordinal, ledger.mask());
+        let template = &TEMPLATES[request.kind(request.flags() | self.slots.flags())];
+        // SAFETY: the ledger has an entry for each slot.
+        let block = unsafe { self.slots.slot(ordinal & mask) };
+        ledger.at(ordinal).post(request.id(), ordinal);
+        let is_odd_lap = ordinal & mask.wrapping_add(1) != 0;
+        let owner = u64::from(is_odd_lap != request.posting.defers()) * u64::from(OWNER);
+        let immediate = immediate(request) & template.immediate_mask;
+        block.store(offset_of!(Control, srq_flags), u64::from(immediate) << 32 | u64::from(template.flags));
         Draft { block, head: opaque((template.head | owner) as usize) as u64 }
     }
 
@@ -167,7 +174,7 @@ impl Sends {
             barrier::to_device();
             let mut ordinal = end.wrapping_sub(count);
             while ordinal != end.wrapping_sub(1) {
-                let (block, _) = self.slots.place(ordinal, false);
+                let block = self.slots.place(ordinal);
                 hand_over(block);
                 if STAMPS {
                     self.slots.stamp_ahead_of(block);
@@ -262,11 +269,10 @@ impl Sends {
 
     #[inline(always)]
     fn ring_as<const DEFERS: bool>(&self, batch: Batch, span: Span, unlock: impl FnOnce()) -> Rung {
-        // SAFETY: a list that is rung has a request.
-        let last = unsafe { batch.last.assume_init() };
+        // SAFETY: a list that is rung has a request, and so a tagged block.
+        let (last, is_self_contained) = unsafe { batch.0.assume_init().untagged() };
         self.slots.prefetch_behind(last);
-        // BlueFlame pays if the NIC can start with nothing but the WQE.
-        if span.count == 1 && (batch.holds_data || last.load::<u8>(OPCODE_BYTE) == opcode::READ) {
+        if span.count == 1 && is_self_contained != 0 {
             std::hint::cold_path();
             return self.push::<DEFERS>(last, span.end, unlock);
         }
@@ -290,7 +296,7 @@ impl SendQueue<Mlx4> for Sends {
 
     #[inline(always)]
     fn begin(&self) -> Batch {
-        Batch { last: MaybeUninit::uninit(), holds_data: false }
+        Batch(MaybeUninit::uninit())
     }
 
     #[inline(always)]
@@ -360,7 +366,10 @@ impl SendQueue<Mlx4> for Sends {
             Payload::Inline(inline) => (sized(self.slots.write_inline(block, at, inline, defers)?), true),
         };
         self.finish(Draft { block, head }, posting);
-        *batch = Batch { last: MaybeUninit::new(block), holds_data };
+        *batch = Batch::ending_with(
+            block,
+            holds_data || !is_datagram && head.to_le_bytes()[OPCODE_BYTE] == opcode::READ,
+        );
         Ok(())
     }
 
@@ -377,7 +386,7 @@ impl SendQueue<Mlx4> for Sends {
             self.aim(batch, draft, Target::Srq(request.target_srq()));
         }
         self.finish(draft, request.posting);
-        *batch = Batch { last: MaybeUninit::new(draft.block), holds_data: false };
+        *batch = Batch::ending_with(draft.block, false);
         Ok(())
     }
 

@@ -128,7 +128,7 @@ pub fn create(nic: &'static Mlx4, spec: QpSpec<'_, Mlx4>) -> Result<NewQp<Mlx4>>
         )
     };
     let posting = if spec.declared.is_some() { Posting::Revocable } else { Posting::InList };
-    let slots = Slots::new(send_ring, sends.stride, posting.defers())?;
+    let slots = Slots::new(send_ring, sends.stride, spec.signal_all, posting.defers())?;
 
     let mut request = mlx4_ib_create_qp::default();
     if sends.slots != 0 {
@@ -144,7 +144,7 @@ pub fn create(nic: &'static Mlx4, spec: QpSpec<'_, Mlx4>) -> Result<NewQp<Mlx4>>
         ibv_qp_cap { max_recv_wr: receives.slots, max_recv_sge: receives.stride / SEGMENT, ..granted };
     let ring = ReceiveRing { ring: receive_ring, stride: receives.stride };
     Ok(NewQp {
-        send: Sends::new(nic, slots, created.number, spec.signal_all),
+        send: Sends::new(nic, slots, created.number),
         receive: Receives { wqes: receive_ring.rows(receives.slots, receives.stride), record },
         ledger_places: (sends.slots, receives.slots),
         spare,

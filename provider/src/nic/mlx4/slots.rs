@@ -4,7 +4,7 @@ use std::hint::assert_unchecked;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferroce_kernel_abi::mlx4::*;
-use ferroce_verbs_abi::ibv_sge;
+use ferroce_verbs_abi::{IBV_SEND_SIGNALED, ibv_sge};
 
 use crate::heap;
 use crate::hw::{Block, Ring, Segment, barrier, opaque};
@@ -29,9 +29,8 @@ pub fn inline_end(at: usize, length: usize) -> usize {
 #[repr(C)]
 pub struct Slots {
     ring: Ring,
-    stride: u32,
-    /// Brings the bit of a slot's offset that tells the laps apart to the place of the owner bit.
-    lap_shift: u32,
+    /// A slot's size, with any `IBV_SEND_SIGNALED` for all requests in its low bits. Loads are what limits a post.
+    stride_and_flags: u32,
     /// Where the last block of the largest WQE so far is in its slot. None beyond it has ever lost its stamp.
     reach: u32,
     /// How many bytes ahead of a WQE the slot is that is stamped behind it.
@@ -94,13 +93,12 @@ impl Pointers {
 
 impl Slots {
     /// Stamps a new ring. If its requests may be ones that `defer`, it has room for what they withhold.
-    pub fn new(ring: Ring, stride: u32, defer: bool) -> crate::Result<Self> {
+    pub fn new(ring: Ring, stride: u32, signal_all: bool, defer: bool) -> crate::Result<Self> {
         assert!(stride.is_power_of_two() && (BLOCK_BYTES..=ring.bytes()).contains(&(stride as usize)));
         let blocks = if defer && stride > BLOCK_BYTES as u32 { ring.bytes() / BLOCK_BYTES } else { 0 };
         let mut slots = Self {
             ring,
-            stride,
-            lap_shift: ring.bytes().ilog2().saturating_sub(OWNER.ilog2()),
+            stride_and_flags: stride | if signal_all { IBV_SEND_SIGNALED } else { 0 },
             reach: stride - BLOCK_BYTES as u32,
             headroom: headroom(stride) * stride,
             withheld: heap::Slots::new(blocks as u32)?,
@@ -113,24 +111,38 @@ impl Slots {
     pub fn reset(&mut self) {
         // Only the ring of a queue that does not exist is shorter than its headroom.
         let bytes = if self.ring.bytes() < self.headroom as usize { 0 } else { self.ring.bytes() };
-        for start in (0..bytes).step_by(self.stride as usize) {
+        for start in (0..bytes).step_by(self.stride()) {
             self.ring.block::<8>(start).store(0, u64::from(OWNER));
             self.stamp(self.ring.block(start));
         }
         self.reach = 0;
     }
 
-    /// The first block of a request's slot, and the owner bit that gives it to the NIC, or that `withholds` it.
     #[inline(always)]
-    pub fn place(&self, ordinal: u32, withholds: bool) -> (Block<64>, u64) {
-        let start = ordinal.wrapping_mul(self.stride);
-        // SAFETY: `new` has checked the stride.
-        unsafe { assert_unchecked((start as usize).is_multiple_of(BLOCK_BYTES)) };
-        let lap = start.wrapping_shr(self.lap_shift);
-        (
-            self.ring.block(start as usize).settled(),
-            u64::from(if withholds { !lap } else { lap } & u32::from(OWNER)),
-        )
+    fn stride(&self) -> usize {
+        self.stride_and_flags as usize & !(BLOCK_BYTES - 1)
+    }
+
+    /// What every request has among its three lowest `IBV_SEND_*` bits. Higher bits mean nothing.
+    #[inline(always)]
+    pub fn flags(&self) -> u32 {
+        self.stride_and_flags
+    }
+
+    /// The first block of a request's slot.
+    #[inline(always)]
+    pub fn place(&self, ordinal: u32) -> Block<64> {
+        self.ring.block(ordinal as usize * self.stride()).settled()
+    }
+
+    /// The same with one load less.
+    ///
+    /// # Safety
+    /// The ring must have this slot.
+    #[inline(always)]
+    pub unsafe fn slot(&self, slot: u32) -> Block<64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.ring.nth(slot, self.stride()) }
     }
 
     /// The size of a WQE that is written.
@@ -142,7 +154,7 @@ impl Slots {
     /// Starts to fetch the next slot.
     #[inline(always)]
     pub fn prefetch_behind(&self, first: Block<64>) {
-        first.prefetch(self.stride as usize);
+        first.prefetch(self.stride_and_flags as usize);
     }
 
     /// Whether any block has ever lost its stamp.
@@ -188,8 +200,7 @@ impl Slots {
         let last = (bytes - 1) & !(BLOCK_BYTES - 1);
         if last > self.reach as usize {
             std::hint::cold_path();
-            self.reach =
-                if last < self.stride as usize { last as u32 } else { return Err(Refusal::LargerThanWqe) };
+            self.reach = if last < self.stride() { last as u32 } else { return Err(Refusal::LargerThanWqe) };
         }
         // SAFETY: no caller has less than two blocks.
         unsafe { assert_unchecked(last != 0) };

@@ -33,12 +33,6 @@ impl Position {
         self.0 as u32
     }
 
-    /// The place in the ring, for that to wrap.
-    #[inline(always)]
-    pub fn offset(self) -> usize {
-        (self.0 as usize).wrapping_mul(BLOCK_BYTES)
-    }
-
     #[inline(always)]
     pub fn qpn(self) -> u32 {
         (self.0 >> 32) as u32

@@ -40,8 +40,8 @@ enum Sharing {
 #[repr(C)]
 pub struct Doorbell {
     register: BlueFlame,
-    /// The register has halves, and needs no lock of its own.
-    is_quick: bool,
+    /// The register's [`BlueFlame::sizes`] if it needs no lock of its own, and otherwise zero.
+    quick_sizes: usize,
     lock: QueueLock<()>,
     /// The UAR's index, by which the kernel ties a queue to it.
     pub uar: u32,
@@ -56,12 +56,17 @@ impl Doorbell {
     pub fn ring(&self, ring: &Ring, first: Block<64>, alone: bool, unlock: impl FnOnce()) -> Rung {
         let segments = usize::from(first.load::<u8>(SIZE_BYTE));
         first.prefetch(segments * SEGMENT_BYTES + (BLOCK_BYTES - SEGMENT_BYTES));
-        if !self.is_quick {
-            // A doorbell says only how the WQE starts.
-            return self.ring_apart(ring, first, if alone { segments } else { 0 }, unlock);
+        // SAFETY: a quick register has halves, and is that of one QP, whose lock the caller holds.
+        unsafe {
+            if alone && segments.wrapping_sub(2) < self.quick_sizes {
+                self.register.write_whole(first, segments, |block| ring.after(block));
+            } else if self.quick_sizes != 0 {
+                self.register.write_head(first);
+            } else {
+                // A doorbell says only how the WQE starts.
+                return self.ring_apart(ring, first, if alone { segments } else { 0 }, unlock);
+            }
         }
-        // SAFETY: the register is that of one QP, whose lock the caller holds.
-        unsafe { self.write(ring, first, alone.then_some(segments)) };
         unlock();
         Rung(0)
     }
@@ -77,7 +82,7 @@ impl Doorbell {
         unlock: impl FnOnce(),
     ) -> Rung {
         first.prefetch(BLOCK_BYTES);
-        if !self.is_quick {
+        if self.quick_sizes == 0 {
             // With all of the block just stored, reading it back cannot miss the cache.
             first.set(48, copy[3]);
             return self.ring_apart(ring, first, SEGMENTS_PER_BLOCK, unlock);
@@ -86,21 +91,6 @@ impl Doorbell {
         unsafe { self.register.write_short(copy) };
         unlock();
         Rung(0)
-    }
-
-    /// # Safety
-    /// The register must have halves, and no other thread may be writing it.
-    #[inline(always)]
-    unsafe fn write(&self, ring: &Ring, first: Block<64>, whole: Option<usize>) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match whole {
-                Some(segments) if self.register.takes(segments) => {
-                    self.register.write_whole(first, segments, |block| ring.after(block));
-                }
-                _ => self.register.write_head(first),
-            }
-        }
     }
 
     #[inline(never)]
@@ -141,7 +131,13 @@ impl Doorbell {
         unlock: impl FnOnce(),
     ) -> Rung {
         // SAFETY: the guard is that of a register with halves.
-        unsafe { self.write(ring, first, Some(segments)) };
+        unsafe {
+            if self.register.takes(segments) {
+                self.register.write_whole(first, segments, |block| ring.after(block));
+            } else {
+                self.register.write_head(first);
+            }
+        }
         drop(guard);
         unlock();
         Rung::out_of_line()
@@ -215,10 +211,11 @@ impl Page {
         for index in 0..count {
             let (uar, within) = (index / ORDINARY_REGISTERS_PER_UAR, index % ORDINARY_REGISTERS_PER_UAR);
             let offset = uar * UAR_BYTES + UAR_BLUEFLAME + within * register_bytes;
+            // SAFETY: the doorbells are kept together with their mapping.
+            let register = unsafe { BlueFlame::new(&mapping, offset, register_bytes) }?;
             doorbells.push(CachePadded::new(Doorbell {
-                // SAFETY: the doorbells are kept together with their mapping.
-                register: unsafe { BlueFlame::new(&mapping, offset, register_bytes) }?,
-                is_quick: sharing == Sharing::Dedicated && register_bytes != 0,
+                quick_sizes: if sharing == Sharing::Dedicated { register.sizes } else { 0 },
+                register,
                 lock: QueueLock::new(()),
                 uar: first_uar.wrapping_add(uar as u32),
                 users: AtomicU32::new(0),

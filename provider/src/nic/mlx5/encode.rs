@@ -54,12 +54,24 @@ pub struct Batch {
     last: MaybeUninit<Block<64>>,
 }
 
-/// A WQE that lacks its data, and has the size that one segment of it makes.
+/// A WQE that lacks its data, and has the size that one segment of it makes. This is the last byte before that data.
 #[derive(Clone, Copy)]
-pub struct Draft {
-    block: Block<64>,
-    /// How many bytes come before the data.
-    header: usize,
+pub struct Draft(Block<1>);
+
+impl Draft {
+    #[inline(always)]
+    fn new(first: Block<64>, header: usize) -> Self {
+        // SAFETY: a send ring starts a whole number of blocks into a page, and no header is empty or longer than one.
+        Self(unsafe { first.tagged(header - 1) })
+    }
+
+    /// The WQE's first block, and how many bytes come before the data.
+    #[inline(always)]
+    fn parts(self) -> (Block<64>, usize) {
+        // SAFETY: `new` tagged it.
+        let (first, last_byte) = unsafe { self.0.untagged() };
+        (first, (last_byte | (SEGMENT_BYTES - 1)) + 1)
+    }
 }
 
 impl Sends {
@@ -89,10 +101,12 @@ impl Sends {
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
     ) -> Block<64> {
+        // SAFETY: the ledger has an entry for each block.
+        let block = unsafe { self.ring.nth(position.block() & ledger.mask(), BLOCK_BYTES) };
         let entry = ledger.at(position.block());
         entry.set_id(request.id());
         entry.note.0.store(request.ordinal.wrapping_add(1), Relaxed);
-        self.ring.block(position.offset()).settled()
+        block
     }
 
     /// Tells the doorbell record of the WQEs before `next`.
@@ -130,11 +144,17 @@ impl Sends {
         payload: Payload<'_>,
         request: &Closing<Draft>,
     ) -> Result<usize, Refusal> {
-        let block = request.draft.block;
+        let (block, _) = request.draft.parts();
         let segment = |at: usize| self.ring.block::<16>(self.ring.offset_of(block) + at);
         match payload {
             Payload::Single(piece) => {
-                let bytes = self.check_size(header + SEGMENT_BYTES)?;
+                // All of a UD QP's requests have the same header, and room for its SGEs.
+                let is_datagram = request.transport == Transport::Datagram;
+                let bytes = if is_datagram {
+                    header + SEGMENT_BYTES
+                } else {
+                    self.check_size(header + SEGMENT_BYTES)?
+                };
                 segment(header).set(0, data_pointer(request.posting.load(piece.sge())));
                 Ok(bytes)
             }
@@ -199,14 +219,15 @@ impl SendQueue<Mlx5> for Sends {
         };
         block.set(0, template.control(batch.next, immediate(request), target / SEGMENT_BYTES));
         if request.transport == Transport::Datagram {
-            return Ok(Draft { block, header: BLOCK_BYTES });
+            return Ok(Draft::new(block, BLOCK_BYTES));
         }
         write_remote(block, SEGMENT_BYTES + target, request);
-        Ok(Draft { block, header: template.header() + target })
+        Ok(Draft::new(block, template.header() + target))
     }
 
     #[inline(always)]
-    fn aim(&mut self, _: &mut Batch, Draft { block, .. }: Draft, target: Target<'_, Mlx5>) {
+    fn aim(&mut self, _: &mut Batch, draft: Draft, target: Target<'_, Mlx5>) {
+        let (block, _) = draft.parts();
         match target {
             Target::Srq(number) => {
                 block.put(16, XrcTarget { srq_number: number.into(), ..Default::default() })
@@ -230,7 +251,8 @@ impl SendQueue<Mlx5> for Sends {
         request: Closing<Draft>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let Closing { draft: Draft { block, header }, transport, posting, .. } = request;
+        let (transport, posting, (block, header)) =
+            (request.transport, request.posting, request.draft.parts());
         let header = if transport == Transport::Datagram { BLOCK_BYTES } else { header };
         let blocks = match payload {
             Payload::Single(piece) if transport == Transport::Connected || header < BLOCK_BYTES => {
