@@ -19,7 +19,7 @@ pub use lock::{Guard, Held, QueueLock};
 pub use pool::{ForkGuard, PagePool};
 pub use ring::{Block, Cursor, Record, Ring};
 pub use row::{MirroredRows, Row, Rows};
-pub use segment::{NO, Segment};
+pub use segment::{Lengths, NO, Segment};
 
 /// The system's page size: 4 KiB on x86-64, and up to 64 KiB on aarch64.
 pub fn page_size() -> usize {

@@ -2,8 +2,10 @@
 
 use std::ptr::NonNull;
 
+use ferroce_verbs_abi::ibv_sge;
+
 use super::ring::copy;
-use super::{Segment, opaque};
+use super::{Lengths, Segment, opaque};
 
 const SEGMENT: usize = size_of::<Segment>();
 
@@ -111,31 +113,20 @@ impl Row {
         Some(())
     }
 
-    /// Stores the `segment` of each item from `at` on, and returns where they end. It gives up at an item that has
-    /// none, and does not start unless there are some and all fit.
+    /// Stores SGEs from `at` on, with their bytes in this `order`, and returns where they end. It does not start unless
+    /// there are some and all fit. Nor is it a success unless [`Lengths::are_ordinary`].
     #[inline(always)]
-    pub fn set_each<T>(
-        self,
-        at: usize,
-        items: &[T],
-        segment: impl Fn(&T) -> Option<Segment>,
-    ) -> Option<usize> {
-        const { assert!(size_of::<T>() == SEGMENT) };
-        let end = at + size_of_val(items);
-        (!items.is_empty() && end <= self.bytes).then_some(())?;
+    pub fn set_sges(self, at: usize, pieces: &[ibv_sge], order: [u8; 16]) -> Option<usize> {
+        let (end, mut lengths) = (at + size_of_val(pieces), Lengths::NONE_SEEN);
+        (!pieces.is_empty() && end <= self.bytes).then_some(())?;
         // One index serves both sides.
-        let (mut place, origin) = (at, items.as_ptr().wrapping_byte_sub(at));
-        loop {
-            // Two to a turn, because a branch that is taken costs as much as a segment.
-            for _ in 0..2 {
-                // SAFETY: the place is that of an item, and of a segment of the row.
-                unsafe { self.store(place, segment(&*origin.wrapping_byte_add(place))?) };
-                place = opaque(place + SEGMENT);
-                if place == end {
-                    return Some(end);
-                }
-            }
+        let (mut place, origin) = (at, pieces.as_ptr().wrapping_byte_sub(at));
+        while place != end {
+            // SAFETY: the place is that of an SGE, and of a segment of the row.
+            unsafe { self.store(place, lengths.load(&*origin.wrapping_byte_add(place)).pick(order)) };
+            place = opaque(place + SEGMENT);
         }
+        lengths.are_ordinary().then_some(end)
     }
 
     /// Fills the row from `at` on with any `header`, with `pieces`, and with zeros, of which there are fewer than a segment.

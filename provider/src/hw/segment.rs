@@ -21,6 +21,29 @@ pub struct Segment(
     #[cfg(target_arch = "aarch64")] pub(super) uint32x4_t,
 );
 
+/// Whether all SGEs that were shown to it have a length from 1 to below 2 GiB. It looks at their bytes, where a test of
+/// each would take another load.
+pub struct Lengths(Segment);
+
+impl Lengths {
+    /// Before any SGE.
+    pub const NONE_SEEN: Self = Self(Segment::of_bytes([0xff; 16]));
+
+    /// Loads an SGE, and looks at its length.
+    #[inline(always)]
+    pub fn load(&mut self, sge: &ferroce_verbs_abi::ibv_sge) -> Segment {
+        let bytes = Segment::of_sge(sge);
+        self.0 = self.0.and(bytes.positive()).settled();
+        bytes
+    }
+
+    /// The answer.
+    #[inline(always)]
+    pub fn are_ordinary(&self) -> bool {
+        self.0.word(2) != 0
+    }
+}
+
 impl Segment {
     /// All zeros.
     pub const ZERO: Self = Self::of_bytes([0; 16]);
@@ -125,6 +148,18 @@ impl Segment {
             return Self(_mm_or_ps(self.0, bits.0));
             #[cfg(target_arch = "aarch64")]
             return Self(vorrq_u32(self.0, bits.0));
+        }
+    }
+
+    /// All ones in each word that is above zero as a signed number, and zeros in the others.
+    #[inline(always)]
+    pub fn positive(self) -> Self {
+        // SAFETY: as in `new`.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            return Self(_mm_castsi128_ps(_mm_cmpgt_epi32(_mm_castps_si128(self.0), _mm_setzero_si128())));
+            #[cfg(target_arch = "aarch64")]
+            return Self(vcgtzq_s32(vreinterpretq_s32_u32(self.0)));
         }
     }
 

@@ -181,14 +181,7 @@ impl Scatter<'_> {
     #[inline(always)]
     pub fn write(self, row: Row, mut at: usize, order: [u8; 16]) -> std::result::Result<usize, Refusal> {
         if self.shape == Shape::Several {
-            return row
-                .set_each(
-                    at,
-                    self.pieces,
-                    #[inline(always)]
-                    |piece| if piece.length == 0 { None } else { Some(Segment::of_sge(piece).pick(order)) },
-                )
-                .ok_or(Refusal::Uncommon);
+            return row.set_sges(at, self.pieces, order).ok_or(Refusal::Uncommon);
         }
         for piece in self.pieces {
             let sge = match self.shape {

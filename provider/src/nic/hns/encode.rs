@@ -91,12 +91,20 @@ pub struct Sends {
     pub mtu: u32,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct Batch {
     /// The index of the next entry of the extended SGE ring.
     extended: u32,
     /// The service level for the doorbell: the path's, or that of the last datagram.
     level: u32,
+}
+
+impl Batch {
+    /// Each with its own load. One of both would wait for a store of either to reach the cache.
+    #[inline(always)]
+    fn fields(&self) -> (u32, u32) {
+        (opaque(self.extended as usize) as u32, opaque(self.level as usize) as u32)
+    }
 }
 
 /// Where both kinds of WQE have the fields that describe their data.
@@ -288,7 +296,7 @@ impl SendQueue<Hns> for Sends {
 
     #[inline(always)]
     fn is_at_start(&self, batch: &Batch) -> bool {
-        *batch == self.published
+        batch.fields() == self.published.fields()
     }
 
     #[inline(always)]
@@ -399,7 +407,7 @@ impl SendQueue<Hns> for Sends {
 
     #[inline(always)]
     fn ring(&mut self, batch: Batch, span: Span, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
-        self.published = batch;
+        (self.published.extended, self.published.level) = batch.fields();
         self.hand_over(span, origin, unlock)
     }
 

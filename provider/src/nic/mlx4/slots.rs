@@ -7,7 +7,7 @@ use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::{IBV_SEND_SIGNALED, ibv_sge};
 
 use crate::heap;
-use crate::hw::{Block, Ring, Segment, barrier, opaque};
+use crate::hw::{Block, Lengths, Ring, Segment, barrier, opaque};
 use crate::nic::connectx::{SIZE_BYTE, check_length, data_pointer};
 use crate::queue::{Inline, Ordinary, Refusal};
 
@@ -54,6 +54,7 @@ struct Pointers {
     /// Where the SGEs would start if there were one for each place.
     origin: *const ibv_sge,
     thorough: bool,
+    lengths: Lengths,
 }
 
 impl Pointers {
@@ -70,18 +71,23 @@ impl Pointers {
         }
     }
 
+    /// Leaves all that are not ordinary to the general path.
+    #[inline(always)]
+    fn check(&self) -> Result<(), Refusal> {
+        if self.thorough || self.lengths.are_ordinary() { Ok(()) } else { Err(Refusal::Uncommon) }
+    }
+
     /// Writes a data pointer, with any `stamp` on top of its length.
     ///
     /// # Safety
     /// There must be an SGE for the place, which is inside the slot.
     #[inline(always)]
-    unsafe fn write(&self, place: usize, stamp: Segment) -> Result<(), Refusal> {
+    unsafe fn write(&mut self, place: usize, stamp: Segment) -> Result<(), Refusal> {
         // SAFETY: the caller's promise.
         unsafe {
             let piece = &*self.origin.wrapping_byte_add(place);
-            let mut sge = Segment::of_sge(piece);
-            if Ordinary::new(piece).is_none() {
-                self.thorough.then_some(()).ok_or(Refusal::Uncommon)?;
+            let mut sge = self.lengths.load(piece);
+            if self.thorough && Ordinary::new(piece).is_none() {
                 check_length(piece)?;
                 sge = sge.with_word(2, self.length(place));
             }
@@ -178,19 +184,26 @@ impl Slots {
         }
     }
 
+    /// What finds the withheld word of each block of a slot, by the block's place in that.
+    ///
+    /// # Safety
+    /// It may be given only such places, and only if the queue has room for withheld words.
     #[inline(always)]
-    fn withheld(&self, first: Block<64>, at: usize) -> &AtomicU32 {
-        self.withheld.at(((first.address() + at) / BLOCK_BYTES) as u32)
+    unsafe fn withheld<'a>(&'a self, first: Block<64>) -> impl Fn(usize) -> &'a AtomicU32 {
+        let words = self.withheld.all().as_ptr().wrapping_add(self.ring.offset_of(first) / BLOCK_BYTES);
+        // SAFETY: the caller's promise.
+        move |at| unsafe { &*words.add(at / BLOCK_BYTES) }
     }
 
     /// Replaces the stamps of a WQE that is written and has a barrier behind it.
     #[inline(always)]
     pub fn replace_stamps(&self, first: Block<64>) {
         let last = (Self::segments(first) * SEGMENT_BYTES - 1) & !(BLOCK_BYTES - 1);
-        later_blocks(last, |at| {
-            // SAFETY: the WQE is inside its slot.
-            unsafe { first.at::<64>(at) }.store(0, self.withheld(first, at).load(Relaxed))
-        });
+        // SAFETY: the WQE is inside its slot, and was one that defers.
+        unsafe {
+            let withheld = self.withheld(first);
+            later_blocks(last, |at| first.at::<64>(at).store(0, withheld(at).load(Relaxed)));
+        }
         barrier::to_device();
     }
 
@@ -211,18 +224,15 @@ impl Slots {
     /// stamps are replaced if the request `defers`. [`Self::reserve`] gave the `last`.
     #[inline(always)]
     fn lead(&self, first: Block<64>, last: usize, defers: bool, mut first_word: impl FnMut(usize) -> u32) {
-        if !defers {
+        // SAFETY: the blocks are reserved, and a queue whose requests may defer has room for what they withhold.
+        unsafe {
+            if defers {
+                let withheld = self.withheld(first);
+                return later_blocks(last, |at| withheld(at).store(first_word(at), Relaxed));
+            }
             barrier::to_device();
+            later_blocks(last, |at| first.at::<64>(at).store(0, first_word(at)));
         }
-        later_blocks(
-            last,
-            #[inline(always)]
-            |at| match defers {
-                true => self.withheld(first, at).store(first_word(at), Relaxed),
-                // SAFETY: the block is reserved.
-                false => unsafe { first.at::<64>(at) }.store(0, first_word(at)),
-            },
-        );
     }
 
     /// Writes the only data pointer of a WQE, behind a header of `at` bytes and at most a block.
@@ -255,7 +265,12 @@ impl Slots {
         (thorough, defers): (bool, bool),
     ) -> Result<(), Refusal> {
         let bytes = at + size_of_val(pieces);
-        let sges = Pointers { first, origin: pieces.as_ptr().wrapping_byte_sub(at), thorough };
+        let mut sges = Pointers {
+            first,
+            origin: pieces.as_ptr().wrapping_byte_sub(at),
+            thorough,
+            lengths: Lengths::NONE_SEEN,
+        };
         let mut place = at;
         // SAFETY: each place is from `at` up to `bytes`, which are in the first block or reserved.
         unsafe {
@@ -263,7 +278,7 @@ impl Slots {
                 sges.write(place, Segment::ZERO)?;
                 place = opaque(place + SEGMENT_BYTES);
                 if place == bytes {
-                    return Ok(());
+                    return sges.check();
                 }
             }
             let (mut block, last) = (BLOCK_BYTES, self.reserve(bytes)?);
@@ -280,6 +295,7 @@ impl Slots {
                 sges.write(place, Segment::ZERO)?;
                 place = opaque(place + SEGMENT_BYTES);
             }
+            sges.check()?;
             self.lead(first, last, defers, |place| sges.length(place).to_be());
         }
         Ok(())

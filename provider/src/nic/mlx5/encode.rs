@@ -12,7 +12,9 @@ use super::doorbell::Doorbell;
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, Segment, barrier};
-use crate::nic::connectx::{SIZE_BYTE, check_length, data_pointer, immediate, remote_address, write_remote};
+use crate::nic::connectx::{
+    POINTER_ORDER, SIZE_BYTE, check_length, data_pointer, immediate, remote_address, write_remote,
+};
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Refusal, Request, Target, Transport};
 
@@ -160,9 +162,7 @@ impl Sends {
             }
             Payload::Gather(pieces) if !request.thorough => {
                 let row = self.ring.row(block, self.check_size(header + size_of_val(pieces))?);
-                let pointer =
-                    |piece: &ibv_sge| Ordinary::new(piece).map(|_| data_pointer(Segment::of_sge(piece)));
-                row.ok_or(Refusal::Uncommon)?.set_each(header, pieces, pointer).ok_or(Refusal::Uncommon)
+                row.ok_or(Refusal::Uncommon)?.set_sges(header, pieces, POINTER_ORDER).ok_or(Refusal::Uncommon)
             }
             Payload::Gather(pieces) => {
                 self.check_size(header + size_of_val(pieces))?;
@@ -262,7 +262,9 @@ impl SendQueue<Mlx5> for Sends {
             Payload::Single(_) => self.write_payload(header, payload, &request).map(|_| 2)?,
             _ => {
                 let bytes = self.write_payload(header, payload, &request)?;
-                block.store(SIZE_BYTE, (bytes / SEGMENT_BYTES) as u8);
+                // All of the segment, or BlueFlame's load of it would wait for both stores to reach the cache.
+                let more = (bytes / SEGMENT_BYTES).wrapping_sub(header / SEGMENT_BYTES + 1) as u64;
+                block.set(0, block.window(0).plus(Segment::new(more << (8 * SIZE_BYTE), 0)));
                 (bytes + BLOCK_BYTES - SEGMENT_BYTES) / BLOCK_BYTES
             }
         };
