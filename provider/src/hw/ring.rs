@@ -214,12 +214,15 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
         if length <= 32 {
             return both_ends(16);
         }
+        if length <= 64 {
+            return both_ends(32);
+        }
         let mut at = 0;
         loop {
-            piece(at, 32);
-            at = opaque(at + 32);
-            if at >= length - 32 {
-                return piece(length - 32, 32);
+            piece(at, 64);
+            at = opaque(at + 64);
+            if at >= length - 64 {
+                return piece(length - 64, 64);
             }
         }
     } else if length >= 8 {

@@ -121,12 +121,17 @@ impl Row {
         (!pieces.is_empty() && end <= self.bytes).then_some(())?;
         // One index serves both sides.
         let (mut place, origin) = (at, pieces.as_ptr().wrapping_byte_sub(at));
-        while place != end {
-            // SAFETY: the place is that of an SGE, and of a segment of the row.
-            unsafe { self.store(place, lengths.load(&*origin.wrapping_byte_add(place)).pick(order)) };
-            place = opaque(place + SEGMENT);
+        loop {
+            // Two to a turn, because a branch that is taken costs as much as an SGE.
+            for _ in 0..2 {
+                // SAFETY: the place is that of an SGE, and of a segment of the row.
+                unsafe { self.store(place, lengths.load(&*origin.wrapping_byte_add(place)).pick(order)) };
+                place = opaque(place + SEGMENT);
+                if place == end {
+                    return lengths.are_ordinary().then_some(end);
+                }
+            }
         }
-        lengths.are_ordinary().then_some(end)
     }
 
     /// Fills the row from `at` on with any `header`, with `pieces`, and with zeros, of which there are fewer than a segment.

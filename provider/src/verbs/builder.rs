@@ -190,7 +190,10 @@ impl<N: Nic> Builder<'_, N> {
         opcode: ibv_wr_opcode,
         operands: impl FnOnce(&mut ibv_send_wr),
     ) -> Option<()> {
-        self.sender.staged.awaited.is_idle().then_some(())?;
+        if !self.sender.staged.awaited.is_idle() {
+            std::hint::cold_path();
+            return None;
+        }
         self.sender.admit(self.origin, self.sender.staged.list.next).ok()?;
         let (qp, wr) = (self.qp, Self::describe(self.qp, opcode, operands));
         let outcome = if Opcodes::WINDOW.has(opcode) {

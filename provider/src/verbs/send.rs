@@ -36,12 +36,12 @@ impl Takes {
 
     #[inline(always)]
     pub fn payload(self, payload: Payload<'_>) -> bool {
-        if self.0 & if let Payload::Inline(_) = payload { Self::INLINE } else { Self::GATHER } != 0 {
-            return true;
-        }
-        // Or the compiler merges the tests, and the common case takes a branch.
-        std::hint::cold_path();
-        opaque(self.0.into()) as u8 & Self::OPERAND != 0 && payload.is_operand()
+        let kinds = match payload {
+            Payload::Inline(_) => Self::INLINE,
+            // Or the compiler makes a branch of it.
+            _ => opaque((Self::GATHER | (u8::from(payload.is_operand()) * Self::OPERAND)).into()) as u8,
+        };
+        self.0 & kinds != 0
     }
 }
 

@@ -171,6 +171,7 @@ impl BlueFlame {
                     let (mut block, mut left) = (first, segments);
                     target.write_block(block.segments());
                     while left > BLOCK_BYTES / SEGMENT_BYTES {
+                        std::hint::cold_path();
                         (block, target) = (after(block), target.at(BLOCK_BYTES));
                         target.write_block(block.segments());
                         left = opaque(left - BLOCK_BYTES / SEGMENT_BYTES);

@@ -172,9 +172,9 @@ impl Sends {
                 block.store(0, block.load::<u8>(0) ^ OWNER);
             };
             barrier::to_device();
-            let mut ordinal = end.wrapping_sub(count);
+            let (mut ordinal, place) = (end.wrapping_sub(count), self.slots.places());
             while ordinal != end.wrapping_sub(1) {
-                let block = self.slots.place(ordinal);
+                let block = place(ordinal);
                 hand_over(block);
                 if STAMPS {
                     self.slots.stamp_ahead_of(block);
@@ -200,6 +200,17 @@ impl Sends {
         unlock: impl FnOnce(),
     ) -> Rung {
         self.ring_register::<true>(last, Span { count, end, posting: Self::posting(DEFERS) });
+        unlock();
+        Rung::out_of_line()
+    }
+
+    /// Apart, because its loop needs registers that a single request would have to save too.
+    #[inline(never)]
+    fn ring_list(&self, last: Block<64>, count: u32, end: u32, unlock: impl FnOnce()) -> Rung {
+        if self.slots.have_stamps() {
+            return self.ring_with_stamps::<true>(last, count, end, unlock);
+        }
+        self.ring_register::<false>(last, Span { count, end, posting: Posting::Revocable });
         unlock();
         Rung::out_of_line()
     }
@@ -278,12 +289,12 @@ impl Sends {
         }
         if !DEFERS {
             self.ring_register::<true>(last, span);
-        } else if self.slots.have_stamps() && span.count == 1 {
+        } else if span.count == 1 && !self.slots.have_stamps() {
+            self.ring_register::<false>(last, Span { count: 1, ..span });
+        } else if span.count == 1 {
             self.ring_register::<true>(last, Span { count: 1, ..span });
-        } else if self.slots.have_stamps() {
-            return self.ring_with_stamps::<DEFERS>(last, span.count, span.end, unlock);
         } else {
-            self.ring_register::<false>(last, span);
+            return self.ring_list(last, span.count, span.end, unlock);
         }
         unlock();
         Rung(0)

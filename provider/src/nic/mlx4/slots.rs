@@ -25,7 +25,7 @@ pub fn inline_end(at: usize, length: usize) -> usize {
 }
 
 /// A ring in which each request has a slot of one or more blocks. A block that a method calls `first` is one that
-/// [`Self::place`] gave: no slot passes the ring's end, so the rest of it follows without wrapping.
+/// [`Self::slot`] or [`Self::places`] gave: no slot passes the ring's end, so the rest of it follows without wrapping.
 #[repr(C)]
 pub struct Slots {
     ring: Ring,
@@ -42,9 +42,13 @@ pub struct Slots {
 /// Calls `visit` with each multiple of a block from `last`, which is one, down to the second.
 #[inline(always)]
 fn later_blocks(mut last: usize, mut visit: impl FnMut(usize)) {
-    while last != 0 {
+    while last > BLOCK_BYTES {
         visit(last);
         last = opaque(last) - BLOCK_BYTES;
+    }
+    // Outside the loop, which a WQE of two blocks so does without.
+    if last != 0 {
+        visit(BLOCK_BYTES);
     }
 }
 
@@ -135,13 +139,14 @@ impl Slots {
         self.stride_and_flags
     }
 
-    /// The first block of a request's slot.
+    /// What finds the first block of a request's slot, with all that it needs in registers.
     #[inline(always)]
-    pub fn place(&self, ordinal: u32) -> Block<64> {
-        self.ring.block(ordinal as usize * self.stride()).settled()
+    pub fn places(&self) -> impl Fn(u32) -> Block<64> {
+        let (ring, stride) = (self.ring, self.stride());
+        move |ordinal| ring.block(ordinal as usize * stride)
     }
 
-    /// The same with one load less.
+    /// The first block of a slot.
     ///
     /// # Safety
     /// The ring must have this slot.

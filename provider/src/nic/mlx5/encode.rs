@@ -263,8 +263,13 @@ impl SendQueue<Mlx5> for Sends {
             _ => {
                 let bytes = self.write_payload(header, payload, &request)?;
                 // All of the segment, or BlueFlame's load of it would wait for both stores to reach the cache.
-                let more = (bytes / SEGMENT_BYTES).wrapping_sub(header / SEGMENT_BYTES + 1) as u64;
-                block.set(0, block.window(0).plus(Segment::new(more << (8 * SIZE_BYTE), 0)));
+                let more = bytes.wrapping_sub(header + SEGMENT_BYTES) as u64;
+                block.set(
+                    0,
+                    block
+                        .window(0)
+                        .plus(Segment::new(more << (8 * SIZE_BYTE as u32 - SEGMENT_BYTES.ilog2()), 0)),
+                );
                 (bytes + BLOCK_BYTES - SEGMENT_BYTES) / BLOCK_BYTES
             }
         };
