@@ -59,18 +59,6 @@ const TEMPLATES: [Template; KINDS] = {
     table
 };
 
-/// A bind's access bits, by the four lowest `IBV_ACCESS_*` bits.
-const BIND_ACCESS: [u32; 16] = {
-    let (mut table, mut bits) = ([0; 16], 0);
-    while bits < table.len() as u32 {
-        table[bits as usize] = if bits & IBV_ACCESS_REMOTE_READ != 0 { bind::REMOTE_READ } else { 0 }
-            | if bits & IBV_ACCESS_REMOTE_WRITE != 0 { bind::REMOTE_WRITE } else { 0 }
-            | if bits & IBV_ACCESS_REMOTE_ATOMIC != 0 { bind::ATOMIC } else { 0 };
-        bits += 1;
-    }
-    table
-};
-
 /// A send queue.
 #[repr(C)]
 pub struct Sends {
@@ -143,9 +131,12 @@ impl Sends {
             return Ok(());
         }
         let wanted = request.bind()?;
-        let access = BIND_ACCESS[wanted.access as usize % BIND_ACCESS.len()];
+        let moved = |asked: u32, bit: u32| (wanted.access & asked) * (bit / asked);
+        let access = moved(IBV_ACCESS_REMOTE_READ, bind::REMOTE_READ)
+            | moved(IBV_ACCESS_REMOTE_WRITE, bind::REMOTE_WRITE)
+            | moved(IBV_ACCESS_REMOTE_ATOMIC, bind::ATOMIC);
         let kind = if wanted.window_type == IBV_MW_TYPE_2 { bind::TYPE_2 } else { 0 };
-        let base = if wanted.access & IBV_ACCESS_ZERO_BASED != 0 { bind::ZERO_BASED } else { 0 };
+        let base = moved(IBV_ACCESS_ZERO_BASED, bind::ZERO_BASED);
         let segment = BindWindow {
             access: access.into(),
             flags: (kind | base).into(),
@@ -153,9 +144,10 @@ impl Sends {
             region_lkey: wanted.region_lkey.into(),
             ..Default::default()
         };
-        // Each field with a store of its own is quickest, and BlueFlame never reads these back.
-        let words: [u32; 8] = zerocopy::transmute!(segment);
-        (0..4).for_each(|index| block.store(16 + 4 * index, words[index]));
+        // Eight bytes at a time is quickest, and BlueFlame never reads these back.
+        let [rights, keys, ..]: [u64; 4] = zerocopy::transmute!(segment);
+        block.store(16, rights);
+        block.store(16 + offset_of!(BindWindow, new_rkey), keys);
         block.store(16 + offset_of!(BindWindow, address), wanted.address.to_be());
         block.store(16 + offset_of!(BindWindow, length), wanted.length.to_be());
         Ok(())

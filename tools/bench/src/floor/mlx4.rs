@@ -10,6 +10,28 @@ const PREFETCH_BYTES: u32 = 2048;
 
 pub struct Mlx4;
 
+/// Fills blocks with 60 bytes each, and their length words.
+#[inline(always)]
+unsafe fn write_whole_blocks(place: *mut u8, source: *const u8, count: u32) {
+    #[inline(always)]
+    unsafe fn write(place: *mut u8, source: *const u8, count: u32) {
+        for index in (0..count as usize).map(opaque) {
+            place.add(index * 64 + 4).copy_from_nonoverlapping(source.add(index * 60), 60);
+            to_device();
+            place.add(index * 64).cast::<u32>().write_volatile((60u32 | 1 << 31).to_be());
+        }
+    }
+    #[cfg(target_arch = "x86_64")]
+    if count > 4 && is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        unsafe fn write_widely(place: *mut u8, source: *const u8, count: u32) {
+            write(place, source, count);
+        }
+        return write_widely(place, source, count);
+    }
+    write(place, source, count);
+}
+
 /// Writes inline data at `start`, with a length word in each 64-byte block, and counts its segments.
 #[inline(always)]
 unsafe fn write_inline(start: *mut Segment, source: *const u8, length: u32) -> u32 {
@@ -17,18 +39,19 @@ unsafe fn write_inline(start: *mut Segment, source: *const u8, length: u32) -> u
         Segment::new(join(field(source, 0), (bytes | 1 << 31).to_be()), field(source, 4))
     };
     let (mut place, mut source, mut left) = (start, source, length);
-    let mut room = 60 - start.addr() as u32 % 64;
-    while left > room {
-        if room == 60 {
-            (1..4).for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(index)));
-        } else {
-            (1..room as usize / 16 + 1)
-                .for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(opaque(index))));
-        }
+    let room = 60 - start.addr() as u32 % 64;
+    if left > room {
+        (1..room as usize / 16 + 1)
+            .for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(opaque(index))));
         to_device();
         header(source, room).store(place);
-        (place, source, left, room) =
-            (place.byte_add(room as usize + 4), source.add(room as usize), left - room, 60);
+        (place, source, left) = (place.byte_add(room as usize + 4), source.add(room as usize), left - room);
+    }
+    if left > 60 {
+        let whole = (left - 1) / 60;
+        write_whole_blocks(place.cast(), source, whole);
+        (place, source, left) =
+            (place.add(4 * whole as usize), source.add(60 * whole as usize), left - 60 * whole);
     }
     let mut count = 1;
     while count * 16 < left as usize + 4 {

@@ -1,7 +1,7 @@
 //! The floor of ConnectX-4 and later.
 
 use super::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
-use super::memory::{Ring, Segment, fence, field, join, prefetch, push_block, to_device};
+use super::memory::{Ring, Segment, fence, field, join, opaque, prefetch, push_block, to_device};
 use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
 use ferroce_verbs::abi::*;
 
@@ -57,16 +57,23 @@ impl Format for Mlx5 {
                 let (source, length) = (pieces[0].addr as *const u8, pieces[0].length);
                 put(Segment::new(join(field(source, 0), (length | 1 << 31).to_be()), field(source, 4)));
                 let rest = (length + 3) / 16;
-                ring.copy_in(start.wrapping_mul(64).wrapping_add(segments * 16), source.add(12), rest);
+                // Mixed requests have two at most, and to copy both saves a branch.
+                ring.copy_in(
+                    start.wrapping_mul(64).wrapping_add(segments * 16),
+                    source.add(12),
+                    if request.mixed { 2 } else { rest },
+                );
                 segments += rest;
             } else {
                 let pointers = pieces.iter().map(|piece| mellanox::pointer(piece, request.scalar));
                 if (request.mixed || pieces.len() > 2)
                     && (start & ring.mask) + pieces.len() as u32 / 4 + 2 <= ring.mask
                 {
-                    pointers
-                        .enumerate()
-                        .for_each(|(index, pointer)| pointer.store(first.add(segments as usize + index)));
+                    pointers.enumerate().for_each(|(index, pointer)| {
+                        pointer.store(
+                            first.add(segments as usize + if request.mixed { opaque(index) } else { index }),
+                        )
+                    });
                     segments += pieces.len() as u32;
                 } else {
                     pointers.for_each(put);
