@@ -4,6 +4,7 @@ mod cqe_ring;
 mod free_list;
 mod ledger;
 mod outcome;
+mod payload;
 mod request;
 mod table;
 mod window;
@@ -12,9 +13,7 @@ pub use cqe_ring::{CqeFormat, CqeRing};
 pub use free_list::FreeList;
 pub use ledger::{Done, Entry, Ledger, Origin, Receiver, Shared, SlotLedger, Sources};
 pub use outcome::{Outcome, as_invalidated_key};
-pub use request::{
-    Api, Bind, Inline, KINDS, Opcodes, Ordinary, Payload, Posting, Refusal, Request, SendLimits, Target,
-    Transport,
-};
+pub use payload::{Inline, Ordinary, Payload};
+pub use request::{Api, Bind, KINDS, Opcodes, Posting, Refusal, Request, SendLimits, Target, Transport};
 pub use table::{Keyed, Table};
 pub use window::Window;

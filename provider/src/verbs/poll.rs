@@ -214,8 +214,8 @@ impl<N: Nic> Cq<N> {
         let is_expected = N::CompletionQueue::is_send(cqe) != RECEIVE || SEND;
         if !is_expected || !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, current) {
             std::hint::cold_path();
-            // SAFETY: the caller has checked the CPU.
             return if SEND {
+                // SAFETY: the caller has checked the CPU.
                 unsafe { self.step_plain::<false, false>(cqe, start) }
             } else {
                 self.step(start)

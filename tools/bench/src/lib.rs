@@ -23,7 +23,7 @@ use std::process::ExitCode;
 enum Part {
     /// Posting, polling and arming
     Data,
-    /// With data: also the instructions of each post, by single steps
+    /// The same, with the instructions of each post
     Profile,
     /// Making and destroying objects: time and system calls
     Control,
@@ -70,8 +70,9 @@ pub struct Args {
 
 impl Args {
     fn wants(&self, part: Part) -> bool {
+        let needed = part == Part::Data && self.parts.contains(&Part::Profile);
         let usual = part == Part::Data || part == Part::Control && self.cases.is_empty();
-        if self.parts.is_empty() { usual } else { self.parts.contains(&part) }
+        if self.parts.is_empty() { usual } else { needed || self.parts.contains(&part) }
     }
 
     /// The models to emulate, or `None` alone for the machine's own NIC.
