@@ -23,8 +23,8 @@ pub struct Entry<Note> {
     pub note: Note,
 }
 
-// SAFETY: an id is shared as its WQE is: written while the place is the poster's, and read once the device has
-// handed the place on. Any bytes make one.
+// SAFETY: an id is shared as its WQE is: written while the place is the poster's, and read once a CQE has handed
+// the place on. As with the WQE, that trusts the device to complete nothing that is being written. Any bytes make an id.
 unsafe impl<Note: Sync> Sync for Entry<Note> {}
 
 impl<Note> Entry<Note> {
@@ -44,7 +44,7 @@ impl<Note> Entry<Note> {
 }
 
 /// The note of a queue that has one place for each request: how many are done when this one is. Every lap writes
-/// all notes, so sixteen bits tell a request from those of other laps.
+/// all notes, so with at most 2¹⁵ places sixteen bits tell a request from those of other laps.
 #[derive(FromZeros)]
 pub struct Done(AtomicU16);
 
@@ -64,8 +64,8 @@ impl Ledger<Done> {
         let retired = self.retired();
         let ordinal = retired.wrapping_add(u32::from(index).wrapping_sub(retired) & self.reach);
         let (entry, done) = (self.entries.at(ordinal), ordinal.wrapping_add(1));
-        let id = entry.id();
         (entry.note.0.load(Relaxed) == done as u16).then(|| {
+            let id = entry.id();
             self.retire(done);
             id
         })

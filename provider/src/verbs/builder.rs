@@ -25,6 +25,8 @@ impl Awaited {
     const NOTHING: Self = Self(0);
     /// With what it takes.
     const DATA: u32 = 0xff;
+    /// Part of that: the request's id is in [`Staged::id`].
+    const NAMED: u32 = 0x40;
     const ADDRESS: u32 = 1 << 8;
     const SRQ: u32 = 1 << 9;
     /// A call was refused, so the list waits only for its end.
@@ -81,7 +83,8 @@ pub(super) struct Staged<N: Nic> {
     pub list: List<N>,
     held: Held,
     draft: MaybeUninit<Draft<N>>,
-    /// The `wr_id` of a request that needs a target. The program has set the next one by the time that this is missed.
+    /// The `wr_id` of a request that needs a target, or took the general path. The program has set the next one by
+    /// the time that a setter is missed.
     id: u64,
 }
 
@@ -233,6 +236,10 @@ impl<N: Nic> Builder<'_, N> {
                 .check(wr.opcode, no_data)
                 .and_then(|()| this.sender.admit(this.origin, this.sender.staged.list.next))
                 .and_then(|()| this.open(transport, wr, takes))
+                .map(|()| {
+                    let staged = &mut Self::again(qp).sender.staged;
+                    (staged.id, staged.awaited.0) = (wr.wr_id, staged.awaited.0 | Awaited::NAMED);
+                })
         };
         outcome.unwrap_or_else(|refusal| Self::fail(qp, refusal, 0));
     }
@@ -256,7 +263,7 @@ impl<N: Nic> Builder<'_, N> {
         if !awaited.has(Awaited::END) {
             let mut wr =
                 Self::describe(qp, awaited.opcode(), |wr| wr.num_sge = size.try_into().unwrap_or(i32::MAX));
-            if awaited.has(Awaited::ADDRESS | Awaited::SRQ) {
+            if awaited.has(Awaited::ADDRESS | Awaited::SRQ | Awaited::NAMED) {
                 wr.wr_id = sender.staged.id;
             }
             sender.staged.failure = qp.explain(sender, origin, &wr, size, refusal, Api::Builder).0;

@@ -73,7 +73,9 @@ fn room(stride: u32, header: u32) -> (u32, u32) {
 /// Sizes the send queue, and returns what it then holds.
 fn shape_sends(nic: &Mlx4, sizes: &ibv_qp_cap, transport: Transport) -> Result<(Shape, ibv_qp_cap)> {
     let header = if transport == Transport::Datagram { BLOCK } else { 2 * SEGMENT };
-    check_size(nic.device, "a QP's max_send_wr", sizes.max_send_wr, nic.limits.max_qp_wr as u32)?;
+    // A CQE's index has 16 bits, and must tell two laps apart.
+    let most_requests = (nic.limits.max_qp_wr as u32).min((1 << 15) - headroom(BLOCK));
+    check_size(nic.device, "a QP's max_send_wr", sizes.max_send_wr, most_requests)?;
     let (most_sges, most_inline) = room(u32::MAX, header);
     check_size(
         nic.device,
