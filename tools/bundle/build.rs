@@ -6,13 +6,14 @@ use std::process::Command;
 use std::{env, fs, io};
 
 const LIBRARIES: [&str; 2] = ["libferroce.so", "libferroce_preload.so"];
-const SOURCES: [&str; 8] = [
+const SOURCES: [&str; 9] = [
     "Cargo.toml",
     "Cargo.lock",
     "cdylib",
     "kernel-abi",
     "provider",
     "tools/emulator",
+    "tools/floor",
     "tools/preload",
     "verbs-abi",
 ];

@@ -1,13 +1,12 @@
 //! The table of data-path cases.
 
+use ferroce_floor::{MIXED, Shape, data};
 use ferroce_verbs::abi::*;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// Operations in one timed batch: few enough that most batches see no interrupt.
 pub const BATCH: usize = 256;
-/// Stands for an opcode that is drawn for each request, with its data and flags.
-pub const MIXED: ibv_wr_opcode = u32::MAX;
 
 /// The calls that are timed.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -212,57 +211,16 @@ impl fmt::Display for Case {
     }
 }
 
-/// Values of the `DATA` parameter of [`Specialised::with`].
-pub mod data {
-    pub const ONE: u8 = 0;
-    pub const SEVERAL: u8 = 1;
-    pub const INLINE: u8 = 2;
-    /// Each request says which.
-    pub const ANY: u8 = 3;
-}
-
-/// Code that is compiled once for each shape of request, so that a timed loop does not branch on it.
-pub trait Specialised {
-    type Output;
-
-    fn with<const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>() -> Self::Output;
-}
-
 impl Case {
-    /// Chooses the instance of `S` for this case's requests.
-    pub fn specialise<S: Specialised>(&self) -> S::Output {
-        use data::*;
-        let kind = match self.data {
-            _ if self.opcode == MIXED => ANY,
-            Data::Pointers(1) => ONE,
-            Data::Pointers(_) => SEVERAL,
-            Data::Inline(_) => INLINE,
+    /// What its requests have in common.
+    pub fn shape(&self) -> Shape {
+        let data = match self.data {
+            _ if self.opcode == MIXED => data::ANY,
+            Data::Pointers(1) => data::ONE,
+            Data::Pointers(_) => data::SEVERAL,
+            Data::Inline(_) => data::INLINE,
         };
-        macro_rules! shapes {
-            ($(($transport:ident, $opcode:ident, $data:ident),)*) => {
-                match (self.transport, self.opcode, kind) {
-                    $(($transport, $opcode, $data) => S::with::<$transport, $opcode, $data>(),)*
-                    _ => S::with::<IBV_QPT_RC, MIXED, ANY>(),
-                }
-            };
-        }
-        shapes! {
-            (IBV_QPT_RC, IBV_WR_RDMA_WRITE, ONE),
-            (IBV_QPT_RC, IBV_WR_RDMA_WRITE, SEVERAL),
-            (IBV_QPT_RC, IBV_WR_RDMA_WRITE_WITH_IMM, ONE),
-            (IBV_QPT_RC, IBV_WR_SEND, ONE),
-            (IBV_QPT_RC, IBV_WR_SEND, INLINE),
-            (IBV_QPT_RC, IBV_WR_SEND_WITH_IMM, ONE),
-            (IBV_QPT_RC, IBV_WR_SEND_WITH_INV, ONE),
-            (IBV_QPT_RC, IBV_WR_RDMA_READ, ONE),
-            (IBV_QPT_RC, IBV_WR_ATOMIC_CMP_AND_SWP, ONE),
-            (IBV_QPT_RC, IBV_WR_ATOMIC_FETCH_AND_ADD, ONE),
-            (IBV_QPT_RC, IBV_WR_BIND_MW, ONE),
-            (IBV_QPT_RC, IBV_WR_LOCAL_INV, ONE),
-            (IBV_QPT_UC, IBV_WR_SEND, ONE),
-            (IBV_QPT_UD, IBV_WR_SEND, ONE),
-            (IBV_QPT_XRC_SEND, IBV_WR_SEND, ONE),
-        }
+        Shape { transport: self.transport, opcode: self.opcode, data }
     }
 }
 

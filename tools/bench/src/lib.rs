@@ -6,7 +6,6 @@
 mod case;
 mod crew;
 mod fabric;
-mod floor;
 mod measure;
 mod protocol;
 mod report;

@@ -1,9 +1,10 @@
 //! The verbs objects of a case.
 
 use super::{Lacks, Worker};
-use crate::case::{BATCH, Case, Data, MIXED, Threads, Timed};
+use crate::case::{BATCH, Case, Data, Threads, Timed};
 use crate::protocol::Role;
 use anyhow::{Result, bail};
+use ferroce_floor::MIXED;
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 use std::io;

@@ -4,10 +4,10 @@ use super::fixture::{Fixture, PIECE_BYTES, Queues};
 use super::rounds::{Lane, serve_alone, serve_together};
 use super::traffic::{self, Build, Call, Pieces, PostLoop, Tally};
 use super::{Lacks, Worker};
-use crate::case::{BATCH, Case, Data, MIXED, Threads, Timed};
+use crate::case::{BATCH, Case, Data, Threads, Timed};
 use crate::protocol::{Reply, Role};
 use anyhow::{Result, anyhow, bail, ensure};
-
+use ferroce_floor::MIXED;
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 use std::time::Duration;
@@ -47,7 +47,7 @@ impl<'a> Stream<'a> {
             if case.srq { traffic::post_srq_recv } else { traffic::post_recv }
         } else {
             sends = traffic::requests(fixture, queues, pieces, &mut random);
-            if fixture.builder { case.specialise::<Build>() } else { traffic::post_send }
+            if fixture.builder { case.shape().specialise::<Build>() } else { traffic::post_send }
         };
         let mut order: Vec<usize> = (0..queues.qps.len()).collect();
         random.shuffle(&mut order);
@@ -283,7 +283,7 @@ fn prepared(worker: &Worker, case: &Case) -> Result<Fixture> {
         if case.timed == Timed::Sends && (fixture.ah.is_some() || fixture.binding.is_some()) {
             one_batch(worker, &fixture)?;
         }
-        crate::floor::take_over(&mut fixture, nic)?;
+        super::floor::take_over(&mut fixture, nic)?;
     }
     Ok(fixture)
 }

@@ -2,6 +2,7 @@
 
 mod control;
 mod fixture;
+mod floor;
 mod lanes;
 mod nic;
 mod rounds;

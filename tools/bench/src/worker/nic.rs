@@ -2,6 +2,7 @@
 
 use anyhow::{Context as _, Result, ensure};
 use ferroce_emulator::probe::Layout;
+use ferroce_floor::{Calls, Family, Polled, Shape};
 use ferroce_verbs::abi::{IBV_SEND_INLINE, IBV_SEND_SIGNALED};
 use ferroce_verbs::{Cq, Mr, Op, Qp, SendWr};
 use std::ffi::CStr;
@@ -14,6 +15,7 @@ pub struct NullNic {
     pinned_bytes: extern "C" fn() -> u64,
     heap_bytes: extern "C" fn() -> i64,
     mark_calls: extern "C" fn(bool),
+    pub floor: extern "C" fn(Family, Shape, Polled) -> Calls,
 }
 
 impl NullNic {
@@ -29,6 +31,7 @@ impl NullNic {
                 pinned_bytes: std::mem::transmute(find(c"ferroce_emulator_pinned_bytes")?),
                 heap_bytes: std::mem::transmute(find(c"ferroce_emulator_heap_bytes")?),
                 mark_calls: std::mem::transmute(find(c"ferroce_emulator_mark_calls")?),
+                floor: std::mem::transmute(find(c"ferroce_emulator_floor")?),
             })
         }
     }

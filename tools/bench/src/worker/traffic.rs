@@ -1,8 +1,9 @@
 //! The requests of a batch, and the lean loops that post and poll them.
 
 use super::fixture::{Fixture, MIXED_INLINE, MIXED_POINTERS, PIECE_BYTES, Queues};
-use crate::case::{BATCH, Data, MIXED, Specialised, data};
+use crate::case::{BATCH, Data};
 use anyhow::{Result, ensure};
+use ferroce_floor::{MIXED, Specialised, data};
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 use std::hint::black_box;

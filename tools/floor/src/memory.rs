@@ -76,6 +76,7 @@ pub unsafe fn field<T>(entry: *const u8, offset: usize) -> T {
     entry.add(offset).cast::<T>().read_unaligned()
 }
 
+#[repr(C)]
 pub struct Ring {
     base: *mut u8,
     ids: Box<[u64]>,

@@ -1,8 +1,8 @@
 //! What the floors of both ConnectX families have in common.
 
-use super::memory::{Ring, Segment, field, join, prefetch, to_device};
-use super::{FloorCq, FloorQp, Request};
-use ferroce_verbs::abi::*;
+use crate::memory::{Ring, Segment, field, join, prefetch, to_device};
+use crate::{FloorCq, FloorQp, Request};
+use ferroce_verbs_abi::*;
 
 /// One of the two buffers of a BlueFlame register.
 pub const BLUEFLAME_BYTES: usize = 256;

@@ -1,9 +1,9 @@
 //! The floor of ConnectX-3.
 
-use super::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
-use super::memory::{Ring, Segment, fence, field, join, opaque, prefetch, push_block, to_device};
-use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
-use ferroce_verbs::abi::*;
+use crate::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
+use crate::memory::{Ring, Segment, fence, field, join, opaque, prefetch, push_block, to_device};
+use crate::{Entry, FloorCq, FloorQp, Format, Request, Written};
+use ferroce_verbs_abi::*;
 
 /// How far ahead of its position the NIC may fetch.
 const PREFETCH_BYTES: u32 = 2048;
@@ -192,7 +192,7 @@ impl Format for Mlx4 {
         cq.doorbell.cast::<u64>().write_volatile(join(command | cq.ring.number, consumed).to_be());
     }
 
-    unsafe fn chain(srq: &Ring) {
+    unsafe extern "C" fn chain(srq: &Ring) {
         mellanox::chain(srq);
     }
 }

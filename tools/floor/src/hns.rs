@@ -1,8 +1,8 @@
 //! The floor of hip08 and hip09.
 
-use super::memory::{Ring, Segment, field, join, opaque, prefetch, push_block, to_device};
-use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
-use ferroce_verbs::abi::*;
+use crate::memory::{Ring, Segment, field, join, opaque, prefetch, push_block, to_device};
+use crate::{Entry, FloorCq, FloorQp, Format, Request, Written};
+use ferroce_verbs_abi::*;
 
 /// The hardware's opcode for each `IBV_WR_*` value.
 const OPCODES: [u8; 16] = [3, 4, 0, 2, 5, 6, 7, 0, 0, 1, 0, 0, 0, 0, 0, 0];

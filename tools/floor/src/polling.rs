@@ -1,10 +1,10 @@
 //! The floor's polling entry points.
 
-use super::memory::from_device;
-use super::{Entry, FloorCq, Format};
-use ferroce_verbs::abi::*;
+use crate::memory::from_device;
+use crate::{Entry, FloorCq, Format};
+use ferroce_verbs_abi::*;
 
-pub(super) fn install<F: Format, const RECEIVE: bool>(operations: &mut ibv_context_ops, cq: &mut ibv_cq_ex) {
+pub(crate) fn install<F: Format, const RECEIVE: bool>(operations: &mut ibv_context_ops, cq: &mut ibv_cq_ex) {
     macro_rules! reader {
         ($field:ident) => {{
             unsafe extern "C" fn read<F: Format, const RECEIVE: bool>(cq: *mut ibv_cq_ex) -> u32 {
@@ -70,7 +70,7 @@ unsafe extern "C" fn poll<F: Format, const RECEIVE: bool>(
 }
 
 /// For a CQ that is expected to be empty.
-pub(super) unsafe extern "C" fn poll_empty<F: Format>(cq: *mut ibv_cq, room: i32, first: *mut ibv_wc) -> i32 {
+pub(crate) unsafe extern "C" fn poll_empty<F: Format>(cq: *mut ibv_cq, room: i32, first: *mut ibv_wc) -> i32 {
     F::peek(&(*cq.cast::<FloorCq>()).ring).map_or(0, |_| poll::<F, false>(cq, room, first))
 }
 

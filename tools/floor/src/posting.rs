@@ -1,8 +1,8 @@
 //! The floor's posting entry points.
 
-use super::{FloorQp, Format, Request, Written};
-use crate::case::{Case, Data, MIXED, Specialised, data};
-use ferroce_verbs::abi::*;
+use crate::{FloorQp, Format, Request, Written};
+use crate::{MIXED, Specialised, data};
+use ferroce_verbs_abi::*;
 use std::ffi::c_void;
 use std::hint::select_unpredictable;
 use std::marker::PhantomData;
@@ -12,7 +12,7 @@ use std::slice::from_raw_parts;
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32;
 
 /// Gives `ibv_post_send` and the `ibv_wr_*` table for one shape of request.
-pub(super) struct Posting<F>(PhantomData<F>);
+pub(crate) struct Posting<F>(PhantomData<F>);
 
 struct Shape<F, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>(PhantomData<F>);
 
@@ -157,8 +157,7 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
     }
 }
 
-pub(super) fn install_receives<F: Format>(operations: &mut ibv_context_ops, case: &Case) {
-    let one = case.data == Data::Pointers(1);
+pub(crate) fn install_receives<F: Format>(operations: &mut ibv_context_ops, one: bool) {
     operations.post_recv =
         Some(if one { receive::<F, ibv_qp, false, true> } else { receive::<F, _, false, false> });
     operations.post_srq_recv =

@@ -1,9 +1,9 @@
 //! The floor of ConnectX-4 and later.
 
-use super::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
-use super::memory::{Ring, Segment, fence, field, join, opaque, prefetch, push_block, to_device};
-use super::{Entry, FloorCq, FloorQp, Format, Request, Written};
-use ferroce_verbs::abi::*;
+use crate::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
+use crate::memory::{Ring, Segment, fence, field, join, opaque, prefetch, push_block, to_device};
+use crate::{Entry, FloorCq, FloorQp, Format, Request, Written};
+use ferroce_verbs_abi::*;
 
 pub struct Mlx5;
 
@@ -156,7 +156,7 @@ impl Format for Mlx5 {
         fence();
     }
 
-    unsafe fn chain(srq: &Ring) {
+    unsafe extern "C" fn chain(srq: &Ring) {
         mellanox::chain(srq);
     }
 }

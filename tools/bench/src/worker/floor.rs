@@ -1,0 +1,67 @@
+//! Puts the floor's queues in the place of the stock provider's.
+
+use super::{Fixture, NullNic};
+use crate::case::Timed;
+use anyhow::{Result, bail};
+use ferroce_floor::{Family, Polled};
+use ferroce_verbs::abi::ibv_context;
+use ferroce_verbs::{CqEx, Handle};
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+
+/// Keeps a floor object, and the stock objects that own its rings.
+struct Kept<T>(UnsafeCell<T>);
+
+// SAFETY: the floor is used by one thread at a time.
+unsafe impl<T> Send for Kept<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Kept<T> {}
+
+fn keep<T: 'static>(owned: &mut Vec<Arc<dyn Send + Sync>>, value: T) -> *mut T {
+    let kept = Arc::new(Kept(value.into()));
+    owned.push(kept.clone());
+    kept.0.get()
+}
+
+extern "C" fn nothing<T>(_: *mut T) -> i32 {
+    0
+}
+
+/// Replaces a fixture's queues with the floor's.
+pub fn take_over(fixture: &mut Fixture, nic: &NullNic) -> Result<()> {
+    let family = match fixture.device.split('_').next() {
+        Some("mlx5") => Family::Mlx5,
+        Some("mlx4") => Family::Mlx4,
+        Some("hns") => Family::Hns,
+        _ => bail!("there is no floor for {}", fixture.device),
+    };
+    let case = fixture.case;
+    let polled = match case.timed {
+        Timed::Receives | Timed::ReceiveCompletions => Polled::Receives,
+        Timed::EmptyPolls => Polled::Nothing,
+        _ => Polled::Sends,
+    };
+    fixture.builder = case.extended && case.timed == Timed::Sends;
+    let (calls, queues) = ((nic.floor)(family, case.shape(), polled), &mut fixture.queues[0]);
+    let (mut owned, mut qps) = (Vec::new(), Vec::new());
+    keep(&mut owned, queues.clone());
+    let context = keep(&mut owned, ibv_context { ops: calls.operations, ..Default::default() });
+    // SAFETY: the NIC vouches for the rings. Each floor object starts with, or holds, the C object, and `owned` keeps them all.
+    unsafe {
+        for qp in &queues.qps {
+            qps.push(keep(&mut owned, calls.qp(context, qp.number(), nic.layout(qp)?, case.srq)));
+        }
+        let cq = keep(&mut owned, calls.cq(&qps));
+        let owned: Arc<dyn Send + Sync> = Arc::new(owned);
+        let parents = || vec![owned.clone()];
+        queues.cq = Handle::adopt(cq.cast(), nothing, parents)?;
+        queues.cq_ex = Some(CqEx::assume(queues.cq.clone(), 0));
+        if case.srq {
+            queues.srq = Some(Handle::adopt(&raw mut (*qps[0]).srq, nothing, parents)?);
+        }
+        for (qp, floor) in queues.qps.iter_mut().zip(qps) {
+            qp.handle = Handle::adopt(floor.cast(), nothing, parents)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,272 @@
+//! The floor: the least that a provider could do for a case, behind the same indirect calls.
+//!
+//! It takes over queues that the stock provider has made, and writes the same WQEs, records, fences and
+//! doorbells. It takes no lock, checks nothing, and knows the shape of its requests when it is compiled.
+//! It shares no code with ferroce.
+//!
+//! Its calls are taken from the emulator's library. A provider is a shared library too, and on some CPUs a call from the
+//! program to one of those costs more than a call within the program.
+//!
+//! Every `unsafe fn` here needs the same: live queues that one thread uses, within their capacity.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+mod hns;
+mod mellanox;
+mod memory;
+mod mlx4;
+mod mlx5;
+mod polling;
+mod posting;
+mod shape;
+
+use ferroce_emulator::probe::Layout;
+use ferroce_verbs_abi::*;
+use memory::{Ring, Segment};
+pub use shape::{MIXED, Shape, Specialised, data};
+use std::hint::select_unpredictable;
+
+/// The arguments of a send request, apart from its data.
+#[derive(Clone, Copy, Default)]
+struct Request {
+    id: u64,
+    opcode: ibv_wr_opcode,
+    flags: u32,
+    /// Immediate data or a key, in the byte order of verbs.
+    word: u32,
+    address: u64,
+    rkey: u32,
+    /// The operands of an atomic, as `ibv_send_wr` has them.
+    compare_add: u64,
+    swap: u64,
+    /// The remote QP of a datagram, or the remote SRQ.
+    target: u32,
+    /// The SGE came as the arguments of `ibv_wr_set_sge`, and is in registers.
+    scalar: bool,
+    /// The opcode is no constant, and cannot be predicted.
+    mixed: bool,
+}
+
+impl Request {
+    /// Its immediate data, or zero.
+    #[inline(always)]
+    fn immediate(&self) -> u32 {
+        select_unpredictable(self.opcode | 2 == IBV_WR_SEND_WITH_IMM, self.word, 0)
+    }
+
+    /// An atomic's operands, in a WQE's order.
+    #[inline(always)]
+    fn operands(&self) -> (u64, u64) {
+        let swaps = self.opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
+        (
+            select_unpredictable(swaps, self.swap, self.compare_add),
+            select_unpredictable(swaps, self.compare_add, 0),
+        )
+    }
+}
+
+/// What a doorbell needs to know of the last WQE.
+#[derive(Clone, Copy, Default)]
+struct Written {
+    start: u32,
+    segments: u32,
+    /// Whether stock would copy it to the NIC, where that depends on more than its size.
+    pushed: bool,
+}
+
+/// A decoded CQE. Its reader inlines the decoder, so fields that it does not use cost nothing.
+struct Entry {
+    qpn: u32,
+    index: u32,
+    opcode: ibv_wc_opcode,
+    length: u32,
+    immediate: u32,
+    source: u32,
+    flags: u32,
+    holds_data: bool,
+}
+
+/// A QP, which starts with the C object.
+#[repr(C)]
+pub struct FloorQp {
+    verbs: ibv_qp_ex,
+    send: Ring,
+    doorbell: *mut u8,
+    /// Where whole WQEs are copied to, if not to the doorbell.
+    blueflame: *mut u8,
+
+    request: Request,
+    last: Written,
+    built: u32,
+    /// hns: the extended SGEs, or an SRQ's index queue.
+    extra: Ring,
+    receive: Ring,
+    /// The stock provider's last WQE.
+    template: [Segment; 12],
+    /// The C object of its SRQ.
+    pub srq: ibv_srq,
+    layout: Layout,
+}
+
+/// A CQ, which starts with the C object.
+#[repr(C)]
+pub struct FloorCq {
+    verbs: ibv_cq_ex,
+    ring: Ring,
+    current: *const u8,
+    first_qpn: u32,
+    /// For each QP, its ring of the direction that is polled.
+    by_qpn: Vec<*const Ring>,
+    doorbell: *mut u8,
+}
+
+/// One family's formats.
+trait Format {
+    /// Where the doorbells are in their pages.
+    const DOORBELL: u64;
+    const CQ_DOORBELL: u64;
+    unsafe fn send<const TRANSPORT: u32>(
+        qp: &mut FloorQp,
+        request: &Request,
+        pieces: &[ibv_sge],
+        inline: bool,
+    ) -> Written;
+    unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written);
+    unsafe fn receive<const SRQ: bool>(qp: &mut FloorQp, pieces: &[ibv_sge]);
+    unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp);
+    /// The next CQE, if the NIC has written it.
+    unsafe fn peek(ring: &Ring) -> Option<*const u8>;
+    unsafe fn decode<const RECEIVE: bool>(cqe: *const u8) -> Entry;
+    /// Copies 32 bytes from a CQE to the receive at `wqe`.
+    unsafe fn scatter(cqe: *const u8, wqe: *const u8);
+    unsafe fn publish_consumed(cq: &FloorCq);
+    unsafe fn arm(cq: &FloorCq);
+    /// Makes an SRQ's entries follow each other in order.
+    unsafe extern "C" fn chain(_srq: &Ring) {}
+}
+
+/// The NICs that have a floor.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub enum Family {
+    Mlx5,
+    Mlx4,
+    Hns,
+}
+
+/// What is polled for.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub enum Polled {
+    Sends,
+    Receives,
+    Nothing,
+}
+
+/// The floor's code for one case.
+#[repr(C)]
+pub struct Calls {
+    /// For the context of its objects.
+    pub operations: ibv_context_ops,
+    qp: ibv_qp_ex,
+    cq: ibv_cq_ex,
+    chain: unsafe extern "C" fn(&Ring),
+    doorbell: u64,
+    cq_doorbell: u64,
+    polled: Polled,
+}
+
+impl Calls {
+    /// Those for requests of this `shape`.
+    pub fn new(family: Family, shape: Shape, polled: Polled) -> Self {
+        match family {
+            Family::Mlx5 => Self::of::<mlx5::Mlx5>(shape, polled),
+            Family::Mlx4 => Self::of::<mlx4::Mlx4>(shape, polled),
+            Family::Hns => Self::of::<hns::Hns>(shape, polled),
+        }
+    }
+
+    fn of<F: Format>(shape: Shape, polled: Polled) -> Self {
+        let ((post_send, qp), mut cq) = (shape.specialise::<posting::Posting<F>>(), ibv_cq_ex::default());
+        let mut operations = ibv_context_ops { post_send: Some(post_send), ..Default::default() };
+        posting::install_receives::<F>(&mut operations, shape.data == data::ONE);
+        match polled {
+            Polled::Receives => polling::install::<F, true>(&mut operations, &mut cq),
+            _ => polling::install::<F, false>(&mut operations, &mut cq),
+        }
+        if polled == Polled::Nothing {
+            operations.poll_cq = Some(polling::poll_empty::<F>);
+        }
+        Self {
+            operations,
+            qp,
+            cq,
+            chain: F::chain,
+            doorbell: F::DOORBELL,
+            cq_doorbell: F::CQ_DOORBELL,
+            polled,
+        }
+    }
+
+    /// Takes over the rings of a QP.
+    ///
+    /// # Safety
+    /// They must outlive it.
+    pub unsafe fn qp(
+        &self,
+        context: *mut ibv_context,
+        qp_num: u32,
+        layout: Layout,
+        has_srq: bool,
+    ) -> FloorQp {
+        let mut qp = FloorQp {
+            verbs: ibv_qp_ex { qp_base: ibv_qp { context, qp_num, ..Default::default() }, ..self.qp },
+            send: Ring::new(&layout.send),
+            doorbell: (layout.send.doorbell + self.doorbell) as *mut u8,
+            blueflame: layout.push_page as *mut u8,
+            request: Request::default(),
+            last: Written::default(),
+            built: 0,
+            extra: Ring::new(if has_srq { &layout.srq_indexes } else { &layout.extended_sges }),
+            receive: Ring::new(&layout.receive),
+            template: Default::default(),
+            srq: ibv_srq { context, ..Default::default() },
+            layout,
+        };
+        if layout.send.next > 0 {
+            qp.template = std::array::from_fn(|index| qp.send.segment(0, index as u32).read());
+        }
+        if has_srq {
+            (self.chain)(&qp.receive);
+        }
+        qp
+    }
+
+    /// Takes over the ring of the CQ that some `qps` complete on.
+    ///
+    /// # Safety
+    /// They must outlive it.
+    pub unsafe fn cq(&self, qps: &[*mut FloorQp]) -> FloorCq {
+        let number = |qp: &*mut FloorQp| (**qp).verbs.qp_base.qp_num;
+        let (first_qpn, mut by_qpn) = (qps.iter().map(number).min().unwrap_or(0), Vec::new());
+        for qp in qps {
+            let index = (number(qp) - first_qpn) as usize;
+            by_qpn.resize(by_qpn.len().max(index + 1), std::ptr::null());
+            by_qpn[index] = if self.polled == Polled::Receives {
+                &raw const (**qp).receive
+            } else {
+                &raw const (**qp).send
+            };
+        }
+        let (layout, context) = ((*qps[0]).layout.completions[0], (*qps[0]).srq.context);
+        FloorCq {
+            verbs: ibv_cq_ex { context, ..self.cq },
+            ring: Ring::new(&layout),
+            current: std::ptr::null(),
+            first_qpn,
+            by_qpn,
+            doorbell: (layout.doorbell + self.cq_doorbell) as *mut u8,
+        }
+    }
+}
