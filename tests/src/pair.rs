@@ -2,13 +2,20 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::{Outcome, Running, Setup, reserve_two_cores};
 
-/// A TCP port that nothing uses now.
+/// A TCP port that nothing uses now. It is below those that Linux gives to clients, which could take it before its server
+/// starts.
 pub fn free_port() -> u16 {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("a socket");
-    listener.local_addr().expect("its address").port()
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || {
+        10_000
+            + (std::process::id().wrapping_mul(499).wrapping_add(TAKEN.fetch_add(1, Relaxed)) % 20_000) as u16
+    };
+    let is_free = |&port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
+    std::iter::repeat_with(next).take(1000).find(is_free).expect("a free port")
 }
 
 /// Connecting to find out would use up the server's only `accept`.
