@@ -55,6 +55,12 @@ impl Shape {
         (SLAB_BYTES / self.row_bytes()).clamp(1, SLAB_ROWS)
     }
 
+    /// Which row is used first. On Zen 3 a load from the start of any page waits for every `sfence` before it, and arming
+    /// a CQ loads its record.
+    fn first_row(self) -> usize {
+        usize::from(self.bytes < page_size())
+    }
+
     fn columns(self) -> usize {
         self.row_bytes() / self.bytes
     }
@@ -175,7 +181,7 @@ impl PagePool {
         };
         let column = slab.taken.iter().take_while(|&&rows| rows == u64::MAX).count();
         let row = slab.taken[column].trailing_ones() as usize;
-        let offset = row * shape.row_bytes() + column * shape.bytes;
+        let offset = (row + shape.first_row()) % SLAB_ROWS * shape.row_bytes() + column * shape.bytes;
         // SAFETY: an open slab has a free slot, which lies inside its pages.
         let buffer = unsafe { NonNull::new_unchecked(slab.pages.map.as_mut_ptr().add(offset)) };
         if slab.dirty & 1 << row != 0 {
@@ -202,7 +208,8 @@ impl SlabName {
         }
         let (offset, row_bytes) =
             (buffer.addr().get() - slab.pages.map.as_ptr().addr(), class.shape.row_bytes());
-        slab.taken[offset % row_bytes / class.shape.bytes] &= !(1 << (offset / row_bytes));
+        let row = (offset / row_bytes + SLAB_ROWS - class.shape.first_row()) % SLAB_ROWS;
+        slab.taken[offset % row_bytes / class.shape.bytes] &= !(1 << row);
         slab.count -= 1;
         if slab.count != 0 {
             return;
@@ -264,6 +271,7 @@ mod tests {
             };
             let mut records = take(RecordKind::Posted(bytes), page_size() / bytes);
             soil(&records, bytes);
+            assert!(!records[0].address().is_multiple_of(page_size() as u64));
             assert_eq!((spread(&records[..64], 64), spread(&records, page_size())), (64, 1));
 
             records.drain(5..50);
