@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 
 use ferroce_provider::device::Device;
-use ferroce_provider::hw::runs_tuned_code;
+use ferroce_provider::hw::{rarely, runs_tuned_code};
 use ferroce_provider::nic::Nic;
 use ferroce_provider::queue::{Opcodes, Refusal, Target, Transport};
 use ferroce_provider::verbs::{Builder, Qp};
@@ -13,6 +13,8 @@ use ferroce_verbs_abi::*;
 
 use super::assign;
 use crate::host::{Host, QP_IS_EXTENDED};
+
+const CONNECTED: u8 = Transport::Connected as u8;
 
 /// Refuses operations whose pointer would lie on top of an older libibverbs' own field.
 pub fn check_room(device: &Device, declared: Opcodes) -> Result<()> {
@@ -47,7 +49,7 @@ pub fn add<N: Nic>(qp: &Qp<N>, kind: ibv_qp_type) {
         _ if !N::POSTS_DIRECTLY || !runs_tuned_code() => {}
         IBV_QPT_UD => tune::<N, { Transport::Datagram as u8 }>(qp),
         IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => tune::<N, { Transport::Xrc as u8 }>(qp),
-        _ => tune::<N, { Transport::Connected as u8 }>(qp),
+        _ => tune::<N, CONNECTED>(qp),
     }
     // SAFETY: the QP has room for `verbs_qp`'s mask in any release.
     unsafe { public.byte_add(Host::get().qp_mask_offset).cast::<u64>().write(QP_IS_EXTENDED.into()) };
@@ -55,7 +57,22 @@ pub fn add<N: Nic>(qp: &Qp<N>, kind: ibv_qp_type) {
 
 fn tune<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>) {
     tuned_operations::add::<N, TRANSPORT>(qp);
-    tuned_setters::add::<N, TRANSPORT>(qp.public.get());
+    let public = qp.public.get();
+    tuned_setters::add::<N, TRANSPORT>(public);
+    if TRANSPORT == CONNECTED {
+        assign!(public: wr_set_inline_data = set_short_inline_data::<N>,);
+    }
+}
+
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+unsafe extern "C" fn set_short_inline_data<N: Nic>(qp: Started<N>, addr: *mut c_void, length: usize) {
+    // SAFETY: the program passes that many bytes.
+    unsafe {
+        if qp.builder().set_short_inline(addr, length).is_none() {
+            rarely();
+            tuned_setters::set_inline_data::<N, CONNECTED>(qp, addr, length);
+        }
+    }
 }
 
 /// A QP between `ibv_wr_start` and the end of its list.
@@ -164,7 +181,7 @@ macro_rules! operations {
             $(#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
             extern "C" fn $name<N: Nic, const TRANSPORT: u8>(qp: Started<N>, $($argument: $type),*) {
                 if qp.builder().common_operation(Transport::numbered(TRANSPORT), $opcode, $operands).is_none() {
-                    std::hint::cold_path();
+                    rarely();
                     general_operations::$name(qp, $($argument),*);
                 }
             })*
@@ -239,7 +256,8 @@ macro_rules! setters {
         }
 
         $(#[$features])?
-        unsafe extern "C" fn set_inline_data<N: Nic, const TRANSPORT: u8>(
+        #[inline(never)]
+        pub unsafe extern "C" fn set_inline_data<N: Nic, const TRANSPORT: u8>(
             qp: Started<N>,
             addr: *mut c_void,
             length: usize,

@@ -4,17 +4,18 @@ use std::ffi::c_int;
 use std::slice;
 
 use ferroce_provider::Error;
+use ferroce_provider::hw::rarely;
 use ferroce_provider::nic::Nic;
 use ferroce_provider::verbs::Cq;
 use ferroce_verbs_abi::*;
 
-use super::{Doomed, assign, for_cpu, install, install_for_cpu, ours, pointer, status};
+use super::{Doomed, assign, data_path, for_cpu, install, install_for_cpu, ours, pointer, status};
 use crate::device::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
     install!(operations: create_cq create_cq_ex resize_cq modify_cq destroy_cq req_notify_cq cq_event);
-    install_for_cpu!(operations: poll_cq);
+    install_for_cpu!(operations: poll_cq tuned_poll_cq);
 }
 
 extern "C" fn create_cq<N: Nic>(
@@ -40,8 +41,8 @@ unsafe extern "C" fn create_cq_ex<N: Nic>(
         Cq::create(context, wanted, channel.map(|channel| channel.fd), parent, true).inspect(|cq| {
             let public = cq.public();
             assign! { public:
-                start_poll = for_cpu!(start_poll),
-                next_poll = for_cpu!(next_poll),
+                start_poll = for_cpu!(start_poll tuned_start_poll),
+                next_poll = for_cpu!(next_poll tuned_next_poll),
                 end_poll = end_poll::<N>,
                 read_completion_ts = read_completion_ts::<N>,
                 read_completion_wallclock_ns = read_completion_wallclock_ns::<N>,
@@ -72,35 +73,29 @@ extern "C" fn cq_event<N: Nic>(cq: &Cq<N>) {
     cq.event();
 }
 
-#[inline(never)]
-pub(super) unsafe extern "C" fn poll_cq<N: Nic, const TUNED: bool>(
-    cq: &Cq<N>,
-    room: c_int,
-    completions: *mut ibv_wc,
-) -> c_int {
-    if room <= 0 || completions.is_null() {
-        return if room <= 0 { 0 } else { -libc::EINVAL };
+data_path! {
+    fn poll_cq or tuned_poll_cq(cq: &Cq<N>, room: c_int, completions: *mut ibv_wc) {
+        if room <= 0 || completions.is_null() {
+            rarely();
+            return if room <= 0 { 0 } else { -libc::EINVAL };
+        }
+        // SAFETY: the program passes room for that many.
+        unsafe { cq.poll::<TUNED>(slice::from_raw_parts_mut(completions, room as usize)) }
     }
-    // SAFETY: the program passes room for that many.
-    unsafe { cq.poll::<TUNED>(slice::from_raw_parts_mut(completions, room as usize)) }
-}
 
-#[inline(never)]
-pub(super) unsafe extern "C" fn start_poll<N: Nic, const TUNED: bool>(
-    cq: &Cq<N>,
-    options: Option<&ibv_poll_cq_attr>,
-) -> c_int {
-    if options.is_some_and(|options| options.comp_mask != 0) {
-        return libc::EINVAL;
+    fn start_poll or tuned_start_poll(cq: &Cq<N>, options: Option<&ibv_poll_cq_attr>) {
+        if let Some(ibv_poll_cq_attr { comp_mask: 1.. }) = options {
+            rarely();
+            return libc::EINVAL;
+        }
+        // SAFETY: `for_cpu` has picked this function.
+        unsafe { cq.start_poll::<TUNED>() }
     }
-    // SAFETY: `for_cpu` has picked this function.
-    unsafe { cq.start_poll::<TUNED>() }
-}
 
-#[inline(never)]
-pub(super) unsafe extern "C" fn next_poll<N: Nic, const TUNED: bool>(cq: &Cq<N>) -> c_int {
-    // SAFETY: verbs allows this call only between `ibv_start_poll` and `ibv_end_poll`.
-    unsafe { cq.next_poll::<TUNED>() }
+    fn next_poll or tuned_next_poll(cq: &Cq<N>) {
+        // SAFETY: verbs allows this call only between `ibv_start_poll` and `ibv_end_poll`.
+        unsafe { cq.next_poll::<TUNED>() }
+    }
 }
 
 unsafe extern "C" fn end_poll<N: Nic>(cq: &Cq<N>) {

@@ -29,23 +29,42 @@ macro_rules! install {
 }
 use install;
 
-/// The same for functions of the data path, which have a form for CPUs that run tuned code and one for all others.
+/// The same for functions that [`data_path`] defines.
 macro_rules! install_for_cpu {
-    ($operations:ident: $($name:ident)*) => {
-        $($operations.set($crate::slots::Slot::$name, $crate::ops::for_cpu!($name));)*
+    ($operations:ident: $($name:ident $tuned:ident),*) => {
+        $($operations.set($crate::slots::Slot::$name, $crate::ops::for_cpu!($name $tuned));)*
     };
 }
 use install_for_cpu;
 
 macro_rules! for_cpu {
-    ($name:ident) => {
-        match ferroce_provider::hw::runs_tuned_code() {
-            true => $name::<N, true> as *const (),
-            false => $name::<N, false> as *const (),
+    ($name:ident $tuned:ident) => {
+        if const { N::POSTS_DIRECTLY } && ferroce_provider::hw::runs_tuned_code() {
+            $tuned::<N> as *const ()
+        } else {
+            $name::<N> as *const ()
         }
     };
 }
 use for_cpu;
+
+/// Defines a function of the data path under two names: for any CPU, and `TUNED`.
+macro_rules! data_path {
+    ($(fn $name:ident or $tuned:ident $arguments:tt $body:block)*) => {$(
+        #[inline(never)]
+        pub(super) unsafe extern "C" fn $name<N: Nic> $arguments -> c_int {
+            const TUNED: bool = false;
+            $body
+        }
+
+        #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+        unsafe extern "C" fn $tuned<N: Nic> $arguments -> c_int {
+            const TUNED: bool = true;
+            $body
+        }
+    )*};
+}
+use data_path;
 
 /// Stores a function in a typed field of `verbs.h`, whose prototype has the same ABI.
 macro_rules! assign {

@@ -10,13 +10,13 @@ use ferroce_provider::{Result, refuse};
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
-use super::{Doomed, builder, install, install_for_cpu, ours, pointer, status, write_prefix};
+use super::{Doomed, builder, data_path, install, install_for_cpu, ours, pointer, status, write_prefix};
 use crate::device::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
     install!(operations: create_qp create_qp_ex open_qp modify_qp query_qp destroy_qp);
-    install_for_cpu!(operations: post_send post_recv);
+    install_for_cpu!(operations: post_send tuned_post_send, post_recv tuned_post_recv);
     install!(operations: attach_mcast detach_mcast modify_qp_rate_limit query_ece set_ece);
 }
 
@@ -132,24 +132,16 @@ extern "C" fn destroy_qp<N: Nic>(qp: Doomed<Qp<N>>) -> c_int {
     qp.after("destroy_qp", Qp::destroy)
 }
 
-#[inline(never)]
-pub(super) unsafe extern "C" fn post_send<N: Nic, const TUNED: bool>(
-    qp: &Qp<N>,
-    first: *mut ibv_send_wr,
-    refused: Option<&mut *mut ibv_send_wr>,
-) -> c_int {
-    // SAFETY: the program passes a valid list.
-    unsafe { qp.post_send::<TUNED>(first, refused) }
-}
+data_path! {
+    fn post_send or tuned_post_send(qp: &Qp<N>, first: *mut ibv_send_wr, refused: Option<&mut *mut ibv_send_wr>) {
+        // SAFETY: the program passes a valid list.
+        unsafe { qp.post_send::<TUNED>(first, refused) }
+    }
 
-#[inline(never)]
-pub(super) unsafe extern "C" fn post_recv<N: Nic, const TUNED: bool>(
-    qp: &Qp<N>,
-    first: *mut ibv_recv_wr,
-    refused: Option<&mut *mut ibv_recv_wr>,
-) -> c_int {
-    // SAFETY: the program passes a valid list.
-    unsafe { qp.post_receive::<TUNED>(first, refused) }
+    fn post_recv or tuned_post_recv(qp: &Qp<N>, first: *mut ibv_recv_wr, refused: Option<&mut *mut ibv_recv_wr>) {
+        // SAFETY: the program passes a valid list.
+        unsafe { qp.post_receive::<TUNED>(first, refused) }
+    }
 }
 
 extern "C" fn attach_mcast<N: Nic>(qp: &Qp<N>, gid: &[u8; 16], lid: u16) -> c_int {

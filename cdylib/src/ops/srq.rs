@@ -7,13 +7,13 @@ use ferroce_provider::verbs::{Pd, Srq};
 use ferroce_provider::{decline, refuse};
 use ferroce_verbs_abi::*;
 
-use super::{Doomed, install, install_for_cpu, ours, pointer, status};
+use super::{Doomed, data_path, install, install_for_cpu, ours, pointer, status};
 use crate::device::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
     install!(operations: create_srq create_srq_ex get_srq_num modify_srq query_srq destroy_srq);
-    install_for_cpu!(operations: post_srq_recv);
+    install_for_cpu!(operations: post_srq_recv tuned_post_srq_recv);
 }
 
 extern "C" fn create_srq<N: Nic>(pd: &'static Pd<N>, wanted: &mut ibv_srq_init_attr) -> *const Srq<N> {
@@ -74,12 +74,9 @@ extern "C" fn destroy_srq<N: Nic>(srq: Doomed<Srq<N>>) -> c_int {
     srq.after("destroy_srq", Srq::destroy)
 }
 
-#[inline(never)]
-pub(super) unsafe extern "C" fn post_srq_recv<N: Nic, const TUNED: bool>(
-    srq: &Srq<N>,
-    first: *mut ibv_recv_wr,
-    refused: Option<&mut *mut ibv_recv_wr>,
-) -> c_int {
-    // SAFETY: the program passes a valid list.
-    unsafe { srq.post_receive::<TUNED>(first, refused) }
+data_path! {
+    fn post_srq_recv or tuned_post_srq_recv(srq: &Srq<N>, first: *mut ibv_recv_wr, refused: Option<&mut *mut ibv_recv_wr>) {
+        // SAFETY: the program passes a valid list.
+        unsafe { srq.post_receive::<TUNED>(first, refused) }
+    }
 }

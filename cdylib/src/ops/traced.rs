@@ -41,7 +41,7 @@ unsafe extern "C" fn post_send<N: Nic>(
     refused: Option<&mut *mut ibv_send_wr>,
 ) -> c_int {
     // SAFETY: the program's own call, passed on.
-    let outcome = unsafe { super::qp::post_send::<N, false>(qp, first, refused) };
+    let outcome = unsafe { super::qp::post_send::<N>(qp, first, refused) };
     qp.trace_sends();
     outcome
 }
@@ -85,7 +85,7 @@ unsafe extern "C" fn post_recv<N: Nic>(
     // SAFETY: the program's own call, passed on. A QP's number does not change.
     unsafe {
         let queue = (qp.context.device, Some((*qp.public.get()).qp_base.qp_num));
-        receives(queue, first, refused, &|end| super::qp::post_recv::<N, false>(qp, first, Some(end)))
+        receives(queue, first, refused, &|end| super::qp::post_recv::<N>(qp, first, Some(end)))
     }
 }
 
@@ -97,14 +97,14 @@ unsafe extern "C" fn post_srq_recv<N: Nic>(
     // SAFETY: the program's own call, passed on.
     unsafe {
         receives((srq.context.device, None), first, refused, &|end| {
-            super::srq::post_srq_recv::<N, false>(srq, first, Some(end))
+            super::srq::post_srq_recv::<N>(srq, first, Some(end))
         })
     }
 }
 
 unsafe extern "C" fn poll_cq<N: Nic>(cq: &Cq<N>, room: c_int, completions: *mut ibv_wc) -> c_int {
     // SAFETY: the program's own call, passed on.
-    let count = unsafe { super::cq::poll_cq::<N, false>(cq, room, completions) };
+    let count = unsafe { super::cq::poll_cq::<N>(cq, room, completions) };
     if count > 0 {
         // SAFETY: that many have been filled in.
         let filled = unsafe { slice::from_raw_parts(completions, count as usize) };
@@ -123,10 +123,10 @@ fn stepped<N: Nic>(cq: &Cq<N>, outcome: c_int) -> c_int {
 
 extern "C" fn start_poll<N: Nic>(cq: &Cq<N>, options: Option<&ibv_poll_cq_attr>) -> c_int {
     // SAFETY: the general path runs on any CPU.
-    stepped(cq, unsafe { super::cq::start_poll::<N, false>(cq, options) })
+    stepped(cq, unsafe { super::cq::start_poll::<N>(cq, options) })
 }
 
 unsafe extern "C" fn next_poll<N: Nic>(cq: &Cq<N>) -> c_int {
     // SAFETY: the program's own call, passed on.
-    stepped(cq, unsafe { super::cq::next_poll::<N, false>(cq) })
+    stepped(cq, unsafe { super::cq::next_poll::<N>(cq) })
 }

@@ -10,6 +10,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
+use super::Aside;
 // The model check compiles this file with an `all_threads` of its own.
 use super::all_threads::{self, AtomicBool, AtomicUsize, Backoff, STREAKS, this_thread};
 
@@ -53,8 +54,14 @@ pub struct Guard<'a, T> {
 }
 
 /// A lock that stays held from one verbs call to a later one.
-#[derive(Clone, Copy, Default)]
-pub struct Held(usize);
+#[derive(Clone, Copy)]
+pub struct Held(Aside<usize>);
+
+impl Default for Held {
+    fn default() -> Self {
+        Self(Aside::new(PLAIN))
+    }
+}
 
 impl<T> QueueLock<T> {
     /// An open lock without an owner.
@@ -154,7 +161,7 @@ impl<T> QueueLock<T> {
     /// `held` must be from this lock's last `keep`, and is spent. There may be no other reference to the state.
     #[inline(always)]
     pub unsafe fn resume(&self, held: Held) -> Guard<'_, T> {
-        Guard { lock: self, flag: held.0 }
+        Guard { lock: self, flag: held.0.take() }
     }
 }
 
@@ -198,7 +205,7 @@ impl<'a, T> Guard<'a, T> {
     pub fn keep(self) -> (&'a mut T, Held) {
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: the lock is held, and the guard that gave access is gone.
-        (unsafe { this.lock.kept() }, Held(this.flag))
+        (unsafe { this.lock.kept() }, Held(Aside::new(this.flag)))
     }
 }
 

@@ -41,6 +41,12 @@ impl<const N: usize> Cursor<N> {
         (next.addr() < self.end).then(|| Block(unsafe { NonNull::new_unchecked(next) }))
     }
 
+    /// A cursor at a block of this ring, for which that ends after `count` steps at the latest.
+    #[inline(always)]
+    pub fn within(&self, at: Block<N>, count: usize) -> Self {
+        Self { at, end: self.end.min(at.address().wrapping_add(count.wrapping_mul(self.stride))), ..*self }
+    }
+
     /// Moves on, and returns whether that passed the ring's end.
     #[inline(always)]
     pub fn step(&mut self) -> bool {
@@ -169,16 +175,6 @@ impl Ring {
         unsafe { Rows::new(self.base, count, stride) }
     }
 
-    /// Copies `pieces` to `offset`, and fills their last segment with zeros.
-    #[inline(always)]
-    pub fn write_padded<'a>(self, mut offset: usize, pieces: impl Iterator<Item = &'a [u8]>) {
-        for piece in pieces {
-            self.write_bytes(offset, piece);
-            offset += piece.len();
-        }
-        self.write_bytes(offset, &[0; 16][..offset.wrapping_neg() % size_of::<Segment>()]);
-    }
-
     /// Copies `length` bytes from `offset` to a buffer of the program's, or as many as the ring has from there.
     ///
     /// # Safety
@@ -236,16 +232,11 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
 }
 
 impl<const N: usize> Block<N> {
-    /// The same block, in one register. Left to itself the compiler keeps the base and the offset too, and each
-    /// register beyond nine has to be saved, which is one more store.
+    /// The same block, in one register.
     #[inline(always)]
     pub fn settled(self) -> Self {
-        let mut address = self.0.as_ptr();
-        // SAFETY: the assembly is empty, so the address comes out as it went in.
-        unsafe {
-            std::arch::asm!("/* {} */", inout(reg) address, options(pure, readonly, nostack, preserves_flags));
-            Self(NonNull::new_unchecked(address))
-        }
+        // SAFETY: the address comes out as it went in.
+        Self(unsafe { NonNull::new_unchecked(super::settled(self.0.as_ptr()).cast_mut()) })
     }
 
     /// Where it is in memory.
@@ -347,6 +338,32 @@ impl<const N: usize> Block<N> {
     }
 }
 
+impl Block<16> {
+    /// The block that it is in, and its offset there.
+    ///
+    /// # Safety
+    /// The ring must be aligned to a block.
+    #[inline(always)]
+    pub unsafe fn in_block(self) -> (Block<64>, usize) {
+        let address = self.0.expose_provenance().get();
+        // SAFETY: the caller's promise.
+        (
+            Block(unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(address & !63)) }),
+            address & (64 - 16),
+        )
+    }
+
+    /// The next segment.
+    ///
+    /// # Safety
+    /// It must be inside the ring.
+    #[inline(always)]
+    pub unsafe fn next(self) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { self.0.add(16) })
+    }
+}
+
 impl Block<1> {
     /// The two things that [`Block::tagged`] made it of.
     ///
@@ -374,6 +391,20 @@ impl Block<64> {
         }
     }
 
+    /// One of its segments, from which [`Block::in_block`] finds it again.
+    ///
+    /// # Safety
+    /// The ring must be aligned to a block, and `offset` be that of a segment in one.
+    #[inline(always)]
+    pub unsafe fn segment(self, offset: usize) -> Block<16> {
+        // SAFETY: the caller's promise. As numbers, the compiler can take the two apart again.
+        unsafe {
+            let address = self.0.expose_provenance().get();
+            std::hint::assert_unchecked(address & 63 == 0);
+            Block(NonNull::new_unchecked(ptr::with_exposed_provenance_mut(address | offset & (64 - 16))))
+        }
+    }
+
     /// What lies `offset` bytes on, with no wrapping.
     ///
     /// # Safety
@@ -394,12 +425,17 @@ impl Block<64> {
         unsafe { Row::new(self.0, bytes) }
     }
 
-    /// Loads all of it. That is quick only if one store wrote each segment, or none lately.
+    /// Loads a segment. That is quick only if one store wrote it, or none lately.
+    #[inline(always)]
+    pub fn segment_at(self, at: usize) -> Segment {
+        // SAFETY: `field` checks the bounds and the alignment.
+        unsafe { self.field::<Segment>(at).read_volatile() }
+    }
+
+    /// The same for all four.
     #[inline(always)]
     pub fn segments(self) -> [Segment; 4] {
-        // SAFETY: `field` checks the bounds and the alignment.
-        let load = |at| unsafe { self.field::<Segment>(at).read_volatile() };
-        [load(0), load(16), load(32), load(48)]
+        [self.segment_at(0), self.segment_at(16), self.segment_at(32), self.segment_at(48)]
     }
 }
 

@@ -22,8 +22,8 @@ pub struct Row {
 #[derive(Clone, Copy)]
 pub struct Rows {
     first: NonNull<u8>,
-    mask: u32,
-    stride: u32,
+    /// Their count less one, and above that their size: one load.
+    shape: u64,
 }
 
 // SAFETY: as for the ring that they are.
@@ -33,22 +33,23 @@ impl Rows {
     /// # Safety
     /// They must be ring memory, `count` a power of two, and `stride` whole segments.
     pub(super) unsafe fn new(first: NonNull<u8>, count: u32, stride: u32) -> Self {
-        Self { first, mask: count - 1, stride }
+        Self { first, shape: u64::from(stride) << 32 | u64::from(count - 1) }
     }
 
     /// The row at `index`, modulo their count.
     #[inline(always)]
     pub fn at(&self, index: u32) -> Row {
         // SAFETY: the mask keeps it among the rows.
-        unsafe { self.at_unchecked(index & self.mask) }
+        unsafe { self.at_unchecked(index & self.shape as u32) }
     }
 
     /// # Safety
     /// `index` must be below their count.
     #[inline(always)]
     pub unsafe fn at_unchecked(&self, index: u32) -> Row {
+        let stride = (self.shape >> 32) as usize;
         // SAFETY: the caller's promise.
-        unsafe { Row::new(self.first.add(index as usize * self.stride as usize), self.stride as usize) }
+        unsafe { Row::new(self.first.add(index as usize * stride), stride) }
     }
 }
 
@@ -61,7 +62,7 @@ pub struct MirroredRows {
 impl MirroredRows {
     /// The `copies` have the shape of the `rows`, and are in the same mapping.
     pub fn new(rows: Rows, copies: Rows) -> Self {
-        assert!((rows.mask, rows.stride) == (copies.mask, copies.stride));
+        assert!(rows.shape == copies.shape);
         Self { rows, distance: copies.first.addr().get().wrapping_sub(rows.first.addr().get()) }
     }
 
@@ -113,11 +114,30 @@ impl Row {
         Some(())
     }
 
+    /// Stores its first four bytes, but not in any mirror.
+    #[inline(always)]
+    pub fn set_first_word(self, word: u32) {
+        // SAFETY: it has a segment.
+        unsafe { self.start.cast::<u32>().write_volatile(word) }
+    }
+
     /// Stores SGEs from `at` on, with their bytes in this `order`, and returns where they end. It does not start unless
     /// there are some and all fit. Nor is it a success unless [`Lengths::are_ordinary`].
     #[inline(always)]
     pub fn set_sges(self, at: usize, pieces: &[ibv_sge], order: [u8; 16]) -> Option<usize> {
-        let (end, mut lengths) = (at + size_of_val(pieces), Lengths::NONE_SEEN);
+        self.add_sges(at, pieces, order, &mut { Lengths::NONE_SEEN })
+    }
+
+    /// The same behind SGEs that had these `lengths`.
+    #[inline(always)]
+    pub fn add_sges(
+        self,
+        at: usize,
+        pieces: &[ibv_sge],
+        order: [u8; 16],
+        lengths: &mut Lengths,
+    ) -> Option<usize> {
+        let end = at + size_of_val(pieces);
         (!pieces.is_empty() && end <= self.bytes).then_some(())?;
         // One index serves both sides.
         let (mut place, origin) = (at, pieces.as_ptr().wrapping_byte_sub(at));
@@ -134,24 +154,34 @@ impl Row {
         }
     }
 
-    /// Fills the row from `at` on with any `header`, with `pieces`, and with zeros, of which there are fewer than a segment.
+    /// Starts to fill the row from `at` on, with any `header`. What is then left of its last segment is zero.
     ///
     /// # Safety
-    /// That must be so.
+    /// The header must be inside the row.
     #[inline(always)]
-    pub unsafe fn fill<'a>(self, at: usize, header: Option<u32>, pieces: impl Iterator<Item = &'a [u8]>) {
-        // SAFETY: all of it is inside the row, to which no slice refers.
+    pub unsafe fn filler(self, at: usize, header: Option<u32>) -> Filler {
+        // SAFETY: the caller's promise, and the row has a segment.
         unsafe {
             self.store(self.bytes - SEGMENT, Segment::ZERO);
-            let mut to = self.start.add(at);
-            if let Some(word) = header {
-                to.cast::<u32>().write_volatile(word);
-                to = to.add(size_of_val(&word));
-            }
-            for piece in pieces {
-                copy(piece.as_ptr(), to.as_ptr(), piece.len());
-                to = to.add(piece.len());
-            }
+            let start = self.start.add(at);
+            header.inspect(|&word| start.cast::<u32>().write_volatile(word));
+            Filler(start.add(header.map_or(0, |word| size_of_val(&word))))
+        }
+    }
+}
+
+/// Where the next bytes go in a row.
+pub struct Filler(NonNull<u8>);
+
+impl Filler {
+    /// # Safety
+    /// The row must have room for them.
+    #[inline(always)]
+    pub unsafe fn push(&mut self, bytes: &[u8]) {
+        // SAFETY: the caller's promise. No slice refers to a row.
+        unsafe {
+            copy(bytes.as_ptr(), self.0.as_ptr(), bytes.len());
+            self.0 = self.0.add(bytes.len());
         }
     }
 }

@@ -21,26 +21,36 @@ pub struct Segment(
     #[cfg(target_arch = "aarch64")] pub(super) uint32x4_t,
 );
 
-/// Whether all SGEs that were shown to it have a length from 1 to below 2 GiB. It looks at their bytes, where a test of
-/// each would take another load.
-pub struct Lengths(Segment);
+/// What the SGEs that were shown to it have for lengths. It looks at their bytes, where a test of each would take
+/// another load.
+pub struct Lengths {
+    all_positive: Segment,
+    sum: Segment,
+}
 
 impl Lengths {
     /// Before any SGE.
-    pub const NONE_SEEN: Self = Self(Segment::of_bytes([0xff; 16]));
+    pub const NONE_SEEN: Self = Self { all_positive: Segment::of_bytes([0xff; 16]), sum: Segment::ZERO };
 
     /// Loads an SGE, and looks at its length.
     #[inline(always)]
     pub fn load(&mut self, sge: &ferroce_verbs_abi::ibv_sge) -> Segment {
         let bytes = Segment::of_sge(sge);
-        self.0 = self.0.and(bytes.positive()).settled();
+        self.all_positive = self.all_positive.and(bytes.positive()).settled();
+        self.sum = self.sum.plus_halves(bytes.and(Segment::of([0, 0, u32::MAX, 0]))).settled();
         bytes
     }
 
-    /// The answer.
+    /// Their sum.
+    #[inline(always)]
+    pub fn sum(&self) -> u64 {
+        self.sum.parts::<u64, 2>()[1]
+    }
+
+    /// Whether each is from 1 to below 2 GiB.
     #[inline(always)]
     pub fn are_ordinary(&self) -> bool {
-        self.0.word(2) != 0
+        self.all_positive.word(2) != 0
     }
 }
 
@@ -178,6 +188,39 @@ impl Segment {
         }
     }
 
+    /// Adds half to half.
+    #[inline(always)]
+    fn plus_halves(self, other: Self) -> Self {
+        // SAFETY: as in `new`.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            return Self(_mm_castsi128_ps(_mm_add_epi64(
+                _mm_castps_si128(self.0),
+                _mm_castps_si128(other.0),
+            )));
+            #[cfg(target_arch = "aarch64")]
+            return Self(vreinterpretq_u32_u64(vaddq_u64(
+                vreinterpretq_u64_u32(self.0),
+                vreinterpretq_u64_u32(other.0),
+            )));
+        }
+    }
+
+    /// The lesser of each two bytes.
+    #[inline(always)]
+    pub fn at_most(self, other: Self) -> Self {
+        // SAFETY: as in `new`.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            return Self(_mm_castsi128_ps(_mm_min_epu8(_mm_castps_si128(self.0), _mm_castps_si128(other.0))));
+            #[cfg(target_arch = "aarch64")]
+            return Self(vreinterpretq_u32_u8(vminq_u8(
+                vreinterpretq_u8_u32(self.0),
+                vreinterpretq_u8_u32(other.0),
+            )));
+        }
+    }
+
     /// `self` where `mask` has ones, and elsewhere `other`.
     #[inline(always)]
     pub fn or_else(self, mask: Self, other: Self) -> Self {
@@ -188,6 +231,17 @@ impl Segment {
             #[cfg(target_arch = "aarch64")]
             return Self(vbslq_u32(mask.0, self.0, other.0));
         }
+    }
+
+    /// The same value, worked out by now: see [`super::by_now`].
+    #[inline(always)]
+    pub fn by_now(#[allow(unused_mut)] mut self) -> Self {
+        // SAFETY: the assembly is empty.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("/* {} */", inout(xmm_reg) self.0, options(nomem, nostack, preserves_flags))
+        };
+        self
     }
 
     /// The same value, which the compiler can no longer take apart or merge with its neighbours' loads.

@@ -59,7 +59,7 @@ pub trait Nic: Recall + Send + Sync + 'static {
     const DRIVER: Driver;
     /// The `IBV_WC_EX_WITH_*` fields that its CQEs have.
     const COMPLETION_FIELDS: u32 = IBV_WC_STANDARD_FLAGS;
-    /// Whether a send is posted without a system call. If not, quicker paths for it would only take room.
+    /// Whether a send is posted without a system call. If not, tuned paths would only take room, and none is called.
     const POSTS_DIRECTLY: bool = true;
 
     /// What it keeps of a protection domain.

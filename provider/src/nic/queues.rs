@@ -7,7 +7,7 @@ use crate::Result;
 use crate::heap::SlotsView;
 use crate::hw::{Row, Segment, opaque};
 use crate::queue::{
-    Entry, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, SlotLedger, Sources, Target,
+    Entry, Opcodes, Ordinary, Origin, Payload, Plain, Posting, Refusal, Request, SlotLedger, Sources, Target,
     Transport,
 };
 
@@ -21,6 +21,8 @@ pub struct Closing<Draft> {
     pub posting: Posting,
     /// A constant: this is the general path. Elsewhere the encoder may refuse what is [`Refusal::Uncommon`].
     pub thorough: bool,
+    /// The request's opcode, unless that came with an earlier call.
+    pub opcode: Option<ibv_wr_opcode>,
     /// It is an atomic, and its data is not the one SGE of eight bytes. Only the general path has such.
     pub odd_atomic: bool,
 }
@@ -29,13 +31,13 @@ impl<Draft> Closing<Draft> {
     /// For data that needs no further check.
     #[inline(always)]
     pub fn new(draft: Draft, transport: Transport, posting: Posting) -> Self {
-        Self { draft, transport, posting, thorough: false, odd_atomic: false }
+        Self { draft, transport, posting, thorough: false, opcode: None, odd_atomic: false }
     }
 
     /// The same for a request that is at hand.
     #[inline(always)]
     pub fn of<N: Nic>(request: Request<'_, N>, draft: Draft) -> Self {
-        Self::new(draft, request.transport, request.posting)
+        Self { opcode: Some(request.opcode()), ..Self::new(draft, request.transport, request.posting) }
     }
 
     /// For the general path, which takes any data.
@@ -93,6 +95,12 @@ pub trait SendQueue<N: Nic>: Send {
 
     /// Whether `batch` will do for [`Self::begin`]'s.
     fn is_at_start(&self, batch: &Self::Batch) -> bool;
+
+    /// How much inline data fits the first block of a connected QP's WQE.
+    #[inline(always)]
+    fn short_inline(_: ibv_wr_opcode) -> usize {
+        0
+    }
 
     /// Writes what it can of one more request, for which there is room, and notes its id in `ledger`.
     fn open(
@@ -165,35 +173,40 @@ pub struct Scatter<'a> {
     pub shape: Shape,
 }
 
-/// What a path expects of a receive's buffers. The common ones refuse any that is empty as [`Refusal::Uncommon`].
-#[derive(Clone, Copy, PartialEq)]
+/// What a path expects of a receive's buffers.
+#[derive(Clone, Copy)]
 pub enum Shape {
-    /// There is one.
-    Single(Posting),
-    /// There are some.
+    /// There is one, which is not empty and has these bytes.
+    Single(Posting, Segment),
+    /// There are some. Any that is empty is [`Refusal::Uncommon`].
     Several,
     /// This is the general path.
     Any,
 }
 
 impl Scatter<'_> {
+    /// Of two equal values: the one in registers for the commonest list, which has them to spare, and else the one in memory.
+    #[inline(always)]
+    pub fn nearest<'a, T>(self, in_registers: &'a T, in_memory: &'a T) -> &'a T {
+        if let Shape::Single(Posting::InList, _) = self.shape { in_registers } else { in_memory }
+    }
+
     /// Stores each SGE that is not empty, with its bytes in the NIC's `order`, from `at` on. Returns where they end.
     #[inline(always)]
-    pub fn write(self, row: Row, mut at: usize, order: [u8; 16]) -> std::result::Result<usize, Refusal> {
-        if self.shape == Shape::Several {
-            return row.set_sges(at, self.pieces, order).ok_or(Refusal::Uncommon);
+    pub fn write(self, row: Row, at: usize, order: [u8; 16]) -> std::result::Result<usize, Refusal> {
+        #[inline(always)]
+        fn put(row: Row, at: usize, sge: Segment) -> std::result::Result<usize, Refusal> {
+            row.set(at, sge).map(|()| at + size_of::<Segment>()).ok_or(Refusal::TooManySges)
         }
-        for piece in self.pieces {
-            let sge = match self.shape {
-                Shape::Any if piece.length == 0 => continue,
-                _ if piece.length == 0 => return Err(Refusal::Uncommon),
-                Shape::Single(posting) => posting.load(piece),
-                _ => Segment::of_sge(piece),
-            };
-            row.set(at, sge.pick(order)).ok_or(Refusal::TooManySges)?;
-            at += size_of::<Segment>();
+        match self.shape {
+            Shape::Single(_, sge) => put(row, at, sge.pick(order)),
+            Shape::Several => row.set_sges(at, self.pieces, order).ok_or(Refusal::Uncommon),
+            Shape::Any => self
+                .pieces
+                .iter()
+                .filter(|piece| piece.length != 0)
+                .try_fold(at, |at, piece| put(row, at, Segment::of_sge(piece).pick(order))),
         }
-        Ok(at)
     }
 }
 
@@ -264,6 +277,12 @@ pub trait CompletionQueue<N: Nic>: Send {
     /// The next CQE, behind the barrier that makes it safe to read.
     fn peek(&self) -> Option<Self::Cqe>;
 
+    /// Whether there may be one. This has no barrier.
+    #[inline(always)]
+    fn has_more(&self) -> bool {
+        true
+    }
+
     /// Fills every field of `completion`, and retires the request.
     fn decode(&self, cqe: Self::Cqe, sources: &Sources<N>, completion: &mut ibv_wc) -> Decoded;
 
@@ -273,26 +292,38 @@ pub trait CompletionQueue<N: Nic>: Send {
         0
     }
 
-    /// Whether a CQE is for a send request.
+    /// What [`Self::peek`] gives, with the marks that [`Self::is`] goes by.
     #[inline(always)]
-    fn is_send(_: Self::Cqe) -> bool {
+    fn peek_marked(&self) -> Option<(Self::Cqe, u32)> {
+        self.peek().map(|cqe| (cqe, 0))
+    }
+
+    /// Whether a CQE with these marks is of a kind that has a tuned path of its own.
+    #[inline(always)]
+    fn is(_: Plain, _marks: u32) -> bool {
         false
     }
 
-    /// Does what [`Self::decode`] does for a success that needs no call, or only for a `SEND` one that has no data in
-    /// it. For any other CQE it returns false and retires nothing. Without calls, a loop keeps its state in registers.
+    /// Does what [`Self::decode`] does for a CQE that [`Self::is`] of this kind, if that needs no call. Otherwise it
+    /// returns false and retires nothing. Without calls, a loop keeps its state in registers.
     #[inline(always)]
-    fn decode_plain<const SEND: bool>(&self, _: Self::Cqe, _: &Sources<N>, _: &mut ibv_wc) -> bool {
+    fn decode_plain(&self, _: Plain, _: Self::Cqe, _: &Sources<N>, _: &mut ibv_wc) -> bool {
         false
     }
 
-    /// For such a loop: what [`Self::peek`] would give once this CQE is passed, unless the ring ends first.
+    /// For such a loop, over at most `count` CQEs from `first` on: what gives the CQE behind each, if that is written and
+    /// of this kind, unless the ring ends first.
     #[inline(always)]
-    fn behind(&self, _: Self::Cqe) -> Option<Self::Cqe> {
-        None
+    fn follower(
+        &self,
+        _: Plain,
+        _first: Self::Cqe,
+        _count: usize,
+    ) -> impl Fn(Self::Cqe) -> Option<Self::Cqe> {
+        |_| None
     }
 
-    /// Passes the `count` CQEs before one that [`Self::behind`] led to.
+    /// Passes the `count` CQEs before one that [`Self::follower`] led to.
     #[inline(always)]
     fn skip_to(&mut self, _: Self::Cqe, _count: u32) {}
 
@@ -302,8 +333,8 @@ pub trait CompletionQueue<N: Nic>: Send {
         0
     }
 
-    /// Passes the CQE that [`Self::peek`] gave, and returns whether [`Self::behind`] may have missed the next.
-    fn advance(&mut self) -> bool;
+    /// Passes the CQE that [`Self::peek`] gave.
+    fn advance(&mut self);
 
     /// Gives the CQEs that were passed back to the NIC.
     fn release(&mut self);

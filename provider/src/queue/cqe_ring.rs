@@ -4,6 +4,25 @@ use std::marker::PhantomData;
 
 use crate::hw::{Block, Cursor, DmaBuffer, Ring, barrier};
 
+/// A kind of CQE. Wherever a decoder is inlined, this is a constant.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Plain {
+    /// A send's success, with no data in it.
+    Sent,
+    /// Likewise a receive's.
+    Received,
+    /// Any that is written.
+    Any,
+}
+
+impl Plain {
+    /// The kind that is `number as u8`: a function's generic parameter cannot be an enumeration.
+    #[inline(always)]
+    pub const fn numbered(number: u8) -> Self {
+        [Self::Sent, Self::Received, Self::Any][number as usize]
+    }
+}
+
 /// Where a NIC's CQEs have their owner bit. It is in a block of `N` bytes, with the fields that all sizes have.
 pub trait CqeFormat<const N: usize> {
     /// The offset of its byte in that block.
@@ -16,11 +35,14 @@ pub trait CqeFormat<const N: usize> {
     /// The offset of that block in an entry of `stride` bytes.
     fn fields_offset(stride: u32) -> u32;
 
-    /// Whether an entry with this byte has ever been written.
+    /// Loads the owner bit's byte afresh, with any above it that [`Self::is`] needs.
     #[inline(always)]
-    fn is_valid(_byte: u8) -> bool {
-        true
+    fn marks(fields: Block<N>) -> u32 {
+        fields.load::<u8>(Self::OWNER_BYTE).into()
     }
+
+    /// Whether an entry with these marks is of a kind, and has its owner bit clear.
+    fn is(kind: Plain, marks: u32) -> bool;
 }
 
 /// The ring and the count of entries consumed. Entries are named by that count, which wraps.
@@ -102,26 +124,51 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
         if index & self.entries() == 0 { F::FIRST_LAP } else { F::FIRST_LAP ^ F::OWNER }
     }
 
-    /// An entry, if the NIC has written it on this lap. It may then be read.
+    /// Whether an entry that [`Self::peek`] gave is of this kind.
     #[inline(always)]
-    fn if_ready(fields: Block<N>, lap: u8) -> Option<Block<N>> {
-        let byte: u8 = fields.load(F::OWNER_BYTE);
-        ((byte ^ lap) & F::OWNER == 0 && F::is_valid(byte)).then(|| {
+    pub fn is(kind: Plain, fields: Block<N>) -> bool {
+        F::is(kind, F::marks(fields) & !u32::from(F::OWNER))
+    }
+
+    /// An entry and its marks, if the NIC has written it on this lap and it is of this kind. It may then be read.
+    #[inline(always)]
+    fn if_ready(kind: Plain, fields: Block<N>, lap: u8) -> Option<(Block<N>, u32)> {
+        let marks = F::marks(fields) ^ u32::from(lap);
+        F::is(kind, marks).then(|| {
             barrier::from_device();
-            fields
+            (fields, marks)
         })
     }
 
-    /// The next entry, if the NIC has written it.
+    /// The next entry and its marks, if the NIC has written it.
     #[inline(always)]
-    pub fn peek(&self) -> Option<Block<N>> {
-        Self::if_ready(self.next.at, self.lap)
+    pub fn peek_marked(&self) -> Option<(Block<N>, u32)> {
+        Self::if_ready(Plain::Any, self.next.at, self.lap)
     }
 
-    /// The entry behind one of this lap, if that is of this lap too, and the NIC has written it.
+    /// The same without the marks.
     #[inline(always)]
-    pub fn behind(&self, fields: Block<N>) -> Option<Block<N>> {
-        Self::if_ready(self.next.behind(fields)?, self.lap)
+    pub fn peek(&self) -> Option<Block<N>> {
+        self.peek_marked().map(|(fields, _)| fields)
+    }
+
+    /// Whether that would give one.
+    #[inline(always)]
+    pub fn has_more(&self) -> bool {
+        F::is(Plain::Any, F::marks(self.next.at) ^ u32::from(self.lap))
+    }
+
+    /// Does what [`crate::nic::CompletionQueue::follower`] asks.
+    #[inline(always)]
+    pub fn follower(
+        &self,
+        kind: Plain,
+        first: Block<N>,
+        count: usize,
+    ) -> impl Fn(Block<N>) -> Option<Block<N>> + use<F, N> {
+        let (cursor, lap) = (self.next.within(first, count), self.lap);
+        #[inline(always)]
+        move |fields| Self::if_ready(kind, cursor.behind(fields)?, lap).map(|(fields, _)| fields)
     }
 
     /// Makes an entry that is `count` ahead on this lap the next one.
@@ -130,15 +177,13 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
         (self.next.at, self.consumed) = (fields, self.consumed.wrapping_add(count));
     }
 
-    /// Passes the next entry, and returns whether that ends a lap.
+    /// Passes the next entry.
     #[inline(always)]
-    pub fn advance(&mut self) -> bool {
+    pub fn advance(&mut self) {
         self.consumed = self.consumed.wrapping_add(1);
-        let wraps = self.next.step();
-        if wraps {
+        if self.next.step() {
             self.lap ^= F::OWNER;
         }
-        wraps
     }
 
     fn seek(&mut self, index: u32) {
@@ -148,7 +193,7 @@ impl<F: CqeFormat<N>, const N: usize> CqeRing<F, N> {
     fn ready(&self) -> impl Iterator<Item = u32> {
         (0..self.entries())
             .map(|ahead| self.consumed.wrapping_add(ahead))
-            .take_while(|&index| Self::if_ready(self.fields(index), self.lap_of(index)).is_some())
+            .take_while(|&index| Self::if_ready(Plain::Any, self.fields(index), self.lap_of(index)).is_some())
     }
 
     /// How many entries the NIC has written and we have not passed.
@@ -212,6 +257,10 @@ mod tests {
 
         fn fields_offset(_: u32) -> u32 {
             0
+        }
+
+        fn is(kind: Plain, marks: u32) -> bool {
+            kind == Plain::Any && marks & 0x80 == 0
         }
     }
 

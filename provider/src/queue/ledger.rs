@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32};
 
 use zerocopy::FromZeros;
 
-use super::{Keyed, Table};
+use super::{Keyed, Posted, Posting, Table};
 use crate::Result;
-use crate::heap::{Slots, Spare};
-use crate::hw::QueueLock;
+use crate::heap::{Slots, SlotsView, Spare};
+use crate::hw::{QueueLock, settled};
 use crate::nic::Nic;
 
 /// What is remembered of one request.
@@ -48,6 +48,21 @@ impl<Note> Entry<Note> {
 #[derive(FromZeros)]
 pub struct Done(AtomicU16);
 
+impl<Note> SlotsView<Entry<Note>> {
+    /// All ones if a request is on an odd lap of a ring that has one place for each, and else zero.
+    #[inline(always)]
+    pub fn lap(&self, ordinal: u32) -> u32 {
+        ((ordinal & self.mask().wrapping_add(1)).wrapping_neg() as i32 >> 31) as u32
+    }
+
+    /// The entry at a `place`. A list has the registers to keep its base and its offset apart, which saves a step.
+    #[inline(always)]
+    pub fn entry(&self, place: u32, posting: Posting) -> &Entry<Note> {
+        // SAFETY: the pointer comes out as it went in.
+        if posting == Posting::InList { self.at(place) } else { unsafe { &*settled(self.at(place)) } }
+    }
+}
+
 impl Entry<Done> {
     /// Remembers the request that has `ordinal` others before it.
     #[inline(always)]
@@ -64,7 +79,7 @@ impl Ledger<Done> {
         let retired = self.retired();
         let ordinal = retired.wrapping_add(u32::from(index).wrapping_sub(retired) & self.reach);
         let (entry, done) = (self.entries.at(ordinal), ordinal.wrapping_add(1));
-        (entry.note.0.load(Relaxed) == done as u16).then(|| {
+        expect(entry.note.0.load(Relaxed) == done as u16).map(|()| {
             let id = entry.id();
             self.retire(done);
             id
@@ -128,10 +143,15 @@ impl Entry<AtomicBool> {
         self.note.store(true, Relaxed);
     }
 
+    #[inline(always)]
+    pub(super) fn release(&self) {
+        self.note.store(false, Release);
+    }
+
     /// Whether the poster may use its slot.
     #[inline(always)]
     pub fn is_free(&self) -> bool {
-        // Acquire: pairs with `SlotLedger::release`.
+        // Acquire: pairs with `release`.
         !self.note.load(Acquire)
     }
 }
@@ -154,16 +174,18 @@ impl SlotLedger {
         self.0.at(slot).is_free()
     }
 
-    /// The `wr_id` in a slot that a CQE names, if there is a request in it.
+    /// The request in a slot that a CQE names, if there is one.
     #[inline(always)]
-    pub fn id(&self, slot: u32) -> Option<u64> {
-        (slot <= self.0.mask() && !self.is_free(slot)).then(|| self.0.at(slot).id())
+    pub fn request(&'static self, slot: u32) -> Option<Posted> {
+        expect(slot <= self.0.mask())?;
+        let entry = self.entries().get(slot as usize)?;
+        expect(!entry.is_free()).map(|()| Posted::InSlot(entry))
     }
 
     /// Gives a slot back to the poster. Call it last.
     #[inline(always)]
     pub fn release(&self, slot: u32) {
-        self.0.at(slot).note.store(false, Release);
+        self.0.at(slot).release();
     }
 }
 
@@ -216,59 +238,12 @@ pub struct Sources<N: Nic> {
     pub xrc_srqs: Table<Shared<N>>,
 }
 
-/// The queue that a receive came from.
-#[allow(missing_docs)]
-pub enum Receiver<N: Nic> {
-    Own(&'static Origin<N>),
-    Shared(&'static Shared<N>),
-}
-
-impl<N: Nic> Clone for Receiver<N> {
-    fn clone(&self) -> Self {
-        *self
+/// Passes if a CQE is as it should be, which it nearly always is.
+#[inline(always)]
+pub fn expect(is_right: bool) -> Option<()> {
+    if !is_right {
+        std::hint::cold_path();
+        return None;
     }
-}
-
-impl<N: Nic> Copy for Receiver<N> {}
-
-impl<N: Nic> Receiver<N> {
-    /// That of the QP, if it is one of ours, and otherwise the XRC SRQ with this key.
-    #[inline(always)]
-    pub fn of(
-        sources: &Sources<N>,
-        qp: Option<&'static Origin<N>>,
-        xrc_key: impl FnOnce() -> u32,
-    ) -> Option<Self> {
-        match qp {
-            Some(origin) => Some(origin.shared.map_or(Self::Own(origin), Self::Shared)),
-            None => sources.xrc_srqs.get(xrc_key()).map(Self::Shared),
-        }
-    }
-
-    /// The `wr_id` of the request at `place`, if a CQE may name that place.
-    #[inline(always)]
-    pub fn id(self, place: u32) -> Option<u64> {
-        match self {
-            Self::Own(Origin { receive, known_receives, nic, .. }) => {
-                let oldest = receive.retired();
-                if oldest == known_receives.load(Relaxed) {
-                    std::hint::cold_path();
-                    let waiting = N::published_receives(nic).wrapping_sub(oldest as u16);
-                    (waiting != 0)
-                        .then(|| known_receives.store(oldest.wrapping_add(waiting.into()), Relaxed))?;
-                }
-                ((place ^ oldest) & receive.entries.mask() == 0).then(|| receive.entries.at(place).id())
-            }
-            Self::Shared(srq) => srq.slots.id(place),
-        }
-    }
-
-    /// Gives the place back to the poster. Call it last.
-    #[inline(always)]
-    pub fn retire(self, place: u32) {
-        match self {
-            Self::Own(Origin { receive, .. }) => receive.retire(receive.retired().wrapping_add(1)),
-            Self::Shared(srq) => srq.slots.release(place),
-        }
-    }
+    Some(())
 }

@@ -4,8 +4,8 @@ use std::slice;
 
 use ferroce_verbs_abi::ibv_sge;
 
-use super::Refusal;
-use crate::hw::{Block, Ring, Segment, opaque};
+use super::{Posting, Refusal};
+use crate::hw::{Block, Ring, Row, Segment, opaque};
 
 /// A request's data. It is within the queue's [`super::SendLimits`].
 #[derive(Clone, Copy)]
@@ -20,19 +20,43 @@ pub enum Payload<'a> {
 
 /// An SGE that is not empty, and shorter than 2 GiB.
 #[derive(Clone, Copy)]
-pub struct Ordinary<'a>(&'a ibv_sge);
+pub struct Ordinary<'a> {
+    sge: &'a ibv_sge,
+    bytes: Segment,
+    length: u32,
+}
 
 impl<'a> Ordinary<'a> {
-    /// The SGE, if it is such.
+    /// Whether an SGE of this length is such.
     #[inline(always)]
-    pub fn new(sge: &'a ibv_sge) -> Option<Self> {
-        (sge.length as i32 > 0).then_some(Self(sge))
+    pub fn is(length: u32) -> bool {
+        length as i32 > 0
+    }
+
+    /// The SGE, if it is such. Each of its fields is loaded once.
+    #[inline(always)]
+    pub fn new(sge: &'a ibv_sge, posting: Posting) -> Option<Self> {
+        let bytes = posting.load(sge);
+        let length = if posting == Posting::Revocable { sge.length } else { bytes.word(2) };
+        Self::is(length).then_some(Self { sge, bytes, length })
     }
 
     /// The SGE.
     #[inline(always)]
     pub fn sge(self) -> &'a ibv_sge {
-        self.0
+        self.sge
+    }
+
+    /// The same in a vector.
+    #[inline(always)]
+    pub fn bytes(self) -> Segment {
+        self.bytes
+    }
+
+    /// Its length.
+    #[inline(always)]
+    pub fn length(self) -> u32 {
+        self.length
     }
 }
 
@@ -41,8 +65,10 @@ impl<'a> Ordinary<'a> {
 pub struct Inline<'a> {
     pieces: &'a [ibv_sge],
     length: u32,
-    /// A constant: some of the pieces may be empty, and their addresses null.
-    has_gaps: bool,
+    /// Wherever an encoder is inlined, it is a constant whether there is just this piece, in place of the others.
+    only: Option<&'a [u8]>,
+    /// Likewise: the path takes only data that fits the first block of its WQE, and so needs few registers.
+    is_short: bool,
 }
 
 impl<'a> Inline<'a> {
@@ -53,7 +79,9 @@ impl<'a> Inline<'a> {
     #[inline(always)]
     pub unsafe fn new(pieces: &'a [ibv_sge], limit: u32) -> Result<Self, Refusal> {
         match Payload::Gather(pieces).bytes() {
-            length if length <= limit.into() => Ok(Self { pieces, length: length as u32, has_gaps: true }),
+            length if length <= limit.into() => {
+                Ok(Self { pieces, length: length as u32, only: None, is_short: false })
+            }
             _ => Err(Refusal::InlineTooLong),
         }
     }
@@ -62,7 +90,7 @@ impl<'a> Inline<'a> {
     /// Each piece must be readable memory, and `length` their sum.
     #[inline(always)]
     pub unsafe fn summed(pieces: &'a [ibv_sge], length: u32) -> Self {
-        Self { pieces, length, has_gaps: true }
+        Self { pieces, length, only: None, is_short: false }
     }
 
     /// One piece, unless it is empty or longer than `limit`.
@@ -70,12 +98,29 @@ impl<'a> Inline<'a> {
     /// # Safety
     /// It must be readable memory.
     #[inline(always)]
-    pub unsafe fn single(piece: &'a ibv_sge, limit: u32) -> Option<Self> {
-        (piece.length.wrapping_sub(1) < limit).then(|| {
-            // SAFETY: no `limit` is above the largest number, and what is readable is not at null.
-            unsafe { std::hint::assert_unchecked(piece.length != 0 && piece.addr != 0) };
-            Self { pieces: slice::from_ref(piece), length: piece.length, has_gaps: false }
+    pub unsafe fn single(address: u64, length: usize, limit: u32) -> Option<Self> {
+        (length.wrapping_sub(1) < limit as usize).then(|| {
+            // SAFETY: the caller's promise. The length is from 1 to `limit`, and what is readable is not at null.
+            let only = unsafe {
+                std::hint::assert_unchecked(length as u32 != 0);
+                std::hint::assert_unchecked(length <= u32::MAX as usize);
+                std::hint::assert_unchecked(address != 0);
+                slice::from_raw_parts(address as *const u8, length)
+            };
+            Self { pieces: &[], length: length as u32, only: Some(only), is_short: false }
         })
+    }
+
+    /// The same for a path on which an encoder refuses longer data as [`Refusal::Uncommon`].
+    #[inline(always)]
+    pub fn as_short(self) -> Self {
+        Self { is_short: true, ..self }
+    }
+
+    /// Whether it is on such a path.
+    #[inline(always)]
+    pub fn is_short(self) -> bool {
+        self.is_short
     }
 
     /// The sum of the pieces.
@@ -102,28 +147,58 @@ impl<'a> Inline<'a> {
         let first = at + header.map_or(0, |word| size_of_val(&word));
         if may_wrap {
             header.inspect(|&word| ring.block::<16>(ring.offset_of(block) + at).store(0, word));
-            ring.write_padded(ring.offset_of(block) + first, self.pieces());
+            let mut offset = ring.offset_of(block) + first;
+            self.each(|piece| {
+                ring.write_bytes(offset, piece);
+                offset += piece.len();
+            });
+            ring.write_bytes(offset, &[0; 16][..offset.wrapping_neg() % size_of::<Segment>()]);
             return Ok(());
         }
         let row =
             ring.row(block, self.padded_end(first)).filter(|_| self.length != 0).ok_or(Refusal::Uncommon)?;
-        // SAFETY: the pieces have the length that the row was made for.
-        unsafe { row.fill(at, header, self.pieces()) };
+        // SAFETY: the row was made for the data.
+        unsafe { self.fill(row, at, header) };
         Ok(())
     }
 
-    /// The pieces, some of which may be empty.
+    /// The same within a block, unless it would pass the end of that. Returns where it ends.
     #[inline(always)]
-    pub fn pieces(self) -> impl Iterator<Item = &'a [u8]> {
-        self.pieces.iter().map(move |piece| {
-            let start = if self.has_gaps && piece.length == 0 {
-                std::ptr::dangling()
-            } else {
-                piece.addr as *const u8
-            };
+    pub fn write_in_block(self, block: Block<64>, at: usize, header: u32) -> Option<usize> {
+        let first = at + size_of_val(&header);
+        (first + self.length as usize <= 64).then_some(())?;
+        let end = self.padded_end(first);
+        // SAFETY: the row ends within the block, where the data does.
+        unsafe { self.fill(block.row(end), at, Some(header)) };
+        Some(end)
+    }
+
+    /// # Safety
+    /// The row must end with the segment that the data does.
+    #[inline(always)]
+    unsafe fn fill(self, row: Row, at: usize, header: Option<u32>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut filler = row.filler(at, header);
+            self.each(
+                #[inline(always)]
+                |piece| filler.push(piece),
+            );
+        }
+    }
+
+    /// Gives `take` the pieces, some of which may be empty.
+    #[inline(always)]
+    pub fn each(self, mut take: impl FnMut(&'a [u8])) {
+        if let Some(only) = self.only {
+            return take(only);
+        }
+        for piece in self.pieces {
+            // An empty one may be at null.
+            let start = if piece.length == 0 { std::ptr::dangling() } else { piece.addr as *const u8 };
             // SAFETY: `new` was promised that the pieces are readable.
-            unsafe { slice::from_raw_parts(start, piece.length as usize) }
-        })
+            take(unsafe { slice::from_raw_parts(start, piece.length as usize) });
+        }
     }
 }
 
@@ -135,7 +210,7 @@ impl Payload<'_> {
             Self::Gather(pieces) => {
                 pieces.iter().fold(0, |sum, piece| opaque(sum + piece.length as usize)) as u64
             }
-            Self::Single(piece) => piece.0.length.into(),
+            Self::Single(piece) => piece.length.into(),
             Self::Inline(inline) => inline.length.into(),
         }
     }
@@ -143,9 +218,6 @@ impl Payload<'_> {
     /// Whether it is what an atomic takes.
     #[inline(always)]
     pub fn is_operand(self) -> bool {
-        matches!(
-            self,
-            Self::Single(Ordinary(ibv_sge { length: 8, .. })) | Self::Gather([ibv_sge { length: 8, .. }])
-        )
+        matches!(self, Self::Single(Ordinary { length: 8, .. }) | Self::Gather([ibv_sge { length: 8, .. }]))
     }
 }

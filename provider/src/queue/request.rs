@@ -133,6 +133,9 @@ impl Opcodes {
     pub const WINDOW: Self = Self::of(&[IBV_WR_BIND_MW, IBV_WR_LOCAL_INV]);
     /// The operations that Linux 6.2 added.
     pub const PERSISTENT: Self = Self::of(&[IBV_WR_FLUSH, IBV_WR_ATOMIC_WRITE]);
+    /// The transfers that carry immediate data, or a key.
+    pub const WITH_WORD: Self =
+        Self::of(&[IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM]).and(Self::SEND_INVALIDATE);
     /// The operations whose data the WQE can hold.
     pub const INLINE: Self = Self::SEND.and(Self::WRITE).and(Self::SEND_INVALIDATE);
 
@@ -181,6 +184,12 @@ impl Opcodes {
     #[inline(always)]
     pub const fn has(self, opcode: ibv_wr_opcode) -> bool {
         opcode < 16 && self.0 >> opcode & 1 != 0
+    }
+
+    /// All ones if it has an opcode, which is below 16, and else zero. This takes no load and no branch.
+    #[inline(always)]
+    pub const fn mask(self, opcode: ibv_wr_opcode) -> u32 {
+        (self.0.reverse_bits().wrapping_shl(opcode) as i32 >> 31) as u32
     }
 }
 

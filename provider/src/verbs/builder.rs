@@ -339,7 +339,7 @@ impl<N: Nic> Builder<'_, N> {
             unsafe { Builder::set_any_gather(qp, 1, &ibv_sge { addr, length, lkey }) }
         }
         let (qp, piece) = (self.qp, ibv_sge { addr, length, lkey });
-        if let (Some(transport), Some(piece)) = (transport, Ordinary::new(&piece))
+        if let (Some(transport), Some(piece)) = (transport, Ordinary::new(&piece, Posting::Revocable))
             && self.set_common_data(transport, Payload::Single(piece)).is_some()
         {
             return;
@@ -389,18 +389,29 @@ impl<N: Nic> Builder<'_, N> {
             // SAFETY: the caller's promise.
             unsafe { Builder::set_any_inline(qp, &[ibv_data_buf { addr, length }]) }
         }
-        let (qp, piece) = (self.qp, ibv_sge { addr: addr as u64, length: length as u32, lkey: 0 });
+        let qp = self.qp;
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(transport) = transport
-                && length == piece.length as usize
-                && let Some(inline) = Inline::single(&piece, self.sender.limits.inline)
+                && let Some(inline) = Inline::single(addr as u64, length, self.sender.limits.inline)
                 && self.set_common_data(transport, Payload::Inline(inline)).is_some()
             {
                 return;
             }
             uncommon(qp, addr, length);
         }
+    }
+
+    /// The same on a connected QP, if the data fits the first block of its WQE. Otherwise it does nothing.
+    ///
+    /// # Safety
+    /// The bytes must be readable.
+    #[inline(always)]
+    pub unsafe fn set_short_inline(self, addr: *mut c_void, length: usize) -> Option<()> {
+        (length <= N::SendQueue::short_inline(IBV_WR_SEND)).then_some(())?;
+        // SAFETY: the caller's promise.
+        let inline = unsafe { Inline::single(addr as u64, length, self.sender.limits.inline) }?;
+        self.set_common_data(Transport::Connected, Payload::Inline(inline.as_short()))
     }
 
     /// `ibv_wr_set_inline_data_list`.

@@ -6,22 +6,35 @@ use ferroce_verbs_abi::{IBV_WC_SUCCESS, ibv_wc, ibv_wc_status};
 
 use super::Cq;
 use super::cq::Poller;
-use crate::hw::{Guard, Held, this_thread};
+use crate::hw::{Guard, Held, rarely, settled, this_thread};
 use crate::nic::{CompletionQueue, CqeOf as Cqe, Decoded, Nic, Notifier};
+use crate::queue::Plain;
 use crate::{Error, explain};
 
 const EMPTY: Error = Error(libc::ENOENT);
 /// What all stock providers return for a CQE that they cannot place, through both APIs.
 const UNKNOWN_CQE: Error = Error(-2);
 
+const SENT: u8 = Plain::Sent as u8;
+const RECEIVED: u8 = Plain::Received as u8;
+const ANY: u8 = Plain::Any as u8;
+
 /// How many completions programs tend to take at a time.
 const USUAL_BATCH: usize = 16;
 
 impl<N: Nic> Poller<N> {
+    /// Passes the next CQE. Told which that is, the queue need not load it.
+    #[inline(always)]
+    fn pass(&mut self, cqe: Cqe<N>) {
+        self.queue.skip_to(cqe, 0);
+        self.queue.advance();
+    }
+
     /// Starts to fetch the QPs that the `count` CQEs from `first` on are for.
     fn prefetch_qps(&self, first: Cqe<N>, count: usize) {
         let mut numbers = [0; 4 * USUAL_BATCH];
-        let cqes = std::iter::successors(Some(first), |&cqe| self.queue.behind(cqe)).take(count);
+        let behind = self.queue.follower(Plain::Any, first, count);
+        let cqes = std::iter::successors(Some(first), |&cqe| behind(cqe));
         let found = numbers
             .iter_mut()
             .zip(cqes)
@@ -38,106 +51,136 @@ impl<N: Nic> Cq<N> {
     /// There must be room for one. To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
     pub unsafe fn poll<const TUNED: bool>(&self, completions: &mut [ibv_wc]) -> i32 {
-        #[inline(never)]
-        unsafe fn without_bias<N: Nic, const TUNED: bool>(cq: &Cq<N>, completions: &mut [ibv_wc]) -> i32 {
-            // SAFETY: the caller's promise.
-            unsafe { cq.poll_locked::<TUNED>(completions, cq.polling.poller.lock()) }
-        }
         // SAFETY: the caller's promise.
         unsafe {
-            match self.polling.poller.lock_if_owner() {
-                Some(poller) => self.poll_locked::<TUNED>(completions, poller),
-                None => without_bias::<N, TUNED>(self, completions),
+            if TUNED {
+                return match self.polling.poller.lock_if_owner() {
+                    Some(poller) => self.poll_locked(completions, poller),
+                    None => self.poll_without_bias(completions),
+                };
+            }
+            let poller = self.polling.poller.lock();
+            if poller.queue.peek().is_some() { self.poll_rest(completions, poller.keep().1, 0) } else { 0 }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn poll_without_bias(&self, completions: &mut [ibv_wc]) -> i32 {
+        let poller = self.polling.poller.lock();
+        let Some((cqe, marks)) = poller.queue.peek_marked() else { return 0 };
+        // SAFETY: the caller has checked the room and the CPU.
+        unsafe { self.poll_by_kind(completions, poller.keep().1, cqe, marks) }
+    }
+
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn poll_locked(&self, completions: &mut [ibv_wc], poller: Guard<'_, Poller<N>>) -> i32 {
+        let Some((cqe, marks)) = poller.queue.peek_marked() else { return 0 };
+        let ((poller, held), is) = (poller.keep(), |kind| N::CompletionQueue::is(kind, marks));
+        // SAFETY: the lock is kept.
+        unsafe {
+            match completions {
+                [completion] if is(Plain::Sent) => self.poll_one::<SENT>(completion, cqe, held),
+                [completion] if is(Plain::Received) => self.poll_one::<RECEIVED>(completion, cqe, held),
+                [completion] => self.poll_one::<ANY>(completion, cqe, held),
+                _ if poller.sources.qps.is_crowded() => self.poll_crowd(completions, held, cqe, marks),
+                _ => self.poll_by_kind(completions, held, cqe, marks),
             }
         }
     }
 
-    #[inline(always)]
-    unsafe fn poll_locked<const TUNED: bool>(
-        &self,
-        completions: &mut [ibv_wc],
-        poller: Guard<'_, Poller<N>>,
-    ) -> i32 {
-        let Some(cqe) = poller.queue.peek() else { return 0 };
-        let (poller, held) = poller.keep();
-        // SAFETY: the lock is kept, and the caller has checked the CPU.
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn poll_by_kind(&self, completions: &mut [ibv_wc], held: Held, cqe: Cqe<N>, marks: u32) -> i32 {
+        // SAFETY: the caller keeps the lock, and has checked the CPU.
         unsafe {
-            match (N::CompletionQueue::is_send(cqe), completions) {
-                (_, completions) if !TUNED => self.poll_rest(completions, held, 0),
-                (true, [completion]) => self.poll_one::<true>(completion, held, cqe),
-                (false, [completion]) => self.poll_one::<false>(completion, held, cqe),
-                (_, completions) if poller.sources.qps.is_crowded() => {
-                    self.poll_crowd(completions, held, cqe)
-                }
-                (true, completions) => self.poll_plain::<true>(completions, held, 0, cqe),
-                (false, completions) => self.poll_plain::<false>(completions, held, 0, cqe),
+            if N::CompletionQueue::is(Plain::Sent, marks) {
+                self.poll_plain::<SENT>(completions, held, 0, cqe)
+            } else if N::CompletionQueue::is(Plain::Received, marks) {
+                self.poll_plain::<RECEIVED>(completions, held, 0, cqe)
+            } else {
+                self.poll_plain::<ANY>(completions, held, 0, cqe)
             }
         }
     }
 
     #[cold]
     #[inline(never)]
-    unsafe fn poll_crowd(&self, completions: &mut [ibv_wc], held: Held, cqe: Cqe<N>) -> i32 {
+    unsafe fn poll_crowd(&self, completions: &mut [ibv_wc], held: Held, cqe: Cqe<N>, marks: u32) -> i32 {
         // SAFETY: the caller keeps the lock, and has checked the CPU.
         unsafe {
             self.polling.poller.kept().prefetch_qps(cqe, completions.len());
-            self.poll_plain::<false>(completions, held, 0, cqe)
+            self.poll_by_kind(completions, held, cqe, marks)
         }
     }
 
     /// Does what [`Self::poll_plain`] does, without the state of a loop.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn poll_one<const SEND: bool>(&self, completion: &mut ibv_wc, held: Held, cqe: Cqe<N>) -> i32 {
-        // SAFETY: the caller keeps the lock.
-        let mut poller = unsafe { self.polling.poller.resume(held) };
-        if !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, completion) {
-            std::hint::cold_path();
-            // SAFETY: the lock is kept.
-            return unsafe {
-                self.poll_plain::<false>(std::slice::from_mut(completion), poller.keep().1, 0, cqe)
-            };
+    unsafe fn poll_one<const KIND: u8>(&self, completion: &mut ibv_wc, cqe: Cqe<N>, held: Held) -> i32 {
+        // SAFETY: the caller keeps the lock, and passes it on.
+        unsafe {
+            let poller = self.polling.poller.kept();
+            if !poller.queue.decode_plain(Plain::numbered(KIND), cqe, &poller.sources, completion) {
+                rarely();
+                return match KIND {
+                    ANY => self.poll_rest(std::slice::from_mut(completion), held, 0),
+                    _ => self.poll_one::<ANY>(completion, cqe, held),
+                };
+            }
+            poller.pass(cqe);
+            poller.queue.release();
+            self.polling.poller.unlocker(held)();
         }
-        poller.queue.advance();
-        poller.queue.release();
         1
     }
 
-    /// Fills the completions behind the first `filled`, at least one, from the next CQE on. It takes plain successes,
-    /// or only those of a `SEND`, and hands over at anything else.
+    /// Fills the completions behind the first `filled`, at least one, from the next CQE on, which is of this `KIND`. It takes
+    /// such of those as need no call, and hands over at anything else.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn poll_plain<const SEND: bool>(
+    unsafe fn poll_plain<const KIND: u8>(
         &self,
         completions: &mut [ibv_wc],
         held: Held,
         filled: usize,
         mut cqe: Cqe<N>,
     ) -> i32 {
-        // SAFETY: the caller keeps the lock, and passes it on. The count stays below the number of completions.
+        // SAFETY: the caller keeps the lock, and passes it on. The follower gives no more CQEs than there is room for.
         unsafe {
-            let (Poller { queue, sources, .. }, mut count) = (self.polling.poller.kept(), filled);
-            while queue.decode_plain::<SEND>(cqe, sources, completions.get_unchecked_mut(count)) {
+            let (Poller { queue, sources, .. }, kind) = (self.polling.poller.kept(), Plain::numbered(KIND));
+            if KIND == ANY {
+                // A hand-over has not looked for it.
+                let Some(next) = queue.peek() else { return self.poll_rest(completions, held, filled) };
+                cqe = next;
+            }
+            let (mut count, mut completion) = (filled, completions.as_mut_ptr().add(filled));
+            let behind = queue.follower(kind, cqe, completions.len() - filled);
+            loop {
+                if !queue.decode_plain(kind, cqe, sources, &mut *completion) {
+                    rarely();
+                    drop(behind);
+                    queue.skip_to(cqe, (count - filled) as u32);
+                    break;
+                }
                 count += 1;
-                if count != completions.len()
-                    && let Some(next) = queue.behind(cqe)
-                {
-                    cqe = next;
+                if let Some(next) = behind(cqe) {
+                    (cqe, completion) = (next, settled(completion.add(1)).cast_mut());
                     continue;
                 }
+                drop(behind);
                 queue.skip_to(cqe, (count - filled - 1) as u32);
-                if queue.advance() {
-                    return self.poll_rest(completions, held, count);
+                queue.advance();
+                if count != completions.len() && queue.has_more() {
+                    break;
                 }
                 self.polling.poller.resume(held).queue.release();
                 return count as i32;
             }
-            std::hint::cold_path();
-            queue.skip_to(cqe, (count - filled) as u32);
-            if SEND {
-                self.poll_plain::<false>(completions, held, count, cqe)
-            } else {
-                self.poll_rest(completions, held, count)
+            match KIND {
+                ANY => self.poll_rest(completions, held, count),
+                _ => self.poll_plain::<ANY>(completions, held, count, cqe),
             }
         }
     }
@@ -184,41 +227,48 @@ impl<N: Nic> Cq<N> {
             let (public, session) = (self.public(), self.session());
             ((*public).wr_id, (*public).status) = (session.current.wr_id, status);
             if session.is_stamped {
-                std::hint::cold_path();
+                rarely();
                 session.timestamp = poller.queue.timestamp(cqe);
             }
         }
-        poller.queue.advance();
+        poller.pass(cqe);
     }
 
     /// Makes the next completion the current one. If that fails at the `START` of a session, it ends the session.
-    #[inline(always)]
-    unsafe fn step_to<const TUNED: bool, const START: bool>(&self, cqe: Cqe<N>) -> i32 {
-        // SAFETY: the caller has checked the CPU.
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn step_to<const START: bool>(&self, (cqe, marks): (Cqe<N>, u32)) -> i32 {
+        // SAFETY: the callers are in a session.
         unsafe {
-            match N::CompletionQueue::is_send(cqe) {
-                _ if !TUNED => self.step(START),
-                true => self.step_plain::<true, false>(cqe, START),
-                false => self.step_plain::<false, true>(cqe, START),
+            if N::CompletionQueue::is(Plain::Sent, marks) {
+                self.step_as::<SENT>(cqe, START)
+            } else if N::CompletionQueue::is(Plain::Received, marks) {
+                self.step_plain::<RECEIVED>(cqe, START)
+            } else {
+                self.step_plain::<ANY>(cqe, START)
             }
         }
     }
 
-    /// Takes the plain success of a `SEND` without data, of a `RECEIVE`, or else of any send. Apart, each needs fewer
-    /// registers.
+    /// Apart, each kind needs fewer registers.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn step_plain<const SEND: bool, const RECEIVE: bool>(&self, cqe: Cqe<N>, start: bool) -> i32 {
+    unsafe fn step_plain<const KIND: u8>(&self, cqe: Cqe<N>, start: bool) -> i32 {
+        // SAFETY: the callers are in a session.
+        unsafe { self.step_as::<KIND>(cqe, start) }
+    }
+
+    /// Takes a CQE of this `KIND`, and hands it over if that needs a call.
+    #[inline(always)]
+    unsafe fn step_as<const KIND: u8>(&self, cqe: Cqe<N>, start: bool) -> i32 {
         // SAFETY: the callers are in a session.
         let (poller, current) = unsafe { (self.polling.poller.kept(), &mut self.session().current) };
-        let is_expected = N::CompletionQueue::is_send(cqe) != RECEIVE || SEND;
-        if !is_expected || !poller.queue.decode_plain::<SEND>(cqe, &poller.sources, current) {
-            std::hint::cold_path();
-            return if SEND {
+        if !poller.queue.decode_plain(Plain::numbered(KIND), cqe, &poller.sources, current) {
+            rarely();
+            return match KIND {
+                ANY => self.step(start),
                 // SAFETY: the caller has checked the CPU.
-                unsafe { self.step_plain::<false, false>(cqe, start) }
-            } else {
-                self.step(start)
+                _ => unsafe { self.step_plain::<ANY>(cqe, start) },
             };
         }
         self.present(poller, cqe, IBV_WC_SUCCESS);
@@ -262,43 +312,48 @@ impl<N: Nic> Cq<N> {
     /// The CQ must be extended. To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
     pub unsafe fn start_poll<const TUNED: bool>(&self) -> i32 {
-        #[inline(never)]
-        unsafe fn without_bias<N: Nic, const TUNED: bool>(cq: &Cq<N>) -> i32 {
-            // SAFETY: the caller's promise.
-            unsafe { cq.start_session::<TUNED>(cq.polling.poller.lock()) }
-        }
         // SAFETY: the caller's promise.
         unsafe {
-            match self.polling.poller.lock_if_owner() {
-                Some(poller) => self.start_session::<TUNED>(poller),
-                None => without_bias::<N, TUNED>(self),
+            if !TUNED {
+                return self.start_session(self.polling.poller.lock()).map_or(EMPTY.0, |_| self.step(true));
             }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn start_session<const TUNED: bool>(&self, poller: Guard<'_, Poller<N>>) -> i32 {
-        let Some(cqe) = poller.queue.peek() else { return EMPTY.0 };
-        let (poller, held) = poller.keep();
-        self.polling.thread.store(this_thread(), Relaxed);
-        // SAFETY: the lock is kept, and the caller has checked the CQ and the CPU.
-        unsafe {
-            self.session().held = held;
-            if poller.sources.qps.is_crowded() {
-                self.start_crowd::<TUNED>(cqe)
+            let Some(poller) = self.polling.poller.lock_if_owner() else { return self.start_without_bias() };
+            let Some((cqe, marks)) = self.start_session(poller) else { return EMPTY.0 };
+            if self.polling.poller.kept().sources.qps.is_crowded() {
+                self.start_crowd(cqe)
             } else {
-                self.step_to::<TUNED, true>(cqe)
+                self.step_to::<true>((cqe, marks))
             }
         }
     }
 
     #[cold]
     #[inline(never)]
-    unsafe fn start_crowd<const TUNED: bool>(&self, cqe: Cqe<N>) -> i32 {
+    unsafe fn start_without_bias(&self) -> i32 {
+        // SAFETY: the caller has checked the CQ and the CPU.
+        unsafe {
+            self.start_session(self.polling.poller.lock())
+                .map_or(EMPTY.0, |(cqe, _)| self.step_plain::<ANY>(cqe, true))
+        }
+    }
+
+    /// Keeps the lock if there is a CQE.
+    #[inline(always)]
+    unsafe fn start_session(&self, poller: Guard<'_, Poller<N>>) -> Option<(Cqe<N>, u32)> {
+        let next = poller.queue.peek_marked()?;
+        self.polling.thread.store(this_thread(), Relaxed);
+        // SAFETY: the lock is kept, and the caller has checked the CQ.
+        unsafe { self.session() }.held = poller.keep().1;
+        Some(next)
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn start_crowd(&self, cqe: Cqe<N>) -> i32 {
         // SAFETY: the caller has started a session, and checked the CPU.
         unsafe {
             self.polling.poller.kept().prefetch_qps(cqe, USUAL_BATCH);
-            self.step_to::<TUNED, true>(cqe)
+            self.step_plain::<ANY>(cqe, true)
         }
     }
 
@@ -310,7 +365,11 @@ impl<N: Nic> Cq<N> {
     pub unsafe fn next_poll<const TUNED: bool>(&self) -> i32 {
         // SAFETY: `start_poll` kept the lock.
         unsafe {
-            self.polling.poller.kept().queue.peek().map_or(EMPTY.0, |cqe| self.step_to::<TUNED, false>(cqe))
+            match self.polling.poller.kept().queue.peek_marked() {
+                Some(next) if TUNED => self.step_to::<false>(next),
+                Some(_) => self.step(false),
+                None => EMPTY.0,
+            }
         }
     }
 

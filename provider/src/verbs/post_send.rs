@@ -10,8 +10,8 @@ use ferroce_verbs_abi::*;
 use super::send::{List, Reach, Sender, sges, some_sges};
 use super::{Mr, Qp, Queues};
 use crate::explain::post::Backlog;
-use crate::hw::{Held, opaque};
-use crate::nic::{Nic, Rung};
+use crate::hw::{Aside, Held, opaque, rarely, settled};
+use crate::nic::{Nic, Rung, SendQueue};
 use crate::queue::{Api, Inline, Ordinary, Origin, Payload, Posting, Refusal, SendLimits, Transport};
 use crate::{Error, Result, explain, refuse};
 
@@ -24,6 +24,8 @@ const CONNECTED: u8 = Transport::Connected as u8;
 const ONE_SGE: u8 = 0;
 const ONE_INLINE: u8 = 1;
 const SGES: u8 = 2;
+/// One piece of inline data that fits the first block, on a connected QP.
+const SHORT_INLINE: u8 = 3;
 /// A shape above these is one SGE, with that for its opcode.
 const FIRST_RARE: u8 = Reach::Basic as u8 + 1;
 
@@ -62,19 +64,21 @@ impl<N: Nic> Sender<N> {
         shape: u8,
     ) -> Option<()> {
         let reach = if shape >= FIRST_RARE { Reach::Transfers } else { Reach::Basic };
-        let only_piece;
+        // First, while few registers are taken.
+        self.admit(origin, list.next).ok()?;
+        (posting == Posting::Alone || wr.send_flags < IBV_SEND_INLINE).then_some(())?;
         // SAFETY: the caller's promise.
         unsafe {
             let payload = match shape {
                 SGES => Payload::Gather(some_sges(wr.sg_list, wr.num_sge as usize, self.limits.sges)?),
-                ONE_INLINE => {
-                    // A copy, whose length the compiler need not load and check again.
-                    only_piece = *wr.sg_list.as_ref()?;
-                    Payload::Inline(Inline::single(&only_piece, self.limits.inline)?)
+                ONE_INLINE | SHORT_INLINE => {
+                    let piece = wr.sg_list.as_ref()?;
+                    let inline = Inline::single(piece.addr, piece.length as usize, self.limits.inline)?;
+                    Payload::Inline(if shape == SHORT_INLINE { inline.as_short() } else { inline })
                 }
-                _ => Payload::Single(Ordinary::new(wr.sg_list.as_ref()?)?),
+                _ => Payload::Single(Ordinary::new(wr.sg_list.as_ref()?, posting)?),
             };
-            self.append_common(origin, (Transport::numbered(transport), posting), list, (wr, payload), reach)
+            self.append_common((Transport::numbered(transport), posting), list, (wr, payload), reach)
         }
     }
 }
@@ -91,95 +95,102 @@ impl<N: Nic> Qp<N> {
         first: *mut ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
     ) -> i32 {
-        // SAFETY: the caller's promise, and QPs of these types have queues.
+        // SAFETY: the caller's promise.
         unsafe {
             let Some(first) = first.as_ref() else { return 0 };
-            if !TUNED || !N::POSTS_DIRECTLY {
-                return self.post_any(first, refused);
-            }
-            if let IBV_QPT_RC | IBV_QPT_UC = self.kind() {
-                return self.post_by_shape::<CONNECTED>(first, refused);
-            }
-            std::hint::cold_path();
+            if TUNED { self.post_by_type(first, refused) } else { self.post_any(first, refused) }
+        }
+    }
+
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn post_by_type(&self, first: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+        // SAFETY: as promised to `post_send`, and QPs of these types have queues.
+        unsafe {
             match self.kind() {
-                IBV_QPT_UD => self.post_by_shape::<{ Transport::Datagram as u8 }>(first, refused),
-                IBV_QPT_XRC_SEND => self.post_by_shape::<{ Transport::Xrc as u8 }>(first, refused),
-                _ => self.post_any(first, refused),
+                // No QP has a type below these.
+                ..=IBV_QPT_UC => self.post_by_shape::<CONNECTED>(first, refused),
+                kind => {
+                    rarely();
+                    match kind {
+                        IBV_QPT_UD => self.post_targeted::<{ Transport::Datagram as u8 }>(first, refused),
+                        IBV_QPT_XRC_SEND => self.post_targeted::<{ Transport::Xrc as u8 }>(first, refused),
+                        _ => self.post_any(first, refused),
+                    }
+                }
             }
         }
     }
 
-    #[inline(always)]
-    unsafe fn post_by_shape<const T: u8>(
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn post_targeted<const T: u8>(
         &self,
         first: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
     ) -> i32 {
         // SAFETY: as promised to `post_send`.
+        unsafe { self.post_by_shape::<T>(first, refused) }
+    }
+
+    /// Takes the lock, which every function that it jumps to is given. It posts the commonest request itself.
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn post_by_shape<const T: u8>(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+        // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid list.
         unsafe {
-            if !first.next.is_null() {
-                self.post_run::<T>(first, refused)
-            } else if is_inline(first) {
-                self.post_one::<T, ONE_INLINE>(first, refused)
-            } else if first.opcode >= FIRST_RARE.into() {
-                std::hint::cold_path();
-                if T == CONNECTED {
-                    self.post_by_opcode(first, refused)
-                } else {
-                    self.post_unshaped::<T>(first, refused)
-                }
-            } else if first.num_sge == 1 {
-                self.post_one::<T, ONE_SGE>(first, refused)
-            } else {
-                self.post_one::<T, SGES>(first, refused)
+            let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
+            let Some(guard) = lock.lock_if_owner() else {
+                rarely();
+                return self.post_without_bias::<T>(wr, refused);
+            };
+            let (sender, held) = guard.keep();
+            if !wr.next.is_null() {
+                rarely();
+                return self.post_run::<T>(wr, refused, held);
             }
+            if is_inline(wr) {
+                rarely();
+                return match T {
+                    CONNECTED => self.post_one::<CONNECTED, SHORT_INLINE>(wr, refused, held),
+                    _ => self.post_one::<T, ONE_INLINE>(wr, refused, held),
+                };
+            }
+            if wr.num_sge != 1 {
+                rarely();
+                if T != CONNECTED || opaque(wr.num_sge as usize) != 0 {
+                    return self.post_one::<T, SGES>(wr, refused, held);
+                }
+            } else if T != CONNECTED {
+                return self.post_shaped::<T, ONE_SGE>(wr, refused, held);
+            } else if let Some(Rung(errno)) = sender.post_common(origin, wr, lock.unlocker(held)) {
+                return errno;
+            }
+            rarely();
+            self.post_by_opcode(wr, refused, held)
         }
     }
 
     /// Comparisons, because a jump through a table takes as long as a call.
-    #[inline(always)]
-    unsafe fn post_by_opcode(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn post_by_opcode(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>, held: Held) -> i32 {
         let is = |opcode: ibv_wr_opcode| opaque(wr.opcode as usize) == opcode as usize;
         // SAFETY: as promised to `post_send`.
         unsafe {
-            if wr.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD {
-                if wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP {
-                    self.post_one::<CONNECTED, { IBV_WR_ATOMIC_CMP_AND_SWP as u8 }>(wr, refused)
-                } else {
-                    self.post_one::<CONNECTED, { IBV_WR_ATOMIC_FETCH_AND_ADD as u8 }>(wr, refused)
-                }
-            } else if is(IBV_WR_BIND_MW) {
-                self.post_key_change::<IBV_WR_BIND_MW>(wr, refused)
-            } else if is(IBV_WR_LOCAL_INV) {
-                self.post_key_change::<IBV_WR_LOCAL_INV>(wr, refused)
+            if is(IBV_WR_ATOMIC_FETCH_AND_ADD) {
+                self.post_one::<CONNECTED, { IBV_WR_ATOMIC_FETCH_AND_ADD as u8 }>(wr, refused, held)
+            } else if is(IBV_WR_ATOMIC_CMP_AND_SWP) {
+                self.post_one::<CONNECTED, { IBV_WR_ATOMIC_CMP_AND_SWP as u8 }>(wr, refused, held)
             } else if is(IBV_WR_SEND_WITH_INV) {
-                self.post_one::<CONNECTED, { IBV_WR_SEND_WITH_INV as u8 }>(wr, refused)
+                self.post_one::<CONNECTED, { IBV_WR_SEND_WITH_INV as u8 }>(wr, refused, held)
+            } else if is(IBV_WR_BIND_MW) {
+                self.post_key_change::<IBV_WR_BIND_MW>(wr, refused, held)
+            } else if is(IBV_WR_LOCAL_INV) {
+                self.post_key_change::<IBV_WR_LOCAL_INV>(wr, refused, held)
             } else {
-                self.post_any(wr, refused)
+                self.post_unshaped::<CONNECTED>(wr, refused, held)
             }
-        }
-    }
-
-    /// Lets `post` post one request and unlock. If it does not, a more general path takes over with the lock.
-    #[inline(always)]
-    unsafe fn post_alone<const T: u8>(
-        &self,
-        (wr, refused): (&ibv_send_wr, Refused<'_, ibv_send_wr>),
-        post: impl FnOnce(&mut Sender<N>, &Queues<N>, Held) -> Option<Rung>,
-    ) -> i32 {
-        // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid request.
-        unsafe {
-            let queues = self.queues.as_ref().unwrap_unchecked();
-            let Some(guard) = queues.sender.lock_if_owner() else {
-                return self.post_unshaped::<T>(wr, refused);
-            };
-            let (sender, held) = guard.keep();
-            if let Some(Rung(errno)) = post(sender, queues, held) {
-                return errno;
-            }
-            std::hint::cold_path();
-            sender.staged.list = sender.begin();
-            self.post_mixed::<T>(wr, refused, held)
         }
     }
 
@@ -189,23 +200,60 @@ impl<N: Nic> Qp<N> {
         &self,
         wr: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
+        held: Held,
     ) -> i32 {
-        // SAFETY: as promised to `post_send`, and the caller has compared the opcode.
+        // SAFETY: the caller keeps the lock, was promised a valid request, and has compared its opcode.
+        unsafe {
+            let is_short = |piece: &ibv_sge| piece.length as usize <= N::SendQueue::short_inline(wr.opcode);
+            if SHAPE == SHORT_INLINE && !(wr.num_sge == 1 && wr.sg_list.as_ref().is_some_and(is_short)) {
+                rarely();
+                return self.post_one::<CONNECTED, ONE_INLINE>(wr, refused, held);
+            }
+            self.post_shaped::<T, SHAPE>(wr, refused, held)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn post_shaped<const T: u8, const SHAPE: u8>(
+        &self,
+        wr: &ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+        held: Held,
+    ) -> i32 {
+        // SAFETY: as promised to `post_one`.
         unsafe {
             assert_unchecked(SHAPE < FIRST_RARE || wr.opcode == SHAPE.into());
             self.post_alone::<T>(
-                (wr, refused),
+                (wr, refused, held),
                 #[inline(always)]
-                |sender, Queues { sender: lock, origin, .. }, held| {
-                    if SHAPE == ONE_SGE && T == CONNECTED {
-                        return sender.post_common(origin, wr, lock.unlocker(held));
-                    }
-                    let mut list = sender.begin();
+                |sender, origin, list| {
                     (SHAPE == SGES || SHAPE == ONE_SGE || wr.num_sge == 1).then_some(())?;
-                    sender.append_shaped(origin, (T, Posting::Alone), &mut list, wr, SHAPE)?;
-                    Some(sender.publish_counted(origin, (list, Posting::Alone), 1, lock.unlocker(held)))
+                    sender.append_shaped(origin, (T, Posting::Alone), list, wr, SHAPE)
                 },
             )
+        }
+    }
+
+    /// Lets `append` make a list of one request, publishes that and unlocks. If it does not, a more general path takes over.
+    #[inline(always)]
+    unsafe fn post_alone<const T: u8>(
+        &self,
+        (wr, refused, held): (&ibv_send_wr, Refused<'_, ibv_send_wr>, Held),
+        append: impl FnOnce(&mut Sender<N>, &Origin<N>, &mut List<N>) -> Option<()>,
+    ) -> i32 {
+        let (wr, refused) = (Aside::new(wr), Aside::new(refused));
+        // SAFETY: the callers keep the lock of a QP with queues, and were promised a valid request.
+        unsafe {
+            let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
+            let sender = lock.kept();
+            let mut list = sender.begin();
+            match append(sender, origin, &mut list) {
+                Some(()) => {
+                    let Queues { sender: lock, origin, .. } = self.queues_afresh();
+                    lock.kept().publish_one(origin, list, lock.unlocker(held)).0
+                }
+                None => self.post_unshaped::<T>(wr.take(), refused.take(), held),
+            }
         }
     }
 
@@ -215,50 +263,55 @@ impl<N: Nic> Qp<N> {
         &self,
         wr: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
+        held: Held,
     ) -> i32 {
-        // SAFETY: as promised to `post_send`, and the caller has compared the opcode.
+        // SAFETY: as for `post_one`.
         unsafe {
             assert_unchecked(wr.opcode == OPCODE);
             self.post_alone::<CONNECTED>(
-                (wr, refused),
+                (wr, refused, held),
                 #[inline(always)]
-                |sender, Queues { sender: lock, origin, .. }, held| {
-                    let mut list = sender.begin();
+                |sender, origin, list| {
                     (wr.num_sge == 0).then_some(())?;
                     sender.check(OPCODE, Payload::Gather(&[])).ok()?;
                     sender.admit(origin, list.next).ok()?;
-                    sender.change_key((Transport::Connected, Posting::Alone), Some(&mut list), wr).ok()?;
-                    Some(sender.publish_counted(origin, (list, Posting::Alone), 1, lock.unlocker(held)))
+                    sender.change_key((Transport::Connected, Posting::Alone), Some(list), wr).ok()
                 },
             )
         }
     }
 
-    /// Takes requests of one SGE that are not inline.
+    /// Takes requests of one SGE that are not inline, from a list of several.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn post_run<const T: u8>(&self, mut wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>) -> i32 {
-        // SAFETY: only a QP with queues comes here, and `post_send` was promised a valid list.
+    unsafe fn post_run<const T: u8>(
+        &self,
+        mut wr: &ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+        held: Held,
+    ) -> i32 {
+        // SAFETY: the caller keeps the lock of a QP with queues, and was promised a valid list.
         unsafe {
             let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
-            let Some(guard) = lock.lock_if_owner() else { return self.post_unshaped::<T>(wr, refused) };
-            let (sender, held) = guard.keep();
+            let (sender, refused) = (lock.kept(), Aside::new(refused));
             let mut list = sender.begin();
             while wr.num_sge == 1
-                && wr.send_flags < IBV_SEND_INLINE
                 && sender.append_shaped(origin, (T, Posting::InList), &mut list, wr, ONE_SGE).is_some()
             {
                 let Some(next) = wr.next.as_ref() else {
+                    let Queues { sender: lock, origin, .. } = self.queues_afresh();
+                    let sender = lock.kept();
                     let count = list.next.wrapping_sub(sender.window.head);
+                    assert_unchecked(count > 1);
                     return sender
                         .publish_counted(origin, (list, Posting::InList), count, lock.unlocker(held))
                         .0;
                 };
                 wr = next;
             }
-            std::hint::cold_path();
+            rarely();
             sender.staged.list = list;
-            self.post_mixed::<T>(wr, refused, held)
+            self.post_mixed::<T>(wr, refused.take(), held)
         }
     }
 
@@ -276,15 +329,10 @@ impl<N: Nic> Qp<N> {
             let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
             let (sender, transport) = (lock.kept(), Transport::numbered(T));
             let mut list = sender.staged.list;
-            while let Ok(payload) = payload(wr, &sender.limits)
+            while sender.admit(origin, list.next).is_ok()
+                && let Ok(payload) = payload(wr, &sender.limits)
                 && sender
-                    .append_common(
-                        origin,
-                        (transport, Posting::InList),
-                        &mut list,
-                        (wr, payload),
-                        Reach::Transfers,
-                    )
+                    .append_common((transport, Posting::InList), &mut list, (wr, payload), Reach::Transfers)
                     .is_some()
             {
                 let Some(next) = wr.next.as_ref() else {
@@ -292,15 +340,32 @@ impl<N: Nic> Qp<N> {
                 };
                 wr = next;
             }
-            std::hint::cold_path();
+            rarely();
             sender.staged.list = list;
             self.post_rest(wr, refused, held)
         }
     }
 
-    /// For a request of no common shape, or a thread without the lock's bias, as where several share the queue.
+    /// For a request of no common shape.
+    #[cold]
     #[inline(never)]
     unsafe fn post_unshaped<const T: u8>(
+        &self,
+        wr: &ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+        held: Held,
+    ) -> i32 {
+        // SAFETY: only tuned functions that keep the lock come here, and they were promised a valid request.
+        unsafe {
+            let sender = self.queues.as_ref().unwrap_unchecked().sender.kept();
+            sender.staged.list = sender.begin();
+            self.post_mixed::<T>(wr, refused, held)
+        }
+    }
+
+    /// For a thread without the lock's bias, as where several share the queue.
+    #[inline(never)]
+    unsafe fn post_without_bias<const T: u8>(
         &self,
         first: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
@@ -309,6 +374,14 @@ impl<N: Nic> Qp<N> {
         unsafe {
             self.post_mixed::<T>(first, refused, Self::begin_staged(self.queues.as_ref().unwrap_unchecked()))
         }
+    }
+
+    /// Its queues, by way of an address that the compiler has not seen. It would otherwise work out those of their parts at
+    /// the start of a function, and keep each in a register.
+    #[inline(always)]
+    unsafe fn queues_afresh(&self) -> &Queues<N> {
+        // SAFETY: the pointer comes out as it went in, and only a QP with queues comes here.
+        unsafe { (*settled(self)).queues.as_ref().unwrap_unchecked() }
     }
 
     /// Takes and keeps the lock, and begins the staged list.

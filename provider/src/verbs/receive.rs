@@ -8,9 +8,9 @@ use super::{Qp, Queues, Srq};
 use crate::device::Device;
 use crate::explain;
 use crate::heap::SlotsView;
-use crate::hw::{Held, QueueLock};
+use crate::hw::{Aside, Held, QueueLock, rarely};
 use crate::nic::{Nic, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
-use crate::queue::{Api, Entry, Origin, Posting, Refusal, Window};
+use crate::queue::{Api, Entry, Ordinary, Origin, Posting, Refusal, Window};
 
 /// The state behind a QP's receive lock.
 #[repr(C)]
@@ -58,6 +58,25 @@ trait Receiving {
     fn publish(self, count: u32, unlock: impl FnOnce()) -> Rung;
 }
 
+/// A request's buffers, unless they are for the general path. It has one if the `single` way of its posting is given.
+///
+/// # Safety
+/// The request must be valid.
+#[inline(always)]
+unsafe fn scatter(wr: &ibv_recv_wr, single: Option<Posting>, most_sges: u32) -> Option<Scatter<'_>> {
+    // SAFETY: the caller's promise. Only Soft-RoCE has queues that take no SGEs, and it has no tuned paths.
+    let (pieces, shape) = unsafe {
+        match single {
+            Some(posting) => {
+                let pieces = some_sges(wr.sg_list, 1, 1)?;
+                (pieces, Shape::Single(posting, Ordinary::new(&pieces[0], posting)?.bytes()))
+            }
+            None => (some_sges(wr.sg_list, wr.num_sge as usize, most_sges)?, Shape::Several),
+        }
+    };
+    Some(Scatter { id: &wr.wr_id, pieces, shape })
+}
+
 /// A QP or an SRQ.
 trait Target: Sized {
     type Nic: Nic;
@@ -76,41 +95,66 @@ trait Target: Sized {
     unsafe fn post<const TUNED: bool>(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
         // SAFETY: the caller's promise.
         unsafe {
-            match (first.num_sge, first.next.is_null()) {
-                _ if !TUNED => self.receive_any(first, refused),
-                (1, true) => self.receive_common::<true, true>(first, refused),
-                (1, false) => self.receive_common::<true, false>(first, refused),
-                (_, true) => self.receive_common::<false, true>(first, refused),
-                (_, false) => self.receive_common::<false, false>(first, refused),
-            }
+            if TUNED { self.receive_by_shape(first, refused) } else { self.receive_any(first, refused) }
         }
     }
 
-    /// Makes no call unless it hands over, so it saves few registers.
+    /// Takes the lock, which every function that it jumps to is given. It posts the commonest request itself.
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn receive_by_shape(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
+        // SAFETY: `post` was promised a valid list.
+        unsafe {
+            let Some(guard) = self.lock().lock_if_owner() else {
+                rarely();
+                return self.receive_any(first, refused);
+            };
+            let (_, held) = guard.keep();
+            if !first.next.is_null() {
+                rarely();
+                return match first.num_sge {
+                    1 => self.receive_common::<true, false>(first, refused, held),
+                    _ => self.receive_common::<false, false>(first, refused, held),
+                };
+            }
+            if first.num_sge != 1 {
+                rarely();
+                return self.receive_common::<false, true>(first, refused, held);
+            }
+            self.receive_shaped::<true, true>(first, refused, held)
+        }
+    }
+
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     unsafe fn receive_common<const ONE_SGE: bool, const ALONE: bool>(
         &self,
+        wr: &ibv_recv_wr,
+        refused: Refused<'_, ibv_recv_wr>,
+        held: Held,
+    ) -> i32 {
+        // SAFETY: the caller keeps the lock, and was promised a valid list.
+        unsafe { self.receive_shaped::<ONE_SGE, ALONE>(wr, refused, held) }
+    }
+
+    /// Makes no call unless it hands over, so it saves few registers.
+    #[inline(always)]
+    unsafe fn receive_shaped<const ONE_SGE: bool, const ALONE: bool>(
+        &self,
         mut wr: &ibv_recv_wr,
         refused: Refused<'_, ibv_recv_wr>,
+        held: Held,
     ) -> i32 {
-        // SAFETY: `post` was promised a valid list.
+        // SAFETY: the callers keep the lock, and were promised a valid list.
         unsafe {
-            let Some(guard) = self.lock().lock_if_owner() else { return self.receive_any(wr, refused) };
-            let (state, held) = guard.keep();
-            let mut queue = self.receiving(state);
+            let (mut queue, refused) = (self.receiving(self.lock().kept()), Aside::new(refused));
             let (mut count, most_sges) = (queue.published(), queue.most_sges());
             let mut write = queue.pen(count, false);
-            let shape = match (ONE_SGE, ALONE) {
-                (true, true) => Shape::Single(Posting::Alone),
-                (true, false) => Shape::Single(Posting::InList),
-                (false, _) => Shape::Several,
-            };
-            while let Some(pieces) = match shape {
-                // Only Soft-RoCE has queues that take no SGEs.
-                Shape::Single(_) if Self::Nic::POSTS_DIRECTLY => some_sges(wr.sg_list, 1, 1),
-                _ => some_sges(wr.sg_list, wr.num_sge as usize, most_sges),
-            } && write(count, Scatter { id: &wr.wr_id, pieces, shape }).is_ok()
+            while let Some(scatter) = scatter(
+                wr,
+                ONE_SGE.then_some(if ALONE { Posting::Alone } else { Posting::InList }),
+                most_sges,
+            ) && write(count, scatter).is_ok()
             {
                 count = count.wrapping_add(1);
                 let Some(next) = wr.next.as_ref().filter(|_| !ALONE) else {
@@ -122,8 +166,8 @@ trait Target: Sized {
                     break;
                 }
             }
-            std::hint::cold_path();
-            self.receive_rest(wr, refused, count, held)
+            rarely();
+            self.receive_rest(wr, refused.take(), held, count)
         }
     }
 
@@ -132,7 +176,7 @@ trait Target: Sized {
         let (state, held) = self.lock().lock().keep();
         let count = self.receiving(state).published();
         // SAFETY: `post` was promised a valid list.
-        unsafe { self.receive_rest(first, refused, count, held) }
+        unsafe { self.receive_rest(first, refused, held, count) }
     }
 
     /// Writes the requests from `wr` on, publishes the whole list, and unlocks.
@@ -141,8 +185,8 @@ trait Target: Sized {
         &self,
         wr: &ibv_recv_wr,
         refused: Refused<'_, ibv_recv_wr>,
-        mut count: u32,
         held: Held,
+        mut count: u32,
     ) -> i32 {
         // SAFETY: both callers keep the lock.
         let mut state = unsafe { self.lock().resume(held) };
@@ -214,13 +258,12 @@ impl<N: Nic> WithQueues<N> {
     #[inline(always)]
     fn of(qp: &Qp<N>) -> Option<&Self> {
         // SAFETY: the two types are the same memory.
-        (qp.kind() != IBV_QPT_XRC_RECV || qp.queues.is_some())
-            .then(|| unsafe { &*std::ptr::from_ref(qp).cast() })
+        (qp.kind() != IBV_QPT_XRC_RECV).then(|| unsafe { &*std::ptr::from_ref(qp).cast() })
     }
 
     #[inline(always)]
     fn queues(&self) -> &Queues<N> {
-        // SAFETY: `of` has checked.
+        // SAFETY: whoever made it has checked.
         unsafe { self.0.queues.as_ref().unwrap_unchecked() }
     }
 }
@@ -302,10 +345,23 @@ impl<N: Nic> Qp<N> {
     ) -> i32 {
         // SAFETY: the caller's promise.
         unsafe {
-            match (first.as_ref(), WithQueues::of(self)) {
-                (Some(first), Some(qp)) => qp.post::<TUNED>(first, refused),
-                (Some(first), None) => self.no_queues(first, refused),
-                (None, _) => 0,
+            let Some(first) = first.as_ref() else { return 0 };
+            match WithQueues::of(self) {
+                Some(qp) => qp.post::<TUNED>(first, refused),
+                None => self.receive_without_queues(first, refused),
+            }
+        }
+    }
+
+    /// For an XRC receive QP, which has queues of no size unless it was only opened.
+    #[cold]
+    #[inline(never)]
+    unsafe fn receive_without_queues(&self, first: &ibv_recv_wr, refused: Refused<'_, ibv_recv_wr>) -> i32 {
+        // SAFETY: the two types are the same memory, and `post_receive` was promised a valid list.
+        unsafe {
+            match self.queues {
+                Some(_) => (*std::ptr::from_ref(self).cast::<WithQueues<N>>()).receive_any(first, refused),
+                None => self.no_queues(first, refused),
             }
         }
     }

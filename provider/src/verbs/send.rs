@@ -176,8 +176,12 @@ impl<N: Nic> Sender<N> {
         if let Reach::Transfers = reach {
             return self.takes(opcode).payload(payload);
         }
-        let count = self.basic[usize::from(matches!(payload, Payload::Inline(_)))];
-        let is_basic = opcode.wrapping_sub(first_opcode(transport)) < count;
+        self.is_basic(transport, opcode, matches!(payload, Payload::Inline(_)))
+    }
+
+    #[inline(always)]
+    fn is_basic(&self, transport: Transport, opcode: ibv_wr_opcode, is_inline: bool) -> bool {
+        let is_basic = opcode.wrapping_sub(first_opcode(transport)) < self.basic[usize::from(is_inline)];
         if is_basic {
             // SAFETY: `new` counted no further.
             unsafe { std::hint::assert_unchecked(opcode <= Reach::Basic as u32) };
@@ -197,17 +201,17 @@ impl<N: Nic> Sender<N> {
         self.queue.open(list.batch, &self.ledger, request)
     }
 
-    /// Admits and opens a request, and gives it its target and its data. For `thorough`, see [`Closing::checked`].
+    /// Opens a request that is admitted, and gives it its target and its data. For `thorough`, see [`Closing::checked`].
     #[inline(always)]
     fn write(
         &mut self,
-        origin: &Origin<N>,
         list: &mut List<N>,
         (request, payload): (Request<'_, N>, Payload<'_>),
         thorough: bool,
     ) -> Result<(), Refusal> {
-        self.admit(origin, list.next)?;
-        let (draft, mut batch) = (self.open(*list, request)?, list.batch);
+        let draft = self.open(*list, request)?;
+        // To load it again costs less than to save a register for it.
+        let mut batch = if request.posting == Posting::Alone { self.queue.begin() } else { list.batch };
         if let Some(target) = request.target()? {
             self.queue.aim(&mut batch, draft, target);
         }
@@ -221,14 +225,13 @@ impl<N: Nic> Sender<N> {
         Ok(())
     }
 
-    /// Adds a request to a list.
+    /// Adds a request that is admitted to a list.
     ///
     /// # Safety
     /// As for [`Request::new`].
     #[inline(always)]
     pub(super) unsafe fn append_common(
         &mut self,
-        origin: &Origin<N>,
         (transport, posting): (Transport, Posting),
         list: &mut List<N>,
         (wr, payload): (&ibv_send_wr, Payload<'_>),
@@ -237,7 +240,7 @@ impl<N: Nic> Sender<N> {
         // SAFETY: the caller's promise.
         let request = unsafe { Request::new(wr, transport, posting, list.next) };
         self.is_common(transport, wr.opcode, payload, reach).then_some(())?;
-        self.write(origin, list, (request, payload), false).ok()
+        self.write(list, (request, payload), false).ok()
     }
 
     /// Posts a list of one send, write or read of one SGE to a connected QP, and calls `unlock`. Or it does neither.
@@ -252,12 +255,15 @@ impl<N: Nic> Sender<N> {
         unlock: impl FnOnce(),
     ) -> Option<Rung> {
         let (ordinal, transport) = (self.window.head, Transport::Connected);
+        self.is_basic(transport, wr.opcode, false).then_some(())?;
+        self.admit(origin, ordinal).ok()?;
         // SAFETY: the caller's promise.
         let (request, piece) = unsafe {
-            (Request::new(wr, transport, Posting::Alone, ordinal), Ordinary::new(wr.sg_list.as_ref()?)?)
+            (
+                Request::new(wr, transport, Posting::Alone, ordinal),
+                Ordinary::new(wr.sg_list.as_ref()?, Posting::Alone)?,
+            )
         };
-        self.is_common(transport, wr.opcode, Payload::Single(piece), Reach::Basic).then_some(())?;
-        self.admit(origin, ordinal).ok()?;
         self.window.head = ordinal.wrapping_add(1);
         let rung = self.queue.post_alone(&self.ledger, (request, piece), origin, unlock);
         rung.inspect_err(|_| self.window.head = ordinal).ok()
@@ -304,14 +310,14 @@ impl<N: Nic> Sender<N> {
     ) -> Result<(), Refusal> {
         self.check(wr.opcode, payload)?;
         let mut list = self.staged.list;
+        self.admit(origin, list.next)?;
         // SAFETY: the caller's promise.
         unsafe {
             if Opcodes::WINDOW.has(wr.opcode) {
-                self.admit(origin, list.next)?;
                 return self.change_key((self.transport, posting), None, wr);
             }
             let request = Request::new(wr, self.transport, posting, list.next);
-            self.write(origin, &mut list, (request, payload), true).map(|()| self.staged.list = list)
+            self.write(&mut list, (request, payload), true).map(|()| self.staged.list = list)
         }
     }
 
@@ -331,6 +337,13 @@ impl<N: Nic> Sender<N> {
             }
             count => self.publish_counted(origin, (list, posting), count, unlock),
         }
+    }
+
+    /// The same for a list of one request. Its ordinal is loaded afresh, which frees a register until now.
+    #[inline(always)]
+    pub(super) fn publish_one(&mut self, origin: &Origin<N>, list: List<N>, unlock: impl FnOnce()) -> Rung {
+        let list = List { next: self.window.head.wrapping_add(1), ..list };
+        self.publish_counted(origin, (list, Posting::Alone), 1, unlock)
     }
 
     /// The same for a list that is known to have `count` requests, at least one.

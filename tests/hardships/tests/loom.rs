@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use all_threads::{AtomicBool, BARRIER, Barrier};
+use ferroce_provider::hw::Aside;
 use lock::QueueLock;
 use loom::cell::UnsafeCell;
 use loom::thread;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::*;
 
-use crate::hw::{DmaBuffer, Record, barrier};
+use crate::hw::{DmaBuffer, Record, Segment, barrier};
 use crate::queue::Outcome;
 
 /// The doorbell record of a CQ.
@@ -67,6 +67,13 @@ impl ConsumerIndex {
         barrier::from_device();
         self.0.store(RECORD_CONSUMER, (consumed & LOW_24_BITS).to_be());
     }
+}
+
+/// The last third of a receive's completion, from one that has any bits of one byte in place of `IBV_WC_GRH`.
+#[inline(always)]
+pub fn with_grh_flag(third: Segment) -> Segment {
+    const { assert!(IBV_WC_GRH == 1) };
+    third.at_most(Segment::of([u32::MAX, IBV_WC_GRH, u32::MAX, u32::MAX]))
 }
 
 /// The status for a syndrome.

@@ -55,10 +55,10 @@ fn write_list(wqe: Row, at: usize, scatter: Scatter<'_>) -> std::result::Result<
     Ok(())
 }
 
-/// Writes the [`SrqLink`] that starts a WQE.
+/// Writes the [`SrqLink`] that starts a WQE. The rest of its segment is always zero.
 #[inline(always)]
 fn link(wqe: Row, next: u32) {
-    wqe.set(0, Segment::new(next.to_be().into(), 0));
+    wqe.set_first_word(next.to_be());
 }
 
 /// The receive queue of a QP.
@@ -147,21 +147,24 @@ impl SharedQueue for SharedReceives {
         if search {
             self.slots.search(ordinal, 1, ledger);
         }
-        let (circle, entries, wqes) = (self.slots.circle(), ledger.entries(), self.wqes);
+        let (circle, entries, wqes, this) = (self.slots.circle(), ledger.entries(), self.wqes, &*self);
         let mut slot = circle(ordinal);
         #[inline(always)]
         move |ordinal: u32, scatter: Scatter<'_>| {
             let next = circle(ordinal.wrapping_add(1));
-            // SAFETY: the circle has only slots of this SRQ, each of which has an entry and a WQE with room for an SGE.
-            let (reserve, entry, wqe) = unsafe {
-                let wqe = wqes.at_unchecked(slot);
-                std::hint::assert_unchecked(wqe.has(size_of::<SrqLink>()));
-                (entries.get_unchecked(next as usize), entries.get_unchecked(slot as usize), wqe)
-            };
+            // SAFETY: the circle has only slots of this SRQ, each of which has an entry.
+            let (reserve, entry) =
+                unsafe { (entries.get_unchecked(next as usize), entries.get_unchecked(slot as usize)) };
             // A circle of one slot has only its reserve.
             if !reserve.is_free() || next == slot {
                 return Err(Refusal::QueueFull);
             }
+            // SAFETY: each also has a WQE, with room for an SGE.
+            let wqe = unsafe {
+                let wqe = scatter.nearest(&wqes, &this.wqes).at_unchecked(slot);
+                std::hint::assert_unchecked(wqe.has(size_of::<SrqLink>()));
+                wqe
+            };
             link(wqe, next);
             write_list(wqe, size_of::<SrqLink>(), scatter)?;
             entry.occupy(*scatter.id);

@@ -41,6 +41,29 @@ pub const OPERATIONS: [Operation; 16] = {
 pub const OPCODE_BYTE: usize = 3;
 pub const SIZE_BYTE: usize = 7;
 
+/// How many bytes a connected QP's WQE has before its data. The address of that waits for no load.
+#[inline(always)]
+pub fn header_bytes(opcode: ibv_wr_opcode) -> usize {
+    const SIZES: usize = {
+        let (mut sizes, mut opcode) = (0, 0);
+        while opcode < OPERATIONS.len() {
+            sizes |= (OPERATIONS[opcode].segments as usize * SEGMENT_BYTES) << (2 * opcode);
+            opcode += 1;
+        }
+        sizes
+    };
+    let bytes = SIZES >> (2 * (opcode % 16)) & (BLOCK_BYTES - SEGMENT_BYTES);
+    // SAFETY: every operation has its control segment.
+    unsafe { std::hint::assert_unchecked(bytes != 0) };
+    bytes
+}
+
+/// What [`crate::nic::SendQueue::short_inline`] asks.
+#[inline(always)]
+pub fn short_inline(opcode: ibv_wr_opcode) -> usize {
+    BLOCK_BYTES - header_bytes(opcode) - size_of_val(&INLINE_DATA)
+}
+
 /// The last word of a control segment that has one, as it lies in memory.
 #[inline(always)]
 pub fn immediate<N: Nic>(request: Request<'_, N>) -> u32 {
@@ -152,14 +175,14 @@ impl BlueFlame {
         unsafe { self.in_turn(|target| target.write_block(block)) }
     }
 
-    /// Writes the WQE that starts in `first`, and of which `after` finds each next block.
+    /// Writes the WQE that starts in `first`, and of which `after` finds each next block. Its first segment is `head`.
     ///
     /// # Safety
     /// The register must take its `segments`, and no other thread may be writing it.
     #[inline(always)]
     pub unsafe fn write_whole(
         &self,
-        first: Block<64>,
+        (first, head): (Block<64>, Segment),
         segments: usize,
         after: impl Fn(Block<64>) -> Block<64>,
     ) {
@@ -169,7 +192,12 @@ impl BlueFlame {
                 #[inline(always)]
                 |mut target| {
                     let (mut block, mut left) = (first, segments);
-                    target.write_block(block.segments());
+                    target.write_block([
+                        head,
+                        block.segment_at(16),
+                        block.segment_at(32),
+                        block.segment_at(48),
+                    ]);
                     while left > BLOCK_BYTES / SEGMENT_BYTES {
                         std::hint::cold_path();
                         (block, target) = (after(block), target.at(BLOCK_BYTES));

@@ -8,7 +8,7 @@ use ferroce_verbs_abi::*;
 use super::Hns;
 use crate::hw::{Block, NO, Record, Register, Segment, barrier};
 use crate::nic::{CompletionQueue, Decoded, Owner};
-use crate::queue::{CqeFormat, CqeRing, Origin, Outcome, Receiver, Sources, as_invalidated_key};
+use crate::queue::{CqeFormat, CqeRing, Origin, Outcome, Plain, Receiver, Sources, as_invalidated_key};
 
 pub struct Format;
 
@@ -20,7 +20,32 @@ impl CqeFormat<32> for Format {
     fn fields_offset(_: u32) -> u32 {
         0
     }
+
+    /// With the status.
+    #[inline(always)]
+    fn marks(fields: Block<32>) -> u32 {
+        fields.load::<u16>(0).into()
+    }
+
+    /// Only a later byte says whether a receive has data in its CQE, so that is for its decoder to find.
+    #[inline(always)]
+    fn is(kind: Plain, marks: u32) -> bool {
+        let success = |direction: u8| {
+            marks as u16 & u16::from_le_bytes([Self::OWNER | cqe_kind::IS_RECEIVE, 0xff])
+                == u16::from_le_bytes([direction, status::SUCCESS])
+        };
+        match kind {
+            Plain::Sent => success(0),
+            Plain::Received => success(cqe_kind::IS_RECEIVE),
+            Plain::Any => marks as u8 & Self::OWNER == 0,
+        }
+    }
 }
+
+/// How much of a receive's work a decoder does.
+const NO_DATA: u8 = 0;
+const PLAIN: u8 = 1;
+const ALL: u8 = 2;
 
 #[repr(C)]
 pub struct Completions {
@@ -102,7 +127,7 @@ fn holds_data(cqe: &Cqe) -> bool {
 
 impl Completions {
     #[inline(always)]
-    fn received<const PLAIN: bool>(
+    fn received<const WORK: u8>(
         &self,
         fields: Block<32>,
         sources: &Sources<Hns>,
@@ -111,16 +136,15 @@ impl Completions {
         let origin = sources.qps.get(Completions::qp_number(fields));
         let is_datagram = origin.is_some_and(|origin| origin.nic.is_datagram);
         // Each kind of queue gets its own copy of the rest, without the other's branches.
-        match Receiver::of(sources, origin, || fields.get::<Cqe>(0).srq_flags & LOW_24_BITS)? {
-            own @ Receiver::Own(_) => self.received_by::<PLAIN>(own, is_datagram, fields, completion),
-            shared @ Receiver::Shared(_) => {
-                self.received_by::<PLAIN>(shared, is_datagram, fields, completion)
-            }
+        if let Some(own) = Receiver::own(origin) {
+            return self.received_by::<WORK>(own, is_datagram, fields, completion);
         }
+        let shared = Receiver::shared(sources, origin, || fields.get::<Cqe>(0).srq_flags & LOW_24_BITS)?;
+        self.received_by::<WORK>(shared, is_datagram, fields, completion)
     }
 
     #[inline(always)]
-    fn received_by<const PLAIN: bool>(
+    fn received_by<const WORK: u8>(
         &self,
         receiver: Receiver<Hns>,
         is_datagram: bool,
@@ -130,7 +154,8 @@ impl Completions {
         // Each field is loaded where it is used, so that few are in registers at once.
         let cqe = || fields.get::<Cqe>(0);
         let (place, kind) = (u32::from(cqe().wqe_index), cqe().kind % RECEIVED.len() as u8);
-        RECEIVED[usize::from(kind)].fill(completion, receiver.id(place)?, middle(fields), None);
+        let request = receiver.request(place)?;
+        RECEIVED[usize::from(kind)].fill(completion, request.id(), middle(fields), None);
         if kind == cqe_kind::RECEIVED_INVALIDATE {
             std::hint::cold_path();
             as_invalidated_key(completion);
@@ -140,18 +165,19 @@ impl Completions {
             completion.wc_flags |= if cqe().source & CQE_HAS_GRH != 0 { IBV_WC_GRH } else { 0 };
         }
         let decoded = if holds_data(&cqe()) {
-            self.scatter::<PLAIN>(fields, receiver, completion)?
+            (WORK != NO_DATA).then_some(())?;
+            self.scatter::<WORK>(fields, receiver, completion)?
         } else {
             Decoded::Success
         };
-        receiver.retire(place);
+        request.retire();
         Some(decoded)
     }
 
     /// Copies a message that the NIC left in the CQE or over the WQE to the buffers of its request.
     /// Plainly, it is in the CQE, and one buffer takes it all.
     #[inline(always)]
-    fn scatter<const PLAIN: bool>(
+    fn scatter<const WORK: u8>(
         &self,
         fields: Block<32>,
         receiver: Receiver<Hns>,
@@ -165,7 +191,7 @@ impl Completions {
                 ((ring, offset + size_of::<Cqe>()), (self.ring.stride() - size_of::<Cqe>() as u32).min(32))
             }
             // Without copies the message would have replaced the SGEs, and would choose its own destination.
-            Receiver::Own(Origin { nic, .. }) if !PLAIN && nic.receives_into_wqes => {
+            Receiver::Own(Origin { nic, .. }) if WORK == ALL && nic.receives_into_wqes => {
                 (nic.scatter.in_ring(nic.receives).place(place), nic.scatter.stride)
             }
             _ => return None,
@@ -181,11 +207,11 @@ impl Completions {
             // SAFETY: the program posted this buffer, and the request is not retired yet.
             unsafe { ring.copy_to(start + copied as usize, sge.address as *mut u8, bytes as usize) };
             copied += bytes;
-            if copied == length || PLAIN {
+            if copied == length || WORK != ALL {
                 break;
             }
         }
-        if copied == length || PLAIN {
+        if copied == length || WORK != ALL {
             return (copied == length).then_some(Decoded::Success);
         }
         completion.status = IBV_WC_LOC_LEN_ERR;
@@ -211,8 +237,7 @@ fn failed(cqe: &Cqe, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Option<
             Receiver::Own(origin) => origin.receive.retired(),
             Receiver::Shared(_) => cqe.wqe_index.into(),
         };
-        completion.wr_id = receiver.id(place)?;
-        receiver.retire(place);
+        completion.wr_id = receiver.request(place)?.take();
     }
     if let Some(origin) = origin.filter(|_| !matches!(cqe.status, status::FLUSHED | status::GENERAL)) {
         origin.nic.flusher.fail();
@@ -229,11 +254,16 @@ impl CompletionQueue<Hns> for Completions {
     }
 
     #[inline(always)]
+    fn has_more(&self) -> bool {
+        self.ring.has_more()
+    }
+
+    #[inline(always)]
     fn decode(&self, fields: Block<32>, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Decoded {
         let cqe: Cqe = fields.get(0);
         match (cqe.status, cqe.kind & cqe_kind::IS_RECEIVE) {
             (status::SUCCESS, 0) => sent(fields, sources, completion),
-            (status::SUCCESS, _) => self.received::<false>(fields, sources, completion),
+            (status::SUCCESS, _) => self.received::<ALL>(fields, sources, completion),
             _ => failed(&fields.get(0), sources, completion),
         }
         .unwrap_or(Decoded::Unknown)
@@ -245,32 +275,42 @@ impl CompletionQueue<Hns> for Completions {
     }
 
     #[inline(always)]
-    fn is_send(fields: Block<32>) -> bool {
-        fields.get::<Cqe>(0).kind & cqe_kind::IS_RECEIVE == 0
+    fn peek_marked(&self) -> Option<(Block<32>, u32)> {
+        self.ring.peek_marked()
     }
 
     #[inline(always)]
-    fn decode_plain<const SEND: bool>(
+    fn is(kind: Plain, marks: u32) -> bool {
+        Format::is(kind, marks)
+    }
+
+    #[inline(always)]
+    fn decode_plain(
         &self,
+        kind: Plain,
         fields: Block<32>,
         sources: &Sources<Hns>,
         completion: &mut ibv_wc,
     ) -> bool {
-        // The status and the kind, in one test.
-        let status_and_kind =
-            u16::from_le_bytes(fields.get(0)) & u16::from_le_bytes([cqe_kind::IS_RECEIVE, 0xff]);
-        match status_and_kind.to_le_bytes() {
-            [0, status::SUCCESS] => sent(fields, sources, completion).is_some(),
-            [cqe_kind::IS_RECEIVE, status::SUCCESS] if !SEND => {
-                self.received::<true>(fields, sources, completion).is_some()
+        match kind {
+            Plain::Received => self.received::<NO_DATA>(fields, sources, completion),
+            Plain::Any if CqeRing::<Format, 32>::is(Plain::Received, fields) => {
+                self.received::<PLAIN>(fields, sources, completion)
             }
-            _ => false,
+            Plain::Any if !CqeRing::<Format, 32>::is(Plain::Sent, fields) => None,
+            _ => sent(fields, sources, completion),
         }
+        .is_some()
     }
 
     #[inline(always)]
-    fn behind(&self, fields: Block<32>) -> Option<Block<32>> {
-        self.ring.behind(fields)
+    fn follower(
+        &self,
+        kind: Plain,
+        first: Block<32>,
+        count: usize,
+    ) -> impl Fn(Block<32>) -> Option<Block<32>> {
+        self.ring.follower(kind, first, count)
     }
 
     #[inline(always)]
@@ -279,8 +319,8 @@ impl CompletionQueue<Hns> for Completions {
     }
 
     #[inline(always)]
-    fn advance(&mut self) -> bool {
-        self.ring.advance()
+    fn advance(&mut self) {
+        self.ring.advance();
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! The send WQE encoder.
 //!
 //! The NIC may run a WQE as soon as its owner bit says so, before any doorbell. So each WQE is written with the bit of
-//! the lap before, which is turned last, behind a barrier. In a list that [`Posting::defers`], ringing turns them all.
+//! the lap before, which is turned last, behind a barrier. In a list that [`defers`], ringing turns them all.
 
 use std::mem::offset_of;
 
@@ -9,9 +9,9 @@ use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::*;
 
 use super::flush::State;
-use super::{Hns, sge};
+use super::{Hns, SGE_ORDER, sge};
 use crate::heap::SlotsView;
-use crate::hw::{Block, NO, Record, Register, Ring, Segment, barrier, opaque};
+use crate::hw::{Block, Lengths, NO, Record, Register, Ring, Segment, barrier, by_now, opaque};
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{
     Done, Entry, Inline, KINDS, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target,
@@ -21,51 +21,76 @@ use crate::queue::{
 /// A request with this bit in its Q_Key uses the QP's own.
 const OWN_QKEY: u32 = 1 << 31;
 
-/// By `IBV_WR_*`: the NIC's opcode, and whether the request has a remote address, and immediate data.
-const OPERATIONS: [(u32, bool, bool); 16] = {
-    let mut table = [(opcode::SEND, false, false); 16];
-    table[IBV_WR_SEND_WITH_IMM as usize] = (opcode::SEND_IMMEDIATE, false, true);
-    table[IBV_WR_SEND_WITH_INV as usize] = (opcode::SEND_INVALIDATE, false, true);
-    table[IBV_WR_RDMA_WRITE as usize] = (opcode::WRITE, true, false);
-    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = (opcode::WRITE_IMMEDIATE, true, true);
-    table[IBV_WR_RDMA_READ as usize] = (opcode::READ, true, false);
-    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = (opcode::COMPARE_SWAP, true, false);
-    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = (opcode::FETCH_ADD, true, false);
+/// The NIC's opcodes, by `IBV_WR_*`.
+const OPCODES: [u32; 16] = {
+    let mut table = [opcode::SEND; 16];
+    table[IBV_WR_SEND_WITH_IMM as usize] = opcode::SEND_IMMEDIATE;
+    table[IBV_WR_SEND_WITH_INV as usize] = opcode::SEND_INVALIDATE;
+    table[IBV_WR_RDMA_WRITE as usize] = opcode::WRITE;
+    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = opcode::WRITE_IMMEDIATE;
+    table[IBV_WR_RDMA_READ as usize] = opcode::READ;
+    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = opcode::COMPARE_SWAP;
+    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = opcode::FETCH_ADD;
     table
 };
 
+/// The operations other than atomics that name remote memory.
+const REMOTE: Opcodes = Opcodes::WRITE.and(Opcodes::READ);
+
 /// The `IBV_WR_*` that an opcode of the NIC's was made from.
 pub fn verbs_opcode(opcode: u32) -> Option<ibv_wr_opcode> {
-    (0..=IBV_WR_SEND_WITH_INV).find(|&verb| OPERATIONS[verb as usize].0 == opcode)
+    (0..=IBV_WR_SEND_WITH_INV).find(|&verb| OPCODES[verb as usize] == opcode)
 }
 
-/// How a kind of request is encoded.
-#[derive(Clone, Copy)]
-#[repr(C, align(32))]
-struct Template {
-    /// Keeps the remote address and its key, or drops them.
-    remote_mask: [u64; 2],
-    /// Keeps the immediate data, or drops it.
-    immediate_mask: u32,
-    control: u32,
-}
-
-const TEMPLATES: [Template; KINDS] = {
-    let (mut table, mut kind) = ([Template { remote_mask: [0; 2], immediate_mask: 0, control: 0 }; KINDS], 0);
+/// The first word of each kind of request.
+const CONTROLS: [u32; KINDS] = {
+    let (mut table, mut kind) = ([0; KINDS], 0);
     while kind < KINDS {
-        let ((opcode, is_remote, has_immediate), flags) = (OPERATIONS[kind / 8], kind as u32 % 8);
-        table[kind] = Template {
-            remote_mask: [if is_remote { u64::MAX } else { 0 }; 2],
-            immediate_mask: if has_immediate { u32::MAX } else { 0 },
-            control: opcode
-                | if flags & IBV_SEND_FENCE != 0 { control::STRONG_ORDER } else { 0 }
-                | if flags & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
-                | if flags & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 },
-        };
+        let flags = kind as u32 % 8;
+        table[kind] = OPCODES[kind / 8]
+            | if flags & IBV_SEND_FENCE != 0 { control::STRONG_ORDER } else { 0 }
+            | if flags & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
+            | if flags & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 };
         kind += 1;
     }
     table
 };
+
+/// The second eight bytes of a WQE of one SGE.
+#[inline(always)]
+fn immediate_and_count(request: Request<'_, Hns>) -> u64 {
+    let is_key = request.opcode() == IBV_WR_SEND_WITH_INV;
+    let word = if is_key { request.immediate() } else { u32::from_be(request.immediate()) };
+    1 << 56 | u64::from(word & Opcodes::WITH_WORD.mask(request.opcode()))
+}
+
+/// The second segment of a request that is no atomic and no datagram.
+#[inline(always)]
+fn remote_segment(request: Request<'_, Hns>, extended: u32) -> Segment {
+    let remote = request.load_remote().pick([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]).settled();
+    remote.and(Segment::of([REMOTE.mask(request.opcode()); 4])).with_word(0, extended)
+}
+
+/// A service level, in the bits that a direct WQE has it in and in those that a doorbell has.
+#[derive(Clone, Copy)]
+struct Level(u32);
+
+impl Level {
+    #[inline(always)]
+    fn new(level: u32) -> Self {
+        Self(control::direct(0, level as u8 & 0xf) & 0xffff | level << ring::LEVEL_SHIFT)
+    }
+
+    #[inline(always)]
+    fn direct(self, posted: u16) -> u32 {
+        control::direct(posted, 0) | self.0 & 0xffff
+    }
+
+    #[inline(always)]
+    fn doorbell(self, posted: u16) -> u32 {
+        self.0 & !0xffff | u32::from(posted)
+    }
+}
 
 /// The memory of a send queue.
 #[derive(Clone, Copy)]
@@ -96,14 +121,14 @@ pub struct Batch {
     /// The index of the next entry of the extended SGE ring.
     extended: u32,
     /// The service level for the doorbell: the path's, or that of the last datagram.
-    level: u32,
+    level: Level,
 }
 
 impl Batch {
     /// Each with its own load. One of both would wait for a store of either to reach the cache.
     #[inline(always)]
     fn fields(&self) -> (u32, u32) {
-        (opaque(self.extended as usize) as u32, opaque(self.level as usize) as u32)
+        (opaque(self.extended as usize) as u32, opaque(self.level.0 as usize) as u32)
     }
 }
 
@@ -118,7 +143,7 @@ impl Sends {
     pub fn new(rings: Rings, shared: Register, direct: Option<Register>, qpn: u32, state: State) -> Self {
         Self {
             rings,
-            published: Batch { extended: 0, level: 0 },
+            published: Batch { extended: 0, level: Level::new(0) },
             is_direct: direct.is_some(),
             doorbell: direct.unwrap_or(shared),
             command: Doorbell::word(ring::SEND, qpn, 0),
@@ -129,40 +154,59 @@ impl Sends {
     }
 
     pub fn set_level(&mut self, level: u8) {
-        self.published.level = (level & HIGHEST_LEVEL).into();
+        self.published.level = Level::new((level & HIGHEST_LEVEL).into());
     }
 
-    /// Turns the owner bits that a list has left, and rings.
+    /// Notes a request, and returns its WQE and the first word of that, with the owner bit of the lap before.
     #[inline(always)]
-    fn hand_over(&self, span: Span, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
-        let (wqes, posted) = (self.rings.wqes, span.end & 0xffff);
-        let offset = |ordinal: u32| ordinal.wrapping_mul(WQE_BYTES) as usize;
-        let (wqe, defers) = (wqes.block::<64>(offset(span.end.wrapping_sub(1))), span.posting.defers());
+    fn note(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Hns>) -> (Block<64>, u32) {
+        let (Request { transport, ordinal, .. }, mask) = (request, ledger.mask());
+        let flags = request.flags() & if transport == Transport::Datagram { !IBV_SEND_FENCE } else { !0 };
+        let control = by_now(CONTROLS[request.kind(flags)] as usize);
+        let control = by_now(control | (ledger.lap(ordinal) & control::OWNER) as usize) as u32;
+        // SAFETY: the ledger has an entry for each WQE.
+        let wqe = unsafe { self.rings.wqes.nth(ordinal & mask, WQE_BYTES as usize) };
+        ledger.entry(ordinal, request.posting).post(request.id(), ordinal);
+        (wqe, control)
+    }
+
+    /// Turns the owner bits that a list has left, and rings. Its last WQE is in `wqe`, and `copy` gives that whole.
+    #[inline(always)]
+    fn hand_over(
+        &self,
+        span: Span,
+        (wqe, copy): (Block<64>, impl FnOnce() -> [Segment; 4]),
+        origin: &Origin<Hns>,
+        unlock: impl FnOnce(),
+    ) -> Rung {
+        let (posted, defers) = (span.end as u16, defers(span.posting));
         if defers {
             barrier::to_device();
             let mut at = offset(span.end.wrapping_sub(span.count));
             let last = at + (span.count as usize - 1) * WQE_BYTES as usize;
             while at != last {
-                turn(wqes.block(at), control::OWNER);
+                turn(self.rings.wqes.block(at), control::OWNER);
                 at = opaque(at + WQE_BYTES as usize);
             }
         }
         if span.count == 1 && self.is_direct {
-            let owner = if defers { control::OWNER } else { 0 };
-            turn(wqe, owner | control::direct(posted as u16, self.published.level as u8));
+            let bits = self.published.level.direct(posted) | if defers { control::OWNER } else { 0 };
+            // Before the turn, which a load of its segment would have to wait for.
+            let [head, second, third, fourth] = copy();
+            let word = head.word(0) ^ bits;
+            wqe.store(0, word);
             barrier::to_device();
-            self.doorbell.write_block(wqe.segments());
+            self.doorbell.write_block([head.with_word(0, word), second, third, fourth]);
         } else {
             if defers {
                 turn(wqe, control::OWNER);
             }
             barrier::to_device();
-            let parameter = self.published.level << ring::LEVEL_SHIFT | posted;
-            self.doorbell.write64(self.command | Doorbell::word(0, 0, parameter));
+            self.doorbell.write64(self.command | Doorbell::word(0, 0, self.published.level.doorbell(posted)));
         }
         wqe.prefetch(WQE_BYTES as usize);
         // Only the kernel reads this record, to flush.
-        self.rings.record.store(0, posted);
+        self.rings.record.store(0, posted.into());
         self.state.after_post(&origin.nic.flusher, unlock)
     }
 
@@ -176,15 +220,13 @@ impl Sends {
         first: u32,
         pieces: &[ibv_sge],
     ) -> Result<u32, Refusal> {
-        let (mut length, mut near, mut pieces) = (0, 0, pieces.iter());
-        if in_wqe != 0 {
-            let first = next_sge(&mut pieces, &mut length);
-            wqe.set(32, first.unwrap_or(Segment::ZERO));
-            near = u32::from(first.is_some());
-            if let Some(second) = next_sge(&mut pieces, &mut length) {
-                wqe.set(48, second);
-                near = 2;
-            }
+        let (mut length, mut near, places, mut pieces) =
+            (0, 0, in_wqe.min(pieces.len().max(1)), pieces.iter());
+        // An atomic has its operands in the second place. Otherwise a common path may have left an SGE there.
+        for place in 0..places {
+            let sge = next_sge(&mut pieces, &mut length);
+            wqe.set(32 + place * SGE_BYTES as usize, sge.unwrap_or(Segment::ZERO));
+            near += u32::from(sge.is_some());
         }
         let (ring, start) = (self.rings.extended, first as usize * SGE_BYTES as usize);
         let mut at = start;
@@ -196,6 +238,37 @@ impl Sends {
         wqe.store(LENGTH, u32::try_from(length).map_err(|_| Refusal::MessageTooLong)?);
         wqe.store(SGE_COUNT, (near + far) as u8);
         Ok(far)
+    }
+
+    /// The same for SGEs that are all ordinary, if they do not pass the end of that ring.
+    #[inline(always)]
+    fn write_common_sges(
+        &self,
+        wqe: Block<64>,
+        in_wqe: usize,
+        first: u32,
+        pieces: &[ibv_sge],
+    ) -> Option<u32> {
+        let ((near, far), mut lengths) = (pieces.split_at(in_wqe.min(pieces.len())), Lengths::NONE_SEEN);
+        if in_wqe != 0 && near.is_empty() {
+            wqe.set(32, Segment::ZERO);
+        }
+        for (index, piece) in near.iter().enumerate() {
+            wqe.set(32 + index * SGE_BYTES as usize, sge(lengths.load(piece)));
+        }
+        if !far.is_empty() {
+            let ring = self.rings.extended;
+            let row = ring.row(ring.block::<16>(first as usize * SGE_BYTES as usize), size_of_val(far))?;
+            row.add_sges(0, far, SGE_ORDER, &mut lengths)?;
+        }
+        let length = u32::try_from(lengths.sum()).ok().filter(|_| lengths.are_ordinary())?;
+        // One store, from which a direct WQE's load can take it.
+        let count = Segment::new(
+            u64::from(length) << (8 * LENGTH),
+            (pieces.len() as u64).wrapping_sub(1) << (8 * (SGE_COUNT - 8)),
+        );
+        wqe.set(0, wqe.window(0).plus(count));
+        Some(far.len() as u32)
     }
 
     /// Writes inline data, and returns how many entries of the extended SGE ring it takes.
@@ -213,6 +286,7 @@ impl Sends {
             wqe.set(32, Segment::ZERO);
         }
         if length > if is_datagram { INLINE_IN_DATAGRAM } else { INLINE_IN_WQE } {
+            (!inline.is_short()).then_some(()).ok_or(Refusal::Uncommon)?;
             if length > self.mtu {
                 return Err(Refusal::InlineAboveMtu);
             }
@@ -241,6 +315,18 @@ impl Sends {
     }
 }
 
+/// Whether an owner bit waits for the doorbell. That of a single request does, and is turned with the bits of a direct WQE.
+#[inline(always)]
+fn defers(posting: Posting) -> bool {
+    posting.defers() || posting == Posting::Alone
+}
+
+/// Where a request's WQE is, modulo the ring's size.
+#[inline(always)]
+fn offset(ordinal: u32) -> usize {
+    ordinal.wrapping_mul(WQE_BYTES) as usize
+}
+
 /// Turns bits of a WQE's first word.
 #[inline(always)]
 fn turn(wqe: Block<64>, bits: u32) {
@@ -260,27 +346,17 @@ fn next_sge(pieces: &mut std::slice::Iter<'_, ibv_sge>, length: &mut u64) -> Opt
     }
 }
 
-/// Completes an RC or XRC WQE with its one SGE.
-#[inline(always)]
-fn write_only_sge(wqe: Block<64>, piece: Ordinary<'_>, posting: Posting) {
-    let ibv_sge { addr, length, lkey } = *piece.sge();
-    if posting == Posting::InList {
-        wqe.set(32, sge(posting.load(piece.sge())));
-    } else {
-        wqe.store(32, u64::from(lkey) << 32 | opaque(length as usize) as u64);
-        wqe.store(32 + offset_of!(Sge, address), addr);
-    }
-    wqe.store(LENGTH, length);
-}
-
 /// Copies inline data that fits to `at`, and returns how many pieces it has.
 #[inline(always)]
 fn copy_short(wqe: Block<64>, mut at: usize, inline: Inline<'_>) -> u8 {
     let mut count = 0;
-    for piece in inline.pieces() {
-        wqe.write_bytes(at, piece);
-        (at, count) = (at + piece.len(), count + u8::from(!piece.is_empty()));
-    }
+    inline.each(
+        #[inline(always)]
+        |piece| {
+            wqe.write_bytes(at, piece);
+            (at, count) = (at + piece.len(), count + u8::from(!piece.is_empty()));
+        },
+    );
     count
 }
 
@@ -300,50 +376,43 @@ impl SendQueue<Hns> for Sends {
     }
 
     #[inline(always)]
+    fn short_inline(_: ibv_wr_opcode) -> usize {
+        INLINE_IN_WQE as usize
+    }
+
+    #[inline(always)]
     fn open(
         &mut self,
         batch: Batch,
         ledger: &SlotsView<Entry<Done>>,
         request: Request<'_, Hns>,
     ) -> Result<Block<64>, Refusal> {
-        let Request { transport, posting, ordinal, .. } = request;
-        let (mask, opcode) = (ledger.mask(), request.opcode());
-        // SAFETY: the ledger has an entry for each WQE.
-        let wqe = unsafe { self.rings.wqes.nth(ordinal & mask, WQE_BYTES as usize) };
-        ledger.at(ordinal).post(request.id(), ordinal);
-        let flags = request.flags() & if transport == Transport::Datagram { !IBV_SEND_FENCE } else { !0 };
-        let (template, is_odd_lap) = (&TEMPLATES[request.kind(flags)], ordinal & mask.wrapping_add(1) != 0);
-        wqe.store(0, template.control | (u32::from(is_odd_lap) * control::OWNER));
-        // Where the opcode is a constant, so is what it keeps.
-        let kept = if posting == Posting::Revocable { &TEMPLATES[request.kind(0)] } else { template };
-        let is_key = opcode == IBV_WR_SEND_WITH_INV;
-        let immediate = if is_key { request.immediate() } else { u32::from_be(request.immediate()) };
-        // Two words to a store, because loads and stores are what limits this.
-        wqe.store(offset_of!(ConnectedWqe, immediate), 1 << 56 | u64::from(immediate & kept.immediate_mask));
-        if transport == Transport::Datagram {
+        let ((wqe, control), opcode) = (self.note(ledger, request), request.opcode());
+        let (is_datagram, is_atomic) =
+            (request.transport == Transport::Datagram, Opcodes::ATOMIC.has(opcode));
+        wqe.set(0, Segment::new(control.into(), immediate_and_count(request)));
+        if is_datagram {
             wqe.store(FIRST_EXTENDED, u64::from(batch.extended));
-        } else if Opcodes::ATOMIC.has(opcode) {
+            return Ok(wqe);
+        }
+        if !is_atomic && request.posting != Posting::Revocable {
+            wqe.set(16, remote_segment(request, batch.extended));
+            wqe.set(48, Segment::ZERO);
+            return Ok(wqe);
+        }
+        let (address, rkey) = if is_atomic {
             let atomic = request.atomic();
             let (swap_or_add, compare) = match opcode {
                 IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
                 _ => (atomic.compare_add, 0),
             };
             wqe.put(48, AtomicOperands { swap_or_add, compare });
-            wqe.store(FIRST_EXTENDED, u64::from(atomic.rkey) << 32 | u64::from(batch.extended));
-            wqe.store(offset_of!(ConnectedWqe, remote_address), atomic.remote_addr);
+            (atomic.remote_addr, atomic.rkey)
         } else {
             wqe.set(48, Segment::ZERO);
-            if posting == Posting::InList {
-                let remote =
-                    request.load_remote().pick([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]);
-                let remote = remote.settled().and(Segment::of(kept.remote_mask));
-                wqe.set(FIRST_EXTENDED, remote.or(Segment::new(batch.extended.into(), 0)));
-            } else {
-                let ((address, rkey), [mask, _]) = (request.remote(), kept.remote_mask);
-                wqe.store(FIRST_EXTENDED, u64::from(rkey & mask as u32) << 32 | u64::from(batch.extended));
-                wqe.store(offset_of!(ConnectedWqe, remote_address), address & mask);
-            }
-        }
+            if REMOTE.has(opcode) { request.remote() } else { (0, 0) }
+        };
+        wqe.set(FIRST_EXTENDED, Segment::new(u64::from(rkey) << 32 | u64::from(batch.extended), address));
         Ok(wqe)
     }
 
@@ -359,7 +428,7 @@ impl SendQueue<Hns> for Sends {
                 wqe.store(offset_of!(DatagramWqe, remote_qpn), qpn & LOW_24_BITS);
                 wqe.set(32, Segment::of(path));
                 wqe.set(48, Segment::of(gid));
-                batch.level = address.level_flow >> 20;
+                batch.level = Level::new(address.level_flow >> 20);
             }
         }
     }
@@ -376,26 +445,41 @@ impl SendQueue<Hns> for Sends {
         let (taken, bits) = match payload {
             _ if request.odd_atomic => return Err(Refusal::AtomicOperand),
             Payload::Single(piece) if is_datagram => {
-                wqe.store(LENGTH, piece.sge().length);
                 let entry = self.rings.extended.block::<16>(batch.extended as usize * SGE_BYTES as usize);
-                entry.set(0, sge(posting.load(piece.sge())));
+                entry.set(0, sge(piece.bytes()));
                 (1, 0)
             }
             Payload::Single(piece) => {
-                write_only_sge(wqe, piece, posting);
+                wqe.set(32, sge(piece.bytes()));
                 (0, 0)
             }
             Payload::Gather(pieces) => {
                 let in_wqe = if is_datagram { 0 } else { SGES_IN_WQE as usize };
-                (self.write_sges(wqe, in_wqe, batch.extended, pieces)?, 0)
+                if request.thorough {
+                    (self.write_sges(wqe, in_wqe, batch.extended, pieces)?, 0)
+                } else {
+                    (
+                        self.write_common_sges(wqe, in_wqe, batch.extended, pieces)
+                            .ok_or(Refusal::Uncommon)?,
+                        0,
+                    )
+                }
             }
             Payload::Inline(inline) => {
                 (self.write_inline(&request, batch.extended, inline)?, control::INLINE)
             }
         };
-        if !posting.defers() {
+        let length = if let Payload::Single(piece) = payload { Some(piece.length()) } else { None };
+        if !defers(posting) {
             barrier::to_device();
-            turn(wqe, bits | control::OWNER);
+            // The length goes with the bit, which saves a store.
+            wqe.store(
+                0,
+                wqe.load::<u64>(0)
+                    ^ (u64::from(length.unwrap_or(0)) << (8 * LENGTH) | u64::from(bits | control::OWNER)),
+            );
+        } else if let Some(length) = length {
+            wqe.store(LENGTH, length);
         } else if bits != 0 {
             turn(wqe, bits);
         }
@@ -407,11 +491,12 @@ impl SendQueue<Hns> for Sends {
 
     #[inline(always)]
     fn ring(&mut self, batch: Batch, span: Span, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
-        (self.published.extended, self.published.level) = batch.fields();
-        self.hand_over(span, origin, unlock)
+        (self.published.extended, self.published.level.0) = batch.fields();
+        let last = self.rings.wqes.block(offset(span.end.wrapping_sub(1)));
+        self.hand_over(span, (last, || last.segments()), origin, unlock)
     }
 
-    /// One SGE in the WQE changes nothing in a batch, which so needs no registers and no writing back.
+    /// The commonest WQE stays in registers, from which it goes to the ring and to any window.
     #[inline(always)]
     fn post_alone(
         &mut self,
@@ -420,10 +505,13 @@ impl SendQueue<Hns> for Sends {
         origin: &Origin<Hns>,
         unlock: impl FnOnce(),
     ) -> Result<Rung, Refusal> {
-        let mut batch = self.published;
-        let draft = self.open(batch, ledger, request)?;
-        self.close(&mut batch, Closing::of(request, draft), Payload::Single(piece))?;
-        Ok(self.hand_over(Span::only(request.ordinal), origin, unlock))
+        let (wqe, control) = self.note(ledger, request);
+        let head = Segment::new(control.into(), immediate_and_count(request))
+            .with_word(LENGTH / 4, piece.bytes().word(2));
+        let segments =
+            [head, remote_segment(request, self.published.extended), sge(piece.bytes()), Segment::ZERO];
+        segments.iter().enumerate().for_each(|(index, &segment)| wqe.set(16 * index, segment));
+        Ok(self.hand_over(Span::only(request.ordinal), (wqe, || segments), origin, unlock))
     }
 
     fn reset(&mut self) {

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::hw::{
     Block, DmaBuffer, MirroredRows, Record, Register, Ring, Row, Rows, Segment, barrier, opaque,
 };
-use crate::nic::{NewSrq, Pen, ReceiveQueue, Rung, Scatter, SharedQueue, SrqSpec, check_size};
+use crate::nic::{NewSrq, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, SrqSpec, check_size};
 use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
 use crate::uverbs::DriverData;
 
@@ -133,25 +133,27 @@ impl SharedQueue for SharedReceives {
         if search {
             self.slots.search(ordinal, self.reserve, ledger);
         }
-        let (circle, entries, Self { wqes, end, order: (order, mask), reserve, .. }) =
-            (self.slots.circle(), ledger.entries(), &*self);
-        let (wqes, order) = (*wqes, *order);
+        let (circle, entries, wqes, order, this) =
+            (self.slots.circle(), ledger.entries(), self.wqes, self.order, &*self);
         #[inline(always)]
         move |ordinal: u32, scatter: Scatter<'_>| {
             let slot = circle(ordinal);
-            // SAFETY: the circle has only slots of this SRQ, each of which has an entry and a WQE. The mask keeps the
-            // place inside the ring of slots.
-            let (entry, wqe, place) = unsafe {
-                let place = order.at::<4>((ordinal & mask) as usize * size_of_val(&slot));
-                (entries.get_unchecked(slot as usize), wqes.at_unchecked(slot), place)
-            };
+            // SAFETY: the circle has only slots of this SRQ, each of which has an entry.
+            let entry = unsafe { entries.get_unchecked(slot as usize) };
             entry.is_free().then_some(()).ok_or(Refusal::QueueFull)?;
-            if *reserve != 0 {
+            if this.reserve != 0 {
                 std::hint::cold_path();
+                // Apart, or its registers would be saved for every request.
+                matches!(scatter.shape, Shape::Any).then_some(()).ok_or(Refusal::Uncommon)?;
                 ledger.is_free(circle(ordinal.wrapping_add(1))).then_some(()).ok_or(Refusal::QueueFull)?;
             }
-            place.store(0, slot);
-            write_list(wqe, end, scatter)?;
+            let (order, mask) = scatter.nearest(&order, &this.order);
+            // SAFETY: each slot also has a WQE. The mask keeps the place inside the ring of slots.
+            let wqe = unsafe {
+                order.at::<4>((ordinal & mask) as usize * size_of_val(&slot)).store(0, slot);
+                scatter.nearest(&wqes, &this.wqes).at_unchecked(slot)
+            };
+            write_list(wqe, &this.end, scatter)?;
             entry.occupy(*scatter.id);
             Ok(())
         }

@@ -9,9 +9,9 @@ use ferroce_verbs_abi::*;
 use super::Mlx4;
 use super::qp::INFINIBAND_LEVEL_SHIFT;
 use crate::hw::{Block, NO, Segment};
-use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, status};
+use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, status, with_grh_flag};
 use crate::nic::{CompletionQueue, Decoded, Owner};
-use crate::queue::{CqeFormat, CqeRing, Outcome, Sources, as_invalidated_key};
+use crate::queue::{CqeFormat, CqeRing, Outcome, Plain, Sources, as_invalidated_key};
 
 pub struct Format;
 
@@ -23,6 +23,16 @@ impl CqeFormat<32> for Format {
     /// An entry that is padded to a larger cache line has its fields first, as one of 32 bytes does.
     fn fields_offset(stride: u32) -> u32 {
         if stride == 64 { 32 } else { 0 }
+    }
+
+    #[inline(always)]
+    fn is(kind: Plain, marks: u32) -> bool {
+        const LAST_SENT: u8 = cqe_kind::IS_SEND | opcode::LOCAL_INVALIDATE;
+        match (kind, marks as u8 & (OWNER | cqe_kind::IS_SEND | cqe_kind::MASK)) {
+            (Plain::Sent, bits) => (cqe_kind::IS_SEND..=LAST_SENT).contains(&bits),
+            (Plain::Received, bits) => bits <= cqe_kind::RECEIVED_INVALIDATE,
+            (Plain::Any, bits) => bits & OWNER == 0,
+        }
     }
 }
 
@@ -56,16 +66,14 @@ fn retire_send(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<u64> {
 #[inline(always)]
 fn retire_receive(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<(u64, u8)> {
     let origin = sources.qps.get(cqe.qpn.get() & LOW_24_BITS);
-    let receiver = Receiver::of(sources, origin, || cqe.source.get() & LOW_24_BITS)?;
     // Linux's drivers take the counter only from the CQEs of an SRQ, so nothing vouches for it in others.
-    let place = match receiver {
-        Receiver::Own(origin) => origin.receive.retired(),
-        Receiver::Shared(_) => cqe.wqe_counter.get().into(),
+    let id = match Receiver::own(origin) {
+        Some(own) => own.request(origin?.receive.retired())?.take(),
+        None => Receiver::shared(sources, origin, || cqe.source.get() & LOW_24_BITS)?
+            .request(cqe.wqe_counter.get().into())?
+            .take(),
     };
-    let id = receiver.id(place)?;
-    let level_shift = origin.map_or(INFINIBAND_LEVEL_SHIFT, |origin| origin.nic.level_shift.load(Relaxed));
-    receiver.retire(place);
-    Some((id, level_shift))
+    Some((id, origin.map_or(INFINIBAND_LEVEL_SHIFT, |origin| origin.nic.level_shift.load(Relaxed))))
 }
 
 /// The length, the immediate data and the QP number, where a completion has them.
@@ -86,15 +94,14 @@ fn sent(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> 
 fn received(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
     let (id, level_shift) = retire_receive(&fields.get(0), sources)?;
     let cqe: Cqe = fields.get(0);
-    let ([path, ..], kind) = (cqe.source.to_bytes(), cqe.owner_kind & cqe_kind::MASK);
+    let kind = cqe.owner_kind & cqe_kind::MASK;
     let level = u32::from(cqe.level_vlan.get()).wrapping_shr(level_shift.into());
-    let has_grh = u32::from(u32::from(path) << 24 & CQE_HAS_GRH != 0) * IBV_WC_GRH;
-    // The P_Key index is byte 7, the path bits 8, the QP 9 to 11 and the LID 14 and 15. The level goes to 0.
+    // The P_Key index is byte 7, the path bits and the GRH's 8, the QP 9 to 11 and the LID 14 and 15. The level goes to 0.
     let sender = fields
         .window(0)
         .with_word(0, level)
-        .pick([11, 10, 9, NO, NO, NO, NO, NO, 7, NO, 15, 14, 0, 8, NO, NO]);
-    let sender = sender.and(Segment::of([u32::MAX, 0, 0xffff_007f, 0x7fff])).with_word(1, has_grh);
+        .pick([11, 10, 9, NO, 8, NO, NO, NO, 7, NO, 15, 14, 0, 8, NO, NO]);
+    let sender = with_grh_flag(sender.and(Segment::of([u32::MAX, CQE_HAS_GRH >> 24, 0xffff_007f, 0x7fff])));
     RECEIVED[usize::from(kind) % RECEIVED.len()].fill(completion, id, middle(fields), Some(sender));
     if kind == cqe_kind::RECEIVED_INVALIDATE {
         std::hint::cold_path();
@@ -130,8 +137,13 @@ impl CompletionQueue<Mlx4> for Completions {
     }
 
     #[inline(always)]
+    fn has_more(&self) -> bool {
+        self.ring.has_more()
+    }
+
+    #[inline(always)]
     fn decode(&self, fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Decoded {
-        if self.decode_plain::<false>(fields, sources, completion) {
+        if self.decode_plain(Plain::Any, fields, sources, completion) {
             return Decoded::Success;
         }
         failed(fields, sources, completion).unwrap_or(Decoded::Unknown)
@@ -143,23 +155,28 @@ impl CompletionQueue<Mlx4> for Completions {
     }
 
     #[inline(always)]
-    fn is_send(fields: Block<32>) -> bool {
-        fields.get::<Cqe>(0).owner_kind & cqe_kind::IS_SEND != 0
+    fn peek_marked(&self) -> Option<(Block<32>, u32)> {
+        self.ring.peek_marked()
     }
 
     #[inline(always)]
-    fn decode_plain<const SEND: bool>(
+    fn is(kind: Plain, marks: u32) -> bool {
+        Format::is(kind, marks)
+    }
+
+    #[inline(always)]
+    fn decode_plain(
         &self,
+        kind: Plain,
         fields: Block<32>,
         sources: &Sources<Mlx4>,
         completion: &mut ibv_wc,
     ) -> bool {
-        const LAST_SENT: u8 = cqe_kind::IS_SEND | opcode::LOCAL_INVALIDATE;
-        match fields.get::<Cqe>(0).owner_kind & (cqe_kind::IS_SEND | cqe_kind::MASK) {
-            cqe_kind::IS_SEND..=LAST_SENT => sent(fields, sources, completion).is_some(),
-            ..=cqe_kind::RECEIVED_INVALIDATE if !SEND => received(fields, sources, completion).is_some(),
-            _ => false,
+        let is = |plain| kind == plain || kind == Plain::Any && CqeRing::<Format, 32>::is(plain, fields);
+        if is(Plain::Sent) {
+            return sent(fields, sources, completion).is_some();
         }
+        is(Plain::Received) && received(fields, sources, completion).is_some()
     }
 
     #[inline(always)]
@@ -171,8 +188,13 @@ impl CompletionQueue<Mlx4> for Completions {
     }
 
     #[inline(always)]
-    fn behind(&self, fields: Block<32>) -> Option<Block<32>> {
-        self.ring.behind(fields)
+    fn follower(
+        &self,
+        kind: Plain,
+        first: Block<32>,
+        count: usize,
+    ) -> impl Fn(Block<32>) -> Option<Block<32>> {
+        self.ring.follower(kind, first, count)
     }
 
     #[inline(always)]
@@ -181,8 +203,8 @@ impl CompletionQueue<Mlx4> for Completions {
     }
 
     #[inline(always)]
-    fn advance(&mut self) -> bool {
-        self.ring.advance()
+    fn advance(&mut self) {
+        self.ring.advance();
     }
 
     #[inline(always)]

@@ -13,32 +13,25 @@ use ferroce_verbs_abi::*;
 use super::Mlx4;
 use super::slots::Slots;
 use crate::heap::SlotsView;
-use crate::hw::{Block, Guard, QueueLock, Register, Segment, barrier, opaque};
+use crate::hw::{Block, Guard, QueueLock, Register, Segment, barrier, by_now, opaque};
 use crate::nic::connectx::*;
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{
     Done, Entry, KINDS, Opcodes, Origin, Payload, Posting, Refusal, Request, Target, Transport,
 };
 
-/// The control segment of a kind of request, as it lies in memory.
-#[derive(Clone, Copy)]
-#[repr(C, align(16))]
-struct Template {
-    /// The first half. Its size is that of the segments before any data.
-    head: u64,
-    flags: u32,
-    /// Keeps the request's immediate data, or drops it.
-    immediate_mask: u32,
-}
-
 const SIZE_SHIFT: usize = 8 * SIZE_BYTE;
+/// Where a template has the flags of the second half.
+const FLAGS_SHIFT: u32 = 8;
 
-const TEMPLATES: [Template; KINDS] = {
-    let (mut table, mut kind) = ([Template { head: 0, flags: 0, immediate_mask: 0 }; KINDS], 0);
+/// For each kind of request, the first half of its control segment as that lies in memory, with the size of the segments
+/// before any data. The flags lie in a byte that is zero there, so that one load serves.
+const TEMPLATES: [u64; KINDS] = {
+    let (mut table, mut kind) = ([0; KINDS], 0);
     while kind < KINDS {
         let (verb, bits) = (kind as u32 / 8, kind as u32 % 8);
         let segments = (size_of::<(Control, BindWindow)>() / SEGMENT_BYTES) as u8;
-        let Operation { opcode, segments, has_immediate } = match verb {
+        let Operation { opcode, segments, .. } = match verb {
             IBV_WR_BIND_MW => Operation { opcode: opcode::BIND, segments, has_immediate: false },
             IBV_WR_LOCAL_INV => {
                 Operation { opcode: opcode::LOCAL_INVALIDATE, segments, has_immediate: false }
@@ -49,11 +42,9 @@ const TEMPLATES: [Template; KINDS] = {
         let flags = if bits & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
             | if bits & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 }
             | if Opcodes::WINDOW.has(verb) { control::STRONG_ORDER } else { 0 };
-        table[kind] = Template {
-            head: (size as u64) << SIZE_SHIFT | (opcode as u64) << (8 * OPCODE_BYTE),
-            flags: flags.to_be(),
-            immediate_mask: if has_immediate { u32::MAX } else { 0 },
-        };
+        table[kind] = (size as u64) << SIZE_SHIFT
+            | (opcode as u64) << (8 * OPCODE_BYTE)
+            | (flags as u64) << FLAGS_SHIFT;
         kind += 1;
     }
     table
@@ -100,15 +91,21 @@ impl Sends {
     #[inline(always)]
     fn draft(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Mlx4>) -> Draft {
         let (ordinal, mask) = (request.ordinal, ledger.mask());
-        let template = &TEMPLATES[request.kind(request.flags() | self.slots.flags())];
+        let template = by_now(TEMPLATES[request.kind(request.flags() | self.slots.flags())] as usize) as u64;
+        let owner = u64::from(
+            if request.posting.defers() { !ledger.lap(ordinal) } else { ledger.lap(ordinal) } as u8 & OWNER,
+        );
+        let template = by_now((template | owner) as usize) as u64;
         // SAFETY: the ledger has an entry for each slot.
         let block = unsafe { self.slots.slot(ordinal & mask) };
-        ledger.at(ordinal).post(request.id(), ordinal);
-        let is_odd_lap = ordinal & mask.wrapping_add(1) != 0;
-        let owner = u64::from(is_odd_lap != request.posting.defers()) * u64::from(OWNER);
-        let immediate = immediate(request) & template.immediate_mask;
-        block.store(offset_of!(Control, srq_flags), u64::from(immediate) << 32 | u64::from(template.flags));
-        Draft { block, head: opaque((template.head | owner) as usize) as u64 }
+        if request.posting == Posting::Alone {
+            self.slots.prefetch_behind(block);
+        }
+        ledger.entry(ordinal, request.posting).post(request.id(), ordinal);
+        let (flags, immediate) =
+            (template & 0xff << FLAGS_SHIFT, immediate(request) & Opcodes::WITH_WORD.mask(request.opcode()));
+        block.store(offset_of!(Control, srq_flags), u64::from(immediate) << 32 | flags << (24 - FLAGS_SHIFT));
+        Draft { block, head: by_now((template ^ flags) as usize) as u64 }
     }
 
     /// Writes the first half of a control segment, which makes the WQE the NIC's unless `posting` defers that.
@@ -258,12 +255,12 @@ impl Sends {
         }
         let index = (opaque(end as usize) as u32).wrapping_sub(1) << 16;
         let owner = if DEFERS { OWNER.into() } else { 0 };
-        block.store(
-            0,
-            block.load::<u64>(0) ^ (u64::from(index.to_be() << 8 | owner) | u64::from(self.qpn) << 32),
-        );
+        let half = block.load::<u64>(0) ^ (u64::from(index.to_be() << 8 | owner) | u64::from(self.qpn) << 32);
+        block.store(0, half);
+        // By halves, as it was stored.
+        let head = Segment::new(half, block.load(8));
         // SAFETY: the guard is the register's, and the closing barrier comes before its unlock. The size is within the slot.
-        unsafe { register.write_whole(block, segments, |block| block.at(BLOCK_BYTES)) };
+        unsafe { register.write_whole((block, head), segments, |block| block.at(BLOCK_BYTES)) };
         drop(register);
         self.slots.stamp_ahead_of(block);
         unlock();
@@ -274,7 +271,9 @@ impl Sends {
     fn ring_as<const DEFERS: bool>(&self, batch: Batch, span: Span, unlock: impl FnOnce()) -> Rung {
         // SAFETY: a list that is rung has a request, and so a tagged block.
         let (last, is_self_contained) = unsafe { batch.0.assume_init().untagged() };
-        self.slots.prefetch_behind(last);
+        if span.posting != Posting::Alone {
+            self.slots.prefetch_behind(last);
+        }
         if span.count == 1 && is_self_contained != 0 {
             std::hint::cold_path();
             return self.push::<DEFERS>(last, span.end, unlock);
@@ -305,6 +304,11 @@ impl SendQueue<Mlx4> for Sends {
     #[inline(always)]
     fn is_at_start(&self, _: &Batch) -> bool {
         true
+    }
+
+    #[inline(always)]
+    fn short_inline(opcode: ibv_wr_opcode) -> usize {
+        short_inline(opcode)
     }
 
     #[inline(always)]
@@ -348,13 +352,17 @@ impl SendQueue<Mlx4> for Sends {
     ) -> Result<(), Refusal> {
         let Closing { draft: Draft { block, head }, transport, posting, thorough, odd_atomic, .. } = request;
         let (is_datagram, defers) = (transport == Transport::Datagram, posting.defers());
-        let at = if is_datagram { BLOCK_BYTES } else { (head >> SIZE_SHIFT) as usize % 4 * SEGMENT_BYTES };
+        let at = match request.opcode {
+            _ if is_datagram => BLOCK_BYTES,
+            Some(opcode) => header_bytes(opcode),
+            None => (head >> SIZE_SHIFT) as usize % 4 * SEGMENT_BYTES,
+        };
         // SAFETY: the control segment comes first.
         unsafe { std::hint::assert_unchecked(at != 0) };
         let sized = |segments: usize| head + ((segments as u64) << SIZE_SHIFT);
         let (head, holds_data) = match payload {
             Payload::Single(piece) => {
-                self.slots.write_pointer(block, at, data_pointer(posting.load(piece.sge())), defers)?;
+                self.slots.write_pointer(block, at, data_pointer(piece.bytes()), defers)?;
                 (sized(1), false)
             }
             Payload::Gather(pieces) if odd_atomic && pieces.len() != 1 => return Err(Refusal::AtomicOperand),

@@ -91,7 +91,7 @@ impl Pointers {
         unsafe {
             let piece = &*self.origin.wrapping_byte_add(place);
             let mut sge = self.lengths.load(piece);
-            if self.thorough && Ordinary::new(piece).is_none() {
+            if self.thorough && !Ordinary::is(piece.length) {
                 check_length(piece)?;
                 sge = sge.with_word(2, self.length(place));
             }
@@ -318,12 +318,10 @@ impl Slots {
     ) -> Result<usize, Refusal> {
         let (length, header) =
             (inline.length() as usize, |share: usize| (INLINE_DATA | share as u32).to_be());
-        if at + length <= SHARE {
-            let end = inline.padded_end(at + INLINE_HEADER);
-            // SAFETY: the row ends within the block, where the data does.
-            unsafe { first.row(end).fill(at, Some(header(length)), inline.pieces()) };
+        if let Some(end) = inline.write_in_block(first, at, header(length)) {
             return Ok((end - at) / SEGMENT_BYTES);
         }
+        (!inline.is_short()).then_some(()).ok_or(Refusal::Uncommon)?;
         let end = inline_end(at, length);
         let last = self.reserve(end)?;
         // SAFETY: the pieces have `length` bytes, and so end at `end`, which is reserved.
@@ -335,20 +333,23 @@ impl Slots {
             first.store(at, header(SHARE - at));
         }
         let (mut place, mut within) = (at & BLOCK_BYTES, at % BLOCK_BYTES + INLINE_HEADER);
-        for piece in inline.pieces() {
-            block(place).write_bytes(within, piece);
-            let Some(mut rest) = piece.get(BLOCK_BYTES - within..).filter(|rest| !rest.is_empty()) else {
-                within += piece.len();
-                continue;
-            };
-            place += BLOCK_BYTES;
-            while rest.len() > SHARE {
-                block(place).write_bytes(INLINE_HEADER, &rest[..SHARE]);
-                (place, rest) = (opaque(place + BLOCK_BYTES), &rest[SHARE..]);
-            }
-            block(place).write_bytes(INLINE_HEADER, rest);
-            within = INLINE_HEADER + rest.len();
-        }
+        inline.each(
+            #[inline(always)]
+            |piece| {
+                block(place).write_bytes(within, piece);
+                let Some(mut rest) = piece.get(BLOCK_BYTES - within..).filter(|rest| !rest.is_empty()) else {
+                    within += piece.len();
+                    return;
+                };
+                place += BLOCK_BYTES;
+                while rest.len() > SHARE {
+                    block(place).write_bytes(INLINE_HEADER, &rest[..SHARE]);
+                    (place, rest) = (opaque(place + BLOCK_BYTES), &rest[SHARE..]);
+                }
+                block(place).write_bytes(INLINE_HEADER, rest);
+                within = INLINE_HEADER + rest.len();
+            },
+        );
         let mut word = header(end - last - INLINE_HEADER);
         self.lead(first, last, defers, |_| std::mem::replace(&mut word, header(SHARE)));
         Ok((end - at).div_ceil(SEGMENT_BYTES))

@@ -80,8 +80,6 @@ const TEMPLATES: [Template; KINDS] = {
         }
         set[FLAGS_BYTE] |= if flags & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
             | if flags & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 };
-        // The segment starts with a zero byte whatever is kept of it, so this one is free for `header`.
-        keep[0] = segments * SEGMENT_BYTES as u8;
         kind += 1;
     }
     table
@@ -102,19 +100,10 @@ impl Template {
         let size = Segment::new((more as u64) << (8 * SIZE_BYTE), 0);
         placed.and(Segment::of(self.keep)).or(Segment::of(self.set)).settled().plus(size)
     }
+}
 
-    /// How many bytes a connected QP's WQE has before its data.
-    #[inline(always)]
-    pub fn header(&self) -> usize {
-        // A load of its own: taking the byte from the vector costs more.
-        // SAFETY: it is a reference.
-        unsafe { std::ptr::read_volatile(&self.keep[0]) }.into()
-    }
-
-    /// The second segment of a send, write or read of one SGE: its `remote` address, or the `pointer` to that SGE.
-    #[inline(always)]
-    pub fn remote_or(&self, remote: Segment, pointer: Segment) -> Segment {
-        const HAS_REMOTE: [[u8; 16]; 4] = [[0; 16], [0; 16], [0xff; 16], [0xff; 16]];
-        remote.or_else(Segment::of(HAS_REMOTE[self.header() / SEGMENT_BYTES % 4]), pointer)
-    }
+/// The second segment of a send, write or read of one SGE: its `remote` address, or the `pointer` to that SGE.
+#[inline(always)]
+pub fn remote_or(opcode: ibv_wr_opcode, remote: Segment, pointer: Segment) -> Segment {
+    pointer.or_else(Segment::of([Opcodes::SEND.mask(opcode); 4]), remote)
 }

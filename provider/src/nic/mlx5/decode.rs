@@ -7,10 +7,10 @@ use ferroce_verbs_abi::*;
 
 use super::Mlx5;
 use super::encode::key_change_opcode;
-use crate::hw::{Block, NO, Segment};
-use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, SgeList, status};
+use crate::hw::{Block, NO, Segment, by_now, opaque};
+use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, SgeList, status, with_grh_flag};
 use crate::nic::{CompletionQueue, Decoded, Owner};
-use crate::queue::{CqeFormat, CqeRing, Outcome, Sources, as_invalidated_key};
+use crate::queue::{CqeFormat, CqeRing, Outcome, Plain, Sources, as_invalidated_key};
 
 const NUMBER: u32 = 0xff_ffff;
 /// With [`syndrome::REMOTE_ABORTED`]: a receive met a page fault, and has to be posted again.
@@ -39,8 +39,21 @@ impl CqeFormat<64> for Format {
     }
 
     #[inline(always)]
-    fn is_valid(byte: u8) -> bool {
-        byte >> 4 != cqe_kind::INVALID
+    fn is(kind: Plain, marks: u32) -> bool {
+        let bits = marks & u32::from(0xf0 | HOLDS_DATA | CQE_OWNER);
+        match kind {
+            Plain::Sent => bits == u32::from(cqe_kind::SENT << 4),
+            // Any other bit goes to the top.
+            Plain::Received => {
+                let kinds = u32::from(cqe_kind::WRITE_IMMEDIATE)..=cqe_kind::RECEIVED_IMMEDIATE.into();
+                kinds.contains(&bits.rotate_right(4))
+            }
+            // Two branches are fewer steps than the compiler's one.
+            Plain::Any => {
+                marks & u32::from(CQE_OWNER) == 0
+                    && by_now(marks as usize) < usize::from(cqe_kind::INVALID << 4)
+            }
+        }
     }
 }
 
@@ -53,15 +66,21 @@ fn middle(fields: Block<64>) -> Segment {
         .pick([NO, NO, NO, NO, 3, 2, 1, 0, NO, NO, NO, NO, 15, 14, 13, NO])
 }
 
+/// The WQE counter, below two bytes that an index into a ring drops. This takes one instruction less.
+#[inline(always)]
+fn counter(fields: Block<64>) -> u32 {
+    u32::from_be_bytes(fields.get(offset_of!(Cqe, wqe_counter) - 2))
+}
+
 /// What a receive's completion says of the sender.
 #[inline(always)]
 fn sender(fields: Block<64>) -> Segment {
     let cqe: Cqe = fields.get(0);
-    let has_grh = u32::from(cqe.flags_source_qpn.to_bytes()[0] & 0x30 != 0) * IBV_WC_GRH;
-    // From offset 16: the path bits are byte 1, the LID 6 and 7, the level 8 and the QP 9 to 11. The P_Key index goes to 14.
+    // From offset 16: the path bits are byte 1, the LID 6 and 7, the level and the GRH's kind 8, and the QP 9 to 11. The
+    // P_Key index goes to 14.
     let source = fields.window(16).with_word(3, u32::from_ne_bytes(cqe.immediate.to_bytes()));
-    let source = source.pick([11, 10, 9, NO, NO, NO, NO, NO, 15, 14, 7, 6, 8, 1, NO, NO]);
-    source.and(Segment::of([u32::MAX, 0, u32::MAX, 0x7f0f])).with_word(1, has_grh)
+    let source = source.pick([11, 10, 9, NO, 8, NO, NO, NO, 15, 14, 7, 6, 8, 1, NO, NO]);
+    with_grh_flag(source.and(Segment::of([u32::MAX, 0x30, u32::MAX, 0x7f0f])))
 }
 
 #[repr(C)]
@@ -72,9 +91,8 @@ pub struct Completions {
 }
 
 #[inline(always)]
-fn receiver(fields: Block<64>, sources: &Sources<Mlx5>) -> Option<Receiver<Mlx5>> {
-    let origin = sources.qps.get(Completions::qp_number(fields));
-    Receiver::of(sources, origin, || fields.get::<Cqe>(0).user_index.get() & NUMBER)
+fn xrc_key(fields: Block<64>) -> u32 {
+    fields.get::<Cqe>(0).user_index.get() & NUMBER
 }
 
 /// How much of a CQE's work a decoder does.
@@ -92,9 +110,10 @@ impl Completions {
     ) -> Option<Decoded> {
         // Each field is loaded where it is used, so that few are in registers at once.
         let cqe = || fields.get::<Cqe>(0);
-        let origin = sources.qps.get(cqe().opcode_qpn.get() & NUMBER)?;
-        let entry = origin.send.entries.at(cqe().wqe_counter.get().into());
-        let (done, [opcode, ..]) = (entry.note.retires(&origin.send)?, cqe().opcode_qpn.to_bytes());
+        let opcode_qpn = opaque(cqe().opcode_qpn.get() as usize) as u32;
+        let origin = sources.qps.get(opcode_qpn & NUMBER)?;
+        let entry = origin.send.entries.at(counter(fields));
+        let (done, [opcode, ..]) = (entry.note.retires(&origin.send)?, opcode_qpn.to_be_bytes());
         SENT[usize::from(opcode) % SENT.len()].fill(completion, entry.id(), middle(fields), None);
         let mut decoded = Decoded::Success;
         if opcode == opcode::UMR {
@@ -117,9 +136,14 @@ impl Completions {
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
         // Each kind of queue gets its own copy of the rest, without the other's branches.
-        match receiver(fields, sources)? {
-            own @ Receiver::Own(_) => self.received_by::<WORK>(own, fields, completion),
-            shared @ Receiver::Shared(_) => self.received_by::<WORK>(shared, fields, completion),
+        let origin = sources.qps.get(Self::qp_number(fields));
+        match Receiver::own(origin) {
+            Some(own) => self.received_by::<WORK>(own, fields, completion),
+            None => self.received_by::<WORK>(
+                Receiver::shared(sources, origin, || xrc_key(fields))?,
+                fields,
+                completion,
+            ),
         }
     }
 
@@ -132,13 +156,13 @@ impl Completions {
     ) -> Option<Decoded> {
         let cqe = || fields.get::<Cqe>(0);
         let (place, kind_owner) = (cqe().wqe_counter.get().into(), cqe().kind_owner);
-        let (id, middle) = (
-            receiver.id(place)?,
+        let (request, middle) = (
+            receiver.request(place)?,
             middle(fields).with_word(2, u32::from_ne_bytes(cqe().immediate.to_bytes())),
         );
         RECEIVED[usize::from(kind_owner >> 4) % RECEIVED.len()].fill(
             completion,
-            id,
+            request.id(),
             middle,
             Some(sender(fields)),
         );
@@ -146,14 +170,14 @@ impl Completions {
             as_invalidated_key(completion);
         }
         let mut decoded = Decoded::Success;
-        if kind_owner & HOLDS_DATA != 0 {
+        if WORK != NO_DATA && kind_owner & HOLDS_DATA != 0 {
             let list = match receiver {
                 Receiver::Own(origin) => origin.nic.scatter_list(origin.receive.retired()),
                 Receiver::Shared(srq) => srq.nic.scatter_list(place),
             };
             decoded = self.scatter::<WORK>(fields, list, completion)?;
         }
-        receiver.retire(place);
+        request.retire();
         Some(decoded)
     }
 
@@ -210,15 +234,16 @@ impl Completions {
                 send.retire(entry.note.retires(send)?);
             }
             cqe_kind::RECEIVE_ERROR => {
-                let receiver = receiver(fields, sources)?;
-                completion.wr_id = receiver.id(place)?;
+                let receiver = Receiver::of(sources, sources.qps.get(qp_num), || xrc_key(fields))?;
+                let request = receiver.request(place)?;
+                completion.wr_id = request.id();
                 if let (Receiver::Shared(srq), syndrome::REMOTE_ABORTED, VENDOR_PAGE_FAULT) =
                     (receiver, syndrome, completion.vendor_err)
                 {
                     srq.queue.lock().post_again(&srq.slots, place as u16, completion.wr_id);
                     return Some(Decoded::Internal);
                 }
-                receiver.retire(place);
+                request.retire();
             }
             _ => return None,
         }
@@ -232,6 +257,11 @@ impl CompletionQueue<Mlx5> for Completions {
     #[inline(always)]
     fn peek(&self) -> Option<Block<64>> {
         self.ring.peek()
+    }
+
+    #[inline(always)]
+    fn has_more(&self) -> bool {
+        self.ring.has_more()
     }
 
     #[inline(always)]
@@ -252,21 +282,27 @@ impl CompletionQueue<Mlx5> for Completions {
     }
 
     #[inline(always)]
-    fn is_send(fields: Block<64>) -> bool {
-        fields.get::<Cqe>(0).kind_owner >> 4 == cqe_kind::SENT
+    fn peek_marked(&self) -> Option<(Block<64>, u32)> {
+        self.ring.peek_marked()
     }
 
     #[inline(always)]
-    fn decode_plain<const SEND: bool>(
+    fn is(kind: Plain, marks: u32) -> bool {
+        Format::is(kind, marks)
+    }
+
+    #[inline(always)]
+    fn decode_plain(
         &self,
+        kind: Plain,
         fields: Block<64>,
         sources: &Sources<Mlx5>,
         completion: &mut ibv_wc,
     ) -> bool {
         let kind_owner = fields.get::<Cqe>(0).kind_owner;
         match kind_owner >> 4 {
-            _ if SEND && kind_owner & (0xf0 | HOLDS_DATA) != cqe_kind::SENT << 4 => None,
-            _ if SEND => self.sent::<NO_DATA>(fields, sources, completion),
+            _ if kind == Plain::Sent => self.sent::<NO_DATA>(fields, sources, completion),
+            _ if kind == Plain::Received => self.received::<NO_DATA>(fields, sources, completion),
             cqe_kind::WRITE_IMMEDIATE..=cqe_kind::RECEIVED_IMMEDIATE => {
                 self.received::<PLAIN>(fields, sources, completion)
             }
@@ -282,8 +318,13 @@ impl CompletionQueue<Mlx5> for Completions {
     }
 
     #[inline(always)]
-    fn behind(&self, fields: Block<64>) -> Option<Block<64>> {
-        self.ring.behind(fields)
+    fn follower(
+        &self,
+        kind: Plain,
+        first: Block<64>,
+        count: usize,
+    ) -> impl Fn(Block<64>) -> Option<Block<64>> {
+        self.ring.follower(kind, first, count)
     }
 
     #[inline(always)]
@@ -292,8 +333,8 @@ impl CompletionQueue<Mlx5> for Completions {
     }
 
     #[inline(always)]
-    fn advance(&mut self) -> bool {
-        self.ring.advance()
+    fn advance(&mut self) {
+        self.ring.advance();
     }
 
     #[inline(always)]

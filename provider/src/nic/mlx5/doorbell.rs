@@ -10,7 +10,7 @@ use crate::device::Device;
 use crate::heap;
 use crate::hw::{Access, Block, Guard, Mapping, QueueLock, Register, Ring, Segment, barrier};
 use crate::nic::Rung;
-use crate::nic::connectx::{BlueFlame, SIZE_BYTE};
+use crate::nic::connectx::BlueFlame;
 use crate::uverbs::{Kind, Owned};
 use crate::{Error, Result};
 
@@ -50,16 +50,21 @@ pub struct Doorbell {
 }
 
 impl Doorbell {
-    /// Tells the NIC of the WQE that starts in `first`. If it is the only new one and fits, the NIC gets
+    /// Tells the NIC of the WQE of `segments` that starts in `first`. If it is the only new one and fits, the NIC gets
     /// all of it through BlueFlame, and need not fetch it.
     #[inline(always)]
-    pub fn ring(&self, ring: &Ring, first: Block<64>, alone: bool, unlock: impl FnOnce()) -> Rung {
-        let segments = usize::from(first.load::<u8>(SIZE_BYTE));
+    pub fn ring(
+        &self,
+        ring: &Ring,
+        first: Block<64>,
+        (segments, alone): (usize, bool),
+        unlock: impl FnOnce(),
+    ) -> Rung {
         first.prefetch(segments * SEGMENT_BYTES + (BLOCK_BYTES - SEGMENT_BYTES));
         // SAFETY: a quick register has halves, and is that of one QP, whose lock the caller holds.
         unsafe {
             if alone && segments.wrapping_sub(2) < self.quick_sizes {
-                self.register.write_whole(first, segments, |block| ring.after(block));
+                self.register.write_whole((first, first.segment_at(0)), segments, |block| ring.after(block));
             } else if self.quick_sizes != 0 {
                 self.register.write_head(first);
             } else {
@@ -133,7 +138,7 @@ impl Doorbell {
         // SAFETY: the guard is that of a register with halves.
         unsafe {
             if self.register.takes(segments) {
-                self.register.write_whole(first, segments, |block| ring.after(block));
+                self.register.write_whole((first, first.segment_at(0)), segments, |block| ring.after(block));
             } else {
                 self.register.write_head(first);
             }

@@ -7,16 +7,19 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 use zerocopy::FromZeros;
 
-use super::control::{Position, Template};
+use super::control::{Position, Template, remote_or};
 use super::doorbell::Doorbell;
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
-use crate::hw::{Block, Record, Ring, Segment, barrier};
+use crate::hw::{Block, Record, Ring, Segment, barrier, opaque};
 use crate::nic::connectx::{
-    POINTER_ORDER, SIZE_BYTE, check_length, data_pointer, immediate, remote_address, write_remote,
+    POINTER_ORDER, SIZE_BYTE, check_length, data_pointer, header_bytes, immediate, remote_address,
+    short_inline, write_remote,
 };
 use crate::nic::{Closing, Rung, SendQueue, Span};
-use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Refusal, Request, Target, Transport};
+use crate::queue::{
+    Entry, Ledger, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport, expect,
+};
 
 /// How many requests are done when this one is. A CQE names only the block at which its WQE starts.
 #[derive(FromZeros)]
@@ -27,7 +30,7 @@ impl Note {
     #[inline(always)]
     pub fn retires(&self, ledger: &Ledger<Self>) -> Option<u32> {
         let done = self.0.load(Relaxed);
-        (done.wrapping_sub(ledger.retired()) as i32 > 0).then_some(done)
+        expect((ledger.retired().wrapping_sub(done) as i32) < 0).map(|()| done)
     }
 }
 
@@ -54,25 +57,38 @@ pub struct Batch {
     next: Position,
     /// The first block of the last WQE. To give an empty list any would take one more store.
     last: MaybeUninit<Block<64>>,
+    /// Its size, if it was posted [`Posting::Alone`]. Other lists have no register for it, and read it back.
+    segments: MaybeUninit<u32>,
 }
 
-/// A WQE that lacks its data, and has the size that one segment of it makes. This is the last byte before that data.
+impl Batch {
+    #[inline(always)]
+    fn ending_with(last: Block<64>, bytes: usize, next: Position, posting: Posting) -> Self {
+        let segments = match posting {
+            Posting::Alone => MaybeUninit::new((bytes / SEGMENT_BYTES) as u32),
+            _ => MaybeUninit::uninit(),
+        };
+        Self { next, last: MaybeUninit::new(last), segments }
+    }
+}
+
+/// A WQE that lacks its data, and has the size that one segment of it makes. This is the last segment before that data.
 #[derive(Clone, Copy)]
-pub struct Draft(Block<1>);
+pub struct Draft(Block<16>);
 
 impl Draft {
     #[inline(always)]
     fn new(first: Block<64>, header: usize) -> Self {
-        // SAFETY: a send ring starts a whole number of blocks into a page, and no header is empty or longer than one.
-        Self(unsafe { first.tagged(header - 1) })
+        // SAFETY: no header is empty or longer than a block.
+        Self(unsafe { first.segment(header - SEGMENT_BYTES) })
     }
 
     /// The WQE's first block, and how many bytes come before the data.
     #[inline(always)]
     fn parts(self) -> (Block<64>, usize) {
-        // SAFETY: `new` tagged it.
-        let (first, last_byte) = unsafe { self.0.untagged() };
-        (first, (last_byte | (SEGMENT_BYTES - 1)) + 1)
+        // SAFETY: a send ring starts a whole number of blocks into a page.
+        let (first, offset) = unsafe { self.0.in_block() };
+        (first, offset + SEGMENT_BYTES)
     }
 }
 
@@ -105,7 +121,7 @@ impl Sends {
     ) -> Block<64> {
         // SAFETY: the ledger has an entry for each block.
         let block = unsafe { self.ring.nth(position.block() & ledger.mask(), BLOCK_BYTES) };
-        let entry = ledger.at(position.block());
+        let entry = ledger.entry(position.block(), request.posting);
         entry.set_id(request.id());
         entry.note.0.store(request.ordinal.wrapping_add(1), Relaxed);
         block
@@ -134,7 +150,7 @@ impl Sends {
         block.set(0, Template::of(request).control(position, change.key().to_be(), bytes / SEGMENT_BYTES));
         change.write(&self.ring, block, position.qpn() << 8);
         let next = position.after(bytes / BLOCK_BYTES).behind_key_change();
-        *batch = Batch { next, last: MaybeUninit::new(block) };
+        *batch = Batch::ending_with(block, bytes, next, request.posting);
         Ok(())
     }
 
@@ -157,7 +173,7 @@ impl Sends {
                 } else {
                     self.check_size(header + SEGMENT_BYTES)?
                 };
-                segment(header).set(0, data_pointer(request.posting.load(piece.sge())));
+                segment(header).set(0, data_pointer(piece.bytes()));
                 Ok(bytes)
             }
             Payload::Gather(pieces) if !request.thorough => {
@@ -169,7 +185,7 @@ impl Sends {
                 let mut bytes = header;
                 for piece in pieces {
                     // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
-                    if Ordinary::new(piece).is_none() {
+                    if !Ordinary::is(piece.length) {
                         check_length(piece)?;
                         continue;
                     }
@@ -183,6 +199,9 @@ impl Sends {
             Payload::Inline(inline) if inline.length() == 0 => Ok(header),
             Payload::Inline(inline) => {
                 let word = (INLINE_DATA | inline.length()).to_be();
+                if inline.is_short() {
+                    return inline.write_in_block(block, header, word).ok_or(Refusal::Uncommon);
+                }
                 let bytes = self.check_size(inline.padded_end(header + size_of_val(&word)))?;
                 inline.write((self.ring, block, header), Some(word), request.thorough).map(|()| bytes)
             }
@@ -196,12 +215,17 @@ impl SendQueue<Mlx5> for Sends {
 
     #[inline(always)]
     fn begin(&self) -> Batch {
-        Batch { next: self.next, last: MaybeUninit::uninit() }
+        Batch { next: self.next, last: MaybeUninit::uninit(), segments: MaybeUninit::uninit() }
     }
 
     #[inline(always)]
     fn is_at_start(&self, batch: &Batch) -> bool {
         batch.next == self.next
+    }
+
+    #[inline(always)]
+    fn short_inline(opcode: ibv_wr_opcode) -> usize {
+        short_inline(opcode)
     }
 
     #[inline(always)]
@@ -211,18 +235,20 @@ impl SendQueue<Mlx5> for Sends {
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
     ) -> Result<Draft, Refusal> {
-        let (block, template) = (self.note(batch.next, ledger, request), Template::of(request));
         let target = match request.transport {
             Transport::Connected => 0,
             Transport::Xrc => size_of::<XrcTarget>(),
             Transport::Datagram => size_of::<AddressVector>(),
         };
-        block.set(0, template.control(batch.next, immediate(request), target / SEGMENT_BYTES));
+        let control =
+            Template::of(request).control(batch.next, immediate(request), target / SEGMENT_BYTES).by_now();
+        let block = self.note(batch.next, ledger, request);
+        block.set(0, control);
         if request.transport == Transport::Datagram {
             return Ok(Draft::new(block, BLOCK_BYTES));
         }
         write_remote(block, SEGMENT_BYTES + target, request);
-        Ok(Draft::new(block, template.header() + target))
+        Ok(Draft::new(block, header_bytes(request.opcode()) + target))
     }
 
     #[inline(always)]
@@ -254,26 +280,30 @@ impl SendQueue<Mlx5> for Sends {
         let (transport, posting, (block, header)) =
             (request.transport, request.posting, request.draft.parts());
         let header = if transport == Transport::Datagram { BLOCK_BYTES } else { header };
-        let blocks = match payload {
+        let (bytes, blocks) = match payload {
             Payload::Single(piece) if transport == Transport::Connected || header < BLOCK_BYTES => {
-                block.set(header & (BLOCK_BYTES - SEGMENT_BYTES), data_pointer(posting.load(piece.sge())));
-                1
+                // SAFETY: the header ends before its block does, as that of a connected QP always does.
+                unsafe { request.draft.0.next() }.set(0, data_pointer(piece.bytes()));
+                // SAFETY: as above.
+                unsafe { std::hint::assert_unchecked(header < BLOCK_BYTES) };
+                (header + SEGMENT_BYTES, 1)
             }
-            Payload::Single(_) => self.write_payload(header, payload, &request).map(|_| 2)?,
+            Payload::Single(_) => (self.write_payload(BLOCK_BYTES, payload, &request)?, 2),
             _ => {
                 let bytes = self.write_payload(header, payload, &request)?;
                 // All of the segment, or BlueFlame's load of it would wait for both stores to reach the cache.
-                let more = bytes.wrapping_sub(header + SEGMENT_BYTES) as u64;
+                let more = opaque(bytes.wrapping_sub(header + SEGMENT_BYTES)) as u64;
                 block.set(
                     0,
                     block
                         .window(0)
                         .plus(Segment::new(more << (8 * SIZE_BYTE as u32 - SEGMENT_BYTES.ilog2()), 0)),
                 );
-                (bytes + BLOCK_BYTES - SEGMENT_BYTES) / BLOCK_BYTES
+                let is_short = matches!(payload, Payload::Inline(inline) if inline.is_short());
+                (bytes, if is_short { 1 } else { (bytes + BLOCK_BYTES - SEGMENT_BYTES) / BLOCK_BYTES })
             }
         };
-        *batch = Batch { next: batch.next.after(blocks), last: MaybeUninit::new(block) };
+        *batch = Batch::ending_with(block, bytes, batch.next.after(blocks), posting);
         Ok(())
     }
 
@@ -297,8 +327,13 @@ impl SendQueue<Mlx5> for Sends {
     #[inline(always)]
     fn ring(&mut self, batch: Batch, span: Span, _: &Origin<Mlx5>, unlock: impl FnOnce()) -> Rung {
         self.record_up_to(batch.next);
-        // SAFETY: a list that is rung has a request.
-        self.doorbell.ring(&self.ring, unsafe { batch.last.assume_init() }, span.count == 1, unlock)
+        // SAFETY: a list that is rung has a request, which was posted as the span says.
+        let (last, segments) = unsafe {
+            let last = batch.last.assume_init();
+            let read_back = || last.load::<u8>(SIZE_BYTE).into();
+            (last, if span.posting == Posting::Alone { batch.segments.assume_init() } else { read_back() })
+        };
+        self.doorbell.ring(&self.ring, last, (segments as usize, span.count == 1), unlock)
     }
 
     /// The commonest WQE stays in registers, from which it goes to the ring and to BlueFlame.
@@ -311,8 +346,8 @@ impl SendQueue<Mlx5> for Sends {
         unlock: impl FnOnce(),
     ) -> Result<Rung, Refusal> {
         let (position, template) = (self.next, Template::of(request));
-        let pointer = data_pointer(request.posting.load(piece.sge()));
-        let second = template.remote_or(remote_address(request.load_remote()), pointer).settled();
+        let pointer = data_pointer(piece.bytes());
+        let second = remote_or(request.opcode(), remote_address(request.load_remote()), pointer).settled();
         let control = template.control(position, request.immediate(), 0).settled();
         let block = self.note(position, ledger, request);
         block.set(0, control);

@@ -166,10 +166,10 @@ impl SendQueue<Rxe> for Sends {
             Payload::Gather(pieces) => pieces,
             Payload::Inline(inline) => {
                 ring.write_bytes(start + offset_of!(SendWqe, flags), (flags | IBV_SEND_INLINE).as_bytes());
-                for piece in inline.pieces() {
+                inline.each(|piece| {
                     ring.write_bytes(data, piece);
                     data += piece.len();
-                }
+                });
                 &[]
             }
         };
@@ -271,9 +271,8 @@ impl CompletionQueue<Rxe> for Fifo {
     }
 
     #[inline(always)]
-    fn advance(&mut self) -> bool {
+    fn advance(&mut self) {
         self.position = self.position.wrapping_add(1);
-        true
     }
 
     #[inline(always)]
