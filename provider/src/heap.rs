@@ -173,6 +173,14 @@ pub struct SlotsView<T> {
     home: Home,
 }
 
+impl<T> Clone for SlotsView<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for SlotsView<T> {}
+
 // SAFETY: a view gives out only shared references to its elements.
 unsafe impl<T: Sync> Send for SlotsView<T> {}
 // SAFETY: as above.

@@ -54,6 +54,7 @@ impl Rows {
 }
 
 /// Rows with a copy of each. Where none is needed that is the row itself: a second store costs less than a branch.
+#[derive(Clone, Copy)]
 pub struct MirroredRows {
     rows: Rows,
     distance: usize,

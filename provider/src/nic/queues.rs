@@ -185,10 +185,16 @@ pub enum Shape {
 }
 
 impl Scatter<'_> {
-    /// Of two equal values: the one in registers for the commonest list, which has them to spare, and else the one in memory.
+    /// Whether it is in the commonest list, whose loop has registers to spare.
+    #[inline(always)]
+    pub fn is_in_run(self) -> bool {
+        matches!(self.shape, Shape::Single(Posting::InList, _))
+    }
+
+    /// Of two equal values: the one in registers if so, and else the one in memory.
     #[inline(always)]
     pub fn nearest<'a, T>(self, in_registers: &'a T, in_memory: &'a T) -> &'a T {
-        if let Shape::Single(Posting::InList, _) = self.shape { in_registers } else { in_memory }
+        if self.is_in_run() { in_registers } else { in_memory }
     }
 
     /// Stores each SGE that is not empty, with its bytes in the NIC's `order`, from `at` on. Returns where they end.
@@ -214,6 +220,12 @@ impl Scatter<'_> {
 pub trait ReceiveQueue<N: Nic>: Send {
     /// Writes the request that has `ordinal` others before it, for which there is room.
     fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal>;
+
+    /// What does the same in a tuned path, with all that it needs in registers.
+    #[inline(always)]
+    fn pen(&self) -> impl Pen + use<Self, N> {
+        |_: u32, _: Scatter<'_>| Err(Refusal::Uncommon)
+    }
 
     /// Publishes the first `count` requests since the last reset, and calls `unlock` as [`SendQueue::ring`] does.
     fn ring(&mut self, count: u32, origin: &Origin<N>, unlock: impl FnOnce()) -> Rung;

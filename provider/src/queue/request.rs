@@ -1,5 +1,6 @@
 //! A send request as an encoder sees it, whichever posting API it came through.
 
+use std::hint::select_unpredictable;
 use std::marker::PhantomData;
 
 use ferroce_verbs_abi::*;
@@ -327,6 +328,16 @@ impl<'a, N: Nic> Request<'a, N> {
     pub fn atomic(self) -> ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
         // SAFETY: the member is all integers.
         unsafe { self.wr.wr.atomic }
+    }
+
+    /// For atomics: what to swap in or to add, and what to compare with.
+    #[inline(always)]
+    pub fn operands(self) -> (u64, u64) {
+        let (atomic, swaps) = (self.atomic(), self.opcode() == IBV_WR_ATOMIC_CMP_AND_SWP);
+        (
+            select_unpredictable(swaps, atomic.swap, atomic.compare_add),
+            select_unpredictable(swaps, atomic.compare_add, 0),
+        )
     }
 
     /// Where it goes, if that is not known from the QP. `ibv_wr_*` gives that apart.

@@ -24,6 +24,12 @@ impl Window {
         self.capacity
     }
 
+    /// The next request for which [`Self::admit`] has anything to do.
+    #[inline(always)]
+    pub fn limit(&self) -> u32 {
+        self.limit
+    }
+
     /// Lets the queue take requests.
     pub fn open(&mut self) {
         self.open = true;

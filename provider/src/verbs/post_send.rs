@@ -327,7 +327,7 @@ impl<N: Nic> Qp<N> {
         // SAFETY: the callers keep the lock of a QP with queues, and were promised a valid list.
         unsafe {
             let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
-            let (sender, transport) = (lock.kept(), Transport::numbered(T));
+            let (sender, transport, refused) = (lock.kept(), Transport::numbered(T), Aside::new(refused));
             let mut list = sender.staged.list;
             while sender.admit(origin, list.next).is_ok()
                 && let Ok(payload) = payload(wr, &sender.limits)
@@ -336,13 +336,14 @@ impl<N: Nic> Qp<N> {
                     .is_some()
             {
                 let Some(next) = wr.next.as_ref() else {
-                    return sender.publish(origin, (list, Posting::InList), lock.unlocker(held)).0;
+                    let Queues { sender: lock, origin, .. } = self.queues_afresh();
+                    return lock.kept().publish(origin, (list, Posting::InList), lock.unlocker(held)).0;
                 };
                 wr = next;
             }
             rarely();
             sender.staged.list = list;
-            self.post_rest(wr, refused, held)
+            self.post_rest(wr, refused.take(), held)
         }
     }
 

@@ -235,11 +235,16 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
     #[inline(always)]
     fn pen(&mut self, _: u32, _: bool) -> impl Pen {
         let (Receiver { window, ledger, queue, .. }, origin) = self;
+        let (entries, mut limit, mut pen) = (*ledger, window.limit(), queue.pen());
         #[inline(always)]
         move |ordinal: u32, scatter: Scatter<'_>| {
-            window.admit(ordinal, |published| queue.retired(origin, published))?;
-            ledger.at(ordinal).set_id(*scatter.id);
-            queue.write(ordinal, scatter)
+            if ordinal == limit {
+                std::hint::cold_path();
+                window.admit(ordinal, |published| queue.retired(origin, published))?;
+                limit = window.limit();
+            }
+            scatter.nearest(&entries, ledger).at(ordinal).set_id(*scatter.id);
+            if scatter.is_in_run() { pen(ordinal, scatter) } else { queue.write(ordinal, scatter) }
         }
     }
 

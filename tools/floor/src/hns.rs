@@ -112,9 +112,9 @@ impl Format for Hns {
     }
 
     #[inline(always)]
-    unsafe fn receive<const SRQ: bool>(qp: &mut FloorQp, pieces: &[ibv_sge]) {
+    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
         let ring = &qp.receive;
-        let list = ring.entry(ring.head).cast::<Segment>();
+        let list = ring.entry(head).cast::<Segment>();
         pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece, false).store(list.add(index)));
         let room = (1 << ring.shift) / 16;
         // hip08, which has the short CQEs, ends a list with a marker. hip09 reads all of it.
@@ -126,7 +126,7 @@ impl Format for Hns {
             });
         }
         if SRQ {
-            qp.extra.entry(ring.head).cast::<u32>().write(ring.head & ring.mask);
+            qp.extra.entry(head).cast::<u32>().write(head & ring.mask);
         }
     }
 

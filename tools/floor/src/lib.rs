@@ -131,7 +131,7 @@ trait Format {
         inline: bool,
     ) -> Written;
     unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written);
-    unsafe fn receive<const SRQ: bool>(qp: &mut FloorQp, pieces: &[ibv_sge]);
+    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]);
     unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp);
     /// The next CQE, if the NIC has written it.
     unsafe fn peek(ring: &Ring) -> Option<*const u8>;

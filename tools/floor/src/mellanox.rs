@@ -59,9 +59,9 @@ pub fn completed(opcode: u8) -> ibv_wc_opcode {
 }
 
 #[inline(always)]
-pub unsafe fn receive<const SRQ: bool>(qp: &FloorQp, pieces: &[ibv_sge]) {
+pub unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
     let (ring, skipped) = (&qp.receive, usize::from(SRQ));
-    let list = ring.entry(ring.head).cast::<Segment>().add(skipped);
+    let list = ring.entry(head).cast::<Segment>().add(skipped);
     pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece, false).store(list.add(index)));
     if (pieces.len() + skipped) * 16 < 1 << ring.shift {
         Segment::big(0x100, 0).store(list.add(pieces.len()));

@@ -79,7 +79,8 @@ pub unsafe fn field<T>(entry: *const u8, offset: usize) -> T {
 #[repr(C)]
 pub struct Ring {
     base: *mut u8,
-    ids: Box<[u64]>,
+    /// It owns them.
+    ids: *mut u64,
     pub record: *mut u32,
     pub head: u32,
     pub mask: u32,
@@ -92,7 +93,7 @@ impl Ring {
     pub fn new(layout: &RingLayout) -> Self {
         Self {
             base: layout.address as *mut u8,
-            ids: vec![0; layout.entries as usize].into(),
+            ids: Box::into_raw(Box::<[u64]>::from(vec![0; layout.entries as usize])).cast(),
             record: layout.record as *mut u32,
             head: layout.next,
             mask: layout.entries.wrapping_sub(1),
@@ -138,12 +139,21 @@ impl Ring {
 
     #[inline(always)]
     pub unsafe fn id(&self, index: u32) -> u64 {
-        *self.ids.get_unchecked((index & self.mask) as usize)
+        self.ids.add((index & self.mask) as usize).read()
     }
 
     #[inline(always)]
-    pub unsafe fn set_id(&mut self, id: u64) {
-        *self.ids.get_unchecked_mut((self.head & self.mask) as usize) = id;
+    pub unsafe fn set_id(&self, index: u32, id: u64) {
+        self.ids.add((index & self.mask) as usize).write(id);
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // SAFETY: `new` made a box of this length.
+        drop(unsafe {
+            Box::from_raw(std::ptr::slice_from_raw_parts_mut(self.ids, self.mask.wrapping_add(1) as usize))
+        });
     }
 }
 

@@ -106,8 +106,8 @@ impl Format for Mlx5 {
     }
 
     #[inline(always)]
-    unsafe fn receive<const SRQ: bool>(qp: &mut FloorQp, pieces: &[ibv_sge]) {
-        mellanox::receive::<SRQ>(qp, pieces);
+    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
+        mellanox::receive::<SRQ>(qp, head, pieces);
     }
 
     #[inline(always)]

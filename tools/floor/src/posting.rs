@@ -1,5 +1,6 @@
 //! The floor's posting entry points.
 
+use crate::memory::opaque;
 use crate::{FloorQp, Format, Request, Written};
 use crate::{MIXED, Specialised, data};
 use ferroce_verbs_abi::*;
@@ -40,7 +41,7 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
     unsafe fn write(qp: &mut FloorQp, mut request: Request, pieces: &[ibv_sge], inline: bool) -> Written {
         request.opcode = if OPCODE == MIXED { request.opcode } else { OPCODE };
         request.mixed = OPCODE == MIXED;
-        qp.send.set_id(request.id);
+        qp.send.set_id(qp.send.head, request.id);
         F::send::<TRANSPORT>(qp, &request, pieces, inline)
     }
 
@@ -166,18 +167,36 @@ pub(crate) fn install_receives<F: Format>(operations: &mut ibv_context_ops, one:
 
 unsafe extern "C" fn receive<F: Format, Queue, const SRQ: bool, const ONE: bool>(
     queue: *mut Queue,
-    mut next: *mut ibv_recv_wr,
+    first: *mut ibv_recv_wr,
     _: *mut *mut ibv_recv_wr,
 ) -> i32 {
-    let qp = &mut *queue.byte_sub(if SRQ { offset_of!(FloorQp, srq) } else { 0 }).cast::<FloorQp>();
-    loop {
-        let wr = &*next;
-        qp.receive.set_id(wr.wr_id);
-        F::receive::<SRQ>(qp, from_raw_parts(wr.sg_list, if ONE { 1 } else { wr.num_sge as usize }));
-        (next, qp.receive.head) = (wr.next, qp.receive.head.wrapping_add(1));
-        if next.is_null() {
-            F::publish_receives::<SRQ>(qp);
-            return 0;
-        }
+    #[inline(always)]
+    unsafe fn write<F: Format, const SRQ: bool, const ONE: bool>(
+        qp: &FloorQp,
+        head: u32,
+        wr: &ibv_recv_wr,
+    ) -> u32 {
+        qp.receive.set_id(head, wr.wr_id);
+        F::receive::<SRQ>(qp, head, from_raw_parts(wr.sg_list, if ONE { 1 } else { wr.num_sge as usize }));
+        head.wrapping_add(1)
     }
+    /// Apart, it keeps the queue's fields in registers.
+    #[inline(never)]
+    unsafe fn write_list<F: Format, const SRQ: bool, const ONE: bool>(
+        qp: &mut FloorQp,
+        first: &ibv_recv_wr,
+    ) -> i32 {
+        let list = std::iter::successors(Some(first), |wr| wr.next.as_ref());
+        qp.receive.head = list.fold(qp.receive.head, |head, wr| write::<F, SRQ, ONE>(qp, head, wr));
+        F::publish_receives::<SRQ>(qp);
+        opaque(0) as i32
+    }
+    let qp = &mut *queue.byte_sub(if SRQ { offset_of!(FloorQp, srq) } else { 0 }).cast::<FloorQp>();
+    if !(*first).next.is_null() {
+        std::hint::cold_path();
+        return write_list::<F, SRQ, ONE>(qp, &*first);
+    }
+    qp.receive.head = write::<F, SRQ, ONE>(qp, qp.receive.head, &*first);
+    F::publish_receives::<SRQ>(qp);
+    0
 }

@@ -74,6 +74,13 @@ impl<N: Nic> ReceiveQueue<N> for Receives {
     }
 
     #[inline(always)]
+    fn pen(&self) -> impl Pen + use<N> {
+        let wqes = self.wqes;
+        #[inline(always)]
+        move |ordinal: u32, scatter: Scatter<'_>| write_list(wqes.at(ordinal), 0, scatter)
+    }
+
+    #[inline(always)]
     fn ring(&mut self, count: u32, _: &Origin<N>, unlock: impl FnOnce()) -> Rung {
         barrier::to_device();
         self.record.store(RECORD_RECEIVE, (count & 0xffff).to_be());

@@ -105,10 +105,7 @@ pub fn write_remote<N: Nic>(block: Block<64>, at: usize, request: Request<'_, N>
     let opcode = request.opcode();
     if Opcodes::ATOMIC.has(opcode) {
         let atomic = request.atomic();
-        let (swap_or_add, compare) = match opcode {
-            IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
-            _ => (atomic.compare_add, 0),
-        };
+        let (swap_or_add, compare) = request.operands();
         block.set(at, remote_address(Segment::new(atomic.remote_addr, 0).with_word(2, atomic.rkey)));
         block.put(at + 16, AtomicOperands { swap_or_add: swap_or_add.into(), compare: compare.into() });
     } else if request.posting != Posting::Revocable || OPERATIONS[opcode as usize].segments > 1 {

@@ -402,10 +402,7 @@ impl SendQueue<Hns> for Sends {
         }
         let (address, rkey) = if is_atomic {
             let atomic = request.atomic();
-            let (swap_or_add, compare) = match opcode {
-                IBV_WR_ATOMIC_CMP_AND_SWP => (atomic.swap, atomic.compare_add),
-                _ => (atomic.compare_add, 0),
-            };
+            let (swap_or_add, compare) = request.operands();
             wqe.put(48, AtomicOperands { swap_or_add, compare });
             (atomic.remote_addr, atomic.rkey)
         } else {
@@ -472,16 +469,17 @@ impl SendQueue<Hns> for Sends {
         let length = if let Payload::Single(piece) = payload { Some(piece.length()) } else { None };
         if !defers(posting) {
             barrier::to_device();
+        }
+        match (length, defers(posting)) {
             // The length goes with the bit, which saves a store.
-            wqe.store(
+            (Some(length), false) => wqe.store(
                 0,
-                wqe.load::<u64>(0)
-                    ^ (u64::from(length.unwrap_or(0)) << (8 * LENGTH) | u64::from(bits | control::OWNER)),
-            );
-        } else if let Some(length) = length {
-            wqe.store(LENGTH, length);
-        } else if bits != 0 {
-            turn(wqe, bits);
+                wqe.load::<u64>(0) ^ (u64::from(length) << (8 * LENGTH) | u64::from(control::OWNER)),
+            ),
+            (Some(length), true) => wqe.store(LENGTH, length),
+            (None, false) => turn(wqe, bits | control::OWNER),
+            (None, true) if bits != 0 => turn(wqe, bits),
+            (None, true) => {}
         }
         if taken != 0 {
             batch.extended = (batch.extended + taken) & (self.rings.extended.bytes() as u32 / SGE_BYTES - 1);

@@ -83,6 +83,13 @@ impl ReceiveQueue<Hns> for Receives {
     }
 
     #[inline(always)]
+    fn pen(&self) -> impl Pen + use<> {
+        let (wqes, end) = (self.wqes, self.end);
+        #[inline(always)]
+        move |ordinal: u32, scatter: Scatter<'_>| write_list(wqes.at(ordinal), &end, scatter)
+    }
+
+    #[inline(always)]
     fn ring(&mut self, count: u32, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
         barrier::to_device();
         self.record.store(0, count & 0xffff);

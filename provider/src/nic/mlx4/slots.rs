@@ -42,7 +42,13 @@ pub struct Slots {
 /// Calls `visit` with each multiple of a block from `last`, which is one, down to the second.
 #[inline(always)]
 fn later_blocks(mut last: usize, mut visit: impl FnMut(usize)) {
+    // Two to a turn, because a branch that is taken costs more than a visit.
     while last > BLOCK_BYTES {
+        visit(last);
+        last -= BLOCK_BYTES;
+        if last == BLOCK_BYTES {
+            break;
+        }
         visit(last);
         last = opaque(last) - BLOCK_BYTES;
     }

@@ -23,6 +23,14 @@ fn keep<T: 'static>(owned: &mut Vec<Arc<dyn Send + Sync>>, value: T) -> *mut T {
     kept.0.get()
 }
 
+/// The same away from the start of a page. On Zen 3 a load from there waits for every `sfence` before it.
+fn keep_inside_page<T: 'static>(owned: &mut Vec<Arc<dyn Send + Sync>>, value: T) -> *mut T {
+    #[repr(C, align(4096))]
+    struct Page<T>([u8; 1024], T);
+    // SAFETY: `keep` has just made it.
+    unsafe { &raw mut (*keep(owned, Page([0; 1024], value))).1 }
+}
+
 extern "C" fn nothing<T>(_: *mut T) -> i32 {
     0
 }
@@ -45,13 +53,13 @@ pub fn take_over(fixture: &mut Fixture, nic: &NullNic) -> Result<()> {
     let (calls, queues) = ((nic.floor)(family, case.shape(), polled), &mut fixture.queues[0]);
     let (mut owned, mut qps) = (Vec::new(), Vec::new());
     keep(&mut owned, queues.clone());
-    let context = keep(&mut owned, ibv_context { ops: calls.operations, ..Default::default() });
+    let context = keep_inside_page(&mut owned, ibv_context { ops: calls.operations, ..Default::default() });
     // SAFETY: the NIC vouches for the rings. Each floor object starts with, or holds, the C object, and `owned` keeps them all.
     unsafe {
         for qp in &queues.qps {
             qps.push(keep(&mut owned, calls.qp(context, qp.number(), nic.layout(qp)?, case.srq)));
         }
-        let cq = keep(&mut owned, calls.cq(&qps));
+        let cq = keep_inside_page(&mut owned, calls.cq(&qps));
         let owned: Arc<dyn Send + Sync> = Arc::new(owned);
         let parents = || vec![owned.clone()];
         queues.cq = Handle::adopt(cq.cast(), nothing, parents)?;
