@@ -76,16 +76,28 @@ impl<N: Nic> Cq<N> {
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     unsafe fn poll_locked(&self, completions: &mut [ibv_wc], poller: Guard<'_, Poller<N>>) -> i32 {
-        let Some((cqe, marks)) = poller.queue.peek_marked() else { return 0 };
+        let Some((cqe, marks)) = poller.queue.peek_marked() else {
+            rarely();
+            return 0;
+        };
         let ((poller, held), is) = (poller.keep(), |kind| N::CompletionQueue::is(kind, marks));
         // SAFETY: the lock is kept.
         unsafe {
-            match completions {
-                [completion] if is(Plain::Sent) => self.poll_one::<SENT>(completion, cqe, held),
-                [completion] if is(Plain::Received) => self.poll_one::<RECEIVED>(completion, cqe, held),
-                [completion] => self.poll_one::<ANY>(completion, cqe, held),
-                _ if poller.sources.qps.is_crowded() => self.poll_crowd(completions, held, cqe, marks),
-                _ => self.poll_by_kind(completions, held, cqe, marks),
+            let [completion] = completions else {
+                rarely();
+                if poller.sources.qps.is_crowded() {
+                    return self.poll_crowd(completions, held, cqe, marks);
+                }
+                return self.poll_by_kind(completions, held, cqe, marks);
+            };
+            if is(Plain::Sent) {
+                return self.poll_as::<SENT>(completion, cqe, held);
+            }
+            rarely();
+            if is(Plain::Received) {
+                self.poll_one::<RECEIVED>(completion, cqe, held)
+            } else {
+                self.poll_one::<ANY>(completion, cqe, held)
             }
         }
     }
@@ -119,6 +131,12 @@ impl<N: Nic> Cq<N> {
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     unsafe fn poll_one<const KIND: u8>(&self, completion: &mut ibv_wc, cqe: Cqe<N>, held: Held) -> i32 {
+        // SAFETY: the caller keeps the lock.
+        unsafe { self.poll_as::<KIND>(completion, cqe, held) }
+    }
+
+    #[inline(always)]
+    unsafe fn poll_as<const KIND: u8>(&self, completion: &mut ibv_wc, cqe: Cqe<N>, held: Held) -> i32 {
         // SAFETY: the caller keeps the lock, and passes it on.
         unsafe {
             let poller = self.polling.poller.kept();
@@ -241,8 +259,10 @@ impl<N: Nic> Cq<N> {
         // SAFETY: the callers are in a session.
         unsafe {
             if N::CompletionQueue::is(Plain::Sent, marks) {
-                self.step_as::<SENT>(cqe, START)
-            } else if N::CompletionQueue::is(Plain::Received, marks) {
+                return self.step_as::<SENT>(cqe, START);
+            }
+            rarely();
+            if N::CompletionQueue::is(Plain::Received, marks) {
                 self.step_plain::<RECEIVED>(cqe, START)
             } else {
                 self.step_plain::<ANY>(cqe, START)

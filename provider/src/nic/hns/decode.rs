@@ -114,9 +114,10 @@ fn packet_kind(cqe: &Cqe) -> u8 {
 
 #[inline(always)]
 fn sent(fields: Block<32>, sources: &Sources<Hns>, completion: &mut ibv_wc) -> Option<Decoded> {
-    let cqe: Cqe = fields.get(0);
-    let id = sources.qps.get(cqe.detail_qpn & LOW_24_BITS)?.send.complete(cqe.wqe_index)?;
-    SENT[usize::from(cqe.kind) % SENT.len()].fill(completion, id, middle(fields), None);
+    // Each field is loaded where it is used, so that few are in registers at once.
+    let cqe = || fields.get::<Cqe>(0);
+    let id = sources.qps.get(cqe().detail_qpn & LOW_24_BITS)?.send.complete(cqe().wqe_index)?;
+    SENT[usize::from(cqe().kind) % SENT.len()].fill(completion, id, middle(fields), None);
     Some(Decoded::Success)
 }
 
@@ -151,7 +152,6 @@ impl Completions {
         fields: Block<32>,
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
-        // Each field is loaded where it is used, so that few are in registers at once.
         let cqe = || fields.get::<Cqe>(0);
         let (place, kind) = (u32::from(cqe().wqe_index), cqe().kind % RECEIVED.len() as u8);
         let request = receiver.request(place)?;

@@ -27,9 +27,8 @@ impl CqeFormat<32> for Format {
 
     #[inline(always)]
     fn is(kind: Plain, marks: u32) -> bool {
-        const LAST_SENT: u8 = cqe_kind::IS_SEND | opcode::LOCAL_INVALIDATE;
         match (kind, marks as u8 & (OWNER | cqe_kind::IS_SEND | cqe_kind::MASK)) {
-            (Plain::Sent, bits) => (cqe_kind::IS_SEND..=LAST_SENT).contains(&bits),
+            (Plain::Sent, bits) => bits ^ cqe_kind::IS_SEND <= opcode::LOCAL_INVALIDATE,
             (Plain::Received, bits) => bits <= cqe_kind::RECEIVED_INVALIDATE,
             (Plain::Any, bits) => bits & OWNER == 0,
         }
@@ -56,13 +55,7 @@ pub fn cqe(ring: &CqeRing<Format, 32>, index: u32) -> Cqe {
     ring.fields(index).get(0)
 }
 
-/// Retires the send request that a CQE names, with all before it, and returns its `wr_id`.
-#[inline(always)]
-fn retire_send(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<u64> {
-    sources.qps.get(cqe.qpn.get() & LOW_24_BITS)?.send.complete(cqe.wqe_counter.get())
-}
-
-/// The same for a receive, and also returns where its CQE has the service level.
+/// Retires the receive that a CQE names, and returns its `wr_id` and where its CQE has the service level.
 #[inline(always)]
 fn retire_receive(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<(u64, u8)> {
     let origin = sources.qps.get(cqe.qpn.get() & LOW_24_BITS);
@@ -85,8 +78,10 @@ fn middle(fields: Block<32>) -> Segment {
 
 #[inline(always)]
 fn sent(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
-    let outcome = &SENT[usize::from(fields.get::<Cqe>(0).owner_kind) % SENT.len()];
-    outcome.fill(completion, retire_send(&fields.get(0), sources)?, middle(fields), None);
+    // Each field is loaded where it is used, so that few are in registers at once.
+    let cqe = || fields.get::<Cqe>(0);
+    let id = sources.qps.get(cqe().qpn.get() & LOW_24_BITS)?.send.complete(cqe().wqe_counter.get())?;
+    SENT[usize::from(cqe().owner_kind) % SENT.len()].fill(completion, id, middle(fields), None);
     Some(())
 }
 
@@ -118,7 +113,7 @@ fn failed(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -
     *completion = ibv_wc {
         wr_id: match cqe.owner_kind & cqe_kind::IS_SEND {
             0 => retire_receive(&cqe, sources)?.0,
-            _ => retire_send(&cqe, sources)?,
+            _ => sources.qps.get(cqe.qpn.get() & LOW_24_BITS)?.send.complete(cqe.wqe_counter.get())?,
         },
         status: status(cqe.syndrome),
         vendor_err: cqe.vendor_error.into(),

@@ -113,7 +113,10 @@ impl Completions {
         let opcode_qpn = opaque(cqe().opcode_qpn.get() as usize) as u32;
         let origin = sources.qps.get(opcode_qpn & NUMBER)?;
         let entry = origin.send.entries.at(counter(fields));
-        let (done, [opcode, ..]) = (entry.note.retires(&origin.send)?, opcode_qpn.to_be_bytes());
+        let (Some(done), [opcode, ..]) = (entry.note.retires(&origin.send), opcode_qpn.to_be_bytes()) else {
+            std::hint::cold_path();
+            return None;
+        };
         SENT[usize::from(opcode) % SENT.len()].fill(completion, entry.id(), middle(fields), None);
         let mut decoded = Decoded::Success;
         if opcode == opcode::UMR {

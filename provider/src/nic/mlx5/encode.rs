@@ -17,9 +17,7 @@ use crate::nic::connectx::{
     short_inline, write_remote,
 };
 use crate::nic::{Closing, Rung, SendQueue, Span};
-use crate::queue::{
-    Entry, Ledger, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport, expect,
-};
+use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport};
 
 /// How many requests are done when this one is. A CQE names only the block at which its WQE starts.
 #[derive(FromZeros)]
@@ -30,7 +28,7 @@ impl Note {
     #[inline(always)]
     pub fn retires(&self, ledger: &Ledger<Self>) -> Option<u32> {
         let done = self.0.load(Relaxed);
-        expect((ledger.retired().wrapping_sub(done) as i32) < 0).map(|()| done)
+        ((ledger.retired().wrapping_sub(done) as i32) < 0).then_some(done)
     }
 }
 
