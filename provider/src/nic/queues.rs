@@ -281,6 +281,14 @@ pub struct Owner {
     pub receive: Option<(u32, u32)>,
 }
 
+/// The request that a CQE is about.
+pub enum Subject {
+    /// The one at this place of the send queue.
+    Send(u32),
+    /// The oldest receive.
+    Receive,
+}
+
 /// Decodes completions, for `ibv_poll_cq` and `ibv_start_poll` alike.
 pub trait CompletionQueue<N: Nic>: Send {
     /// Names a CQE that has been written.
@@ -298,10 +306,10 @@ pub trait CompletionQueue<N: Nic>: Send {
     /// Fills every field of `completion`, and retires the request.
     fn decode(&self, cqe: Self::Cqe, sources: &Sources<N>, completion: &mut ibv_wc) -> Decoded;
 
-    /// The QP number in a CQE, for a NIC that needs to look it up.
+    /// The QP number in a CQE, and what of that QP it is about, for a NIC that needs to look those up.
     #[inline(always)]
-    fn qp_number(_: Self::Cqe) -> u32 {
-        0
+    fn subject(_: Self::Cqe) -> (u32, Subject) {
+        (0, Subject::Receive)
     }
 
     /// What [`Self::peek`] gives, with the marks that [`Self::is`] goes by.

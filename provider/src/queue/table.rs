@@ -145,12 +145,16 @@ impl<T: Keyed> Table<T> {
         self.count >= CROWD
     }
 
-    /// Starts to fetch the queues with these numbers. All of the misses of one step overlap, whereas a decoder
-    /// would wait for two in a row, again and again.
+    /// Starts to fetch the place where the search for a number starts.
     #[inline(always)]
-    pub fn prefetch(&self, keys: &[u32]) {
-        keys.iter().for_each(|&key| prefetch(self.places.as_ptr().wrapping_add(self.home(key))));
-        keys.iter().for_each(|&key| prefetch(self.place(self.home(key)).0));
+    pub fn prefetch_place(&self, key: u32) {
+        prefetch(self.places.as_ptr().wrapping_add(self.home(key)));
+    }
+
+    /// Starts to fetch the queue in that place.
+    #[inline(always)]
+    pub fn prefetch_queue(&self, key: u32) {
+        prefetch(self.place(self.home(key)).0);
     }
 
     fn grow(&mut self, length: usize) -> Result<()> {

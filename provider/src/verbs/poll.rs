@@ -6,8 +6,8 @@ use ferroce_verbs_abi::{IBV_WC_SUCCESS, ibv_wc, ibv_wc_status};
 
 use super::Cq;
 use super::cq::Poller;
-use crate::hw::{Guard, Held, rarely, settled, this_thread};
-use crate::nic::{CompletionQueue, CqeOf as Cqe, Decoded, Nic, Notifier};
+use crate::hw::{Guard, Held, prefetch, rarely, settled, this_thread};
+use crate::nic::{CompletionQueue, CqeOf as Cqe, Decoded, Nic, Notifier, Subject};
 use crate::queue::Plain;
 use crate::{Error, explain};
 
@@ -30,17 +30,20 @@ impl<N: Nic> Poller<N> {
         self.queue.advance();
     }
 
-    /// Starts to fetch the QPs that the `count` CQEs from `first` on are for.
-    fn prefetch_qps(&self, first: Cqe<N>, count: usize) {
-        let mut numbers = [0; 4 * USUAL_BATCH];
-        let behind = self.queue.follower(Plain::Any, first, count);
-        let cqes = std::iter::successors(Some(first), |&cqe| behind(cqe));
-        let found = numbers
-            .iter_mut()
-            .zip(cqes)
-            .map(|(number, cqe)| *number = N::CompletionQueue::qp_number(cqe))
-            .count();
-        self.sources.qps.prefetch(&numbers[..found]);
+    /// Starts to fetch what the `count` CQEs from `first` on lead to. All the misses of one step overlap, whereas a decoder
+    /// would wait for three in a row, again and again.
+    fn prefetch(&self, first: Cqe<N>, count: usize) {
+        let (qps, behind) = (&self.sources.qps, self.queue.follower(Plain::Any, first, count));
+        let cqes = || std::iter::successors(Some(first), |&cqe| behind(cqe)).map(N::CompletionQueue::subject);
+        cqes().for_each(|(number, _)| qps.prefetch_place(number));
+        cqes().for_each(|(number, _)| qps.prefetch_queue(number));
+        for (number, request) in cqes() {
+            match (qps.get(number), request) {
+                (Some(qp), Subject::Send(place)) => prefetch(qp.send.entries.at(place)),
+                (Some(qp), Subject::Receive) => prefetch(qp.receive.entries.at(qp.receive.retired())),
+                (None, _) => {}
+            }
+        }
     }
 }
 
@@ -122,7 +125,7 @@ impl<N: Nic> Cq<N> {
     unsafe fn poll_crowd(&self, completions: &mut [ibv_wc], held: Held, cqe: Cqe<N>, marks: u32) -> i32 {
         // SAFETY: the caller keeps the lock, and has checked the CPU.
         unsafe {
-            self.polling.poller.kept().prefetch_qps(cqe, completions.len());
+            self.polling.poller.kept().prefetch(cqe, completions.len());
             self.poll_by_kind(completions, held, cqe, marks)
         }
     }
@@ -372,7 +375,7 @@ impl<N: Nic> Cq<N> {
     unsafe fn start_crowd(&self, cqe: Cqe<N>) -> i32 {
         // SAFETY: the caller has started a session, and checked the CPU.
         unsafe {
-            self.polling.poller.kept().prefetch_qps(cqe, USUAL_BATCH);
+            self.polling.poller.kept().prefetch(cqe, USUAL_BATCH);
             self.step_plain::<ANY>(cqe, true)
         }
     }

@@ -7,7 +7,7 @@ use ferroce_verbs_abi::*;
 
 use super::Hns;
 use crate::hw::{Block, NO, Record, Register, Segment, barrier};
-use crate::nic::{CompletionQueue, Decoded, Owner};
+use crate::nic::{CompletionQueue, Decoded, Owner, Subject};
 use crate::queue::{CqeFormat, CqeRing, Origin, Outcome, Plain, Receiver, Sources, as_invalidated_key};
 
 pub struct Format;
@@ -134,7 +134,7 @@ impl Completions {
         sources: &Sources<Hns>,
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
-        let origin = sources.qps.get(Completions::qp_number(fields));
+        let origin = sources.qps.get(fields.get::<Cqe>(0).detail_qpn & LOW_24_BITS);
         let is_datagram = origin.is_some_and(|origin| origin.nic.is_datagram);
         // Each kind of queue gets its own copy of the rest, without the other's branches.
         if let Some(own) = Receiver::own(origin) {
@@ -270,8 +270,16 @@ impl CompletionQueue<Hns> for Completions {
     }
 
     #[inline(always)]
-    fn qp_number(fields: Block<32>) -> u32 {
-        fields.get::<Cqe>(0).detail_qpn & LOW_24_BITS
+    fn subject(fields: Block<32>) -> (u32, Subject) {
+        let cqe: Cqe = fields.get(0);
+        (
+            cqe.detail_qpn & LOW_24_BITS,
+            if cqe.kind & cqe_kind::IS_RECEIVE == 0 {
+                Subject::Send(cqe.wqe_index.into())
+            } else {
+                Subject::Receive
+            },
+        )
     }
 
     #[inline(always)]

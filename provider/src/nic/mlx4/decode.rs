@@ -10,7 +10,7 @@ use super::Mlx4;
 use super::qp::INFINIBAND_LEVEL_SHIFT;
 use crate::hw::{Block, NO, Segment};
 use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, status, with_grh_flag};
-use crate::nic::{CompletionQueue, Decoded, Owner};
+use crate::nic::{CompletionQueue, Decoded, Owner, Subject};
 use crate::queue::{CqeFormat, CqeRing, Outcome, Plain, Sources, as_invalidated_key};
 
 pub struct Format;
@@ -145,8 +145,16 @@ impl CompletionQueue<Mlx4> for Completions {
     }
 
     #[inline(always)]
-    fn qp_number(fields: Block<32>) -> u32 {
-        fields.get::<Cqe>(0).qpn.get() & LOW_24_BITS
+    fn subject(fields: Block<32>) -> (u32, Subject) {
+        let cqe: Cqe = fields.get(0);
+        (
+            cqe.qpn.get() & LOW_24_BITS,
+            if cqe.owner_kind & cqe_kind::IS_SEND != 0 {
+                Subject::Send(cqe.wqe_counter.get().into())
+            } else {
+                Subject::Receive
+            },
+        )
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use super::Mlx5;
 use super::encode::key_change_opcode;
 use crate::hw::{Block, NO, Segment, by_now, opaque};
 use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, SgeList, status, with_grh_flag};
-use crate::nic::{CompletionQueue, Decoded, Owner};
+use crate::nic::{CompletionQueue, Decoded, Owner, Subject};
 use crate::queue::{CqeFormat, CqeRing, Outcome, Plain, Sources, as_invalidated_key};
 
 const NUMBER: u32 = 0xff_ffff;
@@ -139,7 +139,7 @@ impl Completions {
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
         // Each kind of queue gets its own copy of the rest, without the other's branches.
-        let origin = sources.qps.get(Self::qp_number(fields));
+        let origin = sources.qps.get(fields.get::<Cqe>(0).opcode_qpn.get() & NUMBER);
         match Receiver::own(origin) {
             Some(own) => self.received_by::<WORK>(own, fields, completion),
             None => self.received_by::<WORK>(
@@ -280,8 +280,16 @@ impl CompletionQueue<Mlx5> for Completions {
     }
 
     #[inline(always)]
-    fn qp_number(fields: Block<64>) -> u32 {
-        fields.get::<Cqe>(0).opcode_qpn.get() & NUMBER
+    fn subject(fields: Block<64>) -> (u32, Subject) {
+        let cqe: Cqe = fields.get(0);
+        (
+            cqe.opcode_qpn.get() & NUMBER,
+            if cqe.kind_owner >> 4 == cqe_kind::SENT {
+                Subject::Send(counter(fields))
+            } else {
+                Subject::Receive
+            },
+        )
     }
 
     #[inline(always)]
