@@ -17,6 +17,7 @@ mod qp;
 mod qp_create;
 mod receive;
 mod send;
+mod session;
 mod srq;
 
 pub use ah::Ah;

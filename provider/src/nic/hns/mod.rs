@@ -2,6 +2,7 @@
 
 mod address;
 mod cq;
+mod data;
 mod decode;
 mod encode;
 mod flush;
