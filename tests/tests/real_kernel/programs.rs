@@ -68,7 +68,11 @@ fn perftest_through_rdma_cm() {
         [("write_bw", &ours, &ours), ("send_lat", &ours, &stock), ("read_bw", &stock, &ours)]
     {
         let line = format!("ib_{program} -F -n 10 -R");
-        let pair = server.cm_pair(&line, client, &format!("{line} 192.0.2.1"));
+        let run = || server.cm_pair(&line, client, &format!("{line} 192.0.2.1"));
+        // perftest connects twice, and its client does not wait for the second listener.
+        let came_too_early =
+            |pair: &ferroce_tests::Pair| pair.client.prints("RDMA_CM_EVENT_REJECTED; error: 8.");
+        let pair = std::iter::repeat_with(run).take(2).find(|pair| !came_too_early(pair)).unwrap_or_else(run);
         pair.assert_served().client.assert_prints("#iterations");
     }
 }
