@@ -65,8 +65,8 @@ impl<'a> Ordinary<'a> {
 pub struct Inline<'a> {
     pieces: &'a [ibv_sge],
     length: u32,
-    /// Wherever an encoder is inlined, it is a constant whether there is just this piece, in place of the others.
-    only: Option<&'a [u8]>,
+    /// Wherever an encoder is inlined, it is a constant whether there is just one piece at this address, in place of those.
+    only: Option<u64>,
     /// Likewise: the path takes only data that fits the first block of its WQE, and so needs few registers.
     is_short: bool,
 }
@@ -96,18 +96,16 @@ impl<'a> Inline<'a> {
     /// One piece, unless it is empty or longer than `limit`.
     ///
     /// # Safety
-    /// It must be readable memory.
+    /// It must be readable memory, unless its request is refused.
     #[inline(always)]
     pub unsafe fn single(address: u64, length: usize, limit: u32) -> Option<Self> {
         (length.wrapping_sub(1) < limit as usize).then(|| {
-            // SAFETY: the caller's promise. The length is from 1 to `limit`, and what is readable is not at null.
-            let only = unsafe {
+            // SAFETY: the length is from 1 to `limit`.
+            unsafe {
                 std::hint::assert_unchecked(length as u32 != 0);
                 std::hint::assert_unchecked(length <= u32::MAX as usize);
-                std::hint::assert_unchecked(address != 0);
-                slice::from_raw_parts(address as *const u8, length)
-            };
-            Self { pieces: &[], length: length as u32, only: Some(only), is_short: false }
+            }
+            Self { pieces: &[], length: length as u32, only: Some(address), is_short: false }
         })
     }
 
@@ -190,8 +188,9 @@ impl<'a> Inline<'a> {
     /// Gives `take` the pieces, some of which may be empty.
     #[inline(always)]
     pub fn each(self, mut take: impl FnMut(&'a [u8])) {
-        if let Some(only) = self.only {
-            return take(only);
+        if let Some(address) = self.only {
+            // SAFETY: `single` was promised that it is readable.
+            return take(unsafe { slice::from_raw_parts(address as *const u8, self.length as usize) });
         }
         for piece in self.pieces {
             // An empty one may be at null.

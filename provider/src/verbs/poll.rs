@@ -70,6 +70,9 @@ impl<N: Nic> Cq<N> {
     unsafe fn poll_without_bias(&self, completions: &mut [ibv_wc]) -> i32 {
         let poller = self.polling.poller.lock();
         let Some((cqe, marks)) = poller.queue.peek_marked() else { return 0 };
+        if completions.len() > 1 && poller.sources.qps.is_crowded() {
+            poller.prefetch(cqe, completions.len());
+        }
         // SAFETY: the caller has checked the room and the CPU.
         unsafe { self.poll_by_kind(completions, poller.keep().1, cqe, marks) }
     }

@@ -130,8 +130,13 @@ impl<N: Nic> Cq<N> {
     unsafe fn start_without_bias(&self) -> i32 {
         // SAFETY: the caller has checked the CQ and the CPU.
         unsafe {
-            self.start_session(self.polling.poller.lock())
-                .map_or(EMPTY.0, |(cqe, _)| self.step_plain::<ANY>(cqe, true))
+            match self.start_session(self.polling.poller.lock()) {
+                Some((cqe, _)) if self.polling.poller.kept().sources.qps.is_crowded() => {
+                    self.start_crowd(cqe)
+                }
+                Some((cqe, _)) => self.step_plain::<ANY>(cqe, true),
+                None => EMPTY.0,
+            }
         }
     }
 
