@@ -5,7 +5,7 @@ use std::mem::offset_of;
 
 use ferroce_provider::device::Device;
 use ferroce_provider::hw::{rarely, runs_tuned_code};
-use ferroce_provider::nic::Nic;
+use ferroce_provider::nic::{Nic, SendQueue};
 use ferroce_provider::queue::{Opcodes, Refusal, Target, Transport};
 use ferroce_provider::verbs::{Builder, Qp};
 use ferroce_provider::{Result, decline};
@@ -59,7 +59,7 @@ fn tune<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>) {
     tuned_operations::add::<N, TRANSPORT>(qp);
     let public = qp.public.get();
     tuned_setters::add::<N, TRANSPORT>(public);
-    if TRANSPORT == CONNECTED {
+    if TRANSPORT == CONNECTED && N::SendQueue::short_inline(IBV_WR_SEND) != 0 {
         assign!(public: wr_set_inline_data = set_short_inline_data::<N>,);
     }
 }

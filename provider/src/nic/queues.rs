@@ -96,7 +96,7 @@ pub trait SendQueue<N: Nic>: Send {
     /// Whether `batch` will do for [`Self::begin`]'s.
     fn is_at_start(&self, batch: &Self::Batch) -> bool;
 
-    /// How much inline data fits the first block of a connected QP's WQE.
+    /// How much inline data fits the first block of a connected QP's WQE, or 0 where a path for that gains nothing.
     #[inline(always)]
     fn short_inline(_: ibv_wr_opcode) -> usize {
         0

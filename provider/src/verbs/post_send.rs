@@ -152,7 +152,9 @@ impl<N: Nic> Qp<N> {
             if is_inline(wr) {
                 rarely();
                 return match T {
-                    CONNECTED => self.post_one::<CONNECTED, SHORT_INLINE>(wr, refused, held),
+                    CONNECTED if N::SendQueue::short_inline(IBV_WR_SEND) != 0 => {
+                        self.post_one::<CONNECTED, SHORT_INLINE>(wr, refused, held)
+                    }
                     _ => self.post_one::<T, ONE_INLINE>(wr, refused, held),
                 };
             }

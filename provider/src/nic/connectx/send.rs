@@ -58,12 +58,6 @@ pub fn header_bytes(opcode: ibv_wr_opcode) -> usize {
     bytes
 }
 
-/// What [`crate::nic::SendQueue::short_inline`] asks.
-#[inline(always)]
-pub fn short_inline(opcode: ibv_wr_opcode) -> usize {
-    BLOCK_BYTES - header_bytes(opcode) - size_of_val(&INLINE_DATA)
-}
-
 /// The last word of a control segment that has one, as it lies in memory.
 #[inline(always)]
 pub fn immediate<N: Nic>(request: Request<'_, N>) -> u32 {

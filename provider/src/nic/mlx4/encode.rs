@@ -11,7 +11,7 @@ use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx4;
-use super::slots::Slots;
+use super::slots::{INLINE_HEADER, Slots};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Guard, QueueLock, Register, Segment, barrier, by_now, opaque};
 use crate::nic::connectx::*;
@@ -308,7 +308,7 @@ impl SendQueue<Mlx4> for Sends {
 
     #[inline(always)]
     fn short_inline(opcode: ibv_wr_opcode) -> usize {
-        short_inline(opcode)
+        BLOCK_BYTES - header_bytes(opcode) - INLINE_HEADER
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, Segment, barrier, opaque};
 use crate::nic::connectx::{
     POINTER_ORDER, SIZE_BYTE, check_length, data_pointer, header_bytes, immediate, remote_address,
-    short_inline, write_remote,
+    write_remote,
 };
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport};
@@ -197,9 +197,6 @@ impl Sends {
             Payload::Inline(inline) if inline.length() == 0 => Ok(header),
             Payload::Inline(inline) => {
                 let word = (INLINE_DATA | inline.length()).to_be();
-                if inline.is_short() {
-                    return inline.write_in_block(block, header, word).ok_or(Refusal::Uncommon);
-                }
                 let bytes = self.check_size(inline.padded_end(header + size_of_val(&word)))?;
                 inline.write((self.ring, block, header), Some(word), request.thorough).map(|()| bytes)
             }
@@ -219,11 +216,6 @@ impl SendQueue<Mlx5> for Sends {
     #[inline(always)]
     fn is_at_start(&self, batch: &Batch) -> bool {
         batch.next == self.next
-    }
-
-    #[inline(always)]
-    fn short_inline(opcode: ibv_wr_opcode) -> usize {
-        short_inline(opcode)
     }
 
     #[inline(always)]
@@ -297,8 +289,7 @@ impl SendQueue<Mlx5> for Sends {
                         .window(0)
                         .plus(Segment::new(more << (8 * SIZE_BYTE as u32 - SEGMENT_BYTES.ilog2()), 0)),
                 );
-                let is_short = matches!(payload, Payload::Inline(inline) if inline.is_short());
-                (bytes, if is_short { 1 } else { (bytes + BLOCK_BYTES - SEGMENT_BYTES) / BLOCK_BYTES })
+                (bytes, (bytes + BLOCK_BYTES - SEGMENT_BYTES) / BLOCK_BYTES)
             }
         };
         *batch = Batch::ending_with(block, bytes, batch.next.after(blocks), posting);
