@@ -29,7 +29,7 @@ pub fn progress(stage: &str, done: usize, total: usize) {
 /// Each role's samples of one case, or why it has none.
 #[derive(Default)]
 struct Samples {
-    by_role: [Vec<Sample>; 4],
+    by_role: [Vec<Sample>; 5],
     lacks: Option<String>,
 }
 
@@ -109,6 +109,7 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
     }
     if args.wants(Part::Data) && model.is_some() {
         crew.push(Member::start(args, model, Role::Floor)?);
+        crew.push(Member::start(args, model, Role::SafeFloor)?);
     }
     let effort = match (args.quick, model) {
         (true, _) => Effort { passes: 1, rounds: 1, batches: 3 },
@@ -190,9 +191,9 @@ fn data_path(
         }
         let crowded_ns = crowded.time(Role::Stock, TYPICAL).zip(crowded.time(Role::Ferroce, TYPICAL));
         let (name, concurrent) = (case.to_string(), case.threads.concurrent());
-        let [stock, stock_best_ns, ferroce, floor_ns] =
-            [Role::Stock, Role::StockBest, Role::Ferroce, Role::Floor].map(|role| {
-                samples.time(role, if concurrent && role != Role::Floor { TYPICAL } else { UNDISTURBED })
+        let [stock, stock_best_ns, ferroce, floor_ns, safe_floor_ns] =
+            [Role::Stock, Role::StockBest, Role::Ferroce, Role::Floor, Role::SafeFloor].map(|role| {
+                samples.time(role, if concurrent && !role.is_floor() { TYPICAL } else { UNDISTURBED })
             });
         match stock.zip(ferroce) {
             Some((stock_ns, ferroce_ns)) => nic.data.push(DataRow {
@@ -205,6 +206,7 @@ fn data_path(
                 stock_best_ns,
                 ferroce_ns,
                 floor_ns,
+                safe_floor_ns,
                 instructions: None,
             }),
             None => nic.left_out.push((name, samples.lacks.unwrap_or_default())),
@@ -221,7 +223,7 @@ fn profile(nic: &mut Nic, crew: &mut [Member], cases: &[Case]) -> Result<()> {
         progress(&stage, step, total);
         let is_counted = |case: &&Case| case.to_string() == row.name && case.is_profiled();
         let Some(case) = cases.iter().find(is_counted) else { continue };
-        let mut counts = [None; 4];
+        let mut counts = [None; 5];
         for member in crew.iter_mut().filter(|member| member.role != Role::StockBest) {
             if let Reply::Done = member.ask(Command::Prepare(*case))? {
                 // Until every lock has its bias.
@@ -231,7 +233,7 @@ fn profile(nic: &mut Nic, crew: &mut [Member], cases: &[Case]) -> Result<()> {
             }
         }
         let each = |role: Role| counts[role as usize].map(|count| f64::from(count) / case.per_call as f64);
-        row.instructions = Some([Role::Stock, Role::Ferroce, Role::Floor].map(each));
+        row.instructions = Some([Role::Stock, Role::Ferroce, Role::Floor, Role::SafeFloor].map(each));
     }
     progress(&stage, total, total);
     Ok(())

@@ -11,6 +11,14 @@ pub enum Role {
     StockBest,
     Ferroce,
     Floor,
+    /// The floor with a lock, and the checks that every provider needs.
+    SafeFloor,
+}
+
+impl Role {
+    pub fn is_floor(self) -> bool {
+        matches!(self, Self::Floor | Self::SafeFloor)
+    }
 }
 
 /// A control-path operation.

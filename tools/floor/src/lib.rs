@@ -2,7 +2,7 @@
 //!
 //! It takes over queues that the stock provider has made, and writes the same WQEs, records, fences and
 //! doorbells. It takes no lock, checks nothing, and knows the shape of its requests when it is compiled.
-//! It shares no code with ferroce.
+//! It shares no code with ferroce. The safe floor adds what no provider may leave out: see `guard`.
 //!
 //! Its calls are taken from the emulator's library. A provider is a shared library too, and on some CPUs a call from the
 //! program to one of those costs more than a call within the program.
@@ -10,6 +10,7 @@
 //! Every `unsafe fn` here needs the same: live queues that one thread uses, within their capacity.
 #![allow(unsafe_op_in_unsafe_fn)]
 
+mod guard;
 mod hns;
 mod mellanox;
 mod memory;
@@ -17,10 +18,12 @@ mod mlx4;
 mod mlx5;
 mod polling;
 mod posting;
+mod receiving;
 mod shape;
 
 use ferroce_emulator::probe::Layout;
 use ferroce_verbs_abi::*;
+use guard::{Guard, Lock};
 use memory::{Ring, Segment};
 pub use shape::{MIXED, Shape, Specialised, data};
 use std::hint::select_unpredictable;
@@ -89,6 +92,7 @@ struct Entry {
 #[repr(C)]
 pub struct FloorQp {
     verbs: ibv_qp_ex,
+    sender: Guard,
     send: Ring,
     doorbell: *mut u8,
     /// Where whole WQEs are copied to, if not to the doorbell.
@@ -100,6 +104,7 @@ pub struct FloorQp {
     /// hns: the extended SGEs, or an SRQ's index queue.
     extra: Ring,
     receive: Ring,
+    receiver: Guard,
     /// The stock provider's last WQE.
     template: [Segment; 12],
     /// The C object of its SRQ.
@@ -115,8 +120,9 @@ pub struct FloorCq {
     current: *const u8,
     first_qpn: u32,
     /// For each QP, its ring of the direction that is polled.
-    by_qpn: Vec<*const Ring>,
+    by_qpn: Vec<*mut Ring>,
     doorbell: *mut u8,
+    lock: Lock,
 }
 
 /// One family's formats.
@@ -178,25 +184,30 @@ pub struct Calls {
 }
 
 impl Calls {
-    /// Those for requests of this `shape`.
-    pub fn new(family: Family, shape: Shape, polled: Polled) -> Self {
-        match family {
-            Family::Mlx5 => Self::of::<mlx5::Mlx5>(shape, polled),
-            Family::Mlx4 => Self::of::<mlx4::Mlx4>(shape, polled),
-            Family::Hns => Self::of::<hns::Hns>(shape, polled),
+    /// Those for requests of this `shape`, of the floor or of the `safe` one.
+    pub fn new(family: Family, shape: Shape, polled: Polled, safe: bool) -> Self {
+        match (family, safe) {
+            (Family::Mlx5, false) => Self::of::<mlx5::Mlx5, false>(shape, polled),
+            (Family::Mlx4, false) => Self::of::<mlx4::Mlx4, false>(shape, polled),
+            (Family::Hns, false) => Self::of::<hns::Hns, false>(shape, polled),
+            (Family::Mlx5, true) => Self::of::<mlx5::Mlx5, true>(shape, polled),
+            (Family::Mlx4, true) => Self::of::<mlx4::Mlx4, true>(shape, polled),
+            (Family::Hns, true) => Self::of::<hns::Hns, true>(shape, polled),
         }
     }
 
-    fn of<F: Format>(shape: Shape, polled: Polled) -> Self {
-        let ((post_send, qp), mut cq) = (shape.specialise::<posting::Posting<F>>(), ibv_cq_ex::default());
+    fn of<F: Format, const SAFE: bool>(shape: Shape, polled: Polled) -> Self {
+        let ((post_send, qp), mut cq) =
+            (shape.specialise::<posting::Posting<F, SAFE>>(), ibv_cq_ex::default());
         let mut operations = ibv_context_ops { post_send: Some(post_send), ..Default::default() };
-        posting::install_receives::<F>(&mut operations, shape.data == data::ONE);
+        receiving::install::<F, SAFE>(&mut operations, shape.data == data::ONE);
         match polled {
-            Polled::Receives => polling::install::<F, true>(&mut operations, &mut cq),
-            _ => polling::install::<F, false>(&mut operations, &mut cq),
+            Polled::Receives => polling::install::<F, SAFE, true>(&mut operations, &mut cq),
+            _ => polling::install::<F, SAFE, false>(&mut operations, &mut cq),
         }
         if polled == Polled::Nothing {
             operations.poll_cq = Some(polling::poll_empty::<F>);
+            cq.start_poll = Some(polling::start::<F, false, false>);
         }
         Self {
             operations,
@@ -216,20 +227,24 @@ impl Calls {
     pub unsafe fn qp(
         &self,
         context: *mut ibv_context,
-        qp_num: u32,
+        (qp_num, sizes): (u32, &ibv_qp_cap),
         layout: Layout,
         has_srq: bool,
     ) -> FloorQp {
+        let (send, receive) = (Ring::new(&layout.send), Ring::new(&layout.receive));
+        let [sender, receiver] = Guard::pair(sizes, [&send, &receive]);
         let mut qp = FloorQp {
             verbs: ibv_qp_ex { qp_base: ibv_qp { context, qp_num, ..Default::default() }, ..self.qp },
-            send: Ring::new(&layout.send),
+            sender,
+            send,
             doorbell: (layout.send.doorbell + self.doorbell) as *mut u8,
             blueflame: layout.push_page as *mut u8,
             request: Request::default(),
             last: Written::default(),
             built: 0,
             extra: Ring::new(if has_srq { &layout.srq_indexes } else { &layout.extended_sges }),
-            receive: Ring::new(&layout.receive),
+            receive,
+            receiver,
             template: Default::default(),
             srq: ibv_srq { context, ..Default::default() },
             layout,
@@ -252,12 +267,9 @@ impl Calls {
         let (first_qpn, mut by_qpn) = (qps.iter().map(number).min().unwrap_or(0), Vec::new());
         for qp in qps {
             let index = (number(qp) - first_qpn) as usize;
-            by_qpn.resize(by_qpn.len().max(index + 1), std::ptr::null());
-            by_qpn[index] = if self.polled == Polled::Receives {
-                &raw const (**qp).receive
-            } else {
-                &raw const (**qp).send
-            };
+            by_qpn.resize(by_qpn.len().max(index + 1), std::ptr::null_mut());
+            by_qpn[index] =
+                if self.polled == Polled::Receives { &raw mut (**qp).receive } else { &raw mut (**qp).send };
         }
         let (layout, context) = ((*qps[0]).layout.completions[0], (*qps[0]).srq.context);
         FloorCq {
@@ -266,6 +278,7 @@ impl Calls {
             current: std::ptr::null(),
             first_qpn,
             by_qpn,
+            lock: Lock::default(),
             doorbell: (layout.doorbell + self.cq_doorbell) as *mut u8,
         }
     }

@@ -34,7 +34,8 @@ pub fn signaled(request: &Request, bits: u32) -> u32 {
 /// mixed it takes no branch: the data goes on top of what is not needed.
 #[inline(always)]
 pub fn remote(request: &Request, mut put: impl FnMut(u32, Segment)) -> u32 {
-    let count = [1, 1, 0, 0, 1, 2, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0][request.opcode as usize % 16];
+    // Two bits for each opcode.
+    let count = 0b10_10_01_00_00_01_01 >> (2 * (request.opcode % 16)) & 3;
     if request.mixed || count > 0 {
         put(0, Segment::big(request.address, join(request.rkey, 0)));
     }

@@ -87,6 +87,8 @@ pub struct Ring {
     pub shift: u32,
     byte_mask: u32,
     pub number: u32,
+    /// How far it has been polled. Only the safe floor keeps count.
+    pub retired: u32,
 }
 
 impl Ring {
@@ -100,6 +102,7 @@ impl Ring {
             shift: layout.entry_bytes.trailing_zeros() % 32,
             byte_mask: (layout.entries * layout.entry_bytes).wrapping_sub(1),
             number: layout.number,
+            retired: layout.next,
         }
     }
 

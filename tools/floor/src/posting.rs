@@ -1,27 +1,29 @@
-//! The floor's posting entry points.
+//! The floor's send entry points.
 
-use crate::memory::opaque;
+use crate::guard::refuse;
 use crate::{FloorQp, Format, Request, Written};
 use crate::{MIXED, Specialised, data};
 use ferroce_verbs_abi::*;
 use std::ffi::c_void;
 use std::hint::select_unpredictable;
 use std::marker::PhantomData;
-use std::mem::offset_of;
 use std::slice::from_raw_parts;
 
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32;
 
 /// Gives `ibv_post_send` and the `ibv_wr_*` table for one shape of request.
-pub(crate) struct Posting<F>(PhantomData<F>);
+pub(crate) struct Posting<F, const SAFE: bool>(PhantomData<F>);
 
-struct Shape<F, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>(PhantomData<F>);
+struct Shape<F, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>(PhantomData<F>);
 
-impl<F: Format> Specialised for Posting<F> {
+impl<F: Format, const SAFE: bool> Specialised for Posting<F, SAFE> {
     type Output = (PostSend, ibv_qp_ex);
 
     fn with<const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>() -> Self::Output {
-        (Shape::<F, TRANSPORT, OPCODE, DATA>::post_send, Shape::<F, TRANSPORT, OPCODE, DATA>::builder())
+        (
+            Shape::<F, SAFE, TRANSPORT, OPCODE, DATA>::post_send,
+            Shape::<F, SAFE, TRANSPORT, OPCODE, DATA>::builder(),
+        )
     }
 }
 
@@ -36,13 +38,43 @@ macro_rules! noting {
     )*};
 }
 
-impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F, TRANSPORT, OPCODE, DATA> {
+impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>
+    Shape<F, SAFE, TRANSPORT, OPCODE, DATA>
+{
+    const HAS_DATA: bool = !matches!(OPCODE, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV);
+
     #[inline(always)]
     unsafe fn write(qp: &mut FloorQp, mut request: Request, pieces: &[ibv_sge], inline: bool) -> Written {
         request.opcode = if OPCODE == MIXED { request.opcode } else { OPCODE };
         request.mixed = OPCODE == MIXED;
+        std::hint::assert_unchecked(!request.mixed || request.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD);
+        if SAFE && !Self::admits(qp, pieces, inline) {
+            refuse();
+        }
         qp.send.set_id(qp.send.head, request.id);
         F::send::<TRANSPORT>(qp, &request, pieces, inline)
+    }
+
+    /// Whether a request is of the shape that this was compiled for, but for being signaled.
+    #[inline(always)]
+    fn is_expected(wr: &ibv_send_wr) -> bool {
+        let flags = wr.send_flags & !IBV_SEND_SIGNALED;
+        match DATA {
+            data::ANY => wr.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD && flags & !IBV_SEND_INLINE == 0,
+            _ if wr.opcode != OPCODE => false,
+            data::INLINE => flags == IBV_SEND_INLINE && wr.num_sge == 1,
+            data::ONE => flags == 0 && wr.num_sge == i32::from(Self::HAS_DATA),
+            _ => flags == 0,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn admits(qp: &mut FloorQp, pieces: &[ibv_sge], inline: bool) -> bool {
+        let fits = match DATA {
+            data::ANY | data::SEVERAL => qp.sender.takes_count(pieces),
+            _ => !Self::HAS_DATA || qp.sender.takes(&pieces[0], inline),
+        };
+        fits && qp.sender.has_room(&qp.send, qp.send.head)
     }
 
     unsafe extern "C" fn post_send(
@@ -51,8 +83,12 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
         _: *mut *mut ibv_send_wr,
     ) -> i32 {
         let (qp, mut count) = (&mut *qp.cast::<FloorQp>(), 0);
+        qp.sender.lock.enter::<SAFE>();
         loop {
             let wr = &*next;
+            if SAFE && !Self::is_expected(wr) {
+                refuse();
+            }
             let opcode = if OPCODE == MIXED { wr.opcode } else { OPCODE };
             let atomic = matches!(opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
             let request = Request {
@@ -78,6 +114,7 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
             (next, count) = (wr.next, count + 1);
             if next.is_null() {
                 F::ring(qp, count, last);
+                qp.sender.lock.leave::<SAFE>();
                 return 0;
             }
         }
@@ -148,55 +185,15 @@ impl<F: Format, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8> Shape<F
     }
 
     unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
-        (*qp.cast::<FloorQp>()).built = 0;
+        let qp = &mut *qp.cast::<FloorQp>();
+        qp.sender.lock.enter::<SAFE>();
+        qp.built = 0;
     }
 
     unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> i32 {
         let qp = &mut *qp.cast::<FloorQp>();
         F::ring(qp, qp.built, qp.last);
+        qp.sender.lock.leave::<SAFE>();
         0
     }
-}
-
-pub(crate) fn install_receives<F: Format>(operations: &mut ibv_context_ops, one: bool) {
-    operations.post_recv =
-        Some(if one { receive::<F, ibv_qp, false, true> } else { receive::<F, _, false, false> });
-    operations.post_srq_recv =
-        Some(if one { receive::<F, ibv_srq, true, true> } else { receive::<F, _, true, false> });
-}
-
-unsafe extern "C" fn receive<F: Format, Queue, const SRQ: bool, const ONE: bool>(
-    queue: *mut Queue,
-    first: *mut ibv_recv_wr,
-    _: *mut *mut ibv_recv_wr,
-) -> i32 {
-    #[inline(always)]
-    unsafe fn write<F: Format, const SRQ: bool, const ONE: bool>(
-        qp: &FloorQp,
-        head: u32,
-        wr: &ibv_recv_wr,
-    ) -> u32 {
-        qp.receive.set_id(head, wr.wr_id);
-        F::receive::<SRQ>(qp, head, from_raw_parts(wr.sg_list, if ONE { 1 } else { wr.num_sge as usize }));
-        head.wrapping_add(1)
-    }
-    /// Apart, it keeps the queue's fields in registers.
-    #[inline(never)]
-    unsafe fn write_list<F: Format, const SRQ: bool, const ONE: bool>(
-        qp: &mut FloorQp,
-        first: &ibv_recv_wr,
-    ) -> i32 {
-        let list = std::iter::successors(Some(first), |wr| wr.next.as_ref());
-        qp.receive.head = list.fold(qp.receive.head, |head, wr| write::<F, SRQ, ONE>(qp, head, wr));
-        F::publish_receives::<SRQ>(qp);
-        opaque(0) as i32
-    }
-    let qp = &mut *queue.byte_sub(if SRQ { offset_of!(FloorQp, srq) } else { 0 }).cast::<FloorQp>();
-    if !(*first).next.is_null() {
-        std::hint::cold_path();
-        return write_list::<F, SRQ, ONE>(qp, &*first);
-    }
-    qp.receive.head = write::<F, SRQ, ONE>(qp, qp.receive.head, &*first);
-    F::publish_receives::<SRQ>(qp);
-    0
 }

@@ -129,8 +129,8 @@ pub extern "C" fn ferroce_emulator_layout(qpn: u32, layout: &mut ferroce_emulato
 
 /// The benchmark's floor, which is to be called as a provider is: in a shared library.
 #[unsafe(no_mangle)]
-pub extern "C" fn ferroce_emulator_floor(family: Family, shape: Shape, polled: Polled) -> Calls {
-    Calls::new(family, shape, polled)
+pub extern "C" fn ferroce_emulator_floor(family: Family, shape: Shape, polled: Polled, safe: bool) -> Calls {
+    Calls::new(family, shape, polled, safe)
 }
 
 /// The bytes that Linux would have pinned for this process.

@@ -51,8 +51,9 @@ pub struct DataRow {
     pub stock_best_ns: Option<f64>,
     pub ferroce_ns: f64,
     pub floor_ns: Option<f64>,
-    /// For each operation, with the benchmark's own loop: stock, ferroce and the floor.
-    pub instructions: Option<[Option<f64>; 3]>,
+    pub safe_floor_ns: Option<f64>,
+    /// For each operation, with the benchmark's own loop: stock, ferroce, the floor and the safe floor.
+    pub instructions: Option<[Option<f64>; 4]>,
 }
 
 /// Each pair is stock, then ferroce.
@@ -181,6 +182,7 @@ mod tests {
             stock_best_ns: None,
             ferroce_ns: 2.0,
             floor_ns: Some(floor_ns),
+            safe_floor_ns: Some(floor_ns * 1.2),
             instructions: None,
         };
         let data = vec![row("fast", 36.0, 1.0), row("slow", 2.0, 1.0), row("at its floor", 3.0, 1.8)];

@@ -51,6 +51,15 @@ fn needed<T>(what: &str, outcome: io::Result<T>) -> Result<T> {
     })
 }
 
+/// How many SGEs, and how many inline bytes, a request of a case may have.
+pub fn most_data(case: &Case) -> (u32, u32) {
+    match case.data {
+        _ if case.opcode == MIXED => (MIXED_POINTERS as u32, MIXED_INLINE as u32),
+        Data::Pointers(count) => (count as u32, 0),
+        Data::Inline(bytes) => (1, bytes as u32),
+    }
+}
+
 struct Maker<'a> {
     worker: &'a Worker,
     case: &'a Case,
@@ -126,11 +135,7 @@ impl Maker<'_> {
             Threads::PosterAndPoller => 2 * BATCH as u32,
             _ => BATCH as u32,
         };
-        let (pointers, inline) = match case.data {
-            _ if case.opcode == MIXED => (MIXED_POINTERS as u32, MIXED_INLINE as u32),
-            Data::Pointers(count) => (count as u32, 0),
-            Data::Inline(bytes) => (1, bytes as u32),
-        };
+        let (pointers, inline) = most_data(case);
         let receives = matches!(case.timed, Timed::Receives | Timed::ReceiveCompletions);
         let srq = needed("an SRQ", case.srq.then(|| pd.create_srq(depth, pointers)).transpose())?;
         let mut spec = QpSpec { srq: srq.clone(), ..QpSpec::new(case.transport, &cq) };

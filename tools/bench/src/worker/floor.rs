@@ -4,7 +4,7 @@ use super::{Fixture, NullNic};
 use crate::case::Timed;
 use anyhow::{Result, bail};
 use ferroce_floor::{Family, Polled};
-use ferroce_verbs::abi::ibv_context;
+use ferroce_verbs::abi::{ibv_context, ibv_qp_cap};
 use ferroce_verbs::{CqEx, Handle};
 use std::cell::UnsafeCell;
 use std::sync::Arc;
@@ -35,8 +35,8 @@ extern "C" fn nothing<T>(_: *mut T) -> i32 {
     0
 }
 
-/// Replaces a fixture's queues with the floor's.
-pub fn take_over(fixture: &mut Fixture, nic: &NullNic) -> Result<()> {
+/// Replaces a fixture's queues with the floor's, or the `safe` floor's.
+pub fn take_over(fixture: &mut Fixture, nic: &NullNic, safe: bool) -> Result<()> {
     let family = match fixture.device.split('_').next() {
         Some("mlx5") => Family::Mlx5,
         Some("mlx4") => Family::Mlx4,
@@ -50,14 +50,16 @@ pub fn take_over(fixture: &mut Fixture, nic: &NullNic) -> Result<()> {
         _ => Polled::Sends,
     };
     fixture.builder = case.extended && case.timed == Timed::Sends;
-    let (calls, queues) = ((nic.floor)(family, case.shape(), polled), &mut fixture.queues[0]);
+    let (calls, queues) = ((nic.floor)(family, case.shape(), polled, safe), &mut fixture.queues[0]);
+    let (sges, max_inline_data) = super::fixture::most_data(&case);
+    let sizes = ibv_qp_cap { max_send_sge: sges, max_recv_sge: sges, max_inline_data, ..Default::default() };
     let (mut owned, mut qps) = (Vec::new(), Vec::new());
     keep(&mut owned, queues.clone());
     let context = keep_inside_page(&mut owned, ibv_context { ops: calls.operations, ..Default::default() });
     // SAFETY: the NIC vouches for the rings. Each floor object starts with, or holds, the C object, and `owned` keeps them all.
     unsafe {
         for qp in &queues.qps {
-            qps.push(keep(&mut owned, calls.qp(context, qp.number(), nic.layout(qp)?, case.srq)));
+            qps.push(keep(&mut owned, calls.qp(context, (qp.number(), &sizes), nic.layout(qp)?, case.srq)));
         }
         let cq = keep_inside_page(&mut owned, calls.cq(&qps));
         let owned: Arc<dyn Send + Sync> = Arc::new(owned);

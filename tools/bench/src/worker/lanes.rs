@@ -242,9 +242,9 @@ pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
     };
     let pieces = Pieces::new(&fixture.mr);
     let stream = |index: usize| Stream::new(worker, &fixture, &fixture.queues[index], &pieces);
-    // The floor has no locks, so one thread does the work of both.
+    // No floor can be shared, so one thread does the work of both.
     let both = |lanes: [&mut dyn Lane; 2], operations| match worker.role {
-        Role::Floor => serve_alone(&mut { lanes }, operations),
+        Role::Floor | Role::SafeFloor => serve_alone(&mut { lanes }, operations),
         _ => serve_together(worker, lanes, operations),
     };
     let mut first = stream(0)?;
@@ -257,11 +257,11 @@ pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
             serve_alone(&mut [&mut first], BATCH)
         }
         // Two floors on two cores would each take as long as one alone.
-        Threads::OwnRegisters | Threads::SharedRegister if worker.role == Role::Floor => {
+        Threads::OwnRegisters | Threads::SharedRegister if worker.role.is_floor() => {
             serve_alone(&mut [&mut first], 2 * BATCH)
         }
         Threads::OwnRegisters | Threads::SharedRegister => both([&mut first, &mut stream(1)?], 2 * BATCH),
-        Threads::PosterAndPoller if worker.role == Role::Floor => serve_alone(&mut [&mut first], BATCH),
+        Threads::PosterAndPoller if worker.role.is_floor() => serve_alone(&mut [&mut first], BATCH),
         Threads::PosterAndPoller => {
             // The poller is a batch behind.
             first.post(&first.calls).and_then(|()| first.complete())?;
@@ -278,12 +278,12 @@ pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
 
 fn prepared(worker: &Worker, case: &Case) -> Result<Fixture> {
     let mut fixture = Fixture::new(worker, case)?;
-    if let (Role::Floor, Some(nic)) = (worker.role, &worker.null_nic) {
+    if let (true, Some(nic)) = (worker.role.is_floor(), &worker.null_nic) {
         // The floor copies address vectors and key requests from a WQE that stock has written.
         if case.timed == Timed::Sends && (fixture.ah.is_some() || fixture.binding.is_some()) {
             one_batch(worker, &fixture)?;
         }
-        super::floor::take_over(&mut fixture, nic)?;
+        super::floor::take_over(&mut fixture, nic, worker.role == Role::SafeFloor)?;
     }
     Ok(fixture)
 }

@@ -15,7 +15,7 @@ pub struct NullNic {
     pinned_bytes: extern "C" fn() -> u64,
     heap_bytes: extern "C" fn() -> i64,
     mark_calls: extern "C" fn(bool),
-    pub floor: extern "C" fn(Family, Shape, Polled) -> Calls,
+    pub floor: extern "C" fn(Family, Shape, Polled, bool) -> Calls,
 }
 
 impl NullNic {

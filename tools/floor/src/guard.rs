@@ -1,0 +1,93 @@
+//! What the safe floor has beyond the floor: the least that verbs and the NICs demand of any provider.
+
+use crate::memory::Ring;
+use ferroce_verbs_abi::{ibv_qp_cap, ibv_sge};
+use std::hint::cold_path;
+use std::sync::atomic::{Ordering, compiler_fence};
+
+/// The owner's half of a lock that is biased to one thread. The other half is never timed, so there is none.
+#[derive(Default)]
+pub struct Lock {
+    owner: usize,
+    is_held: bool,
+}
+
+impl Lock {
+    #[inline(always)]
+    pub unsafe fn enter<const SAFE: bool>(&mut self) {
+        if SAFE {
+            let thread: usize;
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, nomem, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("mrs {}, tpidr_el0", out(reg) thread, options(nostack, nomem, preserves_flags));
+            (&raw mut self.is_held).write_volatile(true);
+            if (&raw const self.owner).read_volatile() != thread {
+                cold_path();
+                (&raw mut self.owner).write_volatile(thread);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn leave<const SAFE: bool>(&mut self) {
+        if SAFE {
+            compiler_fence(Ordering::Release);
+            (&raw mut self.is_held).write_volatile(false);
+        }
+    }
+}
+
+/// A work queue's lock and limits.
+pub struct Guard {
+    pub lock: Lock,
+    /// How far the ring's head is known to be free to go.
+    limit: u32,
+    sges: u32,
+    inline: u32,
+}
+
+impl Guard {
+    /// For a send queue and for a receive queue.
+    pub fn pair(sizes: &ibv_qp_cap, rings: [&Ring; 2]) -> [Self; 2] {
+        [(sizes.max_send_sge, rings[0]), (sizes.max_recv_sge, rings[1])].map(|(sges, ring)| Self {
+            lock: Lock::default(),
+            limit: ring.head,
+            sges,
+            inline: sizes.max_inline_data,
+        })
+    }
+
+    /// Whether a request at `head` would overwrite none that is in flight.
+    #[inline(always)]
+    pub unsafe fn has_room(&mut self, ring: &Ring, head: u32) -> bool {
+        let is_before = |limit: u32| (head.wrapping_sub(limit) as i32) < 0;
+        is_before(self.limit) || {
+            cold_path();
+            self.limit = (&raw const ring.retired).read_volatile().wrapping_add(ring.mask + 1);
+            is_before(self.limit)
+        }
+    }
+
+    /// Whether a request's only piece fits a WQE. No NIC takes an SGE of length zero for an empty one.
+    #[inline(always)]
+    pub fn takes(&self, piece: &ibv_sge, inline: bool) -> bool {
+        if inline { piece.length <= self.inline } else { piece.length != 0 }
+    }
+
+    /// The same for any number. Their lengths go untested, since a clever provider might do that for nothing.
+    #[inline(always)]
+    pub fn takes_count(&self, pieces: &[ibv_sge]) -> bool {
+        pieces.len() <= self.sges as usize
+    }
+}
+
+/// Ends the process at a request that a provider would refuse or hand to a slower path. A call would cost registers.
+#[inline(always)]
+pub unsafe fn refuse() -> ! {
+    cold_path();
+    #[cfg(target_arch = "x86_64")]
+    std::arch::asm!("ud2", options(noreturn, nostack));
+    #[cfg(target_arch = "aarch64")]
+    std::arch::asm!("udf #0", options(noreturn, nostack));
+}
