@@ -60,11 +60,11 @@ impl Guard {
 
     /// Whether a request at `head` would overwrite none that is in flight.
     #[inline(always)]
-    pub unsafe fn has_room(&mut self, ring: &Ring, head: u32) -> bool {
+    pub fn has_room(&mut self, ring: &Ring, head: u32) -> bool {
         let is_before = |limit: u32| (head.wrapping_sub(limit) as i32) < 0;
         is_before(self.limit) || {
             cold_path();
-            self.limit = (&raw const ring.retired).read_volatile().wrapping_add(ring.mask + 1);
+            self.limit = ring.retired.wrapping_add(ring.mask + 1);
             is_before(self.limit)
         }
     }

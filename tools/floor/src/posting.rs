@@ -1,6 +1,7 @@
 //! The floor's send entry points.
 
 use crate::guard::refuse;
+use crate::memory::opaque;
 use crate::{FloorQp, Format, Request, Written};
 use crate::{MIXED, Specialised, data};
 use ferroce_verbs_abi::*;
@@ -79,45 +80,63 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
 
     unsafe extern "C" fn post_send(
         qp: *mut ibv_qp,
-        mut next: *mut ibv_send_wr,
+        first: *mut ibv_send_wr,
         _: *mut *mut ibv_send_wr,
     ) -> i32 {
-        let (qp, mut count) = (&mut *qp.cast::<FloorQp>(), 0);
+        let qp = &mut *qp.cast::<FloorQp>();
         qp.sender.lock.enter::<SAFE>();
-        loop {
-            let wr = &*next;
-            if SAFE && !Self::is_expected(wr) {
-                refuse();
-            }
-            let opcode = if OPCODE == MIXED { wr.opcode } else { OPCODE };
-            let atomic = matches!(opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
-            let request = Request {
-                id: wr.wr_id,
-                opcode,
-                flags: wr.send_flags,
-                word: wr.__bindgen_anon_1.imm_data,
-                address: wr.wr.rdma.remote_addr,
-                rkey: select_unpredictable(atomic, wr.wr.atomic.rkey, wr.wr.rdma.rkey),
-                compare_add: wr.wr.atomic.compare_add,
-                swap: wr.wr.atomic.swap,
-                scalar: false,
-                mixed: false,
-                target: if TRANSPORT == IBV_QPT_UD {
-                    wr.wr.ud.remote_qpn
-                } else {
-                    wr.qp_type.xrc.remote_srqn
-                },
-            };
-            let pieces = if matches!(DATA, data::ONE | data::INLINE) { 1 } else { wr.num_sge as usize };
-            let inline = DATA == data::INLINE || DATA == data::ANY && wr.send_flags & IBV_SEND_INLINE != 0;
-            let last = Self::write(qp, request, from_raw_parts(wr.sg_list, pieces), inline);
-            (next, count) = (wr.next, count + 1);
-            if next.is_null() {
-                F::ring(qp, count, last);
-                qp.sender.lock.leave::<SAFE>();
-                return 0;
-            }
+        if !(*first).next.is_null() {
+            std::hint::cold_path();
+            return Self::post_list(qp, &*first);
         }
+        let only = Self::write_described(qp, &*first);
+        Self::publish(qp, 1, only);
+        0
+    }
+
+    /// Apart, it keeps the queue's fields in registers.
+    #[inline(never)]
+    unsafe fn post_list(qp: &mut FloorQp, mut wr: &ibv_send_wr) -> i32 {
+        loop {
+            let last = Self::write_described(qp, wr);
+            let Some(next) = wr.next.as_ref() else {
+                // No doorbell tells two requests from more.
+                Self::publish(qp, 2, last);
+                return opaque(0) as i32;
+            };
+            wr = next;
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn publish(qp: &mut FloorQp, count: u32, last: Written) {
+        F::ring(qp, count, last);
+        qp.sender.lock.leave::<SAFE>();
+    }
+
+    #[inline(always)]
+    unsafe fn write_described(qp: &mut FloorQp, wr: &ibv_send_wr) -> Written {
+        if SAFE && !Self::is_expected(wr) {
+            refuse();
+        }
+        let opcode = if OPCODE == MIXED { wr.opcode } else { OPCODE };
+        let atomic = matches!(opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
+        let request = Request {
+            id: wr.wr_id,
+            opcode,
+            flags: wr.send_flags,
+            word: wr.__bindgen_anon_1.imm_data,
+            address: wr.wr.rdma.remote_addr,
+            rkey: select_unpredictable(atomic, wr.wr.atomic.rkey, wr.wr.rdma.rkey),
+            compare_add: wr.wr.atomic.compare_add,
+            swap: wr.wr.atomic.swap,
+            scalar: false,
+            mixed: false,
+            target: if TRANSPORT == IBV_QPT_UD { wr.wr.ud.remote_qpn } else { wr.qp_type.xrc.remote_srqn },
+        };
+        let pieces = if matches!(DATA, data::ONE | data::INLINE) { 1 } else { wr.num_sge as usize };
+        let inline = DATA == data::INLINE || DATA == data::ANY && wr.send_flags & IBV_SEND_INLINE != 0;
+        Self::write(qp, request, from_raw_parts(wr.sg_list, pieces), inline)
     }
 
     fn builder() -> ibv_qp_ex {
@@ -192,8 +211,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
 
     unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> i32 {
         let qp = &mut *qp.cast::<FloorQp>();
-        F::ring(qp, qp.built, qp.last);
-        qp.sender.lock.leave::<SAFE>();
+        Self::publish(qp, qp.built, qp.last);
         0
     }
 }
