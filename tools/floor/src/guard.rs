@@ -1,6 +1,6 @@
 //! What the safe floor has beyond the floor: the least that verbs and the NICs demand of any provider.
 
-use crate::memory::Ring;
+use crate::memory::{Ring, opaque};
 use ferroce_verbs_abi::{ibv_qp_cap, ibv_sge};
 use std::hint::cold_path;
 use std::sync::atomic::{Ordering, compiler_fence};
@@ -21,19 +21,20 @@ impl Lock {
             std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, nomem, preserves_flags));
             #[cfg(target_arch = "aarch64")]
             std::arch::asm!("mrs {}, tpidr_el0", out(reg) thread, options(nostack, nomem, preserves_flags));
-            (&raw mut self.is_held).write_volatile(true);
-            if (&raw const self.owner).read_volatile() != thread {
+            self.is_held = true;
+            compiler_fence(Ordering::SeqCst);
+            if self.owner != thread {
                 cold_path();
-                (&raw mut self.owner).write_volatile(thread);
+                self.owner = opaque(thread);
             }
         }
     }
 
     #[inline(always)]
-    pub unsafe fn leave<const SAFE: bool>(&mut self) {
+    pub fn leave<const SAFE: bool>(&mut self) {
         if SAFE {
             compiler_fence(Ordering::Release);
-            (&raw mut self.is_held).write_volatile(false);
+            self.is_held = false;
         }
     }
 }
@@ -84,10 +85,15 @@ impl Guard {
 
 /// Ends the process at a request that a provider would refuse or hand to a slower path. A call would cost registers.
 #[inline(always)]
-pub unsafe fn refuse() -> ! {
-    cold_path();
-    #[cfg(target_arch = "x86_64")]
-    std::arch::asm!("ud2", options(noreturn, nostack));
-    #[cfg(target_arch = "aarch64")]
-    std::arch::asm!("udf #0", options(noreturn, nostack));
+pub fn demand(holds: bool) {
+    if !holds {
+        cold_path();
+        // SAFETY: the instruction only traps.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("ud2", options(noreturn, nomem, nostack));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("udf #0", options(noreturn, nomem, nostack));
+        }
+    }
 }

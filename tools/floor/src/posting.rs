@@ -1,6 +1,6 @@
 //! The floor's send entry points.
 
-use crate::guard::refuse;
+use crate::guard::demand;
 use crate::memory::opaque;
 use crate::{FloorQp, Format, Request, Written};
 use crate::{MIXED, Specialised, data};
@@ -49,33 +49,28 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
         request.opcode = if OPCODE == MIXED { request.opcode } else { OPCODE };
         request.mixed = OPCODE == MIXED;
         std::hint::assert_unchecked(!request.mixed || request.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD);
-        if SAFE && !Self::admits(qp, pieces, inline) {
-            refuse();
+        if SAFE {
+            match DATA {
+                data::ANY | data::SEVERAL => demand(qp.sender.takes_count(pieces)),
+                _ => demand(!Self::HAS_DATA || qp.sender.takes(&pieces[0], inline)),
+            }
+            demand(qp.sender.has_room(&qp.send, qp.send.head));
         }
         qp.send.set_id(qp.send.head, request.id);
         F::send::<TRANSPORT>(qp, &request, pieces, inline)
     }
 
-    /// Whether a request is of the shape that this was compiled for, but for being signaled.
+    /// Checks that a request is of the shape that this was compiled for, but for being signaled.
     #[inline(always)]
-    fn is_expected(wr: &ibv_send_wr) -> bool {
+    fn check_shape(wr: &ibv_send_wr) {
         let flags = wr.send_flags & !IBV_SEND_SIGNALED;
-        match DATA {
-            data::ANY => wr.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD && flags & !IBV_SEND_INLINE == 0,
-            _ if wr.opcode != OPCODE => false,
-            data::INLINE => flags == IBV_SEND_INLINE && wr.num_sge == 1,
-            data::ONE => flags == 0 && wr.num_sge == i32::from(Self::HAS_DATA),
-            _ => flags == 0,
+        if DATA == data::ANY {
+            demand(wr.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD);
+            return demand(flags & !IBV_SEND_INLINE == 0);
         }
-    }
-
-    #[inline(always)]
-    unsafe fn admits(qp: &mut FloorQp, pieces: &[ibv_sge], inline: bool) -> bool {
-        let fits = match DATA {
-            data::ANY | data::SEVERAL => qp.sender.takes_count(pieces),
-            _ => !Self::HAS_DATA || qp.sender.takes(&pieces[0], inline),
-        };
-        fits && qp.sender.has_room(&qp.send, qp.send.head)
+        demand(wr.opcode == OPCODE);
+        demand(flags == if DATA == data::INLINE { IBV_SEND_INLINE } else { 0 });
+        demand(DATA == data::SEVERAL || wr.num_sge == i32::from(Self::HAS_DATA));
     }
 
     unsafe extern "C" fn post_send(
@@ -116,8 +111,8 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
 
     #[inline(always)]
     unsafe fn write_described(qp: &mut FloorQp, wr: &ibv_send_wr) -> Written {
-        if SAFE && !Self::is_expected(wr) {
-            refuse();
+        if SAFE {
+            Self::check_shape(wr);
         }
         let opcode = if OPCODE == MIXED { wr.opcode } else { OPCODE };
         let atomic = matches!(opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);

@@ -1,6 +1,6 @@
 //! The floor's receive entry points.
 
-use crate::guard::refuse;
+use crate::guard::demand;
 use crate::memory::opaque;
 use crate::{FloorQp, Format};
 use ferroce_verbs_abi::*;
@@ -21,12 +21,10 @@ impl<F: Format, const SAFE: bool, const SRQ: bool, const ONE: bool> Shape<F, SAF
     #[inline(always)]
     unsafe fn write(qp: &mut FloorQp, head: u32, wr: &ibv_recv_wr) -> u32 {
         let pieces = from_raw_parts(wr.sg_list, if ONE { 1 } else { wr.num_sge as usize });
-        let guard = &mut qp.receiver;
-        let fits = || {
-            if ONE { wr.num_sge == 1 && guard.takes(&pieces[0], false) } else { guard.takes_count(pieces) }
-        };
-        if SAFE && !(fits() && guard.has_room(&qp.receive, head)) {
-            refuse();
+        if SAFE {
+            demand(if ONE { wr.num_sge == 1 } else { qp.receiver.takes_count(pieces) });
+            demand(!ONE || qp.receiver.takes(&pieces[0], false));
+            demand(qp.receiver.has_room(&qp.receive, head));
         }
         qp.receive.set_id(head, wr.wr_id);
         F::receive::<SRQ>(qp, head, pieces);
