@@ -87,26 +87,23 @@ impl Doorbell {
         unlock: impl FnOnce(),
     ) -> Rung {
         first.prefetch(BLOCK_BYTES);
-        if self.quick_sizes == 0 {
+        if self.quick_sizes != 0 {
+            // SAFETY: the register is that of one QP, whose lock the caller holds.
+            unsafe { self.register.write_short(copy) };
+        } else if let Some(_guard) = self.lock.lock_if_owner() {
+            // SAFETY: the guard is the register's. Only one with halves is ever locked, and so has an owner.
+            unsafe { self.register.write_short(copy) };
+        } else {
             // With all of the block just stored, reading it back cannot miss the cache.
             first.set(48, copy[3]);
-            return self.ring_apart(ring, first, SEGMENTS_PER_BLOCK, unlock);
+            return self.ring_without_bias(ring, first, SEGMENTS_PER_BLOCK, unlock);
         }
-        // SAFETY: the register is that of one QP, whose lock the caller holds.
-        unsafe { self.register.write_short(copy) };
         unlock();
         Rung(0)
     }
 
     #[inline(never)]
     fn ring_apart(&self, ring: &Ring, first: Block<64>, segments: usize, unlock: impl FnOnce()) -> Rung {
-        if let Some(register) = self.register.plain() {
-            barrier::write_combining();
-            register.write64(first.load(0));
-            barrier::write_combining();
-            unlock();
-            return Rung::out_of_line();
-        }
         match self.lock.lock_if_owner() {
             Some(guard) => self.ring_locked(guard, ring, first, segments, unlock),
             None => self.ring_without_bias(ring, first, segments, unlock),
@@ -122,7 +119,14 @@ impl Doorbell {
         segments: usize,
         unlock: impl FnOnce(),
     ) -> Rung {
-        self.ring_locked(self.lock.lock(), ring, first, segments, unlock)
+        let Some(register) = self.register.plain() else {
+            return self.ring_locked(self.lock.lock(), ring, first, segments, unlock);
+        };
+        barrier::write_combining();
+        register.write64(first.load(0));
+        barrier::write_combining();
+        unlock();
+        Rung::out_of_line()
     }
 
     /// The closing barrier comes before the unlock, or the next writer's stores could mix with these.
