@@ -10,7 +10,7 @@ use ferroce_verbs_abi::*;
 use super::send::{List, Reach, Sender, sges, some_sges};
 use super::{Mr, Qp, Queues};
 use crate::explain::post::Backlog;
-use crate::hw::{Aside, Held, opaque, rarely, settled};
+use crate::hw::{Aside, Held, by_now, opaque, rarely, settled};
 use crate::nic::{Nic, Rung, SendQueue};
 use crate::queue::{Api, Inline, Ordinary, Origin, Payload, Posting, Refusal, SendLimits, Transport};
 use crate::{Error, Result, explain, refuse};
@@ -177,7 +177,7 @@ impl<N: Nic> Qp<N> {
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     unsafe fn post_by_opcode(&self, wr: &ibv_send_wr, refused: Refused<'_, ibv_send_wr>, held: Held) -> i32 {
-        let is = |opcode: ibv_wr_opcode| opaque(wr.opcode as usize) == opcode as usize;
+        let is = |opcode: ibv_wr_opcode| by_now(wr.opcode as usize) == opcode as usize;
         // SAFETY: as promised to `post_send`.
         unsafe {
             if is(IBV_WR_ATOMIC_FETCH_AND_ADD) {

@@ -8,7 +8,9 @@ use ferroce_verbs_abi::*;
 use super::Hns;
 use crate::hw::{Block, NO, Record, Register, Segment, barrier};
 use crate::nic::{CompletionQueue, Decoded, Owner, Subject};
-use crate::queue::{CqeFormat, CqeRing, Origin, Outcome, Plain, Receiver, Sources, as_invalidated_key};
+use crate::queue::{
+    CqeFormat, CqeRing, Origin, Outcome, Plain, Receiver, Sources, as_invalidated_key, expect,
+};
 
 pub struct Format;
 
@@ -134,6 +136,7 @@ impl Completions {
         sources: &Sources<Hns>,
         completion: &mut ibv_wc,
     ) -> Option<Decoded> {
+        expect(WORK != NO_DATA || !holds_data(&fields.get(0)))?;
         let origin = sources.qps.get(fields.get::<Cqe>(0).detail_qpn & LOW_24_BITS);
         let is_datagram = origin.is_some_and(|origin| origin.nic.is_datagram);
         // Each kind of queue gets its own copy of the rest, without the other's branches.
@@ -164,8 +167,7 @@ impl Completions {
             (completion.src_qp, completion.sl) = (cqe().source & LOW_24_BITS, packet_kind(&cqe()));
             completion.wc_flags |= if cqe().source & CQE_HAS_GRH != 0 { IBV_WC_GRH } else { 0 };
         }
-        let decoded = if holds_data(&cqe()) {
-            (WORK != NO_DATA).then_some(())?;
+        let decoded = if WORK != NO_DATA && holds_data(&cqe()) {
             self.scatter::<WORK>(fields, receiver, completion)?
         } else {
             Decoded::Success

@@ -274,7 +274,9 @@ impl Sends {
         if span.posting != Posting::Alone {
             self.slots.prefetch_behind(last);
         }
-        if span.count == 1 && is_self_contained != 0 {
+        // Only a list of one can be pushed, so the others do not look at each request.
+        let is_read = || span.posting == Posting::InList && last.load::<u8>(OPCODE_BYTE) == opcode::READ;
+        if span.count == 1 && (is_self_contained != 0 || is_read()) {
             std::hint::cold_path();
             return self.push::<DEFERS>(last, span.end, unlock);
         }
@@ -377,10 +379,9 @@ impl SendQueue<Mlx4> for Sends {
             Payload::Inline(inline) => (sized(self.slots.write_inline(block, at, inline, defers)?), true),
         };
         self.finish(Draft { block, head }, posting);
-        *batch = Batch::ending_with(
-            block,
-            holds_data || !is_datagram && head.to_le_bytes()[OPCODE_BYTE] == opcode::READ,
-        );
+        let is_read =
+            posting != Posting::InList && !is_datagram && head.to_le_bytes()[OPCODE_BYTE] == opcode::READ;
+        *batch = Batch::ending_with(block, holds_data || is_read);
         Ok(())
     }
 

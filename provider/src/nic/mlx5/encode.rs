@@ -8,7 +8,7 @@ use ferroce_verbs_abi::*;
 use zerocopy::FromZeros;
 
 use super::control::{Position, Template, remote_or};
-use super::doorbell::Doorbell;
+use super::doorbell::{Doorbell, SEGMENTS_PER_BLOCK};
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, Segment, barrier, opaque};
@@ -322,6 +322,13 @@ impl SendQueue<Mlx5> for Sends {
             let read_back = || last.load::<u8>(SIZE_BYTE).into();
             (last, if span.posting == Posting::Alone { batch.segments.assume_init() } else { read_back() })
         };
+        // One `ibv_wr_complete` serves every shape, so it picks out the commonest here.
+        if span.posting == Posting::Revocable
+            && span.count == 1
+            && (2..=SEGMENTS_PER_BLOCK).contains(&(segments as usize))
+        {
+            return self.doorbell.ring_short(&self.ring, last, last.segments(), unlock);
+        }
         self.doorbell.ring(&self.ring, last, (segments as usize, span.count == 1), unlock)
     }
 
