@@ -1,7 +1,7 @@
 //! The floor of hip08 and hip09.
 
-use crate::memory::{Ring, Segment, field, join, opaque, prefetch, push_block, to_device};
-use crate::{Entry, FloorCq, FloorQp, Format, Request, Written};
+use crate::memory::{Ring, Segment, each, field, join, opaque, prefetch, push_block, to_device};
+use crate::{Data, Entry, FloorCq, FloorQp, Format, Opened, Request, Written};
 use ferroce_verbs_abi::*;
 
 /// The hardware's opcode for each `IBV_WR_*` value.
@@ -30,44 +30,14 @@ impl Format for Hns {
     const CQ_DOORBELL: u64 = 0x230;
 
     #[inline(always)]
-    unsafe fn send<const TRANSPORT: u32>(
-        qp: &mut FloorQp,
-        request: &Request,
-        pieces: &[ibv_sge],
-        inline: bool,
-    ) -> Written {
-        let (start, extra) = (qp.send.head, &mut qp.extra);
-        let wqe = qp.send.segment(start, 0);
-        let (mut count, mut first_extra) = (pieces.len() as u32, extra.head & extra.mask);
-        let mut flags =
-            u32::from(OPCODES[request.opcode as usize % 16]) | (request.flags & IBV_SEND_SIGNALED) << 7;
-        let (mut length, in_wqe) = (0, if TRANSPORT == IBV_QPT_UD { 0 } else { 2 });
+    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened {
+        let first_extra = qp.extra.head & qp.extra.mask;
+        let (wqe, is_odd) = (qp.send.segment(start, 0), qp.send.odd_lap(start));
         // Where opcodes are mixed this saves a branch: any data goes on top of it.
         if request.mixed || matches!(request.opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD)
         {
             let (first, second) = request.operands();
             Segment::new(first, second).store(wqe.add(3));
-        }
-        if inline {
-            let source = pieces[0].addr as *const u8;
-            (length, flags) = (pieces[0].length, flags | 1 << 12);
-            if length <= 32 {
-                (0..2).for_each(|index| field::<Segment>(source, index * 16).store(wqe.add(2 + index)));
-            } else {
-                (count, first_extra) = (length.div_ceil(16), first_extra | 1 << 31);
-                extra.copy_in(extra.head.wrapping_mul(16), source, count);
-                extra.head = extra.head.wrapping_add(count);
-            }
-        } else {
-            let (near, far) = pieces.split_at(pieces.len().min(in_wqe));
-            for (index, piece) in near.iter().enumerate() {
-                pointer(piece, request.scalar).store(wqe.add(2 + index));
-                length += piece.length;
-            }
-            for piece in far {
-                pointer(piece, request.scalar).store(extra.entry(extra.head).cast());
-                (length, extra.head) = (length + piece.length, extra.head.wrapping_add(1));
-            }
         }
         let mut target = if TRANSPORT == IBV_QPT_XRC_SEND { request.target } else { 0 };
         if TRANSPORT == IBV_QPT_UD {
@@ -88,18 +58,54 @@ impl Format for Hns {
         } else {
             request.immediate().swap_bytes()
         };
+        let flags = u32::from(OPCODES[request.opcode as usize % 16])
+            | (request.flags & IBV_SEND_SIGNALED) << 7
+            | u32::from(!is_odd) << 7;
+        Opened { words: [flags.into(), join(target, word)], segments: 4, start, first: wqe }
+    }
+
+    #[inline(always)]
+    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written {
+        let (Opened { words: [mut head, tail], start, first: wqe, .. }, Data { pieces, .. }) = (opened, data);
+        let (extra, mut count, mut length) = (&mut qp.extra, pieces.len() as u32, 0);
+        if data.inline {
+            let source = pieces[0].addr as *const u8;
+            (length, head) = (pieces[0].length, head | 1 << 12);
+            if length <= 32 {
+                (0..2).for_each(|index| field::<Segment>(source, index * 16).store(wqe.add(2 + index)));
+            } else {
+                let [first_extra, address] = wqe.add(1).read().words();
+                Segment::new(first_extra | 1 << 31, address).store(wqe.add(1));
+                count = length.div_ceil(16);
+                extra.copy_in(extra.head.wrapping_mul(16), source, count);
+                extra.head = extra.head.wrapping_add(count);
+            }
+        } else {
+            let (near, far) = pieces.split_at(pieces.len().min(if TRANSPORT == IBV_QPT_UD { 0 } else { 2 }));
+            for (index, piece) in near.iter().enumerate() {
+                pointer(piece, data.scalar).store(wqe.add(2 + index));
+                length += piece.length;
+            }
+            if !far.is_empty() {
+                let (first, place) = (extra.head, extra.places());
+                extra.head = first.wrapping_add(far.len() as u32);
+                each(far, |index, piece| {
+                    pointer(piece, data.scalar).store(place(first.wrapping_add(index as u32)));
+                    length += piece.length;
+                });
+            }
+        }
         to_device();
-        flags |= u32::from(!qp.send.odd_lap(start)) << 7;
-        Segment::new(join(length, flags), join(count << 24 | target, word)).store(wqe);
+        Segment::new(head | join(length, 0), tail | join(count << 24, 0)).store(wqe);
         qp.send.head = start.wrapping_add(1);
         Written { start, segments: 4, pushed: true }
     }
 
     #[inline(always)]
-    unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written) {
+    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written) {
         let head = qp.send.head & 0xffff;
         to_device();
-        if count == 1 && !qp.blueflame.is_null() {
+        if is_alone && !qp.blueflame.is_null() {
             let wqe = qp.send.segment(last.start, 0);
             let [first, second] = wqe.read().words();
             Segment::new(first | u64::from(1 << 31 | head << 15), second).store(wqe);
@@ -115,7 +121,7 @@ impl Format for Hns {
     unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
         let ring = &qp.receive;
         let list = ring.entry(head).cast::<Segment>();
-        pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece, false).store(list.add(index)));
+        each(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
         let room = (1 << ring.shift) / 16;
         // hip08, which has the short CQEs, ends a list with a marker. hip09 reads all of it.
         if qp.layout.completions[0].entry_bytes == 32 {

@@ -43,8 +43,6 @@ struct Request {
     swap: u64,
     /// The remote QP of a datagram, or the remote SRQ.
     target: u32,
-    /// The SGE came as the arguments of `ibv_wr_set_sge`, and is in registers.
-    scalar: bool,
     /// The opcode is no constant, and cannot be predicted.
     mixed: bool,
 }
@@ -65,6 +63,28 @@ impl Request {
             select_unpredictable(swaps, self.compare_add, 0),
         )
     }
+}
+
+/// The data of a send request.
+#[derive(Clone, Copy)]
+struct Data<'a> {
+    pieces: &'a [ibv_sge],
+    inline: bool,
+    /// The SGE came as the arguments of `ibv_wr_set_sge`, and is in registers.
+    scalar: bool,
+    /// Its size cannot be predicted.
+    mixed: bool,
+}
+
+/// A WQE that lacks its data and its first segment.
+#[derive(Clone, Copy, Default)]
+struct Opened {
+    /// What is known of that segment.
+    words: [u64; 2],
+    segments: u32,
+    /// Where it is, as a counter and in memory.
+    start: u32,
+    first: *mut Segment,
 }
 
 /// What a doorbell needs to know of the last WQE.
@@ -99,8 +119,9 @@ pub struct FloorQp {
     blueflame: *mut u8,
 
     request: Request,
+    opened: Opened,
     last: Written,
-    built: u32,
+    list_start: u32,
     /// hns: the extended SGEs, or an SRQ's index queue.
     extra: Ring,
     receive: Ring,
@@ -130,13 +151,9 @@ trait Format {
     /// Where the doorbells are in their pages.
     const DOORBELL: u64;
     const CQ_DOORBELL: u64;
-    unsafe fn send<const TRANSPORT: u32>(
-        qp: &mut FloorQp,
-        request: &Request,
-        pieces: &[ibv_sge],
-        inline: bool,
-    ) -> Written;
-    unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written);
+    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened;
+    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written;
+    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written);
     unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]);
     unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp);
     /// The next CQE, if the NIC has written it.
@@ -240,8 +257,9 @@ impl Calls {
             doorbell: (layout.send.doorbell + self.doorbell) as *mut u8,
             blueflame: layout.push_page as *mut u8,
             request: Request::default(),
+            opened: Opened::default(),
             last: Written::default(),
-            built: 0,
+            list_start: 0,
             extra: Ring::new(if has_srq { &layout.srq_indexes } else { &layout.extended_sges }),
             receive,
             receiver,

@@ -1,6 +1,6 @@
 //! What the floors of both ConnectX families have in common.
 
-use crate::memory::{Ring, Segment, field, join, prefetch, to_device};
+use crate::memory::{Ring, Segment, each, field, join, prefetch, to_device};
 use crate::{FloorCq, FloorQp, Request};
 use ferroce_verbs_abi::*;
 
@@ -63,7 +63,7 @@ pub fn completed(opcode: u8) -> ibv_wc_opcode {
 pub unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
     let (ring, skipped) = (&qp.receive, usize::from(SRQ));
     let list = ring.entry(head).cast::<Segment>().add(skipped);
-    pieces.iter().enumerate().for_each(|(index, piece)| pointer(piece, false).store(list.add(index)));
+    each(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
     if (pieces.len() + skipped) * 16 < 1 << ring.shift {
         Segment::big(0x100, 0).store(list.add(pieces.len()));
     }

@@ -70,6 +70,21 @@ pub fn opaque(mut value: usize) -> usize {
     value
 }
 
+/// Calls `visit` with each of some pieces and its index. Two go to a turn, as a taken branch costs as much as one.
+#[inline(always)]
+pub unsafe fn each<T>(pieces: &[T], mut visit: impl FnMut(usize, &T)) {
+    if let [only] = pieces {
+        return visit(0, only);
+    }
+    let mut index = 0;
+    while index != pieces.len() {
+        visit(index, pieces.get_unchecked(index));
+        let Some(second) = pieces.get(index + 1) else { return };
+        visit(index + 1, second);
+        index = opaque(index + 2);
+    }
+}
+
 /// Reads a field of a CQE or WQE.
 #[inline(always)]
 pub unsafe fn field<T>(entry: *const u8, offset: usize) -> T {
@@ -111,6 +126,13 @@ impl Ring {
         self.base.add(((index & self.mask) << self.shift) as usize)
     }
 
+    /// What finds each entry of a ring of segments, from registers.
+    #[inline(always)]
+    pub fn places(&self) -> impl Fn(u32) -> *mut Segment + use<> {
+        let (base, mask) = (self.base.cast::<Segment>(), self.mask);
+        move |index| base.wrapping_add((index & mask) as usize)
+    }
+
     /// The `index`th segment after the start of a 64-byte block, round the ring's end if need be.
     #[inline(always)]
     pub unsafe fn segment(&self, block: u32, index: u32) -> *mut Segment {
@@ -141,13 +163,8 @@ impl Ring {
     }
 
     #[inline(always)]
-    pub unsafe fn id(&self, index: u32) -> u64 {
-        self.ids.add((index & self.mask) as usize).read()
-    }
-
-    #[inline(always)]
-    pub unsafe fn set_id(&self, index: u32, id: u64) {
-        self.ids.add((index & self.mask) as usize).write(id);
+    pub unsafe fn id_place(&self, index: u32) -> *mut u64 {
+        self.ids.add((index & self.mask) as usize)
     }
 }
 

@@ -1,8 +1,8 @@
 //! The floor of ConnectX-3.
 
 use crate::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
-use crate::memory::{Ring, Segment, fence, field, join, opaque, prefetch, push_block, to_device};
-use crate::{Entry, FloorCq, FloorQp, Format, Request, Written};
+use crate::memory::{Ring, Segment, each, fence, field, join, opaque, prefetch, push_block, to_device};
+use crate::{Data, Entry, FloorCq, FloorQp, Format, Opened, Request, Written};
 use ferroce_verbs_abi::*;
 
 /// How far ahead of its position the NIC may fetch.
@@ -68,13 +68,8 @@ impl Format for Mlx4 {
     const CQ_DOORBELL: u64 = 0x20;
 
     #[inline(always)]
-    unsafe fn send<const TRANSPORT: u32>(
-        qp: &mut FloorQp,
-        request: &Request,
-        pieces: &[ibv_sge],
-        inline: bool,
-    ) -> Written {
-        let (ring, start, mut segments) = (&qp.send, qp.send.head, 1);
+    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened {
+        let (ring, mut segments) = (&qp.send, 1);
         let first = ring.entry(start).cast::<Segment>();
         let mut put = |segment: Segment| {
             segment.store(first.add(segments as usize));
@@ -96,40 +91,44 @@ impl Format for Mlx4 {
             segments += mellanox::remote(request, |index, segment| {
                 segment.store(first.add((segments + index) as usize))
             });
-            if inline {
-                segments +=
-                    write_inline(first.add(segments as usize).cast(), pieces[0].addr as _, pieces[0].length);
-            } else {
-                for (index, piece) in pieces.iter().enumerate() {
-                    mellanox::pointer(piece, request.scalar).store(
-                        first.add(segments as usize + if request.mixed { opaque(index) } else { index }),
-                    );
-                }
-                segments += pieces.len() as u32;
-            }
+        }
+        let owner = u32::from(ring.odd_lap(start)) << 31 | u32::from(opcode);
+        Opened { words: [join(owner, 0), join(flags, mellanox::immediate(request))], segments, start, first }
+    }
+
+    #[inline(always)]
+    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written {
+        let (Opened { words: [head, tail], mut segments, start, first }, Data { pieces, .. }) =
+            (opened, data);
+        let (ring, next) = (&qp.send, first.add(segments as usize));
+        if data.inline {
+            segments += write_inline(next, pieces[0].addr as _, pieces[0].length);
+        } else {
+            each(pieces, |index, piece| mellanox::pointer(piece, data.scalar).store(next.add(index)));
+            segments += pieces.len() as u32;
         }
         to_device();
-        let owner = u32::from(ring.odd_lap(start)) << 31 | u32::from(opcode);
-        Segment::big(join(owner, segments), join(flags, mellanox::immediate(request))).store(first);
+        Segment::big(head | u64::from(segments), tail).store(first);
         if ring.shift > 6 {
             let ahead = ring.entry(start.wrapping_add((PREFETCH_BYTES >> ring.shift) + 1));
             // Mixed WQEs have two blocks at most, and to stamp both saves a branch.
             let (mut at, end) =
-                (64, if request.mixed { 128 } else { usize::from(field::<u8>(ahead, 7) & 0x3f) * 16 });
+                (64, if data.mixed { 128 } else { usize::from(field::<u8>(ahead, 7) & 0x3f) * 16 });
             while at < end {
                 ahead.add(at).cast::<u32>().write_volatile(!0);
                 at = opaque(at + 64);
             }
         }
         qp.send.head = start.wrapping_add(1);
-        Written { start, segments, pushed: inline || request.opcode == IBV_WR_RDMA_READ }
+        let is_read = (head >> 32) as u8 == OPCODES[IBV_WR_RDMA_READ as usize];
+        Written { start, segments, pushed: data.inline || is_read }
     }
 
     #[inline(always)]
-    unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written) {
+    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written) {
         let number = qp.verbs.qp_base.qp_num << 8;
         prefetch(qp.send.entry(qp.send.head));
-        if count == 1 && last.pushed && last.segments as usize * 16 <= BLUEFLAME_BYTES {
+        if is_alone && last.pushed && last.segments as usize * 16 <= BLUEFLAME_BYTES {
             let (register, first) = (qp.blueflame, qp.send.entry(last.start).cast::<Segment>());
             let [head, tail] = first.read().words();
             Segment::new(head | join((last.start & 0xffff) << 8, number).to_be(), tail).store(first);

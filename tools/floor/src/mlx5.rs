@@ -1,8 +1,8 @@
 //! The floor of ConnectX-4 and later.
 
 use crate::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
-use crate::memory::{Ring, Segment, fence, field, join, opaque, prefetch, push_block, to_device};
-use crate::{Entry, FloorCq, FloorQp, Format, Request, Written};
+use crate::memory::{Ring, Segment, each, fence, field, join, prefetch, push_block, to_device};
+use crate::{Data, Entry, FloorCq, FloorQp, Format, Opened, Request, Written};
 use ferroce_verbs_abi::*;
 
 pub struct Mlx5;
@@ -12,13 +12,8 @@ impl Format for Mlx5 {
     const CQ_DOORBELL: u64 = 0x20;
 
     #[inline(always)]
-    unsafe fn send<const TRANSPORT: u32>(
-        qp: &mut FloorQp,
-        request: &Request,
-        pieces: &[ibv_sge],
-        inline: bool,
-    ) -> Written {
-        let (ring, start, mut segments) = (&qp.send, qp.send.head, 1);
+    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened {
+        let (ring, mut segments) = (&qp.send, 1);
         let first = ring.segment(start, 0);
         let mut put = |segment: Segment| {
             segment.store(if segments < 4 {
@@ -44,55 +39,54 @@ impl Format for Mlx5 {
             segments += mellanox::remote(request, |index, segment| {
                 segment.store(first.add((segments + index) as usize))
             });
-            let mut put = |segment: Segment| {
-                let is_first = !request.mixed && segments < 4;
-                segment.store(if is_first {
-                    first.add(segments as usize)
-                } else {
-                    ring.segment(start, segments)
-                });
-                segments += 1;
-            };
-            if inline {
-                let (source, length) = (pieces[0].addr as *const u8, pieces[0].length);
-                put(Segment::new(join(field(source, 0), (length | 1 << 31).to_be()), field(source, 4)));
-                let rest = (length + 3) / 16;
-                // Mixed requests have two at most, and to copy both saves a branch.
-                ring.copy_in(
-                    start.wrapping_mul(64).wrapping_add(segments * 16),
-                    source.add(12),
-                    if request.mixed { 2 } else { rest },
-                );
-                segments += rest;
+        }
+        let head = join((start & 0xffff) << 8 | u32::from(opcode), qp.verbs.qp_base.qp_num << 8);
+        Opened { words: [head, join(mellanox::signaled(request, 8), word)], segments, start, first }
+    }
+
+    #[inline(always)]
+    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written {
+        let (Opened { words: [head, tail], mut segments, start, first }, Data { pieces, .. }) =
+            (opened, data);
+        let ring = &qp.send;
+        // Only a datagram's header fills the first block.
+        let next =
+            if TRANSPORT == IBV_QPT_UD { ring.segment(start, 4) } else { first.add(segments as usize) };
+        if data.inline {
+            let (source, length) = (pieces[0].addr as *const u8, pieces[0].length);
+            Segment::new(join(field(source, 0), (length | 1 << 31).to_be()), field(source, 4)).store(next);
+            let (rest, at) = ((length + 3) / 16, start.wrapping_mul(64).wrapping_add(segments * 16 + 16));
+            // Mixed requests have two at most, and to copy both saves a branch.
+            ring.copy_in(at, source.add(12), if data.mixed { 2 } else { rest });
+            segments += 1 + rest;
+        } else {
+            let pointer = |piece: &ibv_sge| mellanox::pointer(piece, data.scalar);
+            let fits_block = segments as usize + pieces.len() <= 4;
+            if pieces.len() <= 1
+                || !data.mixed && fits_block
+                || (start & ring.mask) + pieces.len() as u32 / 4 + 1 < ring.mask
+            {
+                each(pieces, |index, piece| pointer(piece).store(next.add(index)));
             } else {
-                let pointers = pieces.iter().map(|piece| mellanox::pointer(piece, request.scalar));
-                if (request.mixed || pieces.len() > 2)
-                    && (start & ring.mask) + pieces.len() as u32 / 4 + 2 <= ring.mask
-                {
-                    pointers.enumerate().for_each(|(index, pointer)| {
-                        pointer.store(
-                            first.add(segments as usize + if request.mixed { opaque(index) } else { index }),
-                        )
-                    });
-                    segments += pieces.len() as u32;
-                } else {
-                    pointers.for_each(put);
+                std::hint::cold_path();
+                for (index, piece) in (segments..).zip(pieces) {
+                    pointer(piece).store(ring.segment(start, index));
                 }
             }
+            segments += pieces.len() as u32;
         }
-        let head = join((start & 0xffff) << 8 | u32::from(opcode), qp.verbs.qp_base.qp_num << 8 | segments);
-        Segment::big(head, join(mellanox::signaled(request, 8), word)).store(first);
-        qp.send.head = start.wrapping_add(segments.div_ceil(4));
+        Segment::big(head | u64::from(segments), tail).store(first);
+        qp.send.head = start.wrapping_add((segments + 3) >> 2);
         Written { start, segments, pushed: true }
     }
 
     #[inline(always)]
-    unsafe fn ring(qp: &mut FloorQp, count: u32, last: Written) {
+    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written) {
         let (register, first) = (qp.doorbell, qp.send.segment(last.start, 0));
         to_device();
         qp.send.record.add(1).write_volatile((qp.send.head & 0xffff).to_be());
         fence();
-        if count == 1 && last.segments as usize * 16 <= BLUEFLAME_BYTES {
+        if is_alone && last.segments as usize * 16 <= BLUEFLAME_BYTES {
             push_block(register, first);
             for block in 1..last.segments.div_ceil(4) {
                 push_block(register.add(block as usize * 64), qp.send.segment(last.start, block * 4));

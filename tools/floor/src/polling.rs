@@ -45,7 +45,7 @@ unsafe fn take<F: Format, const SAFE: bool, const RECEIVE: bool>(
     if RECEIVE && entry.holds_data {
         F::scatter(cqe, ring.entry(entry.index));
     }
-    let id = ring.id(entry.index);
+    let id = ring.id_place(entry.index).read();
     if SAFE {
         ring.retired = ring.retired.wrapping_add((entry.index.wrapping_sub(ring.retired) & ring.mask) + 1);
     }

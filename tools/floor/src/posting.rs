@@ -2,7 +2,7 @@
 
 use crate::guard::demand;
 use crate::memory::opaque;
-use crate::{FloorQp, Format, Request, Written};
+use crate::{Data, FloorQp, Format, Opened, Request, Written};
 use crate::{MIXED, Specialised, data};
 use ferroce_verbs_abi::*;
 use std::ffi::c_void;
@@ -28,13 +28,18 @@ impl<F: Format, const SAFE: bool> Specialised for Posting<F, SAFE> {
     }
 }
 
-/// An `ibv_wr_*` function that notes its arguments for the setter that follows it.
+/// An `ibv_wr_*` function that notes its arguments for the setter that follows it. Where opcodes are mixed only it knows
+/// its own, and so opens the WQE.
 macro_rules! noting {
     ($($name:ident $(is $opcode:ident)? ($($argument:ident: $type:ty $(=> $field:ident)?),*);)*) => {$(
         unsafe extern "C" fn $name(qp: *mut ibv_qp_ex, $($argument: $type),*) {
-            let request = &mut (*qp.cast::<FloorQp>()).request;
-            $(if OPCODE == MIXED { request.opcode = $opcode })?
-            $($(request.$field = $argument;)?)*
+            let qp = &mut *qp.cast::<FloorQp>();
+            if OPCODE == MIXED {
+                let request = Request { $(opcode: $opcode,)? $($($field: $argument,)?)* ..Self::named(qp, Request::default()) };
+                qp.opened = Self::open(qp, &request);
+            } else {
+                $($(qp.request.$field = $argument;)?)*
+            }
         }
     )*};
 }
@@ -45,19 +50,27 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     const HAS_DATA: bool = !matches!(OPCODE, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV);
 
     #[inline(always)]
-    unsafe fn write(qp: &mut FloorQp, mut request: Request, pieces: &[ibv_sge], inline: bool) -> Written {
-        request.opcode = if OPCODE == MIXED { request.opcode } else { OPCODE };
-        request.mixed = OPCODE == MIXED;
-        std::hint::assert_unchecked(!request.mixed || request.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD);
-        if SAFE {
-            match DATA {
-                data::ANY | data::SEVERAL => demand(qp.sender.takes_count(pieces)),
-                _ => demand(!Self::HAS_DATA || qp.sender.takes(&pieces[0], inline)),
-            }
-            demand(qp.sender.has_room(&qp.send, qp.send.head));
+    unsafe fn open(qp: &mut FloorQp, request: &Request) -> Opened {
+        demand(!SAFE || qp.sender.has_room(&qp.send, qp.send.head));
+        let start = qp.send.head;
+        qp.send.id_place(start).write(request.id);
+        F::open::<TRANSPORT>(qp, start, request)
+    }
+
+    #[inline(always)]
+    unsafe fn close(
+        qp: &mut FloorQp,
+        opened: Opened,
+        pieces: &[ibv_sge],
+        (inline, scalar): (bool, bool),
+    ) -> Written {
+        let pieces = if Self::HAS_DATA { pieces } else { &[] };
+        match DATA {
+            _ if !SAFE || !Self::HAS_DATA => {}
+            data::ANY | data::SEVERAL => demand(qp.sender.takes_count(pieces)),
+            _ => demand(qp.sender.takes(&pieces[0], inline)),
         }
-        qp.send.set_id(qp.send.head, request.id);
-        F::send::<TRANSPORT>(qp, &request, pieces, inline)
+        F::close::<TRANSPORT>(qp, opened, Data { pieces, inline, scalar, mixed: OPCODE == MIXED })
     }
 
     /// Checks that a request is of the shape that this was compiled for, but for being signaled.
@@ -85,7 +98,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
             return Self::post_list(qp, &*first);
         }
         let only = Self::write_described(qp, &*first);
-        Self::publish(qp, 1, only);
+        Self::publish(qp, true, only);
         0
     }
 
@@ -95,8 +108,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
         loop {
             let last = Self::write_described(qp, wr);
             let Some(next) = wr.next.as_ref() else {
-                // No doorbell tells two requests from more.
-                Self::publish(qp, 2, last);
+                Self::publish(qp, false, last);
                 return opaque(0) as i32;
             };
             wr = next;
@@ -104,8 +116,8 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     }
 
     #[inline(always)]
-    unsafe fn publish(qp: &mut FloorQp, count: u32, last: Written) {
-        F::ring(qp, count, last);
+    unsafe fn publish(qp: &mut FloorQp, is_alone: bool, last: Written) {
+        F::ring(qp, is_alone, last);
         qp.sender.lock.leave::<SAFE>();
     }
 
@@ -115,6 +127,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
             Self::check_shape(wr);
         }
         let opcode = if OPCODE == MIXED { wr.opcode } else { OPCODE };
+        std::hint::assert_unchecked(OPCODE != MIXED || opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD);
         let atomic = matches!(opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
         let request = Request {
             id: wr.wr_id,
@@ -125,13 +138,14 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
             rkey: select_unpredictable(atomic, wr.wr.atomic.rkey, wr.wr.rdma.rkey),
             compare_add: wr.wr.atomic.compare_add,
             swap: wr.wr.atomic.swap,
-            scalar: false,
-            mixed: false,
+            mixed: OPCODE == MIXED,
             target: if TRANSPORT == IBV_QPT_UD { wr.wr.ud.remote_qpn } else { wr.qp_type.xrc.remote_srqn },
         };
         let pieces = if matches!(DATA, data::ONE | data::INLINE) { 1 } else { wr.num_sge as usize };
         let inline = DATA == data::INLINE || DATA == data::ANY && wr.send_flags & IBV_SEND_INLINE != 0;
-        Self::write(qp, request, from_raw_parts(wr.sg_list, pieces), inline)
+        let pieces = from_raw_parts(wr.sg_list, pieces);
+        let opened = Self::open(qp, &request);
+        Self::close(qp, opened, pieces, (inline, false))
     }
 
     fn builder() -> ibv_qp_ex {
@@ -170,12 +184,17 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
         set_srq (number: u32 => target);
     }
 
+    /// Adds what the program has put in the QP.
+    #[inline(always)]
+    fn named(qp: &FloorQp, request: Request) -> Request {
+        Request { id: qp.verbs.wr_id, flags: qp.verbs.wr_flags, opcode: OPCODE, mixed: false, ..request }
+    }
+
     #[inline(always)]
     unsafe fn finish(qp: *mut ibv_qp_ex, pieces: &[ibv_sge], inline: bool, scalar: bool) {
         let qp = &mut *qp.cast::<FloorQp>();
-        let request = Request { id: qp.verbs.wr_id, flags: qp.verbs.wr_flags, scalar, ..qp.request };
-        qp.last = Self::write(qp, request, pieces, inline);
-        qp.built += 1;
+        let opened = if OPCODE == MIXED { qp.opened } else { Self::open(qp, &Self::named(qp, qp.request)) };
+        qp.last = Self::close(qp, opened, pieces, (inline, scalar));
     }
 
     unsafe extern "C" fn invalidate(qp: *mut ibv_qp_ex, _: u32) {
@@ -201,12 +220,12 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
         let qp = &mut *qp.cast::<FloorQp>();
         qp.sender.lock.enter::<SAFE>();
-        qp.built = 0;
+        qp.list_start = qp.send.head;
     }
 
     unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> i32 {
         let qp = &mut *qp.cast::<FloorQp>();
-        Self::publish(qp, qp.built, qp.last);
+        Self::publish(qp, qp.last.start == qp.list_start, qp.last);
         0
     }
 }

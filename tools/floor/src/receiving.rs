@@ -26,7 +26,7 @@ impl<F: Format, const SAFE: bool, const SRQ: bool, const ONE: bool> Shape<F, SAF
             demand(!ONE || qp.receiver.takes(&pieces[0], false));
             demand(qp.receiver.has_room(&qp.receive, head));
         }
-        qp.receive.set_id(head, wr.wr_id);
+        qp.receive.id_place(head).write(wr.wr_id);
         F::receive::<SRQ>(qp, head, pieces);
         head.wrapping_add(1)
     }
