@@ -54,8 +54,8 @@ fn a_post_takes_fewer_instructions_than_with_stock() {
     let report: Value = serde_json::from_str(&run.assert_success().stdout).unwrap();
     let rows = report["nics"][0]["data"].as_array().unwrap();
     let counts = &rows.iter().find(|row| row["name"] == "post_send read").unwrap()["instructions"];
-    let [stock, ferroce, floor] = [0, 1, 2].map(|role| counts[role].as_f64().unwrap());
-    assert!(0.0 < floor && floor < stock && ferroce < stock, "{counts}");
+    let [stock, ferroce, floor, safe_floor] = [0, 1, 2, 3].map(|role| counts[role].as_f64().unwrap());
+    assert!(0.0 < floor && floor < safe_floor && safe_floor < stock && ferroce < stock, "{counts}");
 }
 
 #[test]

@@ -274,7 +274,7 @@ impl Sends {
         if span.posting != Posting::Alone {
             self.slots.prefetch_behind(last);
         }
-        // Only a list of one can be pushed, so the others do not look at each request.
+        // A list's loop marks no read, since only a list of one can be pushed.
         let is_read = || span.posting == Posting::InList && last.load::<u8>(OPCODE_BYTE) == opcode::READ;
         if span.count == 1 && (is_self_contained != 0 || is_read()) {
             std::hint::cold_path();

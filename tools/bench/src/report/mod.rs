@@ -81,10 +81,15 @@ pub struct Summary {
     pub geometric_mean_on_shared_core: Option<f64>,
     /// What the floor would score in ferroce's place.
     pub geometric_mean_of_floor: Option<f64>,
+    pub geometric_mean_of_floor_against_stock_best: Option<f64>,
+    pub geometric_mean_of_safe_floor: Option<f64>,
+    pub geometric_mean_of_safe_floor_against_stock_best: Option<f64>,
     pub worst: f64,
     pub worst_case: String,
     /// Cases of one thread that are neither twice as fast nor within a quarter of their floor.
     pub short_of_goal: usize,
+    /// Those of them that are not within a quarter of their safe floor either.
+    pub far_from_safe_floor: usize,
 }
 
 #[derive(Default, Serialize)]
@@ -105,9 +110,16 @@ impl DataRow {
         self.stock_ns / self.ferroce_ns
     }
 
+    fn is_near(&self, floor: Option<f64>) -> bool {
+        floor.is_some_and(|floor| self.ferroce_ns <= 1.25 * floor)
+    }
+
     fn short_of_goal(&self) -> bool {
-        let near_floor = self.floor_ns.is_some_and(|floor| self.ferroce_ns <= 1.25 * floor);
-        !self.concurrent && self.speedup() < 2.0 && !near_floor
+        !self.concurrent && self.speedup() < 2.0 && !self.is_near(self.floor_ns)
+    }
+
+    fn far_from_safe_floor(&self) -> bool {
+        self.short_of_goal() && self.safe_floor_ns.is_some() && !self.is_near(self.safe_floor_ns)
     }
 }
 
@@ -125,9 +137,15 @@ impl Nic {
             geometric_mean_against_stock_best: mean(|row| Some(row.stock_best_ns? / row.ferroce_ns)),
             geometric_mean_on_shared_core: mean(|row| row.speedup_on_shared_core),
             geometric_mean_of_floor: mean(|row| Some(row.stock_ns / row.floor_ns?)),
+            geometric_mean_of_floor_against_stock_best: mean(|row| Some(row.stock_best_ns? / row.floor_ns?)),
+            geometric_mean_of_safe_floor: mean(|row| Some(row.stock_ns / row.safe_floor_ns?)),
+            geometric_mean_of_safe_floor_against_stock_best: mean(|row| {
+                Some(row.stock_best_ns? / row.safe_floor_ns?)
+            }),
             worst: worst.speedup(),
             worst_case: worst.name.clone(),
             short_of_goal: self.data.iter().filter(|row| row.short_of_goal()).count(),
+            far_from_safe_floor: self.data.iter().filter(|row| row.far_from_safe_floor()).count(),
         });
     }
 }
@@ -161,6 +179,7 @@ fn stripped_library_bytes() -> Option<u64> {
 pub fn write_page(report: &Report, directory: &Path) -> Result<()> {
     let page = include_str!("page.md")
         .replace("{summary}", tables::summary(report).trim_end())
+        .replace("{floors}", tables::floors(report).trim_end())
         .replace("{details}", tables::details(report).trim_end());
     fs::write(directory.join("performance.svg"), chart::draw(report))?;
     Ok(fs::write(directory.join("performance.md"), page)?)
@@ -170,9 +189,8 @@ pub fn write_page(report: &Report, directory: &Path) -> Result<()> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_summary_is_a_geometric_mean_with_its_worst_case() {
-        let row = |name: &str, stock_ns, floor_ns| DataRow {
+    fn row(name: &str, stock_ns: f64, floor_ns: f64) -> DataRow {
+        DataRow {
             name: name.into(),
             everyday: name != "at its floor",
             concurrent: false,
@@ -184,11 +202,26 @@ mod tests {
             floor_ns: Some(floor_ns),
             safe_floor_ns: Some(floor_ns * 1.2),
             instructions: None,
-        };
-        let data = vec![row("fast", 36.0, 1.0), row("slow", 2.0, 1.0), row("at its floor", 3.0, 1.8)];
+        }
+    }
+
+    fn summary(data: Vec<DataRow>) -> Summary {
         let mut nic = Nic { data, ..Default::default() };
         nic.summarise();
-        let summary = nic.summary.unwrap();
+        nic.summary.unwrap()
+    }
+
+    #[test]
+    fn the_safe_floor_takes_no_mark_away() {
+        let summary =
+            summary(vec![row("near it", 3.0, 1.5), row("far from it", 3.0, 1.0), row("fast", 4.0, 1.0)]);
+        assert_eq!((summary.short_of_goal, summary.far_from_safe_floor), (2, 1));
+    }
+
+    #[test]
+    fn the_summary_is_a_geometric_mean_with_its_worst_case() {
+        let summary =
+            summary(vec![row("fast", 36.0, 1.0), row("slow", 2.0, 1.0), row("at its floor", 3.0, 1.8)]);
         assert!((summary.geometric_mean - 3.0).abs() < 1e-9);
         assert!((summary.geometric_mean_of_everyday_cases.unwrap() - 18f64.sqrt()).abs() < 1e-9);
         assert_eq!((summary.worst_case.as_str(), summary.short_of_goal), ("slow", 1));

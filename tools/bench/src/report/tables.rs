@@ -31,7 +31,7 @@ fn times(ratio: impl Into<Option<f64>>) -> String {
 
 /// Everything, with the summary last, where a terminal leaves it in view.
 pub fn tables(report: &Report) -> String {
-    let mut text = details(report) + &summary(report);
+    let mut text = details(report) + &floors(report) + &summary(report);
     if report.nics.iter().any(|nic| nic.emulated) {
         text += "An emulated doorbell is ordinary memory: the PCIe write of a real one, the same for both providers, is \
                  not in these figures.";
@@ -56,7 +56,6 @@ pub fn summary(report: &Report) -> String {
             times(summary.geometric_mean_on_shared_core),
             times(summary.worst),
             summary.short_of_goal.to_string(),
-            times(summary.geometric_mean_of_floor),
         ])
     };
     let rows: Vec<_> = report.nics.iter().filter_map(row).collect();
@@ -73,7 +72,6 @@ pub fn summary(report: &Report) -> String {
                 "on a shared core",
                 "worst case",
                 "marked *",
-                "floor",
             ],
             rows,
         );
@@ -82,6 +80,30 @@ pub fn summary(report: &Report) -> String {
         text += &format!("The stripped `libferroce.so` is {} KiB.\n\n", bytes / 1024);
     }
     text
+}
+
+/// What the floors would score in ferroce's place.
+pub fn floors(report: &Report) -> String {
+    let row = |nic: &Nic| {
+        let summary = nic.summary.as_ref()?;
+        Some([
+            nic.name.clone(),
+            times(summary.geometric_mean_of_floor?),
+            times(summary.geometric_mean_of_floor_against_stock_best),
+            times(summary.geometric_mean_of_safe_floor),
+            times(summary.geometric_mean_of_safe_floor_against_stock_best),
+            summary.far_from_safe_floor.to_string(),
+        ])
+    };
+    let rows: Vec<_> = report.nics.iter().filter_map(row).collect();
+    if rows.is_empty() {
+        return String::new();
+    }
+    let head = ["NIC", "floor", "against stock's best", "safe floor", "against stock's best", "marked †"];
+    String::from(
+        "What the floors would score over all cases. A case that is marked * is also marked † if it is not within 25% of its\n\
+         safe floor.\n\n",
+    ) + &table(head, rows)
 }
 
 pub fn details(report: &Report) -> String {
@@ -94,16 +116,18 @@ fn nic(nic: &Nic) -> String {
         let rows = nic.data.iter().map(|row| {
             [
                 format!(
-                    "`{}`{}{}{}",
+                    "`{}`{}{}{}{}",
                     row.name,
                     if row.everyday { " (e)" } else { "" },
                     if row.on_shared_core { " (s)" } else { "" },
-                    if row.short_of_goal() { " *" } else { "" }
+                    if row.short_of_goal() { " *" } else { "" },
+                    if row.far_from_safe_floor() { "†" } else { "" }
                 ),
                 figure(row.stock_ns),
                 figure(row.stock_best_ns),
                 figure(row.ferroce_ns),
                 figure(row.floor_ns),
+                figure(row.safe_floor_ns),
                 times(row.speedup()),
                 row.instructions.map_or(String::new(), |counts| {
                     counts.map(|count| count.map_or("-".into(), |count| format!("{count:.0}"))).join(" / ")
@@ -117,6 +141,7 @@ fn nic(nic: &Nic) -> String {
                 "stock's best",
                 "ferroce",
                 "floor",
+                "safe floor",
                 "speed-up",
                 "instructions",
             ],
