@@ -151,6 +151,14 @@ fn perftest_at_every_size_through_both_posting_apis() {
     }
 }
 
+/// Only four QPs get a BlueFlame register of their own. The emulator holds each copy against the ring.
+#[test]
+fn one_thread_posts_through_shared_blueflame_registers() {
+    for api in ["", "--use_old_post_send"] {
+        Setup::emulated("cx5").pair(&format!("ib_write_bw -x 3 -F -q 8 -s 64 -n 100 {api}")).assert_served();
+    }
+}
+
 #[test]
 fn the_plugin_works_with_every_release_of_libibverbs() {
     for rdma_core in RdmaCore::all() {
