@@ -217,7 +217,14 @@ impl Memory {
         unsafe {
             match self.route {
                 Route::Process(pid) => {
-                    let (here, there) = (vector(|piece| piece.here), vector(|piece| piece.there));
+                    let (here, mut there) = (vector(|piece| piece.here), vector(|piece| piece.there));
+                    // Linux pins the pages of each remote range apart. It still copies piece by piece, which on x86-64 is in order.
+                    there.dedup_by(|next, range| {
+                        let joins = cfg!(target_arch = "x86_64")
+                            && range.iov_base.wrapping_byte_add(range.iov_len) == next.iov_base;
+                        range.iov_len += if joins { next.iov_len } else { 0 };
+                        joins
+                    });
                     let call = match direction {
                         Direction::Push => libc::process_vm_writev,
                         Direction::Pull => libc::process_vm_readv,

@@ -22,7 +22,8 @@ enum Source {
 /// One completion, written down before any of it is done.
 ///
 /// The writer is often a peer, and a peer can be killed halfway. Whoever takes the lock from it does
-/// the whole delivery again, so the survivor's WQE is completed exactly once.
+/// the whole delivery again, so the survivor's WQE is completed exactly once. Each process has its own, which
+/// so stays in its cache.
 #[derive(Clone, Copy, FromZeros)]
 pub(crate) struct Delivery {
     pending: bool,
@@ -143,12 +144,13 @@ impl Machine {
         let srq = matches!(source, Source::Srq).then(|| &self.fabric.srqs[queue]);
         let cqe = self.model(cq.device).encode(cq, &self.fabric.qps[completion.qpn], srq, completion);
         let (counter, solicited) = (cq.produced, completion.solicited || completion.failure.is_some());
-        self.fabric.delivery =
-            Delivery { pending: false, source, queue, cursor, cq: cqn, counter, solicited, cqe };
+        let seat = self.me.seat();
+        let delivery = &mut self.fabric.processes[seat].delivery;
+        *delivery = Delivery { pending: false, source, queue, cursor, cq: cqn, counter, solicited, cqe };
         compiler_fence(Ordering::SeqCst);
-        self.fabric.delivery.pending = true;
+        delivery.pending = true;
         compiler_fence(Ordering::SeqCst);
-        self.deliver();
+        self.deliver(seat);
     }
 
     /// Whether a CQ can take another entry. If it has just overrun, its owner is told.
@@ -189,9 +191,10 @@ impl Machine {
         }
     }
 
-    /// Carries out the pending delivery. Doing so twice does no harm.
-    fn deliver(&mut self) {
-        let Delivery { source, queue, cursor, cq: cqn, counter, solicited, cqe, .. } = self.fabric.delivery;
+    /// Carries out the pending delivery of a seat. Doing so twice does no harm.
+    fn deliver(&mut self, seat: usize) {
+        let Delivery { source, queue, cursor, cq: cqn, counter, solicited, cqe, .. } =
+            self.fabric.processes[seat].delivery;
         self.advance(source, queue, cursor);
         let cq = &mut self.fabric.cqs[cqn];
         cq.produced = counter.wrapping_add(1);
@@ -209,13 +212,13 @@ impl Machine {
             }
         }
         compiler_fence(Ordering::SeqCst);
-        self.fabric.delivery.pending = false;
+        self.fabric.processes[seat].delivery.pending = false;
     }
 
     /// Completes what a process left half done when it died with the lock.
     pub(crate) fn finish_abandoned_work(&mut self) {
-        if self.fabric.delivery.pending {
-            self.deliver();
+        if let Some(seat) = self.fabric.processes.iter().position(|process| process.delivery.pending) {
+            self.deliver(seat);
         }
         for qpn in self.fabric.qps.select(|qp| qp.state == QpState::Error) {
             self.fail(qpn, None);

@@ -112,13 +112,12 @@ impl Kernel {
         let Ok(mut machine) = self.lock() else { return };
         machine.notice(posted, overlap);
         let seat = machine.me.seat();
-        let answers = matches!(posted, Posted::Send(_));
-        let written_from =
-            if answers { std::mem::take(&mut machine.fabric.processes[seat].written_from) } else { 0 };
-        drop(machine);
         // A peer that wrote from this CPU may be spinning on its memory for our answer, as `ib_write_lat`
         // does. It cannot see the answer while we run, and we may be about to spin too.
-        if written_from != 0 && written_from == this_cpu() {
+        let written_from = &mut machine.fabric.processes[seat].written_from;
+        if matches!(posted, Posted::Send(_)) && *written_from == this_cpu() {
+            *written_from = 0;
+            drop(machine);
             rustix::thread::sched_yield();
         }
     }

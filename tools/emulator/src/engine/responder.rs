@@ -48,8 +48,11 @@ impl Machine {
         let target = self.find_peer(message).ok_or(Refusal::Silence)?;
         let peer = &mut self.fabric.qps[target.qpn];
         let (peer_mtu, domain, device) = (mtu_bytes(peer.attributes.path_mtu), peer.xrc_domain, peer.device);
-        if !std::mem::replace(&mut peer.established, true) && peer.state == QpState::ReadyToReceive {
-            self.raise(target.qpn, Event::CommunicationEstablished);
+        if !peer.established {
+            peer.established = true;
+            if peer.state == QpState::ReadyToReceive {
+                self.raise(target.qpn, Event::CommunicationEstablished);
+            }
         }
         let mtu = mtu_bytes(self.fabric.qps[message.qpn].attributes.path_mtu);
         let in_domain = || {
@@ -173,7 +176,12 @@ impl Machine {
         if let Some(owner) =
             self.fabric.qps.owner(target.qpn).filter(|&owner| owner != self.me && owner != ProcessId::FABRIC)
         {
-            self.fabric.processes[owner.seat()].written_from = super::this_cpu();
+            let (written_from, cpu) =
+                (&mut self.fabric.processes[owner.seat()].written_from, super::this_cpu());
+            // Without a store, the line stays in both caches.
+            if *written_from != cpu {
+                *written_from = cpu;
+            }
         }
         if let Some((receive, _)) = receive {
             let work = Work::Received { written: true, extra, origin: target.origin, srq: target.srq };

@@ -5,6 +5,7 @@
 
 mod device;
 pub mod keeper;
+mod pulse;
 mod records;
 mod shared;
 mod table;
@@ -145,8 +146,9 @@ pub struct Process {
     pub id: ProcessId,
     /// It has opened a device, so it may own records and it serves its notices.
     pub active: bool,
-    /// The CPU, plus one, from which a peer has written to its memory since it last posted, or 0.
+    /// The CPU, plus one, from which a peer last wrote to its memory, or 0 once it has yielded to that peer.
     pub(crate) written_from: u32,
+    pub(crate) delivery: Delivery,
     pub(crate) notice_count: u32,
     pub(crate) notices: [Notice; MAX_NOTICES],
 }
@@ -159,7 +161,6 @@ pub struct State {
     pub devices: [Device; MAX_DEVICES],
     pub network: crate::network::Network,
     pub cm: crate::cm::Manager,
-    pub(crate) delivery: Delivery,
     /// Changes with each memory key, so that a stale key does not name a new region.
     pub(crate) key_tag: u8,
     pub pds: Table<Pd, MAX_KEYS>,

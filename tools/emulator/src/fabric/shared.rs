@@ -15,6 +15,7 @@ use rustix::thread::futex;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::State;
+use super::pulse::Pulse;
 use crate::{Errno, Result, require};
 
 /// How many processes can be on one fabric. Its keeper has two descriptors for each.
@@ -48,6 +49,8 @@ impl ProcessId {
 #[repr(C)]
 pub(crate) struct Seat {
     occupant: AtomicU32,
+    /// The occupant's device thread holds it.
+    pub pulse: Pulse,
     /// Changes when the device thread has work.
     pub wakeups: AtomicU32,
     /// A QP of this process has failed, so a posted receive may need flushing.
@@ -146,6 +149,7 @@ impl Shared {
         let generation = (seat.occupant.load(SeqCst) >> SEAT_BITS) % GENERATIONS + 1;
         let id = generation << SEAT_BITS | index as u32;
         seat.has_failed_qp.store(false, SeqCst);
+        seat.pulse.clear();
         seat.occupant.store(id, SeqCst);
         Ok(ProcessId(id))
     }
@@ -155,6 +159,12 @@ impl Shared {
         let lock = self.seat_lock(libc::F_GETLK, process.seat())?;
         let occupant = self.region().seats.get(process.seat())?.occupant.load(SeqCst);
         (lock.l_type != libc::F_UNLCK as _ && occupant == process.0).then_some(lock.l_pid)
+    }
+
+    /// Whether another process lives. For one that has a device thread, this takes no system call.
+    pub fn is_alive(&self, process: ProcessId) -> bool {
+        let is_there = |seat: &Seat| seat.pulse.beats() && seat.occupant.load(SeqCst) == process.0;
+        self.region().seats.get(process.seat()).is_some_and(is_there) || self.pid_of(process).is_some()
     }
 
     /// Takes the lock, and says whether its last holder died with it. One thread of a process at a time.

@@ -1,7 +1,7 @@
 //! The locked fabric, with what this process keeps beside it.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::BinaryHeap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,19 +28,17 @@ unsafe extern "C" {
 const PTHREAD_CANCEL_DISABLE: libc::c_int = 1;
 
 struct Peer {
+    id: ProcessId,
     route: Route,
     _file: Option<OwnedFd>,
-    /// The value of `Local::turn` when it was last seen alive.
-    seen: u64,
 }
 
 /// What one process keeps for itself. A forked child starts afresh.
 pub struct Local {
     me: ProcessId,
     link: Option<Link>,
-    /// Counts the times that we have locked the fabric.
-    turn: u64,
-    peers: HashMap<ProcessId, Peer>,
+    /// By seat, as far as any is known.
+    peers: Vec<Option<Peer>>,
     /// When each waiting QP retransmits.
     timers: BinaryHeap<Reverse<(u64, u32)>>,
     /// Where events go.
@@ -62,8 +60,7 @@ impl Local {
         Self {
             me: ProcessId::NONE,
             link,
-            turn: 0,
-            peers: HashMap::new(),
+            peers: Vec::new(),
             timers: BinaryHeap::new(),
             listeners: Listeners::default(),
             cm: Default::default(),
@@ -108,7 +105,6 @@ impl Machine {
             local.me = kernel.shared.take_seat()?;
             kernel.seat.store(local.me.seat(), Relaxed);
         }
-        local.turn += 1;
         let (me, mut cancel_state) = (local.me, 0);
         pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state);
         let abandoned = kernel.shared.lock(me);
@@ -154,28 +150,31 @@ impl Machine {
 
     /// The memory of a process. Fails if it has died, or cannot be reached.
     pub fn memory(&mut self, process: ProcessId) -> Result<Memory> {
-        let (own, turn) = (process == self.me, self.local.turn);
-        let known = self.local.peers.get(&process).map(|peer| (peer.route, peer.seen));
-        if let Some((route, _)) = known.filter(|&(_, seen)| own || seen == turn) {
-            return Ok(Memory::new(route, own));
+        let own = process == self.me;
+        // Linux reuses process ids, and keeps them over exec, so ask each time whether this one is still ours.
+        match self.local.peers.get(process.seat()) {
+            Some(Some(peer)) if peer.id == process && (own || self.kernel.shared.is_alive(process)) => {
+                Ok(Memory::new(peer.route, own))
+            }
+            _ => self.meet(process).map(|route| Memory::new(route, own)),
         }
-        // Linux reuses process ids, and keeps them over exec, so ask each time whether this one is ours.
-        let pid = if own { Some(getpid().as_raw_pid()) } else { self.kernel.shared.pid_of(process) };
-        let Some(pid) = pid else {
-            self.local.peers.remove(&process);
-            return Err(Errno::SRCH);
-        };
-        if let Some(peer) = self.local.peers.get_mut(&process) {
-            peer.seen = turn;
-            return Ok(Memory::new(peer.route, own));
+    }
+
+    /// Finds the way to a process's memory, and forgets those to the dead.
+    fn meet(&mut self, process: ProcessId) -> Result<Route> {
+        let (shared, me) = (&self.kernel.shared, self.me);
+        for peer in &mut self.local.peers {
+            peer.take_if(|peer| peer.id != me && !shared.is_alive(peer.id));
         }
+        let pid =
+            if process == me { getpid().as_raw_pid() } else { shared.pid_of(process).ok_or(Errno::SRCH)? };
         let file =
             if pid != 0 && Memory::may_reach(pid) { None } else { Some(self.memory_file(process, pid)?) };
         let route = file.as_ref().map_or(Route::Process(pid), |file| Route::File(file.as_raw_fd()));
-        let (shared, me) = (&self.kernel.shared, self.me);
-        self.local.peers.retain(|&peer, _| peer == me || shared.pid_of(peer).is_some());
-        self.local.peers.insert(process, Peer { route, _file: file, seen: turn });
-        Ok(Memory::new(route, own))
+        let peers = &mut self.local.peers;
+        peers.resize_with(peers.len().max(process.seat() + 1), || None);
+        peers[process.seat()] = Some(Peer { id: process, route, _file: file });
+        Ok(route)
     }
 
     fn memory_file(&self, process: ProcessId, pid: libc::pid_t) -> Result<OwnedFd> {
@@ -228,6 +227,10 @@ impl Machine {
 
     fn deliver_notices(&mut self) {
         let seat = self.me.seat();
+        // A store would take the line from the cache of any peer that reads it.
+        if self.fabric.processes[seat].notice_count == 0 {
+            return;
+        }
         let count = std::mem::take(&mut self.fabric.processes[seat].notice_count) as usize;
         let (was_behind, mut new_deadline) = (self.local.listeners.has_backlog(), false);
         for index in 0..count {

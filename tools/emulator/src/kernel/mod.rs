@@ -127,6 +127,7 @@ impl Kernel {
     /// The device thread. It sleeps until a peer has a notice for us or a retransmission is due.
     fn serve(&'static self) {
         let seat = self.shared.seat(self.seat.load(Relaxed));
+        seat.pulse.hold();
         loop {
             let seen = seat.wakeups.load(SeqCst);
             let Ok(mut machine) = self.lock() else { return };

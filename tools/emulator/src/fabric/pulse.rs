@@ -1,0 +1,59 @@
+//! Tells without a system call that a process lives.
+//!
+//! It is a robust futex, which the device thread holds for life. Linux marks that when the thread ends, as it does at
+//! exit and at exec, before the process's id can stand for any other memory.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+
+/// Linux's `robust_list_head`.
+#[repr(C)]
+struct RobustList {
+    /// An empty list points at itself.
+    first: *const RobustList,
+    offset: isize,
+    /// A futex that is being taken. Linux treats it as one of the list.
+    pending: *const AtomicU32,
+}
+
+/// The id of the thread that holds it, or no id.
+#[repr(transparent)]
+pub struct Pulse(AtomicU32);
+
+impl Pulse {
+    /// Holds it until this thread ends. The thread can then use no robust mutex of the C library's.
+    pub fn hold(&'static self) {
+        let list = Box::leak(Box::new(RobustList { first: std::ptr::null(), offset: 0, pending: &self.0 }));
+        list.first = list;
+        // SAFETY: the list has the kernel's layout, and it and the futex last as long as the process.
+        if unsafe { libc::syscall(libc::SYS_set_robust_list, list.first, size_of::<RobustList>()) } == 0 {
+            self.0.store(rustix::thread::gettid().as_raw_pid() as u32, SeqCst);
+        }
+    }
+
+    /// Forgets any former holder.
+    pub fn clear(&self) {
+        self.0.store(0, SeqCst);
+    }
+
+    /// Whether its holder lives. If not, it may never have had one.
+    pub fn beats(&self) -> bool {
+        self.0.load(SeqCst) & libc::FUTEX_TID_MASK != 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_stops_when_its_thread_ends() {
+        static PULSE: Pulse = Pulse(AtomicU32::new(0));
+        let holder = std::thread::spawn(|| {
+            PULSE.hold();
+            PULSE.beats()
+        });
+        assert!(holder.join().unwrap());
+        assert!(!PULSE.beats());
+    }
+}
