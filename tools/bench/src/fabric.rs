@@ -84,6 +84,22 @@ fn qperf(test: &str, size: &str, seconds: &str) -> Result<f64> {
     figure.with_context(|| format!("qperf printed no figure: {output}"))
 }
 
+/// The seconds that the system call takes by which the emulator moves a message, here within this process.
+fn bare_copy(bytes: usize) -> Option<f64> {
+    const CALLS: u32 = 1000;
+    let mut buffers = [(); 2].map(|()| vec![1u8; bytes]);
+    let [from, to] =
+        buffers.each_mut().map(|buffer| libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: bytes });
+    let process = std::process::id() as i32;
+    let round = |_| {
+        let start = Instant::now();
+        // SAFETY: both buffers are ours, and of that length.
+        let copied = (0..CALLS).all(|_| unsafe { libc::process_vm_writev(process, &from, 1, &to, 1, 0) } > 0);
+        copied.then(|| (start.elapsed() / CALLS).as_secs_f64())
+    };
+    (0..9).map_while(round).reduce(f64::min)
+}
+
 struct Perftest<'a> {
     args: &'a Args,
     model: &'a str,
@@ -148,6 +164,8 @@ pub fn measure(args: &Args, model: &str) -> Result<Emulator> {
     result.tcp_latency_us = qperf("tcp_lat", "2", seconds)? / 1e3;
     step();
     result.tcp_gb_per_s = qperf("tcp_bw", "65536", seconds)? / 1e9;
+    result.floor_latency_us = bare_copy(2).map(|seconds| seconds * 1e6);
+    result.floor_gb_per_s = bare_copy(65536).map(|seconds| 65536.0 / seconds / 1e9);
     for operation in ["send", "write", "read"] {
         step();
         let program = format!("ib_{operation}_lat");

@@ -97,6 +97,9 @@ pub struct Emulator {
     pub model: String,
     pub tcp_latency_us: f64,
     pub tcp_gb_per_s: f64,
+    /// Of one `process_vm_writev` and nothing else, where that is allowed.
+    pub floor_latency_us: Option<f64>,
+    pub floor_gb_per_s: Option<f64>,
     pub latency_us: Vec<(String, f64)>,
     pub gb_per_s: Vec<(String, f64)>,
     pub start_ms: f64,

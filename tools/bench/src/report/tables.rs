@@ -185,25 +185,23 @@ fn nic(nic: &Nic) -> String {
 }
 
 fn emulator(emulator: &Emulator) -> String {
-    let against = |name: String, ours: f64, tcp: f64, gain: f64| {
-        [name, format!("{ours:.2}"), format!("{tcp:.2}"), times(gain)]
+    let against = |name: String, ours: f64, tcp: f64, gain: f64, floor: Option<f64>| {
+        [name, format!("{ours:.2}"), format!("{tcp:.2}"), times(gain), figure(floor)]
     };
     let (tcp_us, tcp_gb) = (emulator.tcp_latency_us, emulator.tcp_gb_per_s);
-    let latencies = emulator
-        .latency_us
-        .iter()
-        .map(|(name, us)| against(format!("`{name}`, median µs"), *us, tcp_us, tcp_us / us));
-    let rates = emulator
-        .gb_per_s
-        .iter()
-        .map(|(name, gb)| against(format!("`{name}`, 64 KiB, GB/s"), *gb, tcp_gb, gb / tcp_gb));
+    let latencies = emulator.latency_us.iter().map(|(name, us)| {
+        against(format!("`{name}`, median µs"), *us, tcp_us, tcp_us / us, emulator.floor_latency_us)
+    });
+    let rates = emulator.gb_per_s.iter().map(|(name, gb)| {
+        against(format!("`{name}`, 64 KiB, GB/s"), *gb, tcp_gb, gb / tcp_gb, emulator.floor_gb_per_s)
+    });
     let crowd = emulator.crowd_gb_per_s.iter().copied();
     format!(
         "## The emulator against loopback TCP\n\n{}\
          - `ferroce run --emulate {} -- ibv_devinfo` takes {:.1} ms.\n\
          - An idle fabric with open queues uses {:.0} µs of CPU time a second.\n\
          - When {} processes run `ib_write_bw` at once, the slowest pair moves {:.2} GB/s and the fastest {:.2}.\n\n",
-        table([&emulator.model, "emulator", "TCP (qperf)", "gain"], latencies.chain(rates)),
+        table([&emulator.model, "emulator", "TCP (qperf)", "gain", "floor"], latencies.chain(rates)),
         emulator.model,
         emulator.start_ms,
         emulator.idle_cpu_us_per_s,
