@@ -3,6 +3,8 @@
 //! It is a robust futex, which the device thread holds for life. Linux marks that when the thread ends, as it does at
 //! exit and at exec, before the process's id can stand for any other memory.
 
+use std::cell::Cell;
+use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -23,10 +25,11 @@ pub struct Pulse(AtomicU32);
 impl Pulse {
     /// Holds it until this thread ends. The thread can then use no robust mutex of the C library's.
     pub fn hold(&'static self) {
-        let list = Box::leak(Box::new(RobustList { first: std::ptr::null(), offset: 0, pending: &self.0 }));
-        list.first = list;
-        // SAFETY: the list has the kernel's layout, and it and the futex last as long as the process.
-        if unsafe { libc::syscall(libc::SYS_set_robust_list, list.first, size_of::<RobustList>()) } == 0 {
+        thread_local!(static LIST: Cell<MaybeUninit<RobustList>> = const { Cell::new(MaybeUninit::uninit()) });
+        let list = LIST.with(Cell::as_ptr).cast::<RobustList>();
+        LIST.set(MaybeUninit::new(RobustList { first: list, offset: 0, pending: &self.0 }));
+        // SAFETY: the list has the kernel's layout, and it and the futex last as long as the thread.
+        if unsafe { libc::syscall(libc::SYS_set_robust_list, list, size_of::<RobustList>()) } == 0 {
             self.0.store(rustix::thread::gettid().as_raw_pid() as u32, SeqCst);
         }
     }
