@@ -314,16 +314,14 @@ impl SendQueue<Hns> for Sends {
             }
             Payload::Gather(pieces) => {
                 let in_wqe = if is_datagram { 0 } else { SGES_IN_WQE as usize };
-                if request.thorough {
-                    (overflow.write_sges(wqe, in_wqe, batch.extended, pieces)?, 0)
+                let taken = if request.thorough {
+                    overflow.write_sges(wqe, in_wqe, batch.extended, pieces)?
                 } else {
-                    (
-                        overflow
-                            .write_common_sges(wqe, in_wqe, batch.extended, pieces)
-                            .ok_or(Refusal::Uncommon)?,
-                        0,
-                    )
-                }
+                    overflow
+                        .write_common_sges(wqe, in_wqe, batch.extended, pieces)
+                        .ok_or(Refusal::Uncommon)?
+                };
+                (taken, 0)
             }
             Payload::Inline(inline) => {
                 (overflow.write_inline(&request, batch.extended, inline)?, control::INLINE)

@@ -243,9 +243,12 @@ pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
     let pieces = Pieces::new(&fixture.mr);
     let stream = |index: usize| Stream::new(worker, &fixture, &fixture.queues[index], &pieces);
     // No floor can be shared, so one thread does the work of both.
-    let both = |lanes: [&mut dyn Lane; 2], operations| match worker.role {
-        Role::Floor | Role::SafeFloor => serve_alone(&mut { lanes }, operations),
-        _ => serve_together(worker, lanes, operations),
+    let both = |lanes: [&mut dyn Lane; 2], operations| {
+        if worker.role.is_floor() {
+            serve_alone(&mut { lanes }, operations)
+        } else {
+            serve_together(worker, lanes, operations)
+        }
     };
     let mut first = stream(0)?;
     match case.threads {
@@ -278,7 +281,9 @@ pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
 
 fn prepared(worker: &Worker, case: &Case) -> Result<Fixture> {
     let mut fixture = Fixture::new(worker, case)?;
-    if let (true, Some(nic)) = (worker.role.is_floor(), &worker.null_nic) {
+    if worker.role.is_floor()
+        && let Some(nic) = &worker.null_nic
+    {
         // The floor copies address vectors and key requests from a WQE that stock has written.
         if case.timed == Timed::Sends && (fixture.ah.is_some() || fixture.binding.is_some()) {
             one_batch(worker, &fixture)?;
