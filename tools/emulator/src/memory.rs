@@ -77,6 +77,9 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// The rings and records of this process. No system call reaches them, so the route is to no process.
+    pub(crate) const OWN_RINGS: Self = Self { route: Route::Process(0), copies: None, direct: true };
+
     pub(crate) fn new(route: Route, own: bool) -> Self {
         Self { route, copies: None, direct: own }
     }

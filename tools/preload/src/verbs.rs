@@ -155,13 +155,16 @@ fn ringing(posted: Posted, run: impl FnOnce() -> usize, argument: impl FnOnce(c_
 
 fn polling(poll: impl FnOnce() -> usize, empty: c_int) -> usize {
     thread_local!(static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) });
+    let kernel = Kernel::current();
     // Before the poll, so that "empty" is fresh: libfabric acts on a disconnection next, and drops the CQ's entries.
     if EMPTY_POLLS.get() == EMPTY_POLLS_PER_YIELD {
         EMPTY_POLLS.set(0);
+        kernel.inspect(|kernel| kernel.expect_polls());
         rustix::thread::sched_yield();
     }
+    kernel.inspect(|kernel| kernel.collect_cqes());
     let result = poll();
-    Kernel::current().inspect(|kernel| kernel.read_ahead());
+    kernel.inspect(|kernel| kernel.read_ahead());
     EMPTY_POLLS.set(if result as c_int == empty { EMPTY_POLLS.get() + 1 } else { 0 });
     result
 }

@@ -6,6 +6,7 @@ use ferroce_kernel_abi::uverbs::IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
 use zerocopy::FromZeros;
 
 use super::{Completion, Cqe, Extra, Failure, Origin, Receive, Work, Wqe};
+use crate::fabric::inbox::Letter;
 use crate::fabric::{Armed, Cq, Cursor, Event, Notice, QpState, Subject};
 use crate::memory::Memory;
 use crate::model::ReceiveQueue;
@@ -33,6 +34,9 @@ pub(crate) struct Delivery {
     cq: u32,
     counter: u32,
     solicited: bool,
+    /// It goes to the inbox of the CQ's owner, with the number `letter`.
+    by_letter: bool,
+    letter: u32,
     cqe: Cqe,
 }
 
@@ -144,13 +148,22 @@ impl Machine {
         let srq = matches!(source, Source::Srq).then(|| &self.fabric.srqs[queue]);
         let cqe = self.model(cq.device).encode(cq, &self.fabric.qps[completion.qpn], srq, completion);
         let (counter, solicited) = (cq.produced, completion.solicited || completion.failure.is_some());
-        let seat = self.me.seat();
+        let (seat, letter) = (self.me.seat(), self.letter_number(cqn));
+        let (by_letter, letter) = (letter.is_some(), letter.unwrap_or(0));
         let delivery = &mut self.fabric.processes[seat].delivery;
-        *delivery = Delivery { pending: false, source, queue, cursor, cq: cqn, counter, solicited, cqe };
+        *delivery = Delivery { pending: false, source, queue, cursor, cq: cqn, counter, solicited, by_letter, letter, cqe };
         compiler_fence(Ordering::SeqCst);
         delivery.pending = true;
         compiler_fence(Ordering::SeqCst);
         self.deliver(seat);
+    }
+
+    /// The number of a letter to the owner of a CQ, if that is a peer whose inbox takes one.
+    fn letter_number(&self, cqn: u32) -> Option<u32> {
+        let owner = self.fabric.cqs.owner(cqn).filter(|&owner| owner != self.me)?;
+        // Where entries may be overwritten, a letter could land on a later one.
+        (self.fabric.cqs[cqn].flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN == 0).then_some(())?;
+        self.kernel.shared.inbox(owner.seat())?.next_number()
     }
 
     /// Whether a CQ can take another entry. If it has just overrun, its owner is told.
@@ -193,7 +206,7 @@ impl Machine {
 
     /// Carries out the pending delivery of a seat. Doing so twice does no harm.
     fn deliver(&mut self, seat: usize) {
-        let Delivery { source, queue, cursor, cq: cqn, counter, solicited, cqe, .. } =
+        let Delivery { source, queue, cursor, cq: cqn, counter, solicited, by_letter, letter, cqe, .. } =
             self.fabric.processes[seat].delivery;
         self.advance(source, queue, cursor);
         let cq = &mut self.fabric.cqs[cqn];
@@ -204,8 +217,13 @@ impl Machine {
         let fires = cq.armed == Armed::Any || cq.armed == Armed::Solicited && solicited;
         let (address, size) = (cq.ring.entry(counter), cq.ring.stride as usize);
         if let Some(owner) = self.fabric.cqs.owner(cqn) {
-            // The owner may be dying, and then nobody misses the entry.
-            let _ = self.memory(owner).and_then(|memory| cqe.write(&memory, address, size));
+            if let Some(inbox) = self.kernel.shared.inbox(owner.seat()).filter(|_| by_letter) {
+                // SAFETY: a delivery is finished before anything else is done under the lock.
+                unsafe { inbox.put(letter, Letter { address, size, cqe }) };
+            } else {
+                // The owner may be dying, and then nobody misses the entry.
+                let _ = self.memory(owner).and_then(|memory| cqe.write(&memory, address, size));
+            }
             if fires {
                 self.notify(owner, Notice::new(Subject::Completion, cqn, Event::CqError));
                 self.fabric.cqs[cqn].fire();

@@ -4,6 +4,7 @@
 //! any two stores, so there are no linked structures, and a record is filled before it gets an owner.
 
 mod device;
+pub(crate) mod inbox;
 pub mod keeper;
 mod pulse;
 mod records;

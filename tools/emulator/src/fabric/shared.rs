@@ -9,12 +9,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use memmap2::{Advice, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
 use rustix::thread::futex;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::State;
+use super::inbox::Inbox;
 use super::pulse::Pulse;
 use crate::{Errno, Result, require};
 
@@ -72,8 +74,9 @@ impl Seat {
 #[repr(C)]
 struct Region {
     layout: AtomicU64,
-    lock: AtomicU32,
+    lock: CachePadded<AtomicU32>,
     seats: [Seat; MAX_PROCESSES],
+    inboxes: [Inbox; MAX_PROCESSES],
     state: UnsafeCell<State>,
 }
 
@@ -127,6 +130,11 @@ impl Shared {
 
     pub fn seat(&self, index: usize) -> &Seat {
         &self.region().seats[index]
+    }
+
+    /// The inbox of a seat, if there is such a seat.
+    pub fn inbox(&self, seat: usize) -> Option<&Inbox> {
+        self.region().inboxes.get(seat)
     }
 
     /// Only the holder of the lock may use it.

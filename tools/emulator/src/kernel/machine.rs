@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, MutexGuard};
 
 use rustix::fs::{Mode, OFlags};
@@ -13,6 +13,7 @@ use rustix::process::{PTracer, getpid, set_ptracer};
 use super::Kernel;
 use super::events::Listeners;
 use super::pages::PagePool;
+use crate::fabric::inbox::LEASE_NANOSECONDS;
 use crate::fabric::keeper::Link;
 use crate::fabric::{Event, Notice, ProcessId, State, Subject};
 use crate::memory::{Memory, Route};
@@ -41,6 +42,8 @@ pub struct Local {
     peers: Vec<Option<Peer>>,
     /// When each waiting QP retransmits.
     timers: BinaryHeap<Reverse<(u64, u32)>>,
+    /// When our inbox closes, if the device thread has found it open.
+    lease_end: Option<u64>,
     /// Where events go.
     pub listeners: Listeners,
     pub(crate) cm: crate::cm::Channels,
@@ -62,6 +65,7 @@ impl Local {
             link,
             peers: Vec::new(),
             timers: BinaryHeap::new(),
+            lease_end: None,
             listeners: Listeners::default(),
             cm: Default::default(),
             pages: PagePool::default(),
@@ -117,7 +121,10 @@ impl Machine {
         if arriving {
             machine.release_process(me.seat());
             machine.fabric.processes[me.seat()].id = me;
+            kernel.shared.inbox(me.seat()).inspect(|inbox| inbox.clear());
+            kernel.inbox.store(me.seat(), Release);
         }
+        kernel.collect_cqes();
         machine.deliver_notices();
         Ok(machine)
     }
@@ -263,7 +270,18 @@ impl Machine {
         let cm = self.cm_run_timers();
         self.local.listeners.offer_backlog();
         let backlog = self.local.listeners.has_backlog().then_some(now + BACKLOG_NANOSECONDS);
-        self.local.timers.peek().map(|first| first.0.0).into_iter().chain(backlog).chain(cm).min()
+        let retransmission = self.local.timers.peek().map(|first| first.0.0);
+        [retransmission, backlog, cm, self.run_lease(now)].into_iter().flatten().min()
+    }
+
+    /// Closes our inbox if its time is up, and otherwise says when that is. Taking the lock has emptied it.
+    fn run_lease(&mut self, now: u64) -> Option<u64> {
+        let inbox = self.kernel.inbox().filter(|inbox| inbox.is_open())?;
+        if *self.local.lease_end.get_or_insert(now + LEASE_NANOSECONDS) <= now {
+            inbox.close();
+            self.local.lease_end = None;
+        }
+        self.local.lease_end
     }
 
     /// Clears away every process that has ended.

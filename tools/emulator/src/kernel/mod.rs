@@ -9,13 +9,15 @@ pub mod sysfs;
 
 use std::cell::RefCell;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 pub use machine::{Local, Machine};
 
+use crate::fabric::inbox::Inbox;
+use crate::memory::Memory;
 use crate::fabric::keeper::{ADDRESS_VARIABLE, Address, Link};
 use crate::fabric::{MAX_PROCESSES, Settings, Shared};
 use crate::trace::report;
@@ -33,6 +35,8 @@ pub struct Kernel {
     local: Mutex<Local>,
     /// Our seat, for use without the lock.
     pub(crate) seat: AtomicUsize,
+    /// The same once our inbox is cleared, and until then no seat.
+    inbox: AtomicUsize,
     /// An open device has to see each posted receive.
     pub(crate) receive_doorbells: AtomicBool,
     /// A copy of the fabric's setting, which a poll can read without the lock.
@@ -49,6 +53,7 @@ impl Kernel {
             address,
             local: Mutex::new(Local::new(link)),
             seat: AtomicUsize::new(0),
+            inbox: AtomicUsize::new(MAX_PROCESSES),
             receive_doorbells: AtomicBool::new(false),
             reads_ahead: AtomicBool::new(false),
             null_nic: std::env::var_os(NULL_NIC_VARIABLE).is_some_and(|value| value == "1"),
@@ -102,6 +107,27 @@ impl Kernel {
         Machine::enter(self, hold(&self.local)).inspect_err(|&error| report(explain_refusal(error)))
     }
 
+    fn inbox(&self) -> Option<&Inbox> {
+        // Acquire: it has been cleared.
+        self.shared.inbox(self.inbox.load(Acquire))
+    }
+
+    /// Call this when a thread is busy polling. For a while, peers then leave CQEs for [`Self::collect_cqes`].
+    pub fn expect_polls(&self) {
+        if !self.null_nic && self.inbox().is_some_and(Inbox::open) {
+            self.shared.seat(self.seat.load(Relaxed)).wake();
+        }
+    }
+
+    /// Stores in their rings the CQEs that peers have left for this process.
+    pub fn collect_cqes(&self) {
+        if let Some(inbox) = self.inbox() {
+            inbox.empty(|letter| {
+                let _ = letter.cqe.write(&Memory::OWN_RINGS, letter.address, letter.size);
+            });
+        }
+    }
+
     fn follow_forks(&'static self) -> &'static Self {
         type Held = (MutexGuard<'static, Local>, descriptors::Frozen);
         thread_local!(static HELD: RefCell<Option<Held>> = const { RefCell::new(None) });
@@ -117,6 +143,7 @@ impl Kernel {
             if let Some((mut local, mut descriptors)) = HELD.take() {
                 *local = Local::new(None);
                 descriptors.inherit();
+                Kernel::joined().inspect(|kernel| kernel.inbox.store(MAX_PROCESSES, Relaxed));
             }
         }
         // SAFETY: the handlers live as long as the process.
@@ -124,7 +151,7 @@ impl Kernel {
         self
     }
 
-    /// The device thread. It sleeps until a peer has a notice for us or a retransmission is due.
+    /// The device thread. It sleeps until a peer has a notice for us, or a timer is due.
     fn serve(&'static self) {
         let seat = self.shared.seat(self.seat.load(Relaxed));
         seat.pulse.hold();

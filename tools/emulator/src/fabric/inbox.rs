@@ -1,0 +1,155 @@
+//! CQEs on their way to a process that is busy polling.
+//!
+//! A peer needs a system call to write into a CQ's ring. So while the owner polls, peers leave its CQEs in the fabric's
+//! memory, and the owner stores them in its rings before each poll, and whenever it takes the fabric's lock. Its
+//! device thread closes the inbox after [`LEASE_NANOSECONDS`], so that a CQE lands even if nobody polls again.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use crossbeam_utils::CachePadded;
+
+use crate::engine::Cqe;
+
+/// How long an inbox stays open.
+pub const LEASE_NANOSECONDS: u64 = 5_000_000;
+const LETTERS: u32 = 64;
+
+/// A CQE, and its place in the owner's memory.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub struct Letter {
+    pub address: u64,
+    pub size: usize,
+    pub cqe: Cqe,
+}
+
+/// The holder of the fabric's lock puts letters in, and the owner takes them out without that lock.
+#[repr(C)]
+pub struct Inbox {
+    is_open: CachePadded<AtomicBool>,
+    put: CachePadded<AtomicU32>,
+    taken: CachePadded<AtomicU32>,
+    /// One of the owner's threads is taking letters.
+    is_busy: CachePadded<AtomicBool>,
+    letters: [UnsafeCell<Letter>; LETTERS as usize],
+}
+
+impl Inbox {
+    /// Says whether it was closed. The device thread must then be woken.
+    pub fn open(&self) -> bool {
+        !self.is_open() && !self.is_open.swap(true, Relaxed)
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.is_open.load(Relaxed)
+    }
+
+    /// The fabric must be locked.
+    pub fn close(&self) {
+        self.is_open.store(false, Relaxed);
+    }
+
+    /// Drops whatever a former owner left. The fabric must be locked.
+    pub fn clear(&self) {
+        self.close();
+        self.taken.store(self.put.load(Relaxed), Relaxed);
+        self.is_busy.store(false, Relaxed);
+    }
+
+    /// The number of the next letter, if it is open and has room. The fabric must be locked.
+    pub fn next_number(&self) -> Option<u32> {
+        let number = self.is_open().then(|| self.put.load(Relaxed))?;
+        // Acquire: the owner has finished with the letter that this one replaces.
+        (number.wrapping_sub(self.taken.load(Acquire)) < LETTERS).then_some(number)
+    }
+
+    /// Puts a letter in, unless that has been done.
+    ///
+    /// # Safety
+    /// `number` must be from [`Self::next_number`], and nobody else may have used the fabric since.
+    pub unsafe fn put(&self, number: u32, letter: Letter) {
+        if self.put.load(Relaxed) == number {
+            // SAFETY: the place is free, and the fabric's lock keeps other writers away.
+            unsafe { *self.letters[(number % LETTERS) as usize].get() = letter };
+            self.put.store(number.wrapping_add(1), Release);
+        }
+    }
+
+    /// Hands each letter to `store`. On return, all that came before the call are stored, by this thread or another.
+    pub fn empty(&self, mut store: impl FnMut(&Letter)) {
+        let put = self.put.load(Acquire);
+        // Acquire: what another thread took is in the rings.
+        if self.taken.load(Acquire) == put {
+            return;
+        }
+        while self.is_busy.swap(true, Acquire) {
+            rustix::thread::sched_yield();
+        }
+        let (mut number, end) = (self.taken.load(Relaxed), self.put.load(Acquire));
+        while number != end {
+            // SAFETY: nobody writes a letter between its `put` and the store to `taken`.
+            store(unsafe { &*self.letters[(number % LETTERS) as usize].get() });
+            number = number.wrapping_add(1);
+        }
+        self.taken.store(end, Release);
+        self.is_busy.store(false, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    fn inbox() -> Inbox {
+        // SAFETY: it is valid when zero, as a new fabric has it.
+        unsafe { std::mem::zeroed() }
+    }
+
+    fn put(inbox: &Inbox, number: u32, address: u64) {
+        // SAFETY: the test has the inbox to itself.
+        unsafe { inbox.put(number, Letter { address, size: 0, cqe: Cqe::new_zeroed() }) }
+    }
+
+    fn addresses(inbox: &Inbox) -> Vec<u64> {
+        let mut found = Vec::new();
+        inbox.empty(|letter| found.push(letter.address));
+        found
+    }
+
+    #[test]
+    fn it_takes_letters_in_order_while_it_is_open_and_has_room() {
+        let inbox = inbox();
+        assert_eq!((inbox.next_number(), inbox.open(), inbox.open()), (None, true, false));
+        for _lap in 0..3 {
+            (0..LETTERS).for_each(|index| put(&inbox, inbox.next_number().unwrap(), index.into()));
+            assert_eq!(inbox.next_number(), None);
+            assert_eq!(addresses(&inbox), Vec::from_iter(0..LETTERS.into()));
+        }
+        inbox.close();
+        assert_eq!(inbox.next_number(), None);
+    }
+
+    #[test]
+    fn a_letter_that_is_put_again_for_a_dead_peer_arrives_once() {
+        let inbox = inbox();
+        inbox.open();
+        let number = inbox.next_number().unwrap();
+        put(&inbox, number, 7);
+        assert_eq!(addresses(&inbox), [7]);
+        put(&inbox, number, 7);
+        assert_eq!(addresses(&inbox), []);
+    }
+
+    #[test]
+    fn a_new_owner_gets_nothing_of_the_last_one_s() {
+        let inbox = inbox();
+        inbox.open();
+        put(&inbox, inbox.next_number().unwrap(), 7);
+        inbox.clear();
+        assert_eq!((addresses(&inbox), inbox.next_number()), (vec![], None));
+    }
+}
