@@ -37,6 +37,11 @@ fn sixteen_busy_processes_all_make_progress() {
 }
 
 #[test]
+fn a_cqe_lands_although_its_busy_poller_looks_away() {
+    peers(&stock(), "look-away").assert_served().assert_prints("got 40 messages");
+}
+
+#[test]
 fn a_fabric_has_no_file_and_no_network_socket() {
     let script = "ibv_asyncwatch >/dev/null & until ls -l /proc/$!/fd | grep -q ferroce-bar; do sleep 0.02; done
         for p in $! $PPID; do ls -l /proc/$p/fd/ | sed -n 's/.* \\([3-9]\\|[0-9][0-9][0-9]*\\) -> //p'; done; echo end; cat /proc/net/unix; kill $!";

@@ -17,7 +17,7 @@ fn message(number: u64) -> Vec<u8> {
 }
 
 struct End {
-    cq: Cq,
+    cq: CqEx,
     qp: Qp,
     memory: Mr,
     path: Path,
@@ -25,7 +25,8 @@ struct End {
 
 impl End {
     fn new(context: &Context) -> io::Result<Self> {
-        let (pd, cq) = (context.alloc_pd()?, context.create_cq(2 * SLOTS as i32, None)?);
+        let pd = context.alloc_pd()?;
+        let cq = context.create_cq_ex(&CqSpec { entries: 2 * SLOTS as u32, ..Default::default() })?;
         let qp = pd.create_qp(&QpSpec::new(IBV_QPT_RC, &cq))?;
         let memory = pd.register_new(SLOTS as usize * SLOT_BYTES, ALL_ACCESS)?;
         Ok(Self { cq, qp, memory, path: Path { timeout: 8, ..context.local_path(1)? } })
@@ -68,13 +69,18 @@ struct Peer {
 
 impl Peer {
     fn start(context: &Context) -> io::Result<Self> {
+        let peer = Self::connected(context)?;
+        (0..SLOTS).try_for_each(|number| peer.end.offer(number)).map(|()| peer)
+    }
+
+    /// One that finds no receive yet.
+    fn connected(context: &Context) -> io::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         let process = command.arg("send").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut peer = Self { process, end: End::new(context)?, received: 0 };
         let (from, to) =
             (peer.process.stdout.as_mut().expect("a pipe"), peer.process.stdin.as_mut().expect("a pipe"));
-        peer.end.meet(BufReader::new(from), to)?;
-        (0..SLOTS).try_for_each(|number| peer.end.offer(number)).map(|()| peer)
+        peer.end.meet(BufReader::new(from), to).map(|()| peer)
     }
 
     /// Checks and replaces the receives that have completed.
@@ -144,6 +150,27 @@ fn crowd() -> io::Result<()> {
     Ok(())
 }
 
+/// Polls busily, and then waits in `ibv_next_poll`, which the emulator does not see.
+fn look_away() -> io::Result<()> {
+    const ROUNDS: u64 = 20;
+    let mut peer = Peer::connected(&Context::open_first()?)?;
+    for round in 0..ROUNDS {
+        let end = &peer.end;
+        for _ in 0..100 {
+            assert!(end.cq.start_poll()?.is_none());
+        }
+        end.offer(2 * round)?;
+        let mut poll =
+            std::iter::repeat_with(|| end.cq.start_poll()).find_map(Result::transpose).expect("no end")?;
+        end.offer(2 * round + 1)?;
+        while !poll.advance()? {}
+        assert_eq!((poll.status(), poll.wr_id()), (IBV_WC_SUCCESS, 2 * round + 1));
+        peer.received += 2;
+    }
+    println!("got {} messages", peer.received);
+    Ok(())
+}
+
 /// Forks children that each join the fabric and stay, until one is refused.
 fn throng() -> io::Result<()> {
     let ((mut answers, mut answer), (mut lifeline, alive)) = (io::pipe()?, io::pipe()?);
@@ -174,7 +201,8 @@ fn main() -> io::Result<()> {
             survive()
         }
         "crowd" => crowd(),
+        "look-away" => look_away(),
         "throng" => throng(),
-        _ => Err(io::Error::other("usage: ferroce-peers survive|survive-confined|crowd|throng")),
+        _ => Err(io::Error::other("usage: ferroce-peers survive|survive-confined|crowd|look-away|throng")),
     }
 }

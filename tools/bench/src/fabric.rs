@@ -84,20 +84,27 @@ fn qperf(test: &str, size: &str, seconds: &str) -> Result<f64> {
     figure.with_context(|| format!("qperf printed no figure: {output}"))
 }
 
-/// The seconds that the system call takes by which the emulator moves a message, here within this process.
+/// The seconds that the system call takes by which the emulator moves a message to another process.
 fn bare_copy(bytes: usize) -> Option<f64> {
     const CALLS: u32 = 1000;
-    let mut buffers = [(); 2].map(|()| vec![1u8; bytes]);
-    let [from, to] =
-        buffers.each_mut().map(|buffer| libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: bytes });
-    let process = std::process::id() as i32;
-    let round = |_| {
-        let start = Instant::now();
-        // SAFETY: both buffers are ours, and of that length.
-        let copied = (0..CALLS).all(|_| unsafe { libc::process_vm_writev(process, &from, 1, &to, 1, 0) } > 0);
-        copied.then(|| (start.elapsed() / CALLS).as_secs_f64())
-    };
-    (0..9).map_while(round).reduce(f64::min)
+    let mut buffer = vec![1u8; bytes];
+    let whole = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: bytes };
+    // SAFETY: the child only sleeps. It has the buffer at the same address, and keeps its id until it is reaped here.
+    unsafe {
+        let child = match libc::fork() {
+            0 => libc::_exit(libc::sleep(PATIENCE.as_secs() as u32) as i32),
+            child => Some(child).filter(|&child| child > 0)?,
+        };
+        let round = |_| {
+            let start = Instant::now();
+            let copied = (0..CALLS).all(|_| libc::process_vm_writev(child, &whole, 1, &whole, 1, 0) > 0);
+            copied.then(|| (start.elapsed() / CALLS).as_secs_f64())
+        };
+        let fastest = (0..9).map_while(round).reduce(f64::min);
+        libc::kill(child, libc::SIGKILL);
+        libc::waitpid(child, std::ptr::null_mut(), 0);
+        fastest
+    }
 }
 
 struct Perftest<'a> {

@@ -205,7 +205,7 @@ impl View {
                 up: port.up,
                 mtu: mtu_bytes(port.mtu),
                 lid: port.lid,
-                carried_bytes: port.carried,
+                carried_bytes: port.carried(),
                 gids: gids.collect(),
             })
         });

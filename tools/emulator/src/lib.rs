@@ -22,6 +22,12 @@ pub use rustix::io::Errno;
 /// Most things fail as Linux does, with an errno.
 pub type Result<T, E = Errno> = std::result::Result<T, E>;
 
+/// A list that is mostly short, and then needs no heap.
+pub type Few<T> = smallvec::SmallVec<[T; 3]>;
+
+/// Bytes of a WQE, which mostly has one block.
+pub type WqeBytes = smallvec::SmallVec<[u8; 64]>;
+
 /// Fails with `error` unless `condition` holds.
 pub fn require(condition: bool, error: Errno) -> Result<()> {
     if condition { Ok(()) } else { Err(error) }

@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, fence};
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Errno, Result, require};
+use crate::{Errno, Few, Result, require};
 
 /// One system call takes at most 1024 pieces and moves less than 2 GiB.
 const PIECES_PER_CALL: usize = 512;
@@ -152,7 +152,7 @@ impl Memory {
     fn copy_ring(&self, pieces: impl Iterator<Item = Piece>, direction: Direction) -> Result<()> {
         let pieces = pieces.filter(|piece| piece.length > 0);
         if !self.direct && self.copies.is_none() {
-            return self.copy(&pieces.collect::<Vec<_>>(), direction);
+            return self.copy(&pieces.collect::<Few<_>>(), direction);
         }
         for Piece { here, mut there, length } in pieces {
             if let Some(copies) = self.copies {
@@ -209,7 +209,7 @@ impl Memory {
     }
 
     fn system_call(&self, pieces: &[Piece], direction: Direction) -> isize {
-        let vector = |side: fn(&Piece) -> u64| -> Vec<_> {
+        let vector = |side: fn(&Piece) -> u64| -> Few<_> {
             pieces
                 .iter()
                 .map(|piece| libc::iovec { iov_base: side(piece) as _, iov_len: piece.length })
@@ -271,8 +271,8 @@ impl Snapshot {
 }
 
 /// Cuts two scatter lists into pieces that are contiguous on both sides, up to the shorter's end.
-fn pair(source: &[Span], sink: &[Span], direction: Direction) -> Vec<Piece> {
-    let mut pieces = Vec::with_capacity(source.len() + sink.len());
+fn pair(source: &[Span], sink: &[Span], direction: Direction) -> Few<Piece> {
+    let mut pieces = Few::new();
     let mut sinks = sink.iter().copied().filter(|span| span.length > 0);
     let mut to = Span { address: 0, length: 0 };
     for mut from in source.iter().copied() {

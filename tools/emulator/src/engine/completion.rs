@@ -26,6 +26,7 @@ enum Source {
 /// the whole delivery again, so the survivor's WQE is completed exactly once. Each process has its own, which
 /// so stays in its cache.
 #[derive(Clone, Copy, FromZeros)]
+#[repr(align(64))]
 pub(crate) struct Delivery {
     pending: bool,
     source: Source,
@@ -95,7 +96,10 @@ impl Machine {
         let qp = &mut self.fabric.qps[qpn];
         let (index, cq, request) = (qp.send.cursor.taken, qp.send_cq, wqe.request.as_ref().ok());
         trace::tell(|observer| observer.send_wqe(qpn, index, &wqe.bytes));
-        qp.retries = FromZeros::new_zeroed();
+        // A store would take the line from the cache of any peer that reads it.
+        if qp.retries.due != 0 {
+            qp.retries = FromZeros::new_zeroed();
+        }
         if failure.is_none() && request.is_some_and(|request| !request.signaled) {
             qp.send.cursor = wqe.next;
             return;
@@ -151,7 +155,18 @@ impl Machine {
         let (seat, letter) = (self.me.seat(), self.letter_number(cqn));
         let (by_letter, letter) = (letter.is_some(), letter.unwrap_or(0));
         let delivery = &mut self.fabric.processes[seat].delivery;
-        *delivery = Delivery { pending: false, source, queue, cursor, cq: cqn, counter, solicited, by_letter, letter, cqe };
+        *delivery = Delivery {
+            pending: false,
+            source,
+            queue,
+            cursor,
+            cq: cqn,
+            counter,
+            solicited,
+            by_letter,
+            letter,
+            cqe,
+        };
         compiler_fence(Ordering::SeqCst);
         delivery.pending = true;
         compiler_fence(Ordering::SeqCst);

@@ -1,6 +1,7 @@
 //! Memory protection: keys, bounds, rights and windows.
 
 use super::{Bind, Failure, Sge};
+use crate::Few;
 use crate::fabric::{Access, Key, KeyKind, ProcessId, State};
 use crate::memory::Span;
 
@@ -62,7 +63,7 @@ impl State {
         domain: Domain,
         list: &[Sge],
         mut length: u64,
-    ) -> Result<Vec<Span>, Failure> {
+    ) -> Result<Few<Span>, Failure> {
         if list.iter().map(|sge| sge.length).sum::<u64>() < length {
             return Err(Failure::LocalLength);
         }

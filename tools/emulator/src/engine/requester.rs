@@ -1,10 +1,12 @@
 //! The sending end: runs a send queue, and retries what was not answered.
 
+use smallvec::smallvec;
+
 use super::responder::Refusal;
 use super::{Failure, Operation, Piece, Request, Wqe};
-use crate::Machine;
 use crate::fabric::{QpState, Transport};
 use crate::memory::Span;
+use crate::{Few, Machine, WqeBytes};
 
 /// The delay that each value of the RNR timer stands for, in units of 10 µs.
 const RNR_DELAYS: [u32; 32] = [
@@ -20,7 +22,7 @@ pub(super) struct Message<'a> {
     pub qpn: u32,
     pub request: &'a Request,
     /// In this process: the source of a send or write, or the sink of a read or atomic.
-    pub local: Vec<Span>,
+    pub local: Few<Span>,
     pub length: u64,
 }
 
@@ -42,7 +44,7 @@ impl Machine {
                 return;
             }
             let Some(wqe) = self.next_send(qpn) else { return };
-            let mut answer = Vec::new();
+            let mut answer = WqeBytes::new();
             let outcome = self
                 .check_wqe(qpn, &wqe)
                 .map_err(Refusal::Failed)
@@ -51,7 +53,7 @@ impl Machine {
                 Ok(length) => {
                     let qp = &self.fabric.qps[qpn];
                     let place = (qp.device, qp.attributes.port_num);
-                    self.fabric.port_at_mut(place).carried += length;
+                    self.fabric.port_at_mut(place).count_carried(self.me, length);
                     None
                 }
                 Err(Refusal::Failed(failure)) => Some(failure),
@@ -121,7 +123,7 @@ impl Machine {
         answered && message.request.signaled && message.length <= room() as u64
     }
 
-    fn execute(&mut self, qpn: u32, request: &Request, answer: &mut Vec<u8>) -> Result<(), Refusal> {
+    fn execute(&mut self, qpn: u32, request: &Request, answer: &mut WqeBytes) -> Result<(), Refusal> {
         let domain = self.fabric.domain(qpn, 0);
         match request.operation {
             Operation::Nop => return Ok(()),
@@ -134,7 +136,7 @@ impl Machine {
         let mut message = self.locate(qpn, request)?;
         if self.answers_in_cqe(&message) {
             answer.resize(message.length as usize, 0);
-            message.local = vec![Span::of_mut(answer)];
+            message.local = smallvec![Span::of_mut(answer)];
         }
         match (request.datagram, self.fabric.qps[qpn].transport) {
             (Some(datagram), _) => Ok(self.send_datagram(&message, datagram)?),

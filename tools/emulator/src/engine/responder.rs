@@ -6,7 +6,7 @@ use super::requester::Message;
 use super::{Atomic, Completion, Extra, Failure, Operation, Origin, Receive, Remote, Sge, Work};
 use crate::fabric::{Access, Event, ProcessId, QpState, Transport, mtu_bytes};
 use crate::memory::{Memory, Span};
-use crate::{Errno, Machine};
+use crate::{Errno, Few, Machine, WqeBytes};
 
 const PSN_MASK: u32 = 0xff_ffff;
 
@@ -77,9 +77,9 @@ impl Machine {
             Operation::Nop | Operation::Bind(_) | Operation::Invalidate(_) => {}
         }
         let packets = message.length.div_ceil(mtu).max(1) as u32;
-        let psn = (self.fabric.qps[message.qpn].attributes.sq_psn + packets) & PSN_MASK;
-        self.fabric.qps[message.qpn].attributes.sq_psn = psn;
-        self.fabric.qps[target.qpn].attributes.rq_psn = psn;
+        let psn = (self.fabric.qps[message.qpn].send.psn + packets) & PSN_MASK;
+        self.fabric.qps[message.qpn].send.psn = psn;
+        self.fabric.qps[target.qpn].receive.psn = psn;
         Ok(())
     }
 
@@ -94,8 +94,7 @@ impl Machine {
         (fabric.version(qp.device, &qp.path) == fabric.version(peer.device, &peer.path)).then_some(())?;
         if transport.is_reliable() {
             fabric.route(peer.device, &peer.path, (qp.device, qp.attributes.port_num))?;
-            (peer.attributes.dest_qp_num == message.qpn && peer.attributes.rq_psn == qp.attributes.sq_psn)
-                .then_some(())?;
+            (peer.attributes.dest_qp_num == message.qpn && peer.receive.psn == qp.send.psn).then_some(())?;
         }
         let srq = if transport == Transport::XrcReceive { message.request.xrc_srq } else { peer.srq };
         Some(Target { qpn, srq, origin: self.origin(message.qpn, &qp.path)? })
@@ -239,7 +238,7 @@ impl Machine {
         srq: u32,
         receive: &Receive,
         length: u64,
-    ) -> Result<Vec<Span>, Failure> {
+    ) -> Result<Few<Span>, Failure> {
         let list = receive.scatter.as_ref().map_err(|fault| {
             let fault = format!("malformed receive WQE {}: {fault}", receive.index);
             self.complain(self.fabric.qps[qpn].device, "QP", qpn, fault);
@@ -264,9 +263,9 @@ impl Machine {
     ) -> Result<(), Refusal> {
         let Target { qpn, srq, origin } = target;
         let (receive, memory) = self.take_receive(target)?;
-        let source = [header, &message.local].concat();
+        let source: Few<_> = header.iter().chain(&message.local).copied().collect();
         let length = source.iter().map(|span| span.length as u64).sum();
-        let (mut in_cqe, mut failure) = (Vec::new(), None);
+        let (mut in_cqe, mut failure) = (WqeBytes::new(), None);
         match self.buffers(qpn, srq, &receive, length) {
             Err(fault) => failure = Some(fault),
             Ok(sink) => {

@@ -5,6 +5,7 @@ use std::fmt;
 use zerocopy::FromZeros;
 
 use crate::fabric::{Access, Cursor, Path};
+use crate::{Few, WqeBytes};
 
 /// What the device cannot accept in a WQE or a doorbell.
 #[derive(Clone, Debug)]
@@ -55,7 +56,7 @@ pub struct Sge {
 #[allow(missing_docs)]
 pub enum Piece {
     Pointer(Sge),
-    Inline(Vec<u8>),
+    Inline(WqeBytes),
 }
 
 /// A place in the responder's memory.
@@ -131,7 +132,7 @@ pub struct Request {
     pub operation: Operation,
     pub signaled: bool,
     pub solicited: bool,
-    pub data: Vec<Piece>,
+    pub data: Few<Piece>,
     pub datagram: Option<Datagram>,
     /// On an XRC QP, the responder's SRQ.
     pub xrc_srq: u32,
@@ -148,8 +149,8 @@ impl Request {
     }
 
     /// Its data, if the WQE holds all of it.
-    pub fn inline_data(&self) -> Option<Vec<u8>> {
-        self.data.iter().try_fold(Vec::new(), |mut all, piece| {
+    pub fn inline_data(&self) -> Option<WqeBytes> {
+        self.data.iter().try_fold(WqeBytes::new(), |mut all, piece| {
             let Piece::Inline(bytes) = piece else { return None };
             all.extend_from_slice(bytes);
             Some(all)
@@ -164,7 +165,7 @@ pub struct Wqe {
     /// The NIC's own opcode, for the CQE.
     pub opcode: u8,
     /// All of its bytes.
-    pub bytes: Vec<u8>,
+    pub bytes: WqeBytes,
     /// What they mean.
     pub request: Result<Request, Malformed>,
 }
@@ -178,9 +179,9 @@ pub struct Receive {
     /// How many more are posted.
     pub remaining: u32,
     /// All of its bytes.
-    pub bytes: Vec<u8>,
+    pub bytes: WqeBytes,
     /// Its buffers.
-    pub scatter: Result<Vec<Sge>, Malformed>,
+    pub scatter: Result<Few<Sge>, Malformed>,
 }
 
 /// Why a request failed.

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use zerocopy::FromZeros;
 
-use super::State;
+use super::{ProcessId, State};
 use crate::model::{MODELS, Model};
 use crate::{Errno, Result};
 
@@ -77,9 +77,13 @@ pub struct Port {
     pub lid: u16,
     pub mac: [u8; 6],
     pub gids: [Gid; MAX_GIDS],
-    /// The bytes of data in the requests that its QPs have carried out.
-    pub carried: u64,
+    /// Processes count apart, so that they seldom share a cache line.
+    tallies: [Tally; 8],
 }
+
+#[derive(Clone, Copy, FromZeros)]
+#[repr(align(64))]
+struct Tally(u64);
 
 /// The bytes in an `enum ib_mtu`.
 pub fn mtu_bytes(mtu: u8) -> u64 {
@@ -87,6 +91,15 @@ pub fn mtu_bytes(mtu: u8) -> u64 {
 }
 
 impl Port {
+    /// The bytes of data in the requests that its QPs have carried out.
+    pub fn carried(&self) -> u64 {
+        self.tallies.iter().map(|tally| tally.0).sum()
+    }
+
+    pub(crate) fn count_carried(&mut self, by: ProcessId, bytes: u64) {
+        self.tallies[by.seat() % self.tallies.len()].0 += bytes;
+    }
+
     /// The entry at `index`, unless it is empty.
     pub fn gid(&self, index: u8) -> Option<&Gid> {
         Some(&self.gids[usize::from(index)]).filter(|gid| gid.kind != GidKind::Empty)

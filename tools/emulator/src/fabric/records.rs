@@ -58,8 +58,9 @@ pub struct Cursor {
     pub link: u32,
 }
 
-/// A send queue, a receive queue, or the queue of an SRQ.
+/// A send queue, a receive queue, or the queue of an SRQ. One process mostly runs it, so it has a cache line to itself.
 #[derive(Clone, Copy, FromZeros)]
+#[repr(align(64))]
 #[allow(missing_docs)]
 pub struct WorkQueue {
     pub ring: Ring,
@@ -70,6 +71,8 @@ pub struct WorkQueue {
     /// Where the last doorbell said that the entries end, on the scale of [`Cursor::taken`].
     pub rung: u32,
     pub cursor: Cursor,
+    /// The sequence number of the next packet.
+    pub psn: u32,
 }
 
 /// The transport of a QP.
@@ -134,6 +137,7 @@ pub struct Qp {
     /// `IB_UVERBS_QP_CREATE_*`.
     pub create_flags: u32,
     pub capacity: ib_uverbs_qp_cap,
+    /// All but the sequence numbers, which its queues have.
     pub attributes: ib_uverbs_query_qp_resp,
     pub path: Path,
     /// When it last left the reset state, which tells it from every QP that had its number before.
@@ -172,6 +176,7 @@ pub enum Armed {
 
 /// A completion queue.
 #[derive(Clone, Copy, FromZeros)]
+#[repr(align(64))]
 #[allow(missing_docs)]
 pub struct Cq {
     pub device: u8,

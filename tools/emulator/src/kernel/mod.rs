@@ -17,9 +17,9 @@ use std::time::Duration;
 pub use machine::{Local, Machine};
 
 use crate::fabric::inbox::Inbox;
-use crate::memory::Memory;
 use crate::fabric::keeper::{ADDRESS_VARIABLE, Address, Link};
 use crate::fabric::{MAX_PROCESSES, Settings, Shared};
+use crate::memory::Memory;
 use crate::trace::report;
 use crate::{Errno, Result};
 

@@ -125,11 +125,11 @@ fn check_ports(call: &Call, qp: &Qp, request: &mut ib_uverbs_modify_qp, mut mask
     })
 }
 
-fn apply(attributes: &mut ib_uverbs_query_qp_resp, request: &ib_uverbs_modify_qp, mask: Mask) {
+fn apply(qp: &mut Qp, request: &ib_uverbs_modify_qp, mask: Mask) {
     macro_rules! copy {
         ($($bit:ident: $($field:ident $(& $width:literal)?),+;)*) => {$(
             if mask.contains(Mask::$bit) {
-                $(attributes.$field = request.$field $(& $width)?;)+
+                $(qp.attributes.$field = request.$field $(& $width)?;)+
             }
         )*};
     }
@@ -143,14 +143,18 @@ fn apply(attributes: &mut ib_uverbs_query_qp_resp, request: &ib_uverbs_modify_qp
         TIMEOUT: timeout & 0x1f;
         RETRY_COUNT: retry_cnt & 7;
         RNR_RETRY: rnr_retry & 7;
-        RECEIVE_PSN: rq_psn & 0xff_ffff;
         READ_DEPTH: max_rd_atomic;
         ALTERNATE_PATH: alt_dest, alt_pkey_index, alt_port_num, alt_timeout;
         RNR_TIMER: min_rnr_timer & 0x1f;
-        SEND_PSN: sq_psn & 0xff_ffff;
         RESPONDER_DEPTH: max_dest_rd_atomic;
         MIGRATION_STATE: path_mig_state;
         DESTINATION_QPN: dest_qp_num & 0xff_ffff;
+    }
+    if mask.contains(Mask::RECEIVE_PSN) {
+        qp.receive.psn = request.rq_psn & 0xff_ffff;
+    }
+    if mask.contains(Mask::SEND_PSN) {
+        qp.send.psn = request.sq_psn & 0xff_ffff;
     }
 }
 
@@ -171,7 +175,7 @@ fn modify(
     // It takes CAP_NET_RAW, which the emulator gives no one.
     let privileged = mask.contains(Mask::QKEY) && request.qkey & CONTROLLED_QKEY != 0;
     require(!privileged || call.linux() == Linux::V5_10, Errno::PERM)?;
-    apply(&mut qp.attributes, &request, mask);
+    apply(&mut qp, &request, mask);
 
     if mask.contains(Mask::ADDRESS) {
         qp.path = address::check(call, &request.dest)?;
@@ -204,7 +208,7 @@ fn modify(
             ib_uverbs_query_qp_resp { sq_sig_all: qp.attributes.sq_sig_all, ..Default::default() };
         (qp.established, qp.retries) = (false, Retries::new_zeroed());
         for queue in [&mut qp.send, &mut qp.receive] {
-            (queue.rung, queue.cursor) = (0, Cursor::new_zeroed());
+            (queue.rung, queue.cursor, queue.psn) = (0, Cursor::new_zeroed(), 0);
         }
     }
     if from == QpState::Reset {

@@ -187,8 +187,13 @@ pub(super) fn query(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     qp.commanded = qp.state;
     let ib_uverbs_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
         qp.capacity;
-    let states =
-        ib_uverbs_query_qp_resp { qp_state: qp.state as u8, cur_qp_state: qp.state as u8, ..qp.attributes };
+    let states = ib_uverbs_query_qp_resp {
+        qp_state: qp.state as u8,
+        cur_qp_state: qp.state as u8,
+        sq_psn: qp.send.psn,
+        rq_psn: qp.receive.psn,
+        ..qp.attributes
+    };
     let mut response = ib_uverbs_query_qp_resp {
         max_send_wr,
         max_recv_wr,

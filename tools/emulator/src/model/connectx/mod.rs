@@ -19,6 +19,10 @@ use crate::memory::Memory;
 /// The clock runs at 125 MHz, so that its cycles convert to nanoseconds exactly.
 pub const NANOSECONDS_PER_CYCLE: u64 = 8;
 
+/// `bf_reg_size` of mlx4 and mlx5. A register has two halves, which doorbells use in turn.
+pub const BLUEFLAME_BYTES: usize = 512;
+const HALF_REGISTER_WORDS: usize = BLUEFLAME_BYTES / 2 / 8;
+
 pub fn cycles() -> u64 {
     crate::now() / NANOSECONDS_PER_CYCLE
 }
@@ -39,12 +43,11 @@ pub fn take(register: &AtomicU64, is_ours: impl Fn(u64) -> bool) -> Option<u64> 
 }
 
 /// Clears the halves of BlueFlame registers that hold a WQE of this QP, and gives the words of one.
-pub fn take_blueflame(registers: &[AtomicU64], register_bytes: usize, qpn: u32) -> Vec<u64> {
-    let mut written = Vec::new();
-    for half in registers.chunks(register_bytes / 2 / 8) {
+pub fn take_blueflame(registers: &[AtomicU64], qpn: u32) -> Option<[u64; HALF_REGISTER_WORDS]> {
+    let mut written = None;
+    for half in registers.as_chunks::<HALF_REGISTER_WORDS>().0 {
         if let Some(first) = take(&half[0], |word| word as u32 >> 8 == qpn) {
-            written = vec![first.to_be()];
-            written.extend(half[1..].iter().map(|word| word.load(Relaxed)));
+            written.insert(half.each_ref().map(|word| word.load(Relaxed)))[0] = first.to_be();
             half[1..].iter().for_each(|word| word.store(0, Relaxed));
         }
     }

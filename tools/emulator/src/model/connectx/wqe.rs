@@ -4,11 +4,11 @@ use ferroce_kernel_abi::connectx::*;
 use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::Result;
 use crate::engine::{Atomic, Extra, Malformed, Operation, Piece, Receive, Remote, Sge};
 use crate::fabric::Cursor;
 use crate::memory::Memory;
 use crate::model::ReceiveQueue;
+use crate::{Few, Result, WqeBytes};
 
 /// The part of a WQE that has not been read yet.
 pub struct Segments<'a>(pub &'a [u8]);
@@ -55,8 +55,8 @@ impl Segments<'_> {
         })
     }
 
-    pub fn data(mut self) -> Result<Vec<Piece>, Malformed> {
-        let mut pieces = Vec::new();
+    pub fn data(mut self) -> Result<Few<Piece>, Malformed> {
+        let mut pieces = Few::new();
         while let Ok((word, after)) = U32::read_from_prefix(self.0) {
             if word.get() & INLINE_DATA == 0 {
                 pieces.push(Piece::Pointer(sge(self.take("DataPointer")?)));
@@ -65,7 +65,7 @@ impl Segments<'_> {
             let length = (word.get() & !INLINE_DATA) as usize;
             let beyond =
                 || Malformed::new("inline length", format!("is {length}, which is beyond the WQE's size"));
-            pieces.push(Piece::Inline(after.get(..length).ok_or_else(beyond)?.to_vec()));
+            pieces.push(Piece::Inline(after.get(..length).ok_or_else(beyond)?.into()));
             self.0 = &self.0[(4 + length).next_multiple_of(SEGMENT_BYTES)..];
         }
         Ok(pieces)
@@ -86,7 +86,7 @@ pub fn next_receive(source: ReceiveQueue, signed: bool, memory: &Memory) -> Resu
     };
     let Cursor { taken, link } = queue.cursor;
     let index = if linked { link } else { taken };
-    let (mut counter, mut bytes) = (U32::ZERO, vec![0; queue.ring.stride as usize]);
+    let (mut counter, mut bytes) = (U32::ZERO, WqeBytes::from_elem(0, queue.ring.stride as usize));
     let record = queue.record + 4 * RECORD_RECEIVE as u64;
     memory.read_in_order(&mut [(record, counter.as_mut_bytes()), (queue.ring.entry(index), &mut bytes)])?;
     let posted = u32::from((counter.get() as u16).wrapping_sub(taken as u16));

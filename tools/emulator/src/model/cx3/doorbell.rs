@@ -8,6 +8,7 @@ use ferroce_kernel_abi::mlx4::*;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{BLUEFLAME_BYTES, QpContext};
+use crate::WqeBytes;
 use crate::engine::{Malformed, Overlap};
 use crate::fabric::{Cq, Qp, Ring};
 use crate::kernel::pages::registers;
@@ -31,7 +32,7 @@ pub(super) fn send(qpn: u32, qp: &mut Qp, memory: &Memory, overlap: &Overlap) ->
         return Ok(());
     }
     let rung = take(&page(qp.send.doorbell)[UAR_SEND_DOORBELL / 8], |word| word as u32 == qpn << 8).is_some();
-    let copied = take_blueflame(page(qp.nic.get::<QpContext>().blueflame), BLUEFLAME_BYTES, qpn);
+    let copied = take_blueflame(page(qp.nic.get::<QpContext>().blueflame), qpn);
     while is_handed_over(&ring, end, memory)? {
         end = end.wrapping_add(1);
         if end.wrapping_sub(qp.send.cursor.taken) + headroom(ring.stride) > ring.entries {
@@ -39,7 +40,7 @@ pub(super) fn send(qpn: u32, qp: &mut Qp, memory: &Memory, overlap: &Overlap) ->
         }
     }
     if !overlap.happened() {
-        if !copied.is_empty() {
+        if let Some(copied) = &copied {
             check_copy(&ring, end.wrapping_sub(1), copied.as_bytes(), memory)?;
         } else if !rung && end != qp.send.rung {
             return Err(Malformed::new("doorbell", "is missing, though a WQE has its owner bit"));
@@ -57,9 +58,9 @@ fn check_copy(ring: &Ring, counter: u32, copy: &[u8], memory: &Memory) -> Result
     let control = Control::read_from_prefix(copy).map(|(control, _)| control).unwrap_or_default();
     Malformed::expect("Control.index", control.index.get(), counter as u16)?;
     let length = (control.qpn_segments.get() & MOST_SEGMENTS) as usize * SEGMENT_BYTES;
-    let mut wqe = vec![0; length.min(ring.stride as usize)];
+    let mut wqe = WqeBytes::from_elem(0, length.min(ring.stride as usize));
     memory.read(ring.entry(counter), &mut wqe).map_err(unreadable)?;
-    if copy.get(..length) != Some(&wqe) {
+    if copy.get(..length) != Some(&wqe[..]) {
         return Err(Malformed::new("BlueFlame copy", "differs from the WQE in the ring"));
     }
     Ok(())

@@ -15,6 +15,7 @@ use crate::Result;
 use crate::engine::{Completion, Cqe, Malformed, Overlap, Receive, Wqe};
 use crate::fabric::{Cq, MAX_QUEUES, Qp, Srq};
 use crate::memory::Memory;
+use crate::model::connectx::BLUEFLAME_BYTES;
 use crate::probe::Layout;
 use crate::uverbs::Call;
 
@@ -30,8 +31,6 @@ const MAX_CQ_ENTRIES: u32 = 1 << 22;
 const MAX_SGES: u32 = 32;
 /// `max_sq_desc_sz`.
 const MAX_SEND_WQE_BYTES: u32 = MOST_SEGMENTS * SEGMENT_BYTES as u32;
-/// `bf_reg_size`. The register has two halves, which take turns.
-const BLUEFLAME_BYTES: usize = 512;
 /// The clock has 48 bits.
 const CLOCK_MASK: u64 = (1 << 48) - 1;
 

@@ -4,11 +4,11 @@ use ferroce_kernel_abi::mlx4::*;
 use zerocopy::FromZeros;
 
 use super::QpContext;
-use crate::Result;
 use crate::engine::{Bind, Datagram, Malformed, Operation, Piece, Request, Sge, Wqe};
 use crate::fabric::{Access, Cursor, Path, Qp, Transport};
 use crate::memory::Memory;
 use crate::model::connectx::Segments;
+use crate::{Few, Result, WqeBytes};
 
 pub(super) fn next_send(qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
     let (ring, counter) = (&qp.send.ring, qp.send.cursor.taken);
@@ -17,7 +17,7 @@ pub(super) fn next_send(qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
     }
     let control: Control = memory.get(ring.entry(counter))?;
     let length = (control.qpn_segments.get() & MOST_SEGMENTS) as usize * SEGMENT_BYTES;
-    let mut bytes = vec![0; length.clamp(SEGMENT_BYTES, ring.stride as usize)];
+    let mut bytes = WqeBytes::from_elem(0, length.clamp(SEGMENT_BYTES, ring.stride as usize));
     memory.read(ring.entry(counter), &mut bytes)?;
     let request =
         check_control(&control, qp, length == bytes.len()).and_then(|()| decode(&control, qp, &bytes));
@@ -55,7 +55,7 @@ fn decode(control: &Control, qp: &Qp, bytes: &[u8]) -> Result<Request, Malformed
         }
         other => segments.operation(other, control.immediate.get())?,
     };
-    let mut data = Vec::new();
+    let mut data = Few::new();
     if !matches!(operation, Operation::Nop | Operation::Bind(_) | Operation::Invalidate(_)) {
         // Block by block, because no segment may cross the end of one.
         data = segments.data()?;

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use ferroce_kernel_abi::mlx5::*;
 use zerocopy::IntoBytes;
 
-use super::{BLUEFLAME_BYTES, wqe};
+use super::wqe;
 use crate::engine::{Malformed, Overlap};
 use crate::fabric::{Cq, Qp};
 use crate::kernel::pages::registers;
@@ -23,7 +23,7 @@ pub(super) fn send(qpn: u32, qp: &mut Qp, memory: &Memory, overlap: &Overlap) ->
     if qp.send.ring.entries == 0 {
         return Ok(());
     }
-    let written = take_blueflame(&uar(qp.send.doorbell)[UAR_BLUEFLAME / 8..], BLUEFLAME_BYTES, qpn);
+    let written = take_blueflame(&uar(qp.send.doorbell)[UAR_BLUEFLAME / 8..], qpn);
     let counter = record(memory, qp.send.record, RECORD_SEND).map_err(unreadable)?;
     let new = u32::from((counter as u16).wrapping_sub(qp.send.rung as u16));
     let end = qp.send.rung.wrapping_add(new);
@@ -32,15 +32,15 @@ pub(super) fn send(qpn: u32, qp: &mut Qp, memory: &Memory, overlap: &Overlap) ->
         return Err(Malformed::new("send record", problem));
     }
     if !overlap.happened() {
-        match written.is_empty() {
-            true if new == 0 => {}
-            true => {
+        match &written {
+            None if new == 0 => {}
+            None => {
                 return Err(Malformed::new(
                     "doorbell",
                     format!("is missing, though the record went to {counter:#x}"),
                 ));
             }
-            false => check_rung(qp, memory, written.as_bytes(), end, overlap)?,
+            Some(written) => check_rung(qp, memory, written.as_bytes(), end, overlap)?,
         }
     }
     qp.send.rung = end;

@@ -17,6 +17,7 @@ use crate::Result;
 use crate::engine::{Completion, Cqe, Malformed, Overlap, Receive, Wqe};
 use crate::fabric::{Cq, MAX_KEYS, MAX_QUEUES, Qp, Srq};
 use crate::memory::Memory;
+use crate::model::connectx::BLUEFLAME_BYTES;
 use crate::uverbs::{Call, Method};
 
 // The firmware's capabilities, from which `mlx5_ib_query_device` in main.c derives the limits.
@@ -28,8 +29,6 @@ const MAX_CQ_ENTRIES: u32 = 1 << 22;
 const MAX_SEND_WQE_BYTES: u32 = 1024;
 /// `max_wqe_sz_rq`.
 const MAX_RECEIVE_WQE_BYTES: u32 = 512;
-/// `log_bf_reg_size`. A register has two halves, which doorbells use in turn.
-const BLUEFLAME_BYTES: usize = 512;
 /// `max_memic_size`.
 const DEVICE_MEMORY_BYTES: u64 = 128 << 10;
 /// `dump_fill_mkey`.

@@ -3,22 +3,23 @@
 use ferroce_kernel_abi::mlx5::*;
 use zerocopy::FromZeros;
 
-use crate::Result;
 use crate::engine::{Bind, Datagram, Malformed, Operation, Request, Sge, Wqe};
 use crate::fabric::{Access, Cursor, Path, Qp, Ring, Transport};
 use crate::memory::Memory;
 use crate::model::connectx::{Segments, sge};
+use crate::{Few, Result, WqeBytes};
 
 /// The QP number in the key of a window that belongs to no QP.
 const NO_QP: u32 = LOW_24_BITS;
 
 /// `count` blocks from `counter` on, round the end of the ring.
-pub(super) fn read_blocks(ring: &Ring, memory: &Memory, counter: u32, count: u32) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; count as usize * BLOCK_BYTES];
+pub(super) fn read_blocks(ring: &Ring, memory: &Memory, counter: u32, count: u32) -> Result<WqeBytes> {
+    let mut bytes = WqeBytes::from_elem(0, count as usize * BLOCK_BYTES);
     let blocks = (0..).zip(bytes.chunks_mut(BLOCK_BYTES));
-    let mut parts: Vec<_> =
+    let mut parts: Few<_> =
         blocks.map(|(index, block)| (ring.entry(counter.wrapping_add(index)), block)).collect();
     memory.read_in_order(&mut parts)?;
+    drop(parts);
     Ok(bytes)
 }
 
@@ -74,7 +75,7 @@ fn decode(control: &Control, qpn: u32, qp: &Qp, bytes: &[u8]) -> Result<Request,
         signaled: control.flags & control::SIGNALED != 0,
         solicited: control.flags & control::SOLICITED != 0,
         data: if matches!(control.opcode, opcode::NOP | opcode::UMR) {
-            Vec::new()
+            Few::new()
         } else {
             segments.data()?
         },

@@ -4,13 +4,13 @@ use ferroce_kernel_abi::hns::{self, *};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::{Hip, QpContext, SrqContext, extend};
-use crate::Result;
 use crate::engine::{
     Atomic, Datagram, Extra, Malformed, Operation, Piece, Receive, Remote, Request, Sge, Wqe,
 };
 use crate::fabric::{Cursor, Path, Qp, QpState, Transport, mtu_bytes};
 use crate::memory::Memory;
 use crate::model::ReceiveQueue;
+use crate::{Few, Result, WqeBytes};
 
 pub(super) fn next_send(chip: &Hip, qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
     let (ring, counter, context) = (&qp.send.ring, qp.send.cursor.taken, qp.nic.get::<QpContext>());
@@ -25,11 +25,12 @@ pub(super) fn next_send(chip: &Hip, qp: &Qp, memory: &Memory) -> Result<Option<W
     }
     let (header, tail): (ConnectedWqe, [u8; 32]) =
         (memory.get(ring.entry(counter))?, memory.get(ring.entry(counter) + 32)?);
-    let mut bytes = [header.as_bytes(), &tail].concat();
+    let mut bytes = WqeBytes::from_slice(header.as_bytes());
+    bytes.extend_from_slice(&tail);
     let (extended, first) = (context.extended(), header.first_extended & LOW_24_BITS);
     let count = extended_entries(qp.transport, &header);
     for index in 0..count.min(extended.entries) {
-        bytes.extend(memory.get::<hns::Sge>(extended.entry(first + index))?.as_bytes());
+        bytes.extend_from_slice(memory.get::<hns::Sge>(extended.entry(first + index))?.as_bytes());
     }
     let request =
         Malformed::expect("control (owner bit)", header.control & control::OWNER, owner).and_then(|()| {
@@ -68,11 +69,11 @@ fn sges(bytes: &[u8]) -> impl Iterator<Item = hns::Sge> {
 }
 
 /// The data of a WQE, whose `bytes` go on with its entries of the extended SGE ring.
-fn data(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Vec<Piece>, Malformed> {
+fn data(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Few<Piece>, Malformed> {
     let (is_datagram, count) = (qp.transport == Transport::Ud, header.sges_srq >> 24);
     let (in_wqe, extended) = (&bytes[size_of::<ConnectedWqe>()..], &bytes[WQE_BYTES as usize..]);
     if header.control & control::INLINE == 0 {
-        let list: Vec<_> = sges(if is_datagram { extended } else { in_wqe }).take(count as usize).collect();
+        let list: Few<_> = sges(if is_datagram { extended } else { in_wqe }).take(count as usize).collect();
         if count > qp.nic.get::<QpContext>().most_sges || list.iter().any(|sge| sge.length == 0) {
             return Err(Malformed::new(
                 "count of SGEs",
@@ -98,7 +99,7 @@ fn data(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Vec<Piece>, Malf
     let inline = source.get(..length as usize).filter(|_| fits_packet);
     let too_long =
         || Malformed::new("length", format!("is {length}: more inline data than its place or a packet has"));
-    Ok(vec![Piece::Inline(inline.ok_or_else(too_long)?.to_vec())])
+    Ok(Few::from_iter([Piece::Inline(inline.ok_or_else(too_long)?.into())]))
 }
 
 fn decode(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Request, Malformed> {
@@ -168,7 +169,7 @@ pub(super) fn next_receive(chip: &Hip, source: ReceiveQueue, memory: &Memory) ->
         ReceiveQueue::Own(_) => taken & (entries - 1),
         ReceiveQueue::Shared(srq) => memory.get(SrqContext::order(srq).entry(taken))?,
     };
-    let mut bytes = vec![0; queue.ring.stride as usize];
+    let mut bytes = WqeBytes::from_elem(0, queue.ring.stride as usize);
     memory.read(queue.ring.entry(index), &mut bytes)?;
     // hip08 reads up to a marker. hip09 reads all of the WQE, and passes over empty SGEs.
     let marker =
