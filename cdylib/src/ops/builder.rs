@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 
 use ferroce_provider::device::Device;
-use ferroce_provider::hw::{rarely, runs_tuned_code};
+use ferroce_provider::hw::{align_function, rarely, runs_tuned_code};
 use ferroce_provider::nic::{Nic, SendQueue};
 use ferroce_provider::queue::{Opcodes, Refusal, Target, Transport};
 use ferroce_provider::verbs::{Builder, Qp};
@@ -66,6 +66,7 @@ fn tune<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>) {
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
 unsafe extern "C" fn set_short_inline_data<N: Nic>(qp: Started<N>, addr: *mut c_void, length: usize) {
+    align_function();
     // SAFETY: the program passes that many bytes.
     unsafe {
         if qp.builder().set_short_inline(addr, length).is_none() {
@@ -120,11 +121,13 @@ fn binding(mw: *mut ibv_mw, rkey: u32, range: &ibv_mw_bind_info) -> impl Fn(&mut
 }
 
 unsafe extern "C" fn start<N: Nic>(qp: &Qp<N>) {
+    align_function();
     // SAFETY: only a QP that was created has this function.
     unsafe { qp.start_list() }
 }
 
 extern "C" fn complete<N: Nic>(qp: Started<N>) -> c_int {
+    align_function();
     qp.builder().complete()
 }
 
@@ -180,6 +183,7 @@ macro_rules! operations {
 
             $(#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
             extern "C" fn $name<N: Nic, const TRANSPORT: u8>(qp: Started<N>, $($argument: $type),*) {
+                align_function();
                 if qp.builder().common_operation(Transport::numbered(TRANSPORT), $opcode, $operands).is_none() {
                     rarely();
                     general_operations::$name(qp, $($argument),*);
@@ -231,17 +235,20 @@ macro_rules! setters {
 
         $(#[$features])?
         unsafe extern "C" fn set_ud_addr<N: Nic>(qp: Started<N>, ah: *mut ibv_ah, qpn: u32, qkey: u32) {
+            align_function();
             // SAFETY: the program names an address handle of this context.
             qp.builder().set_target(unsafe { Target::datagram(ah, qpn, qkey) });
         }
 
         $(#[$features])?
         extern "C" fn set_xrc_srqn<N: Nic>(qp: Started<N>, number: u32) {
+            align_function();
             qp.builder().set_target(Ok(Target::Srq(number)));
         }
 
         $(#[$features])?
         extern "C" fn set_sge<N: Nic, const TRANSPORT: u8>(qp: Started<N>, lkey: u32, addr: u64, length: u32) {
+            align_function();
             qp.builder().set_sge($transport, lkey, addr, length);
         }
 
@@ -251,6 +258,7 @@ macro_rules! setters {
             count: usize,
             list: *const ibv_sge,
         ) {
+            align_function();
             // SAFETY: the program passes that many.
             unsafe { qp.builder().set_gather($transport, count, list) }
         }
@@ -262,6 +270,7 @@ macro_rules! setters {
             addr: *mut c_void,
             length: usize,
         ) {
+            align_function();
             // SAFETY: the program passes that many bytes.
             unsafe { qp.builder().set_inline($transport, addr, length) }
         }

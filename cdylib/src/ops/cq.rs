@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::slice;
 
 use ferroce_provider::Error;
-use ferroce_provider::hw::rarely;
+use ferroce_provider::hw::{align_function, rarely};
 use ferroce_provider::nic::Nic;
 use ferroce_provider::verbs::Cq;
 use ferroce_verbs_abi::*;
@@ -66,6 +66,7 @@ extern "C" fn destroy_cq<N: Nic>(cq: Doomed<Cq<N>>) -> c_int {
 }
 
 extern "C" fn req_notify_cq<N: Nic>(cq: &Cq<N>, solicited_only: c_int) -> c_int {
+    align_function();
     Error::code(cq.arm(solicited_only != 0))
 }
 
@@ -99,6 +100,7 @@ data_path! {
 }
 
 unsafe extern "C" fn end_poll<N: Nic>(cq: &Cq<N>) {
+    align_function();
     // SAFETY: as above.
     unsafe { cq.end_poll() }
 }

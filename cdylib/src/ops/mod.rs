@@ -60,6 +60,7 @@ macro_rules! data_path {
         #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
         unsafe extern "C" fn $tuned<N: Nic> $arguments -> c_int {
             const TUNED: bool = true;
+            ferroce_provider::hw::align_function();
             $body
         }
     )*};

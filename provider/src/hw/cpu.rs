@@ -24,6 +24,13 @@ pub fn runs_tuned_code() -> bool {
 #[inline(always)]
 pub fn rarely() {}
 
+/// Starts the function that it is in on a cache line. Otherwise its time changes with where the linker puts it.
+#[inline(always)]
+pub fn align_function() {
+    // SAFETY: this raises the alignment of the function's own section, and adds at most a byte that does nothing.
+    unsafe { std::arch::asm!(".p2align 6, , 1", options(nomem, nostack, preserves_flags)) };
+}
+
 /// The same number, of which the compiler then knows nothing. A loop that counts with it is not unrolled, which
 /// would only slow down the few turns that it takes.
 #[inline(always)]

@@ -4,7 +4,7 @@ use ferroce_verbs_abi::ibv_wc;
 
 use super::Cq;
 use super::cq::Poller;
-use crate::hw::{Guard, Held, prefetch, rarely, settled};
+use crate::hw::{Guard, Held, align_function, prefetch, rarely, settled};
 use crate::nic::{CompletionQueue, CqeOf as Cqe, Decoded, Nic, Subject};
 use crate::queue::Plain;
 use crate::{Error, explain};
@@ -135,6 +135,7 @@ impl<N: Nic> Cq<N> {
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     unsafe fn poll_one<const KIND: u8>(&self, completion: &mut ibv_wc, cqe: Cqe<N>, held: Held) -> i32 {
+        align_function();
         // SAFETY: the caller keeps the lock.
         unsafe { self.poll_as::<KIND>(completion, cqe, held) }
     }
@@ -169,6 +170,7 @@ impl<N: Nic> Cq<N> {
         filled: usize,
         mut cqe: Cqe<N>,
     ) -> i32 {
+        align_function();
         // SAFETY: the caller keeps the lock, and passes it on. The follower gives no more CQEs than there is room for.
         unsafe {
             let (Poller { queue, sources, .. }, kind) = (self.polling.poller.kept(), Plain::numbered(KIND));

@@ -10,7 +10,7 @@ use ferroce_verbs_abi::*;
 use super::send::{List, Reach, Sender, sges, some_sges};
 use super::{Mr, Qp, Queues};
 use crate::explain::post::Backlog;
-use crate::hw::{Aside, Held, by_now, opaque, rarely, settled};
+use crate::hw::{Aside, Held, align_function, by_now, opaque, rarely, settled};
 use crate::nic::{Nic, Rung, SendQueue};
 use crate::queue::{Api, Inline, Ordinary, Origin, Payload, Posting, Refusal, SendLimits, Transport};
 use crate::{Error, Result, explain, refuse};
@@ -129,6 +129,7 @@ impl<N: Nic> Qp<N> {
         first: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
     ) -> i32 {
+        align_function();
         // SAFETY: as promised to `post_send`.
         unsafe { self.post_by_shape::<T>(first, refused) }
     }
@@ -204,6 +205,7 @@ impl<N: Nic> Qp<N> {
         refused: Refused<'_, ibv_send_wr>,
         held: Held,
     ) -> i32 {
+        align_function();
         // SAFETY: the caller keeps the lock, was promised a valid request, and has compared its opcode.
         unsafe {
             let is_short = |piece: &ibv_sge| piece.length as usize <= N::SendQueue::short_inline(wr.opcode);
@@ -267,6 +269,7 @@ impl<N: Nic> Qp<N> {
         refused: Refused<'_, ibv_send_wr>,
         held: Held,
     ) -> i32 {
+        align_function();
         // SAFETY: as for `post_one`.
         unsafe {
             assert_unchecked(wr.opcode == OPCODE);
@@ -292,6 +295,7 @@ impl<N: Nic> Qp<N> {
         refused: Refused<'_, ibv_send_wr>,
         held: Held,
     ) -> i32 {
+        align_function();
         // SAFETY: the caller keeps the lock of a QP with queues, and was promised a valid list.
         unsafe {
             let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
@@ -326,6 +330,7 @@ impl<N: Nic> Qp<N> {
         refused: Refused<'_, ibv_send_wr>,
         held: Held,
     ) -> i32 {
+        align_function();
         // SAFETY: the callers keep the lock of a QP with queues, and were promised a valid list.
         unsafe {
             let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();

@@ -8,7 +8,7 @@ use super::{Qp, Queues, Srq};
 use crate::device::Device;
 use crate::explain;
 use crate::heap::SlotsView;
-use crate::hw::{Aside, Held, QueueLock, rarely};
+use crate::hw::{Aside, Held, QueueLock, align_function, rarely};
 use crate::nic::{Nic, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
 use crate::queue::{Api, Entry, Ordinary, Origin, Posting, Refusal, Window};
 
@@ -133,6 +133,7 @@ trait Target: Sized {
         refused: Refused<'_, ibv_recv_wr>,
         held: Held,
     ) -> i32 {
+        align_function();
         // SAFETY: the caller keeps the lock, and was promised a valid list.
         unsafe { self.receive_shaped::<ONE_SGE, ALONE>(wr, refused, held) }
     }

@@ -7,7 +7,7 @@ use ferroce_verbs_abi::{IBV_WC_SUCCESS, ibv_wc, ibv_wc_status};
 use super::Cq;
 use super::cq::Poller;
 use super::poll::{ANY, RECEIVED, SENT, USUAL_BATCH};
-use crate::hw::{Guard, rarely, this_thread};
+use crate::hw::{Guard, align_function, rarely, this_thread};
 use crate::nic::{CompletionQueue, CqeOf as Cqe, Decoded, Nic, Notifier};
 use crate::queue::Plain;
 use crate::{Error, explain};
@@ -52,6 +52,7 @@ impl<N: Nic> Cq<N> {
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     unsafe fn step_plain<const KIND: u8>(&self, cqe: Cqe<N>, start: bool) -> i32 {
+        align_function();
         // SAFETY: the callers are in a session.
         unsafe { self.step_as::<KIND>(cqe, start) }
     }

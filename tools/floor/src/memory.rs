@@ -62,6 +62,13 @@ pub fn join(high: u32, low: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
+/// Starts the function that it is in on a cache line.
+#[inline(always)]
+pub fn align_function() {
+    // SAFETY: it aligns the function's section, and pads with one no-op at most.
+    unsafe { std::arch::asm!(".balign 64, , 1", options(nomem, nostack, preserves_flags)) };
+}
+
 /// The same number. A loop that counts with it is not unrolled, which would only slow down its few turns.
 #[inline(always)]
 pub fn opaque(mut value: usize) -> usize {

@@ -1,6 +1,6 @@
 //! The floor's polling entry points.
 
-use crate::memory::from_device;
+use crate::memory::{align_function, from_device};
 use crate::{Entry, FloorCq, Format};
 use ferroce_verbs_abi::*;
 
@@ -11,6 +11,7 @@ pub(crate) fn install<F: Format, const SAFE: bool, const RECEIVE: bool>(
     macro_rules! reader {
         ($field:ident) => {{
             unsafe extern "C" fn read<F: Format, const RECEIVE: bool>(cq: *mut ibv_cq_ex) -> u32 {
+                align_function();
                 F::decode::<RECEIVE>((*cq.cast::<FloorCq>()).current).$field
             }
             Some(read::<F, RECEIVE>)
@@ -58,6 +59,7 @@ unsafe extern "C" fn poll<F: Format, const SAFE: bool, const RECEIVE: bool>(
     room: i32,
     first: *mut ibv_wc,
 ) -> i32 {
+    align_function();
     let (cq, mut count) = (&mut *cq.cast::<FloorCq>(), 0);
     cq.lock.enter::<SAFE>();
     while let Some((_, entry, id)) = take::<F, SAFE, RECEIVE>(cq) {
@@ -81,6 +83,7 @@ unsafe extern "C" fn poll<F: Format, const SAFE: bool, const RECEIVE: bool>(
 
 /// For a CQ that is expected to be empty.
 pub(crate) unsafe extern "C" fn poll_empty<F: Format>(cq: *mut ibv_cq, room: i32, first: *mut ibv_wc) -> i32 {
+    align_function();
     F::peek(&(*cq.cast::<FloorCq>()).ring).map_or(0, |_| poll::<F, false, false>(cq, room, first))
 }
 
@@ -88,6 +91,7 @@ pub(crate) unsafe extern "C" fn start<F: Format, const SAFE: bool, const RECEIVE
     cq: *mut ibv_cq_ex,
     _: *mut ibv_poll_cq_attr,
 ) -> i32 {
+    align_function();
     (*cq.cast::<FloorCq>()).lock.enter::<SAFE>();
     let errno = next::<F, SAFE, RECEIVE>(cq);
     if errno != 0 {
@@ -98,6 +102,7 @@ pub(crate) unsafe extern "C" fn start<F: Format, const SAFE: bool, const RECEIVE
 
 #[inline(always)]
 unsafe extern "C" fn next<F: Format, const SAFE: bool, const RECEIVE: bool>(cq: *mut ibv_cq_ex) -> i32 {
+    align_function();
     let cq = &mut *cq.cast::<FloorCq>();
     let Some((cqe, _, id)) = take::<F, SAFE, RECEIVE>(cq) else { return libc::ENOENT };
     (cq.current, cq.verbs.wr_id) = (cqe, id);
@@ -105,11 +110,13 @@ unsafe extern "C" fn next<F: Format, const SAFE: bool, const RECEIVE: bool>(cq: 
 }
 
 unsafe extern "C" fn end<F: Format, const SAFE: bool>(cq: *mut ibv_cq_ex) {
+    align_function();
     F::publish_consumed(&*cq.cast());
     (*cq.cast::<FloorCq>()).lock.leave::<SAFE>();
 }
 
 unsafe extern "C" fn arm<F: Format>(cq: *mut ibv_cq, _: i32) -> i32 {
+    align_function();
     F::arm(&*cq.cast());
     0
 }

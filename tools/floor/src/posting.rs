@@ -1,7 +1,7 @@
 //! The floor's send entry points.
 
 use crate::guard::demand;
-use crate::memory::opaque;
+use crate::memory::{align_function, opaque};
 use crate::{Data, FloorQp, Format, Opened, Request, Written};
 use crate::{MIXED, Specialised, data};
 use ferroce_verbs_abi::*;
@@ -33,6 +33,7 @@ impl<F: Format, const SAFE: bool> Specialised for Posting<F, SAFE> {
 macro_rules! noting {
     ($($name:ident $(is $opcode:ident)? ($($argument:ident: $type:ty $(=> $field:ident)?),*);)*) => {$(
         unsafe extern "C" fn $name(qp: *mut ibv_qp_ex, $($argument: $type),*) {
+            align_function();
             let qp = &mut *qp.cast::<FloorQp>();
             if OPCODE == MIXED {
                 let request = Request { $(opcode: $opcode,)? $($($field: $argument,)?)* ..Self::named(qp, Request::default()) };
@@ -91,6 +92,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
         first: *mut ibv_send_wr,
         _: *mut *mut ibv_send_wr,
     ) -> i32 {
+        align_function();
         let qp = &mut *qp.cast::<FloorQp>();
         qp.sender.lock.enter::<SAFE>();
         if !(*first).next.is_null() {
@@ -105,6 +107,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     /// Apart, it keeps the queue's fields in registers.
     #[inline(never)]
     unsafe fn post_list(qp: &mut FloorQp, mut wr: &ibv_send_wr) -> i32 {
+        align_function();
         loop {
             let last = Self::write_described(qp, wr);
             let Some(next) = wr.next.as_ref() else {
@@ -198,32 +201,39 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     }
 
     unsafe extern "C" fn invalidate(qp: *mut ibv_qp_ex, _: u32) {
+        align_function();
         Self::finish(qp, &[], false, false);
     }
 
     unsafe extern "C" fn bind(qp: *mut ibv_qp_ex, _: *mut ibv_mw, _: u32, _: *const ibv_mw_bind_info) {
+        align_function();
         Self::finish(qp, &[], false, false);
     }
 
     unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
+        align_function();
         Self::finish(qp, &[ibv_sge { addr, length, lkey }], false, true);
     }
 
     unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp_ex, count: usize, pieces: *const ibv_sge) {
+        align_function();
         Self::finish(qp, from_raw_parts(pieces, count), false, false);
     }
 
     unsafe extern "C" fn set_inline(qp: *mut ibv_qp_ex, address: *mut c_void, length: usize) {
+        align_function();
         Self::finish(qp, &[ibv_sge { addr: address as u64, length: length as u32, lkey: 0 }], true, false);
     }
 
     unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
+        align_function();
         let qp = &mut *qp.cast::<FloorQp>();
         qp.sender.lock.enter::<SAFE>();
         qp.list_start = qp.send.head;
     }
 
     unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> i32 {
+        align_function();
         let qp = &mut *qp.cast::<FloorQp>();
         Self::publish(qp, qp.last.start == qp.list_start, qp.last);
         0

@@ -1,7 +1,7 @@
 //! The floor's receive entry points.
 
 use crate::guard::demand;
-use crate::memory::opaque;
+use crate::memory::{align_function, opaque};
 use crate::{FloorQp, Format};
 use ferroce_verbs_abi::*;
 use std::marker::PhantomData;
@@ -41,6 +41,7 @@ impl<F: Format, const SAFE: bool, const SRQ: bool, const ONE: bool> Shape<F, SAF
     /// Apart, it keeps the queue's fields in registers.
     #[inline(never)]
     unsafe fn post_list(qp: &mut FloorQp, first: &ibv_recv_wr) -> i32 {
+        align_function();
         let list = std::iter::successors(Some(first), |wr| wr.next.as_ref());
         let head = list.fold(qp.receive.head, |head, wr| Self::write(qp, head, wr));
         Self::publish(qp, head);
@@ -52,6 +53,7 @@ impl<F: Format, const SAFE: bool, const SRQ: bool, const ONE: bool> Shape<F, SAF
         first: *mut ibv_recv_wr,
         _: *mut *mut ibv_recv_wr,
     ) -> i32 {
+        align_function();
         let qp = &mut *queue.byte_sub(if SRQ { offset_of!(FloorQp, srq) } else { 0 }).cast::<FloorQp>();
         qp.receiver.lock.enter::<SAFE>();
         if !(*first).next.is_null() {

@@ -13,7 +13,7 @@ use ferroce_verbs_abi::*;
 use super::Mlx4;
 use super::slots::{INLINE_HEADER, Slots};
 use crate::heap::SlotsView;
-use crate::hw::{Block, Guard, QueueLock, Register, Segment, barrier, by_now, opaque};
+use crate::hw::{Block, Guard, QueueLock, Register, Segment, align_function, barrier, by_now, opaque};
 use crate::nic::connectx::*;
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{
@@ -188,6 +188,7 @@ impl Sends {
         end: u32,
         unlock: impl FnOnce(),
     ) -> Rung {
+        align_function();
         self.ring_register::<true>(last, Span { count, end, posting: Self::posting(DEFERS) });
         unlock();
         Rung::out_of_line()
@@ -196,6 +197,7 @@ impl Sends {
     /// Apart, because its loop needs registers that a single request would have to save too.
     #[inline(never)]
     fn ring_list(&self, last: Block<64>, count: u32, end: u32, unlock: impl FnOnce()) -> Rung {
+        align_function();
         if self.slots.have_stamps() {
             return self.ring_with_stamps::<true>(last, count, end, unlock);
         }
@@ -213,6 +215,7 @@ impl Sends {
     /// Hands over the only request of a list through BlueFlame, if it fits.
     #[inline(never)]
     fn push<const DEFERS: bool>(&self, block: Block<64>, end: u32, unlock: impl FnOnce()) -> Rung {
+        align_function();
         let Some(register) = self.blueflame else {
             return self.ring_with_stamps::<DEFERS>(block, 1, end, unlock);
         };

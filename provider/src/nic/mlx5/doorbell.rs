@@ -8,7 +8,7 @@ use ferroce_kernel_abi::mlx5::*;
 
 use crate::device::Device;
 use crate::heap;
-use crate::hw::{Access, Block, Guard, Mapping, QueueLock, Register, Ring, Segment, barrier};
+use crate::hw::{Access, Block, Guard, Mapping, QueueLock, Register, Ring, Segment, align_function, barrier};
 use crate::nic::Rung;
 use crate::nic::connectx::BlueFlame;
 use crate::uverbs::{Kind, Owned};
@@ -104,6 +104,7 @@ impl Doorbell {
 
     #[inline(never)]
     fn ring_apart(&self, ring: &Ring, first: Block<64>, segments: usize, unlock: impl FnOnce()) -> Rung {
+        align_function();
         match self.lock.lock_if_owner() {
             Some(guard) => self.ring_locked(guard, ring, first, segments, unlock),
             None => self.ring_without_bias(ring, first, segments, unlock),
