@@ -44,7 +44,7 @@ impl Lengths {
     /// Their sum.
     #[inline(always)]
     pub fn sum(&self) -> u64 {
-        self.sum.parts::<u64, 2>()[1]
+        self.sum.half(1)
     }
 
     /// Whether each is from 1 to below 2 GiB.
@@ -123,6 +123,12 @@ impl Segment {
     #[inline(always)]
     pub fn word(self, index: usize) -> u32 {
         self.parts::<u32, 4>()[index]
+    }
+
+    /// One of its two halves.
+    #[inline(always)]
+    pub fn half(self, index: usize) -> u64 {
+        self.parts::<u64, 2>()[index]
     }
 
     /// For each place, the byte with that index, or zero for [`NO`].

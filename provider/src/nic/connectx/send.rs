@@ -17,29 +17,86 @@ pub struct Operation {
     pub opcode: u8,
     /// The control segment, and those of a remote address and an atomic's operands.
     pub segments: u8,
-    pub has_immediate: bool,
 }
 
 /// By `IBV_WR_*`.
 pub const OPERATIONS: [Operation; 16] = {
-    const fn operation(opcode: u8, segments: u8, has_immediate: bool) -> Operation {
-        Operation { opcode, segments, has_immediate }
+    const fn operation(opcode: u8, segments: u8) -> Operation {
+        Operation { opcode, segments }
     }
-    let mut table = [operation(opcode::NOP, 1, false); 16];
-    table[IBV_WR_SEND as usize] = operation(opcode::SEND, 1, false);
-    table[IBV_WR_SEND_WITH_IMM as usize] = operation(opcode::SEND_IMMEDIATE, 1, true);
-    table[IBV_WR_SEND_WITH_INV as usize] = operation(opcode::SEND_INVALIDATE, 1, true);
-    table[IBV_WR_RDMA_WRITE as usize] = operation(opcode::WRITE, 2, false);
-    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = operation(opcode::WRITE_IMMEDIATE, 2, true);
-    table[IBV_WR_RDMA_READ as usize] = operation(opcode::READ, 2, false);
-    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = operation(opcode::COMPARE_SWAP, 3, false);
-    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = operation(opcode::FETCH_ADD, 3, false);
+    let mut table = [operation(opcode::NOP, 1); 16];
+    table[IBV_WR_SEND as usize] = operation(opcode::SEND, 1);
+    table[IBV_WR_SEND_WITH_IMM as usize] = operation(opcode::SEND_IMMEDIATE, 1);
+    table[IBV_WR_SEND_WITH_INV as usize] = operation(opcode::SEND_INVALIDATE, 1);
+    table[IBV_WR_RDMA_WRITE as usize] = operation(opcode::WRITE, 2);
+    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = operation(opcode::WRITE_IMMEDIATE, 2);
+    table[IBV_WR_RDMA_READ as usize] = operation(opcode::READ, 2);
+    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = operation(opcode::COMPARE_SWAP, 3);
+    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = operation(opcode::FETCH_ADD, 3);
     table
 };
 
 /// Where the control segments of both families have the opcode, and the WQE's size in segments.
 pub const OPCODE_BYTE: usize = 3;
 pub const SIZE_BYTE: usize = 7;
+
+/// What a kind of request does to the bytes that its queue and its immediate data give a control segment.
+#[derive(Clone, Copy)]
+#[repr(C, align(32))]
+pub struct Template {
+    pub keep: [u8; 16],
+    pub set: [u8; 16],
+}
+
+impl Template {
+    /// For an operation that has `segments` before any data. It counts one of data too, unless it changes a key.
+    pub const fn new(verb: ibv_wr_opcode, Operation { opcode, segments }: Operation) -> Self {
+        let (mut keep, mut set) = ([0xff; 16], [0; 16]);
+        (set[OPCODE_BYTE], set[SIZE_BYTE]) = (opcode, segments + !Opcodes::WINDOW.has(verb) as u8);
+        if !Opcodes::WITH_WORD.has(verb) {
+            [keep[12], keep[13], keep[14], keep[15]] = [0; 4];
+        }
+        Self { keep, set }
+    }
+
+    /// The segment of a WQE that has `more` segments than the template counts.
+    #[inline(always)]
+    pub fn control(&self, given: Segment, more: usize) -> Segment {
+        let size = Segment::new((more as u64) << (8 * SIZE_BYTE), 0);
+        given.settled().and(Segment::of(self.keep)).or(Segment::of(self.set)).settled().plus(size)
+    }
+}
+
+/// What a WQE has before its data, as the place of its last segment.
+#[derive(Clone, Copy)]
+pub struct Header(Block<16>);
+
+impl Header {
+    /// One of so many `bytes`, from a segment to a block.
+    #[inline(always)]
+    pub fn new(first: Block<64>, bytes: usize) -> Self {
+        // SAFETY: no header is empty or longer than a block.
+        Self(unsafe { first.segment(bytes - SEGMENT_BYTES) })
+    }
+
+    /// The WQE's first block, and how many bytes come before the data.
+    #[inline(always)]
+    pub fn parts(self) -> (Block<64>, usize) {
+        // SAFETY: a send ring starts a whole number of blocks into a page.
+        let (first, offset) = unsafe { self.0.in_block() };
+        (first, offset + SEGMENT_BYTES)
+    }
+
+    /// Writes the only data pointer of the WQE.
+    ///
+    /// # Safety
+    /// The header must end before its block does, as that of a connected QP always does.
+    #[inline(always)]
+    pub unsafe fn append(self, sge: Segment) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.next() }.set(0, data_pointer(sge));
+    }
+}
 
 /// How many bytes a connected QP's WQE has before its data. The address of that waits for no load.
 #[inline(always)]

@@ -13,7 +13,7 @@ use ferroce_verbs_abi::*;
 use super::Mlx4;
 use super::slots::{INLINE_HEADER, Slots};
 use crate::heap::SlotsView;
-use crate::hw::{Block, Guard, QueueLock, Register, Segment, align_function, barrier, by_now, opaque};
+use crate::hw::{Block, Guard, QueueLock, Register, Segment, align_function, barrier, opaque};
 use crate::nic::connectx::*;
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{
@@ -21,30 +21,27 @@ use crate::queue::{
 };
 
 const SIZE_SHIFT: usize = 8 * SIZE_BYTE;
-/// Where a template has the flags of the second half.
-const FLAGS_SHIFT: u32 = 8;
+const FLAGS_BYTE: usize = offset_of!(Control, srq_flags) + 3;
 
-/// For each kind of request, the first half of its control segment as that lies in memory, with the size of the segments
-/// before any data. The flags lie in a byte that is zero there, so that one load serves.
-const TEMPLATES: [u64; KINDS] = {
-    let (mut table, mut kind) = ([0; KINDS], 0);
+/// They are given the immediate data, and any ones in the first byte for an owner bit.
+const TEMPLATES: [Template; KINDS] = {
+    let (mut table, mut kind) = ([Template { keep: [0; 16], set: [0; 16] }; KINDS], 0);
     while kind < KINDS {
         let (verb, bits) = (kind as u32 / 8, kind as u32 % 8);
         let segments = (size_of::<(Control, BindWindow)>() / SEGMENT_BYTES) as u8;
-        let Operation { opcode, segments, .. } = match verb {
-            IBV_WR_BIND_MW => Operation { opcode: opcode::BIND, segments, has_immediate: false },
-            IBV_WR_LOCAL_INV => {
-                Operation { opcode: opcode::LOCAL_INVALIDATE, segments, has_immediate: false }
-            }
+        let operation = match verb {
+            IBV_WR_BIND_MW => Operation { opcode: opcode::BIND, segments },
+            IBV_WR_LOCAL_INV => Operation { opcode: opcode::LOCAL_INVALIDATE, segments },
             _ => OPERATIONS[verb as usize],
         };
-        let size = segments as u32 | if bits & IBV_SEND_FENCE != 0 { FENCE } else { 0 };
-        let flags = if bits & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
+        table[kind] = Template::new(verb, operation);
+        let Template { keep, set } = &mut table[kind];
+        [keep[0], keep[1], keep[2], keep[3]] = [OWNER, 0, 0, 0];
+        set[SIZE_BYTE] |= if bits & IBV_SEND_FENCE != 0 { FENCE as u8 } else { 0 };
+        set[FLAGS_BYTE] = (if bits & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
             | if bits & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 }
-            | if Opcodes::WINDOW.has(verb) { control::STRONG_ORDER } else { 0 };
-        table[kind] = (size as u64) << SIZE_SHIFT
-            | (opcode as u64) << (8 * OPCODE_BYTE)
-            | (flags as u64) << FLAGS_SHIFT;
+            | if Opcodes::WINDOW.has(verb) { control::STRONG_ORDER } else { 0 })
+            as u8;
         kind += 1;
     }
     table
@@ -60,25 +57,24 @@ pub struct Sends {
     slots: Slots,
 }
 
-/// The first byte of the last WQE, or its second if the NIC could start on that with nothing else, which is when BlueFlame
-/// pays. To give an empty list any would take one more store.
+/// The first byte of the last WQE, or its second if that holds all of its data. To give an empty list any would take one more store.
 #[derive(Clone, Copy)]
 pub struct Batch(MaybeUninit<Block<1>>);
 
 impl Batch {
     #[inline(always)]
-    fn ending_with(last: Block<64>, is_self_contained: bool) -> Self {
+    fn ending_with(last: Block<64>, holds_data: bool) -> Self {
         // SAFETY: a send ring starts a page, or follows a receive ring of larger slots.
-        Self(MaybeUninit::new(unsafe { last.tagged(is_self_contained.into()) }))
+        Self(MaybeUninit::new(unsafe { last.tagged(holds_data.into()) }))
     }
 }
 
-/// A WQE that waits for its data.
+/// A WQE that waits for its data. It has the size that one segment of that makes, and the owner bit of the lap before.
 #[derive(Clone, Copy)]
 pub struct Draft {
-    block: Block<64>,
-    /// Its first eight bytes, with the segments so far.
-    head: u64,
+    header: Header,
+    /// Its first eight bytes, unless its posting defers. They would then have to be stored.
+    head: MaybeUninit<u64>,
 }
 
 impl Sends {
@@ -87,35 +83,41 @@ impl Sends {
         Self { slots, qpn: (qpn << 8).to_be(), doorbell, blueflame }
     }
 
-    /// Notes a request, and writes the second half of its control segment.
+    /// Notes a request, and writes its control segment.
     #[inline(always)]
     fn draft(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Mlx4>) -> Draft {
         let (ordinal, mask) = (request.ordinal, ledger.mask());
-        let template = by_now(TEMPLATES[request.kind(request.flags() | self.slots.flags())] as usize) as u64;
-        let owner = u64::from(
-            if request.posting.defers() { !ledger.lap(ordinal) } else { ledger.lap(ordinal) } as u8 & OWNER,
-        );
-        let template = by_now((template | owner) as usize) as u64;
+        let is_datagram = request.transport == Transport::Datagram;
+        let more = if is_datagram { size_of::<AddressVector>() / SEGMENT_BYTES } else { 0 };
+        let is_even_lap = (ordinal & mask.wrapping_add(1)).wrapping_sub(1) >> 24;
+        let given = Segment::new(is_even_lap.into(), 0).with_word(3, immediate(request));
+        let control =
+            TEMPLATES[request.kind(request.flags() | self.slots.flags())].control(given, more).by_now();
         // SAFETY: the ledger has an entry for each slot.
         let block = unsafe { self.slots.slot(ordinal & mask) };
         if request.posting == Posting::Alone {
             self.slots.prefetch_behind(block);
         }
         ledger.entry(ordinal, request.posting).post(request.id(), ordinal);
-        let (flags, immediate) =
-            (template & 0xff << FLAGS_SHIFT, immediate(request) & Opcodes::WITH_WORD.mask(request.opcode()));
-        block.store(offset_of!(Control, srq_flags), u64::from(immediate) << 32 | flags << (24 - FLAGS_SHIFT));
-        Draft { block, head: by_now((template ^ flags) as usize) as u64 }
+        block.set(0, control);
+        let head =
+            if request.posting.defers() { MaybeUninit::uninit() } else { MaybeUninit::new(control.half(0)) };
+        let bytes = if is_datagram { BLOCK_BYTES } else { header_bytes(request.opcode()) };
+        Draft { header: Header::new(block, bytes), head }
     }
 
-    /// Writes the first half of a control segment, which makes the WQE the NIC's unless `posting` defers that.
+    /// Adds to the size of a WQE, if there are `more` segments, and makes it the NIC's unless `posting` defers that.
     #[inline(always)]
-    fn finish(&self, Draft { block, head }: Draft, posting: Posting) {
-        if !posting.defers() {
-            barrier::to_device();
+    fn finish(&self, Draft { header, head }: Draft, more: Option<usize>, posting: Posting) {
+        let (block, _) = header.parts();
+        let sized = |head: u64| head.wrapping_add((more.unwrap_or(0) as u64) << SIZE_SHIFT);
+        if posting.defers() {
+            return more.map_or((), |_| block.store(0, sized(block.load(0))));
         }
-        block.store(0, head);
-        if !posting.defers() && posting == Posting::InList {
+        barrier::to_device();
+        // SAFETY: a request is opened and closed with the same posting.
+        block.store(0, sized(unsafe { head.assume_init() }) ^ u64::from(OWNER));
+        if posting == Posting::InList {
             self.slots.stamp_ahead_of(block);
         }
     }
@@ -273,13 +275,15 @@ impl Sends {
     #[inline(always)]
     fn ring_as<const DEFERS: bool>(&self, batch: Batch, span: Span, unlock: impl FnOnce()) -> Rung {
         // SAFETY: a list that is rung has a request, and so a tagged block.
-        let (last, is_self_contained) = unsafe { batch.0.assume_init().untagged() };
+        let (last, holds_data) = unsafe { batch.0.assume_init().untagged() };
         if span.posting != Posting::Alone {
             self.slots.prefetch_behind(last);
         }
-        // A list's loop marks no read, since only a list of one can be pushed.
-        let is_read = || span.posting == Posting::InList && last.load::<u8>(OPCODE_BYTE) == opcode::READ;
-        if span.count == 1 && (is_self_contained != 0 || is_read()) {
+        // BlueFlame pays if the NIC can start on the WQE with nothing else.
+        if span.count == 1
+            && (holds_data != 0
+                || span.posting != Posting::Alone && last.load::<u8>(OPCODE_BYTE) == opcode::READ)
+        {
             std::hint::cold_path();
             return self.push::<DEFERS>(last, span.end, unlock);
         }
@@ -323,17 +327,16 @@ impl SendQueue<Mlx4> for Sends {
         ledger: &SlotsView<Entry<Done>>,
         request: Request<'_, Mlx4>,
     ) -> Result<Draft, Refusal> {
-        let mut draft = self.draft(ledger, request);
-        if request.transport == Transport::Datagram {
-            draft.head += ((size_of::<AddressVector>() / SEGMENT_BYTES) as u64) << SIZE_SHIFT;
-        } else {
-            write_remote(draft.block, SEGMENT_BYTES, request);
+        let draft = self.draft(ledger, request);
+        if request.transport != Transport::Datagram {
+            write_remote(draft.header.parts().0, SEGMENT_BYTES, request);
         }
         Ok(draft)
     }
 
     #[inline(always)]
-    fn aim(&mut self, _: &mut Batch, Draft { block, .. }: Draft, target: Target<'_, Mlx4>) {
+    fn aim(&mut self, _: &mut Batch, draft: Draft, target: Target<'_, Mlx4>) {
+        let (block, _) = draft.header.parts();
         match target {
             Target::Srq(number) => block.set_bits(offset_of!(Control, srq_flags), (number << 8).to_be()),
             Target::Datagram { address, qpn, qkey } => {
@@ -355,35 +358,35 @@ impl SendQueue<Mlx4> for Sends {
         request: Closing<Draft>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
-        let Closing { draft: Draft { block, head }, transport, posting, thorough, odd_atomic, .. } = request;
-        let (is_datagram, defers) = (transport == Transport::Datagram, posting.defers());
-        let at = match request.opcode {
-            _ if is_datagram => BLOCK_BYTES,
-            Some(opcode) => header_bytes(opcode),
-            None => (head >> SIZE_SHIFT) as usize % 4 * SEGMENT_BYTES,
-        };
-        // SAFETY: the control segment comes first.
-        unsafe { std::hint::assert_unchecked(at != 0) };
-        let sized = |segments: usize| head + ((segments as u64) << SIZE_SHIFT);
-        let (head, holds_data) = match payload {
+        let Closing { draft, transport, posting, thorough, odd_atomic, .. } = request;
+        let ((block, at), defers) = (draft.header.parts(), posting.defers());
+        let in_place_of_one = |segments: usize| Some(segments.wrapping_sub(1));
+        let at = if transport == Transport::Datagram { BLOCK_BYTES } else { at };
+        // SAFETY: only a datagram's header fills its block.
+        unsafe { std::hint::assert_unchecked(transport == Transport::Datagram || at < BLOCK_BYTES) };
+        let (more, holds_data) = match payload {
+            Payload::Single(piece) if transport == Transport::Datagram => {
+                self.slots.write_in_second_block(block, data_pointer(piece.bytes()), defers)?;
+                (None, false)
+            }
             Payload::Single(piece) => {
-                self.slots.write_pointer(block, at, data_pointer(piece.bytes()), defers)?;
-                (sized(1), false)
+                // SAFETY: as above.
+                unsafe { draft.header.append(piece.bytes()) };
+                (None, false)
             }
             Payload::Gather(pieces) if odd_atomic && pieces.len() != 1 => return Err(Refusal::AtomicOperand),
-            Payload::Gather([]) => (head, at == 2 * SEGMENT_BYTES),
+            Payload::Gather([]) => (in_place_of_one(0), at == 2 * SEGMENT_BYTES),
             Payload::Gather(pieces) => {
-                // Before the loop, which so needs one register less.
-                let head = opaque(sized(pieces.len()) as usize) as u64;
                 self.slots.write_sges(block, at, pieces, (thorough, defers))?;
-                (head, false)
+                (in_place_of_one(pieces.len()), false)
             }
-            Payload::Inline(inline) if inline.length() == 0 => (head, false),
-            Payload::Inline(inline) => (sized(self.slots.write_inline(block, at, inline, defers)?), true),
+            Payload::Inline(inline) if inline.length() == 0 => (in_place_of_one(0), false),
+            Payload::Inline(inline) => {
+                (in_place_of_one(self.slots.write_inline(block, at, inline, defers)?), true)
+            }
         };
-        self.finish(Draft { block, head }, posting);
-        let is_read =
-            posting != Posting::InList && !is_datagram && head.to_le_bytes()[OPCODE_BYTE] == opcode::READ;
+        self.finish(draft, more, posting);
+        let is_read = posting == Posting::Alone && request.opcode == Some(IBV_WR_RDMA_READ);
         *batch = Batch::ending_with(block, holds_data || is_read);
         Ok(())
     }
@@ -396,12 +399,13 @@ impl SendQueue<Mlx4> for Sends {
         request: Request<'_, Mlx4>,
     ) -> Result<(), Refusal> {
         let draft = self.draft(ledger, request);
-        Self::write_key_change(draft.block, request)?;
+        let (block, _) = draft.header.parts();
+        Self::write_key_change(block, request)?;
         if request.transport == Transport::Xrc {
             self.aim(batch, draft, Target::Srq(request.target_srq()));
         }
-        self.finish(draft, request.posting);
-        *batch = Batch::ending_with(draft.block, false);
+        self.finish(draft, None, request.posting);
+        *batch = Batch::ending_with(block, false);
         Ok(())
     }
 

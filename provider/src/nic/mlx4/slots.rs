@@ -246,19 +246,14 @@ impl Slots {
         }
     }
 
-    /// Writes the only data pointer of a WQE, behind a header of `at` bytes and at most a block.
+    /// Writes the only data pointer of a WQE whose header fills a block.
     #[inline(always)]
-    pub fn write_pointer(
+    pub fn write_in_second_block(
         &mut self,
         first: Block<64>,
-        at: usize,
         pointer: Segment,
         defers: bool,
     ) -> Result<(), Refusal> {
-        if at < BLOCK_BYTES {
-            first.set(at, pointer);
-            return Ok(());
-        }
         let last = self.reserve(BLOCK_BYTES + SEGMENT_BYTES)?;
         // SAFETY: the block is reserved.
         unsafe { first.at::<64>(last) }.set(0, pointer.or(Segment::of(STAMPED)));
@@ -266,7 +261,7 @@ impl Slots {
         Ok(())
     }
 
-    /// The same for any number of SGEs but none. Unless it is `thorough`, it takes only ordinary ones.
+    /// Writes any number of SGEs but none, behind a header of `at` bytes and at most a block. Unless it is `thorough`, it takes only ordinary ones.
     #[inline(always)]
     pub fn write_sges(
         &mut self,

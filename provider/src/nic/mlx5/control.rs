@@ -7,7 +7,7 @@ use ferroce_verbs_abi::*;
 
 use super::Mlx5;
 use crate::hw::{NO, Segment};
-use crate::nic::connectx::{OPCODE_BYTE, OPERATIONS, Operation, SIZE_BYTE};
+use crate::nic::connectx::{OPCODE_BYTE, OPERATIONS, Template};
 use crate::queue::{KINDS, Opcodes, Request};
 
 const FLAGS_BYTE: usize = offset_of!(Control, flags);
@@ -54,27 +54,16 @@ impl Position {
     }
 }
 
-/// What a kind of request does to the bytes that its queue and its immediate data give the segment.
-#[derive(Clone, Copy)]
-#[repr(C, align(32))]
-pub struct Template {
-    keep: [u8; 16],
-    set: [u8; 16],
-}
-
 const TEMPLATES: [Template; KINDS] = {
     let (mut table, mut kind) = ([Template { keep: [0xff; 16], set: [0; 16] }; KINDS], 0);
     while kind < KINDS {
-        let (Template { keep, set }, verb, flags) = (&mut table[kind], kind / 8, kind as u32 % 8);
-        let Operation { opcode, segments, has_immediate } = OPERATIONS[verb];
-        if Opcodes::WINDOW.has(verb as u32) {
-            set[OPCODE_BYTE] = opcode::UMR;
+        let (template, verb, flags) = (&mut table[kind], kind as u32 / 8, kind as u32 % 8);
+        if Opcodes::WINDOW.has(verb) {
+            template.set[OPCODE_BYTE] = opcode::UMR;
         } else {
-            (set[OPCODE_BYTE], set[SIZE_BYTE]) = (opcode, segments + 1);
-            if !has_immediate {
-                [keep[12], keep[13], keep[14], keep[15]] = [0; 4];
-            }
+            *template = Template::new(verb, OPERATIONS[verb as usize]);
         }
+        let Template { keep, set } = template;
         if flags & IBV_SEND_FENCE != 0 {
             (keep[FLAGS_BYTE], set[FLAGS_BYTE]) = (!control::SMALL_FENCE, control::FENCE);
         }
@@ -85,21 +74,12 @@ const TEMPLATES: [Template; KINDS] = {
     table
 };
 
-impl Template {
-    #[inline(always)]
-    pub fn of(request: Request<'_, Mlx5>) -> &'static Self {
-        &TEMPLATES[request.kind(request.flags())]
-    }
-
-    /// The segment of a WQE that has `more` segments than the operation's own and one of data. A change of a key has
-    /// only those.
-    #[inline(always)]
-    pub fn control(&self, position: Position, immediate: u32, more: usize) -> Segment {
-        let given = Segment::new(position.0, immediate.into());
-        let placed = given.pick([NO, 1, 0, NO, 6, 5, 4, NO, NO, NO, NO, 3, 8, 9, 10, 11]).settled();
-        let size = Segment::new((more as u64) << (8 * SIZE_BYTE), 0);
-        placed.and(Segment::of(self.keep)).or(Segment::of(self.set)).settled().plus(size)
-    }
+/// The segment of a WQE that has `more` segments than the operation's own and one of data. A change of a key has only those.
+#[inline(always)]
+pub fn control(request: Request<'_, Mlx5>, position: Position, immediate: u32, more: usize) -> Segment {
+    let (template, given) =
+        (&TEMPLATES[request.kind(request.flags())], Segment::new(position.0, immediate.into()));
+    template.control(given.pick([NO, 1, 0, NO, 6, 5, 4, NO, NO, NO, NO, 3, 8, 9, 10, 11]), more)
 }
 
 /// The second segment of a send, write or read of one SGE: its `remote` address, or the `pointer` to that SGE.

@@ -7,13 +7,13 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 use zerocopy::FromZeros;
 
-use super::control::{Position, Template, remote_or};
+use super::control::{Position, control, remote_or};
 use super::doorbell::{Doorbell, SEGMENTS_PER_BLOCK};
 use super::{Mlx5, window};
 use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, Segment, barrier, opaque};
 use crate::nic::connectx::{
-    POINTER_ORDER, SIZE_BYTE, check_length, data_pointer, header_bytes, immediate, remote_address,
+    Header, POINTER_ORDER, SIZE_BYTE, check_length, data_pointer, header_bytes, immediate, remote_address,
     write_remote,
 };
 use crate::nic::{Closing, Rung, SendQueue, Span};
@@ -67,26 +67,6 @@ impl Batch {
             _ => MaybeUninit::uninit(),
         };
         Self { next, last: MaybeUninit::new(last), segments }
-    }
-}
-
-/// A WQE that lacks its data, and has the size that one segment of it makes. This is the last segment before that data.
-#[derive(Clone, Copy)]
-pub struct Draft(Block<16>);
-
-impl Draft {
-    #[inline(always)]
-    fn new(first: Block<64>, header: usize) -> Self {
-        // SAFETY: no header is empty or longer than a block.
-        Self(unsafe { first.segment(header - SEGMENT_BYTES) })
-    }
-
-    /// The WQE's first block, and how many bytes come before the data.
-    #[inline(always)]
-    fn parts(self) -> (Block<64>, usize) {
-        // SAFETY: a send ring starts a whole number of blocks into a page.
-        let (first, offset) = unsafe { self.0.in_block() };
-        (first, offset + SEGMENT_BYTES)
     }
 }
 
@@ -145,7 +125,7 @@ impl Sends {
         let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
         key_change_opcode(ledger, position.block()).set_id(completes_as.into());
         let block = self.note(position, ledger, request);
-        block.set(0, Template::of(request).control(position, change.key().to_be(), bytes / SEGMENT_BYTES));
+        block.set(0, control(request, position, change.key().to_be(), bytes / SEGMENT_BYTES));
         change.write(&self.ring, block, position.qpn() << 8);
         let next = position.after(bytes / BLOCK_BYTES).behind_key_change();
         *batch = Batch::ending_with(block, bytes, next, request.posting);
@@ -158,7 +138,7 @@ impl Sends {
         &self,
         header: usize,
         payload: Payload<'_>,
-        request: &Closing<Draft>,
+        request: &Closing<Header>,
     ) -> Result<usize, Refusal> {
         let (block, _) = request.draft.parts();
         let segment = |at: usize| self.ring.block::<16>(self.ring.offset_of(block) + at);
@@ -206,7 +186,8 @@ impl Sends {
 
 impl SendQueue<Mlx5> for Sends {
     type Batch = Batch;
-    type Draft = Draft;
+    /// Of a WQE that has the size that one segment of data makes.
+    type Draft = Header;
 
     #[inline(always)]
     fn begin(&self) -> Batch {
@@ -224,25 +205,24 @@ impl SendQueue<Mlx5> for Sends {
         batch: Batch,
         ledger: &SlotsView<Entry<Note>>,
         request: Request<'_, Mlx5>,
-    ) -> Result<Draft, Refusal> {
+    ) -> Result<Header, Refusal> {
         let target = match request.transport {
             Transport::Connected => 0,
             Transport::Xrc => size_of::<XrcTarget>(),
             Transport::Datagram => size_of::<AddressVector>(),
         };
-        let control =
-            Template::of(request).control(batch.next, immediate(request), target / SEGMENT_BYTES).by_now();
+        let control = control(request, batch.next, immediate(request), target / SEGMENT_BYTES).by_now();
         let block = self.note(batch.next, ledger, request);
         block.set(0, control);
         if request.transport == Transport::Datagram {
-            return Ok(Draft::new(block, BLOCK_BYTES));
+            return Ok(Header::new(block, BLOCK_BYTES));
         }
         write_remote(block, SEGMENT_BYTES + target, request);
-        Ok(Draft::new(block, header_bytes(request.opcode()) + target))
+        Ok(Header::new(block, header_bytes(request.opcode()) + target))
     }
 
     #[inline(always)]
-    fn aim(&mut self, _: &mut Batch, draft: Draft, target: Target<'_, Mlx5>) {
+    fn aim(&mut self, _: &mut Batch, draft: Header, target: Target<'_, Mlx5>) {
         let (block, _) = draft.parts();
         match target {
             Target::Srq(number) => {
@@ -264,7 +244,7 @@ impl SendQueue<Mlx5> for Sends {
     fn close(
         &mut self,
         batch: &mut Batch,
-        request: Closing<Draft>,
+        request: Closing<Header>,
         payload: Payload<'_>,
     ) -> Result<(), Refusal> {
         let (transport, posting, (block, header)) =
@@ -273,7 +253,7 @@ impl SendQueue<Mlx5> for Sends {
         let (bytes, blocks) = match payload {
             Payload::Single(piece) if transport == Transport::Connected || header < BLOCK_BYTES => {
                 // SAFETY: the header ends before its block does, as that of a connected QP always does.
-                unsafe { request.draft.0.next() }.set(0, data_pointer(piece.bytes()));
+                unsafe { request.draft.append(piece.bytes()) };
                 // SAFETY: as above.
                 unsafe { std::hint::assert_unchecked(header < BLOCK_BYTES) };
                 (header + SEGMENT_BYTES, 1)
@@ -341,10 +321,10 @@ impl SendQueue<Mlx5> for Sends {
         _: &Origin<Mlx5>,
         unlock: impl FnOnce(),
     ) -> Result<Rung, Refusal> {
-        let (position, template) = (self.next, Template::of(request));
+        let position = self.next;
         let pointer = data_pointer(piece.bytes());
         let second = remote_or(request.opcode(), remote_address(request.load_remote()), pointer).settled();
-        let control = template.control(position, request.immediate(), 0).settled();
+        let control = control(request, position, request.immediate(), 0).settled();
         let block = self.note(position, ledger, request);
         block.set(0, control);
         block.set(16, second);
