@@ -13,6 +13,7 @@ pub mod memory;
 pub mod model;
 pub mod network;
 pub mod probe;
+mod stack;
 pub mod trace;
 pub mod uverbs;
 

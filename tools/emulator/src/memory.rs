@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, fence};
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Errno, Few, Result, require};
+use crate::{Errno, Few, Result, require, stack};
 
 /// One system call takes at most 1024 pieces and moves less than 2 GiB.
 const PIECES_PER_CALL: usize = 512;
@@ -72,16 +72,19 @@ pub struct Memory {
     route: Route,
     /// Copies that stand in for the space, in a [`Snapshot`].
     copies: Option<[Piece; 2]>,
-    /// The space is ours, and `read` and `write` are given only rings that [`check_mapped`] passed.
+    /// The space is ours.
+    own: bool,
+    /// Besides, `read` and `write` are given only rings that [`check_mapped`] passed.
     direct: bool,
 }
 
 impl Memory {
     /// The rings and records of this process. No system call reaches them, so the route is to no process.
-    pub(crate) const OWN_RINGS: Self = Self { route: Route::Process(0), copies: None, direct: true };
+    pub(crate) const OWN_RINGS: Self =
+        Self { route: Route::Process(0), copies: None, own: true, direct: true };
 
     pub(crate) fn new(route: Route, own: bool) -> Self {
-        Self { route, copies: None, direct: own }
+        Self { route, copies: None, own, direct: own }
     }
 
     /// Whether Yama and seccomp allow the `process_vm` calls on `pid`.
@@ -151,9 +154,21 @@ impl Memory {
 
     fn copy_ring(&self, pieces: impl Iterator<Item = Piece>, direction: Direction) -> Result<()> {
         let pieces = pieces.filter(|piece| piece.length > 0);
-        if !self.direct && self.copies.is_none() {
-            return self.copy(&pieces.collect::<Few<_>>(), direction);
+        if self.direct || self.copies.is_some() {
+            return self.copy_directly(pieces, direction);
         }
+        // The arguments of most commands are there.
+        let (pieces, stack) = (pieces.collect::<Few<_>>(), if self.own { stack::in_use() } else { 0..0 });
+        if pieces
+            .iter()
+            .all(|piece| stack.contains(&piece.there) && piece.length as u64 <= stack.end - piece.there)
+        {
+            return self.copy_directly(pieces.into_iter(), direction);
+        }
+        self.copy(&pieces, direction)
+    }
+
+    fn copy_directly(&self, pieces: impl Iterator<Item = Piece>, direction: Direction) -> Result<()> {
         for Piece { here, mut there, length } in pieces {
             if let Some(copies) = self.copies {
                 let holds = |copy: &&Piece| {
@@ -167,14 +182,14 @@ impl Memory {
             fence(Ordering::AcqRel);
             // SAFETY: one side is the caller's slice. The other is in a ring or record that was mapped
             // when its queue was created, and that the provider keeps until the queue is destroyed, or
-            // it is within a snapshot that `Snapshot::with` has borrowed.
+            // it is within a snapshot that `Snapshot::with` has borrowed, or this thread's stack.
             unsafe {
                 match length {
                     // A record changes while we read it, so it must be one load.
                     4 if from % 4 == 0 => {
                         (to as *mut u32).write_unaligned((from as *const u32).read_volatile())
                     }
-                    _ => std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, length),
+                    _ => std::ptr::copy(from as *const u8, to as *mut u8, length),
                 }
             }
         }
