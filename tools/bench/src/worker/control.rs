@@ -7,6 +7,8 @@ use anyhow::{Context as _, Result};
 use ferroce_emulator::probe::Marker;
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
+use memmap2::{Mmap, MmapOptions};
+use std::fs::File;
 use std::io::Read;
 use std::time::Instant;
 
@@ -19,6 +21,7 @@ pub fn serve(worker: &Worker, operation: Control) -> Result<Reply> {
     let spec = QpSpec::new(IBV_QPT_RC, &context.create_cq(256, None)?);
     // As in any program with a connection open, this is not the context's first QP.
     let _first = pd.create_qp(&spec)?;
+    let _mappings = scattered_mappings()?;
     let once = || match operation {
         Control::OpenDevice => device.open()?.destroy(),
         Control::QpLife => {
@@ -48,10 +51,18 @@ pub fn serve(worker: &Worker, operation: Control) -> Result<Reply> {
     })
 }
 
+/// Some pages that Linux keeps apart, by chance more or fewer. Where a node of its tree of mappings happens to be full, each
+/// `mmap` splits it and each `munmap` joins it again, which takes microseconds.
+fn scattered_mappings() -> Result<Vec<Mmap>> {
+    let (file, count) = (File::open(std::env::current_exe()?)?, fastrand::usize(..32));
+    // SAFETY: they are never read.
+    Ok((0..count).map(|_| unsafe { MmapOptions::new().len(1).map(&file) }).collect::<Result<_, _>>()?)
+}
+
 /// Private writable memory in use: all that is mapped, less what the allocator holds free.
 fn memory_in_use() -> Result<f64> {
     // The heap must not grow between the two readings.
-    let (mut file, mut text) = (std::fs::File::open("/proc/self/status")?, [0; 8192]);
+    let (mut file, mut text) = (File::open("/proc/self/status")?, [0; 8192]);
     let length = file.read(&mut text)?;
     // SAFETY: mallinfo2 has no preconditions.
     let free = unsafe { libc::mallinfo2() }.fordblks;
