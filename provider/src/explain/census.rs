@@ -59,8 +59,9 @@ pub struct Census(Mutex<Objects>);
 pub(super) struct Objects {
     pub all: Vec<Object>,
     vacant: Option<u32>,
-    /// The newest is first.
-    pub former: [Option<Region>; FORMER_REGIONS],
+    /// A ring, in which the older ones follow the newest.
+    former: [Option<Region>; FORMER_REGIONS],
+    newest_former: usize,
     /// There was no memory to list some object, so an absence proves nothing.
     pub incomplete: bool,
     /// An rkey that no region has may be a memory window's.
@@ -100,6 +101,11 @@ impl Census {
 }
 
 impl Objects {
+    /// The regions that were last deregistered, the newest first.
+    pub fn former_regions(&self) -> impl Iterator<Item = Region> {
+        (0..FORMER_REGIONS).filter_map(|age| self.former[(self.newest_former + age) % FORMER_REGIONS])
+    }
+
     pub fn regions(&self) -> impl Iterator<Item = Region> {
         self.all
             .iter()
@@ -123,8 +129,8 @@ impl Drop for Listed {
         let (Some(place), objects) = (self.1, &mut *self.0.lock()) else { return };
         let vacant = Object::Vacant(objects.vacant.replace(place));
         if let Object::Region(region) = std::mem::replace(&mut objects.all[place as usize], vacant) {
-            objects.former.rotate_right(1);
-            objects.former[0] = Some(region);
+            objects.newest_former = objects.newest_former.wrapping_sub(1) % FORMER_REGIONS;
+            objects.former[objects.newest_former] = Some(region);
         }
     }
 }

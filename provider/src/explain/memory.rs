@@ -95,7 +95,7 @@ impl Touch {
         let (name, key_of): (_, fn(&Region) -> u32) =
             if self.remote { ("rkey", |region| region.rkey) } else { ("lkey", |region| region.lkey) };
         let named = objects.regions().find(|region| key_of(region) == key);
-        let former = objects.former.into_iter().flatten().find(|region| key_of(region) == key);
+        let former = objects.former_regions().find(|region| key_of(region) == key);
         let covering = objects.regions().find(|region| region.covers(&self) && region.pd == self.pd);
         let is_fine = match named {
             Some(region @ Region { pd, access, .. }) => {

@@ -1,6 +1,7 @@
 //! One call of the uverbs ioctl, built on the stack.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
 use ferroce_kernel_abi::uverbs::*;
@@ -37,7 +38,8 @@ impl<'a> DriverData<'a> {
 #[repr(C)]
 pub struct Method<'a> {
     header: ib_uverbs_ioctl_hdr,
-    attributes: [ib_uverbs_attr; MOST_ATTRIBUTES],
+    /// The header says how many are filled in.
+    attributes: [MaybeUninit<ib_uverbs_attr>; MOST_ATTRIBUTES],
     kernel: &'a Kernel,
     too_long: bool,
     answers: PhantomData<&'a mut [u8]>,
@@ -51,18 +53,19 @@ impl<'a> Method<'a> {
             driver_id: kernel.driver_id,
             ..Default::default()
         };
-        Self { header, attributes: Default::default(), kernel, too_long: false, answers: PhantomData }
+        let attributes = [const { MaybeUninit::uninit() }; MOST_ATTRIBUTES];
+        Self { header, attributes, kernel, too_long: false, answers: PhantomData }
     }
 
     fn push(&mut self, id: u32, length: usize, data: u64) -> &mut Self {
         self.too_long |= length > usize::from(u16::MAX);
-        self.attributes[usize::from(self.header.num_attrs)] = ib_uverbs_attr {
+        self.attributes[usize::from(self.header.num_attrs)].write(ib_uverbs_attr {
             attr_id: id as u16,
             len: length as u16,
             flags: UVERBS_ATTR_F_MANDATORY as u16,
             data,
             ..Default::default()
-        };
+        });
         self.header.num_attrs += 1;
         self
     }
@@ -130,6 +133,7 @@ impl<'a> Method<'a> {
     pub fn create(&mut self, id: u32) -> Result<u32> {
         let created = usize::from(self.header.num_attrs);
         self.push(id, 0, 0).call()?;
-        Ok(self.attributes[created].data as u32)
+        // SAFETY: `push` has filled it in.
+        Ok(unsafe { self.attributes[created].assume_init_ref() }.data as u32)
     }
 }

@@ -1,6 +1,6 @@
 //! Making and arming a CQ.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use ferroce_kernel_abi::hns::*;
 
@@ -19,9 +19,9 @@ pub struct Cq {
     doorbell: Register,
     number: u32,
     /// An arming doorbell has the consumer index, and one more bit for its lap.
-    index_mask: u32,
+    index_bits: u8,
     /// Tells the NIC which event an arming doorbell follows.
-    sequence: AtomicU32,
+    sequence: AtomicU8,
 }
 
 pub fn create(nic: &'static Hns, spec: CqSpec) -> Result<NewCq<Hns>> {
@@ -46,11 +46,11 @@ pub fn create(nic: &'static Hns, spec: CqSpec) -> Result<NewCq<Hns>> {
     // SAFETY: the two halves of the CQ are dropped together, and one of them keeps the buffer.
     let (record, doorbell, number) = (unsafe { buffer.as_record() }, nic.doorbell, answer.cqn as u32);
     let reads_record = answer.cap_flags & u64::from(HNS_ROCE_CQ_FLAG_RECORD_DB) != 0;
-    let (index_mask, sequence) = (2 * entries - 1, AtomicU32::new(1));
+    let (index_bits, sequence) = (entries.ilog2() as u8 + 1, AtomicU8::new(1));
     Ok(NewCq {
         object,
         entries: granted,
-        cq: Cq { record: buffer, doorbell, number, index_mask, sequence },
+        cq: Cq { record: buffer, doorbell, number, index_bits, sequence },
         queue: Completions { ring, record, doorbell: (!reads_record).then_some(doorbell), number },
     })
 }
@@ -60,8 +60,8 @@ impl Notifier for Cq {
     fn arm(&self, solicited_only: bool) -> Result<()> {
         // The record has the consumer index, so arming needs no lock.
         // SAFETY: the buffer is a record, of which this is the first word.
-        let parameter = unsafe { self.record.as_record() }.load(0) & self.index_mask
-            | (self.sequence.load(Relaxed) & 3) << ring::SEQUENCE_SHIFT
+        let parameter = unsafe { self.record.as_record() }.load(0) & !(u32::MAX << self.index_bits)
+            | u32::from(self.sequence.load(Relaxed) & 3) << ring::SEQUENCE_SHIFT
             | if solicited_only { ring::SOLICITED } else { 0 };
         self.doorbell.write64(Doorbell::word(ring::ARM, self.number, parameter));
         Ok(())
