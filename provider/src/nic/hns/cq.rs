@@ -10,7 +10,7 @@ use crate::hw::{DmaBuffer, RecordKind, Register};
 use crate::nic::{CqSpec, NewCq, Notifier, check_size};
 use crate::queue::CqeRing;
 use crate::uverbs::DriverData;
-use crate::{Result, decline};
+use crate::{Result, decline, heap};
 
 const FEWEST_ENTRIES: u32 = 64;
 
@@ -46,12 +46,13 @@ pub fn create(nic: &'static Hns, spec: CqSpec) -> Result<NewCq<Hns>> {
     // SAFETY: the two halves of the CQ are dropped together, and one of them keeps the buffer.
     let (record, doorbell, number) = (unsafe { buffer.as_record() }, nic.doorbell, answer.cqn as u32);
     let reads_record = answer.cap_flags & u64::from(HNS_ROCE_CQ_FLAG_RECORD_DB) != 0;
+    let consuming = (!reads_record).then(|| heap::boxed((doorbell, number))).transpose()?;
     let (index_bits, sequence) = (entries.ilog2() as u8 + 1, AtomicU8::new(1));
     Ok(NewCq {
         object,
         entries: granted,
         cq: Cq { record: buffer, doorbell, number, index_bits, sequence },
-        queue: Completions { ring, record, doorbell: (!reads_record).then_some(doorbell), number },
+        queue: Completions { ring, record, doorbell: consuming },
     })
 }
 

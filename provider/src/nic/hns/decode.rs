@@ -52,9 +52,8 @@ const ALL: u8 = 2;
 #[repr(C)]
 pub struct Completions {
     pub record: Record,
-    /// For a NIC that does not read the record.
-    pub doorbell: Option<Register>,
-    pub number: u32,
+    /// With the CQ's number, for the rare NIC that does not read the record.
+    pub doorbell: Option<Box<(Register, u32)>>,
     pub ring: CqeRing<Format, 32>,
 }
 
@@ -339,13 +338,9 @@ impl CompletionQueue<Hns> for Completions {
         barrier::from_device();
         let consumed = self.ring.consumed() & LOW_24_BITS;
         self.record.store(0, consumed);
-        if let Some(doorbell) = self.doorbell {
+        if let Some(&(doorbell, number)) = self.doorbell.as_deref() {
             std::hint::cold_path();
-            doorbell.write64(Doorbell::word(
-                ring::CONSUME,
-                self.number,
-                1 << ring::SEQUENCE_SHIFT | consumed,
-            ));
+            doorbell.write64(Doorbell::word(ring::CONSUME, number, 1 << ring::SEQUENCE_SHIFT | consumed));
         }
     }
 
