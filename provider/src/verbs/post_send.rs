@@ -50,6 +50,39 @@ unsafe fn payload<'a>(wr: &'a ibv_send_wr, limits: &SendLimits) -> std::result::
 }
 
 impl<N: Nic> Sender<N> {
+    /// Adds a request to a list, if it moves data and breaks no rule.
+    ///
+    /// # Safety
+    /// The request must be valid.
+    #[inline(always)]
+    unsafe fn append_transfer(
+        &mut self,
+        origin: &Origin<N>,
+        transport: Transport,
+        list: &mut List<N>,
+        wr: &ibv_send_wr,
+    ) -> Option<()> {
+        self.admit(origin, list.next).ok()?;
+        let (way, reach) = ((transport, Posting::InList), Reach::Transfers);
+        // SAFETY: the caller's promise.
+        unsafe {
+            // Each kind of data has its own copy of the encoder, which would otherwise ask for the kind again and again.
+            match sges(wr.sg_list, wr.num_sge as usize, self.limits.sges).ok()? {
+                pieces if !is_inline(wr) || pieces.is_empty() => {
+                    self.append_common(way, list, (wr, Payload::Gather(pieces)), reach)
+                }
+                [piece] if piece.length != 0 => {
+                    let inline = Inline::single(piece.addr, piece.length as usize, self.limits.inline)?;
+                    self.append_common(way, list, (wr, Payload::Inline(inline)), reach)
+                }
+                pieces => {
+                    let inline = Inline::new(pieces, self.limits.inline).ok()?;
+                    self.append_common(way, list, (wr, Payload::Inline(inline)), reach)
+                }
+            }
+        }
+    }
+
     /// Adds a request of this `shape` to a list, if it is of a common kind.
     ///
     /// # Safety
@@ -336,12 +369,7 @@ impl<N: Nic> Qp<N> {
             let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
             let (sender, transport, refused) = (lock.kept(), Transport::numbered(T), Aside::new(refused));
             let mut list = sender.staged.list;
-            while sender.admit(origin, list.next).is_ok()
-                && let Ok(payload) = payload(wr, &sender.limits)
-                && sender
-                    .append_common((transport, Posting::InList), &mut list, (wr, payload), Reach::Transfers)
-                    .is_some()
-            {
+            while sender.append_transfer(origin, transport, &mut list, wr).is_some() {
                 let Some(next) = wr.next.as_ref() else {
                     let Queues { sender: lock, origin, .. } = self.queues_afresh();
                     return lock.kept().publish(origin, (list, Posting::InList), lock.unlocker(held)).0;
