@@ -12,7 +12,7 @@ use super::data::{FIRST_EXTENDED, LENGTH, Overflow, SGES_AND_NUMBER, SOURCE_PORT
 use super::flush::State;
 use super::{Hns, sge};
 use crate::heap::SlotsView;
-use crate::hw::{Block, NO, Record, Register, Ring, Segment, barrier, by_now, opaque};
+use crate::hw::{Block, NO, Record, Register, Ring, Segment, barrier, opaque};
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{
     Done, Entry, KINDS, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport,
@@ -42,33 +42,55 @@ pub fn verbs_opcode(opcode: u32) -> Option<ibv_wr_opcode> {
     (0..=IBV_WR_SEND_WITH_INV).find(|&verb| OPCODES[verb as usize] == opcode)
 }
 
-/// The first word of each kind of request.
-const CONTROLS: [u32; KINDS] = {
-    let (mut table, mut kind) = ([0; KINDS], 0);
+/// What a kind of request does to the first two segments of a WQE of one SGE.
+#[derive(Clone, Copy)]
+#[repr(C, align(32))]
+struct Template {
+    /// Of the first, which is given its owner bit and the immediate data. In place of the length, all ones if the
+    /// request is [`REMOTE`].
+    keep: [u32; 4],
+    set: [u32; 4],
+}
+
+const TEMPLATES: [Template; KINDS] = {
+    let (mut table, mut kind) = ([Template { keep: [0; 4], set: [0; 4] }; KINDS], 0);
     while kind < KINDS {
-        let flags = kind as u32 % 8;
-        table[kind] = OPCODES[kind / 8]
+        let (verb, flags) = (kind as u32 / 8, kind as u32 % 8);
+        let control = OPCODES[kind / 8]
             | if flags & IBV_SEND_FENCE != 0 { control::STRONG_ORDER } else { 0 }
             | if flags & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
             | if flags & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 };
+        let keep = [control::OWNER, REMOTE.mask(verb), Opcodes::WITH_WORD.mask(verb), 0];
+        table[kind] = Template { keep, set: [control, 0, 0, 1 << 24] };
         kind += 1;
     }
     table
 };
 
-/// The second eight bytes of a WQE of one SGE.
-#[inline(always)]
-fn immediate_and_count(request: Request<'_, Hns>) -> u64 {
-    let is_key = request.opcode() == IBV_WR_SEND_WITH_INV;
-    let word = if is_key { request.immediate() } else { u32::from_be(request.immediate()) };
-    1 << 56 | u64::from(word & Opcodes::WITH_WORD.mask(request.opcode()))
-}
+impl Template {
+    #[inline(always)]
+    fn of(request: Request<'_, Hns>) -> &'static Self {
+        let ignored = if request.transport == Transport::Datagram { IBV_SEND_FENCE } else { 0 };
+        &TEMPLATES[request.kind(request.flags() & !ignored)]
+    }
 
-/// The second segment of a request that is no atomic and no datagram.
-#[inline(always)]
-fn remote_segment(request: Request<'_, Hns>, extended: u32) -> Segment {
-    let remote = request.load_remote().pick([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]).settled();
-    remote.and(Segment::of([REMOTE.mask(request.opcode()); 4])).with_word(0, extended)
+    /// The first segment, with no length and the owner bit of the lap before.
+    #[inline(always)]
+    fn head(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Hns>) -> Segment {
+        let (is_key, word) = (request.opcode() == IBV_WR_SEND_WITH_INV, request.immediate());
+        let lap = (request.ordinal & ledger.mask().wrapping_add(1)).wrapping_neg();
+        let given = Segment::new(lap.into(), 0).with_word(2, if is_key { word.to_be() } else { word });
+        let placed = given.pick([3, NO, NO, NO, NO, NO, NO, NO, 11, 10, 9, 8, NO, NO, NO, NO]).settled();
+        placed.and(Segment::of(self.keep)).or(Segment::of(self.set)).by_now()
+    }
+
+    /// The second segment of a request that is no atomic and no datagram.
+    #[inline(always)]
+    fn remote(&self, request: Request<'_, Hns>, extended: u32) -> Segment {
+        let remote =
+            request.load_remote().pick([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]).settled();
+        remote.and(Segment::of([self.keep[1]; 4])).with_word(0, extended)
+    }
 }
 
 /// A service level, in the bits that a direct WQE has it in and in those that a doorbell has.
@@ -149,17 +171,14 @@ impl Sends {
         self.published.level = Level::new((level & HIGHEST_LEVEL).into());
     }
 
-    /// Notes a request, and returns its WQE and the first word of that, with the owner bit of the lap before.
+    /// Notes a request, and returns its WQE.
     #[inline(always)]
-    fn note(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Hns>) -> (Block<64>, u32) {
-        let (Request { transport, ordinal, .. }, mask) = (request, ledger.mask());
-        let flags = request.flags() & if transport == Transport::Datagram { !IBV_SEND_FENCE } else { !0 };
-        let control = by_now(CONTROLS[request.kind(flags)] as usize);
-        let control = by_now(control | (ledger.lap(ordinal) & control::OWNER) as usize) as u32;
+    fn note(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Hns>) -> Block<64> {
+        let (ordinal, mask) = (request.ordinal, ledger.mask());
         // SAFETY: the ledger has an entry for each WQE.
         let wqe = unsafe { self.rings.wqes.nth(ordinal & mask, WQE_BYTES as usize) };
         ledger.entry(ordinal, request.posting).post(request.id(), ordinal);
-        (wqe, control)
+        wqe
     }
 
     /// Turns the owner bits that a list has left, and rings. Its last WQE is in `wqe`, and `copy` gives that whole.
@@ -248,16 +267,17 @@ impl SendQueue<Hns> for Sends {
         ledger: &SlotsView<Entry<Done>>,
         request: Request<'_, Hns>,
     ) -> Result<Block<64>, Refusal> {
-        let ((wqe, control), opcode) = (self.note(ledger, request), request.opcode());
+        let (template, opcode) = (Template::of(request), request.opcode());
+        let (head, wqe) = (template.head(ledger, request), self.note(ledger, request));
         let (is_datagram, is_atomic) =
             (request.transport == Transport::Datagram, Opcodes::ATOMIC.has(opcode));
-        wqe.set(0, Segment::new(control.into(), immediate_and_count(request)));
+        wqe.set(0, head);
         if is_datagram {
             wqe.store(FIRST_EXTENDED, u64::from(batch.extended));
             return Ok(wqe);
         }
         if !is_atomic && request.posting != Posting::Revocable {
-            wqe.set(16, remote_segment(request, batch.extended));
+            wqe.set(16, template.remote(request, batch.extended));
             wqe.set(48, Segment::ZERO);
             return Ok(wqe);
         }
@@ -364,11 +384,11 @@ impl SendQueue<Hns> for Sends {
         origin: &Origin<Hns>,
         unlock: impl FnOnce(),
     ) -> Result<Rung, Refusal> {
-        let (wqe, control) = self.note(ledger, request);
-        let head = Segment::new(control.into(), immediate_and_count(request))
-            .with_word(LENGTH / 4, piece.bytes().word(2));
+        let template = Template::of(request);
+        let head = template.head(ledger, request).with_word(LENGTH / 4, piece.bytes().word(2));
+        let wqe = self.note(ledger, request);
         let segments =
-            [head, remote_segment(request, self.published.extended), sge(piece.bytes()), Segment::ZERO];
+            [head, template.remote(request, self.published.extended), sge(piece.bytes()), Segment::ZERO];
         segments.iter().enumerate().for_each(|(index, &segment)| wqe.set(16 * index, segment));
         Ok(self.hand_over(Span::only(request.ordinal), (wqe, || segments), origin, unlock))
     }
