@@ -55,6 +55,14 @@ pub fn cqe(ring: &CqeRing<Format, 32>, index: u32) -> Cqe {
     ring.fields(index).get(0)
 }
 
+/// Retires the send request that a CQE names, with all before it, and returns its `wr_id`.
+#[inline(always)]
+fn retire_send(fields: Block<32>, sources: &Sources<Mlx4>) -> Option<u64> {
+    // Each field is loaded where it is used, so that few are in registers at once.
+    let cqe = || fields.get::<Cqe>(0);
+    sources.qps.get(cqe().qpn.get() & LOW_24_BITS)?.send.complete(cqe().wqe_counter.get())
+}
+
 /// Retires the receive that a CQE names, and returns its `wr_id` and where its CQE has the service level.
 #[inline(always)]
 fn retire_receive(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<(u64, u8)> {
@@ -78,10 +86,13 @@ fn middle(fields: Block<32>) -> Segment {
 
 #[inline(always)]
 fn sent(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
-    // Each field is loaded where it is used, so that few are in registers at once.
-    let cqe = || fields.get::<Cqe>(0);
-    let id = sources.qps.get(cqe().qpn.get() & LOW_24_BITS)?.send.complete(cqe().wqe_counter.get())?;
-    SENT[usize::from(cqe().owner_kind) % SENT.len()].fill(completion, id, middle(fields), None);
+    let id = retire_send(fields, sources)?;
+    SENT[usize::from(fields.get::<Cqe>(0).owner_kind) % SENT.len()].fill(
+        completion,
+        id,
+        middle(fields),
+        None,
+    );
     Some(())
 }
 
@@ -113,7 +124,7 @@ fn failed(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -
     *completion = ibv_wc {
         wr_id: match cqe.owner_kind & cqe_kind::IS_SEND {
             0 => retire_receive(&cqe, sources)?.0,
-            _ => sources.qps.get(cqe.qpn.get() & LOW_24_BITS)?.send.complete(cqe.wqe_counter.get())?,
+            _ => retire_send(fields, sources)?,
         },
         status: status(cqe.syndrome),
         vendor_err: cqe.vendor_error.into(),
