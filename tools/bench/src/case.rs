@@ -24,6 +24,8 @@ pub enum Timed {
 pub enum Data {
     Pointers(usize),
     Inline(usize),
+    /// A header of 8 bytes and 24 more, as UCX sends a short message.
+    InlinePair,
 }
 
 /// Which threads take part.
@@ -105,7 +107,15 @@ pub fn table(max_inline: usize, most_qps: usize) -> Vec<Case> {
         cases.extend([2, 4, 16].map(|count| Case { data: Data::Pointers(count), ..write }));
         let sizes = [1, 8, 32, 64, 220].into_iter().filter(|&size| size < max_inline).chain([max_inline]);
         cases.extend(sizes.filter(|&size| size > 0).map(|size| Case { data: Data::Inline(size), ..send }));
+        cases.push(Case { data: Data::InlinePair, ..send });
+        cases.push(Case { opcode: IBV_WR_RDMA_WRITE_WITH_IMM, data: Data::Pointers(0), ..write });
         cases.extend([2, 4, 16, 64].map(|per_call| Case { per_call, ..write }));
+        let listed = [
+            Case { data: Data::Pointers(2), ..write },
+            Case { data: Data::Inline(32), ..send },
+            Case { transport: IBV_QPT_UD, ..send },
+        ];
+        cases.extend(listed.map(|case| Case { per_call: 16, ..case }));
         cases.extend([1, 64].map(|per_call| Case { per_call, signal_every: 64, ..write }));
         cases.push(Case { opcode: MIXED, per_call: 16, ..write });
         cases.extend([256, most_qps].map(|qps| Case { qps, ..write }));
@@ -114,6 +124,7 @@ pub fn table(max_inline: usize, most_qps: usize) -> Vec<Case> {
         let receive = Case { timed: Timed::Receives, srq, ..PLAIN };
         cases.extend([1, 16, 64].map(|per_call| Case { per_call, ..receive }));
         cases.extend([2, 4, 16].map(|count| Case { data: Data::Pointers(count), ..receive }));
+        cases.push(Case { data: Data::Pointers(2), per_call: 16, ..receive });
     }
     cases.push(Case { timed: Timed::Receives, qps: 256, ..PLAIN });
     for extended in [false, true] {
@@ -185,6 +196,8 @@ impl fmt::Display for Case {
                 _ => "",
             },
             &match self.data {
+                Data::Pointers(0) => "no data".into(),
+                Data::InlinePair => "8 + 24 B inline".into(),
                 Data::Pointers(pointers) => count(pointers, "SGEs"),
                 Data::Inline(bytes) => format!("{bytes} B inline"),
             },
@@ -219,6 +232,7 @@ impl Case {
             Data::Pointers(1) => data::ONE,
             Data::Pointers(_) => data::SEVERAL,
             Data::Inline(_) => data::INLINE,
+            Data::InlinePair => data::INLINE_PAIR,
         };
         Shape { transport: self.transport, opcode: self.opcode, data }
     }

@@ -49,6 +49,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     Shape<F, SAFE, TRANSPORT, OPCODE, DATA>
 {
     const HAS_DATA: bool = !matches!(OPCODE, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV);
+    const IS_INLINE: bool = matches!(DATA, data::INLINE | data::INLINE_PAIR);
 
     #[inline(always)]
     unsafe fn open(qp: &mut FloorQp, request: &Request) -> Opened {
@@ -83,8 +84,11 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
             return demand(flags & !IBV_SEND_INLINE == 0);
         }
         demand(wr.opcode == OPCODE);
-        demand(flags == if DATA == data::INLINE { IBV_SEND_INLINE } else { 0 });
-        demand(DATA == data::SEVERAL || wr.num_sge == i32::from(Self::HAS_DATA));
+        demand(flags == if Self::IS_INLINE { IBV_SEND_INLINE } else { 0 });
+        demand(
+            DATA == data::SEVERAL
+                || wr.num_sge == if DATA == data::INLINE_PAIR { 2 } else { Self::HAS_DATA.into() },
+        );
     }
 
     unsafe extern "C" fn post_send(
@@ -145,9 +149,18 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
             target: if TRANSPORT == IBV_QPT_UD { wr.wr.ud.remote_qpn } else { wr.qp_type.xrc.remote_srqn },
         };
         let pieces = if matches!(DATA, data::ONE | data::INLINE) { 1 } else { wr.num_sge as usize };
-        let inline = DATA == data::INLINE || DATA == data::ANY && wr.send_flags & IBV_SEND_INLINE != 0;
+        let inline = Self::IS_INLINE || DATA == data::ANY && wr.send_flags & IBV_SEND_INLINE != 0;
         let pieces = from_raw_parts(wr.sg_list, pieces);
         let opened = Self::open(qp, &request);
+        if DATA == data::INLINE_PAIR {
+            let [first, second] = *wr.sg_list.cast::<[ibv_sge; 2]>();
+            return Self::close(
+                qp,
+                opened,
+                &[ibv_sge { length: first.length + second.length, ..first }],
+                (true, false),
+            );
+        }
         Self::close(qp, opened, pieces, (inline, false))
     }
 
@@ -170,6 +183,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
             wr_set_sge: Some(Self::set_sge),
             wr_set_sge_list: Some(Self::set_sge_list),
             wr_set_inline_data: Some(Self::set_inline),
+            wr_set_inline_data_list: Some(Self::set_inline_pair),
             ..Default::default()
         }
     }
@@ -223,6 +237,14 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     unsafe extern "C" fn set_inline(qp: *mut ibv_qp_ex, address: *mut c_void, length: usize) {
         align_function();
         Self::finish(qp, &[ibv_sge { addr: address as u64, length: length as u32, lkey: 0 }], true, false);
+    }
+
+    unsafe extern "C" fn set_inline_pair(qp: *mut ibv_qp_ex, _: usize, pair: *const ibv_data_buf) {
+        align_function();
+        let [first, second] = *pair.cast::<[ibv_data_buf; 2]>();
+        let whole =
+            ibv_sge { addr: first.addr as u64, length: (first.length + second.length) as u32, lkey: 0 };
+        Self::finish(qp, &[whole], true, false);
     }
 
     unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {

@@ -9,12 +9,14 @@ pub const MIXED: ibv_wr_opcode = u32::MAX;
 pub mod data {
     /// One SGE.
     pub const ONE: u8 = 0;
-    /// More than that.
+    /// Any other number.
     pub const SEVERAL: u8 = 1;
     /// One piece of inline data.
     pub const INLINE: u8 = 2;
+    /// Two pieces of inline data, of which the second follows the first in memory.
+    pub const INLINE_PAIR: u8 = 3;
     /// Each request says which.
-    pub const ANY: u8 = 3;
+    pub const ANY: u8 = 4;
 }
 
 /// What all requests of a case have in common.
@@ -54,8 +56,10 @@ impl Shape {
             (IBV_QPT_RC, IBV_WR_RDMA_WRITE, ONE),
             (IBV_QPT_RC, IBV_WR_RDMA_WRITE, SEVERAL),
             (IBV_QPT_RC, IBV_WR_RDMA_WRITE_WITH_IMM, ONE),
+            (IBV_QPT_RC, IBV_WR_RDMA_WRITE_WITH_IMM, SEVERAL),
             (IBV_QPT_RC, IBV_WR_SEND, ONE),
             (IBV_QPT_RC, IBV_WR_SEND, INLINE),
+            (IBV_QPT_RC, IBV_WR_SEND, INLINE_PAIR),
             (IBV_QPT_RC, IBV_WR_SEND_WITH_IMM, ONE),
             (IBV_QPT_RC, IBV_WR_SEND_WITH_INV, ONE),
             (IBV_QPT_RC, IBV_WR_RDMA_READ, ONE),

@@ -127,7 +127,12 @@ impl Batch<'_> {
     pub fn inline_list(&mut self, pieces: &[Sge]) -> &mut Self {
         let buffer =
             |piece: &Sge| ibv_data_buf { addr: piece.0.addr as *mut _, length: piece.0.length as usize };
-        let buffers: Vec<_> = pieces.iter().map(buffer).collect();
+        self.inline_buffers(&pieces.iter().map(buffer).collect::<Vec<_>>())
+    }
+
+    /// The same for pieces as C has them.
+    #[inline(always)]
+    pub fn inline_buffers(&mut self, buffers: &[ibv_data_buf]) -> &mut Self {
         call!(self.0, wr_set_inline_data_list, buffers.len(), buffers.as_ptr());
         self
     }

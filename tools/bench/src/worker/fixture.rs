@@ -55,7 +55,8 @@ fn needed<T>(what: &str, outcome: io::Result<T>) -> Result<T> {
 pub fn most_data(case: &Case) -> (u32, u32) {
     match case.data {
         _ if case.opcode == MIXED => (MIXED_POINTERS as u32, MIXED_INLINE as u32),
-        Data::Pointers(count) => (count as u32, 0),
+        Data::Pointers(count) => (count.max(1) as u32, 0),
+        Data::InlinePair => (2, 32),
         Data::Inline(bytes) => (1, bytes as u32),
     }
 }

@@ -104,6 +104,9 @@ unsafe fn build<const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>(
         }
         let pieces = std::slice::from_raw_parts(wr.sg_list.cast::<Sge>(), wr.num_sge as usize);
         if matches!(OPCODE, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV) {
+        } else if DATA == data::INLINE_PAIR {
+            // With no key, an SGE has the bytes of an `ibv_data_buf`.
+            batch.inline_buffers(&*wr.sg_list.cast::<[ibv_data_buf; 2]>());
         } else if DATA == data::INLINE || DATA == data::ANY && wr.send_flags & IBV_SEND_INLINE != 0 {
             batch.inline(*pieces.get_unchecked(0));
         } else if DATA == data::ONE || DATA == data::ANY && pieces.len() == 1 {
@@ -120,12 +123,15 @@ pub struct Pieces {
     pub pointers: Vec<Sge>,
     /// One of each length, from 0.
     pub short: Vec<Sge>,
+    /// Those of [`Data::InlinePair`], which have no key.
+    pair: [Sge; 2],
 }
 
 impl Pieces {
     pub fn new(mr: &Mr) -> Self {
         let pointers = (0..16).map(|index| mr.sge(index * PIECE_BYTES, PIECE_BYTES)).collect();
-        Self { pointers, short: (0..=1024).map(|length| mr.sge(0, length)).collect() }
+        let pair = [mr.sge(0, 8), mr.sge(8, 24)].map(|piece| piece.with_key(0));
+        Self { pointers, pair, short: (0..=1024).map(|length| mr.sge(0, length)).collect() }
     }
 }
 
@@ -151,6 +157,7 @@ pub fn requests<'a>(
         let (mut list, mut flags) = match data {
             Data::Pointers(count) => (&pieces.pointers[..count], 0),
             Data::Inline(bytes) => (&pieces.short[bytes..=bytes], IBV_SEND_INLINE),
+            Data::InlinePair => (&pieces.pair[..], IBV_SEND_INLINE),
         };
         if (index + 1).is_multiple_of(case.signal_every) {
             flags |= IBV_SEND_SIGNALED;
