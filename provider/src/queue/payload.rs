@@ -185,7 +185,7 @@ impl<'a> Inline<'a> {
         }
     }
 
-    /// Gives `take` the pieces, some of which may be empty.
+    /// Gives `take` the pieces that are not empty.
     #[inline(always)]
     pub fn each(self, mut take: impl FnMut(&'a [u8])) {
         if let Some(address) = self.only {
@@ -194,9 +194,12 @@ impl<'a> Inline<'a> {
         }
         for piece in self.pieces {
             // An empty one may be at null.
-            let start = if piece.length == 0 { std::ptr::dangling() } else { piece.addr as *const u8 };
+            if piece.length == 0 {
+                std::hint::cold_path();
+                continue;
+            }
             // SAFETY: `new` was promised that the pieces are readable.
-            take(unsafe { slice::from_raw_parts(start, piece.length as usize) });
+            take(unsafe { slice::from_raw_parts(piece.addr as *const u8, piece.length as usize) });
         }
     }
 }

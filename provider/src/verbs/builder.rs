@@ -362,6 +362,12 @@ impl<N: Nic> Builder<'_, N> {
             {
                 return;
             }
+            if let Some(transport) = transport
+                && count == 0
+                && Self::again(qp).set_common_data(transport, Payload::Gather(&[])).is_some()
+            {
+                return;
+            }
             Self::set_any_gather(qp, count, list);
         }
     }
@@ -495,7 +501,7 @@ impl<'a, N: Nic> Builder<'a, N> {
 /// Each piece must be readable memory.
 #[inline(always)]
 unsafe fn inline_pieces(pieces: &[ibv_data_buf], limit: u32) -> Result<Inline<'_>, u64> {
-    let bytes = pieces.iter().fold(0u64, |sum, piece| sum.saturating_add(piece.length as u64));
+    let bytes = pieces.iter().fold(0usize, |sum, piece| opaque(sum.saturating_add(piece.length))) as u64;
     if bytes > limit.into() {
         return Err(bytes);
     }

@@ -19,15 +19,17 @@ use crate::{Error, Result, explain, refuse};
 pub(super) type Refused<'a, Wr> = Option<&'a mut *mut Wr>;
 
 const CONNECTED: u8 = Transport::Connected as u8;
+const DATAGRAM: u8 = Transport::Datagram as u8;
+const XRC: u8 = Transport::Xrc as u8;
 
-/// The common shapes of a request.
-const ONE_SGE: u8 = 0;
-const ONE_INLINE: u8 = 1;
-const SGES: u8 = 2;
+/// The common shapes of a request. One below these is one SGE, with that for its opcode.
+const ONE_SGE: u8 = 16;
+const SGES: u8 = 17;
+const NO_DATA: u8 = 18;
+const ONE_INLINE: u8 = 19;
 /// One piece of inline data that fits the first block, on a connected QP.
-const SHORT_INLINE: u8 = 3;
-/// A shape above these is one SGE, with that for its opcode.
-const FIRST_RARE: u8 = Reach::Basic as u8 + 1;
+const SHORT_INLINE: u8 = 20;
+const INLINE_PIECES: u8 = 21;
 
 #[inline(always)]
 fn is_inline(wr: &ibv_send_wr) -> bool {
@@ -71,7 +73,7 @@ impl<N: Nic> Sender<N> {
                 pieces if !is_inline(wr) || pieces.is_empty() => {
                     self.append_common(way, list, (wr, Payload::Gather(pieces)), reach)
                 }
-                [piece] if piece.length != 0 => {
+                [piece] if transport == Transport::Connected && piece.length != 0 => {
                     let inline = Inline::single(piece.addr, piece.length as usize, self.limits.inline)?;
                     self.append_common(way, list, (wr, Payload::Inline(inline)), reach)
                 }
@@ -96,14 +98,20 @@ impl<N: Nic> Sender<N> {
         wr: &ibv_send_wr,
         shape: u8,
     ) -> Option<()> {
-        let reach = if shape >= FIRST_RARE { Reach::Transfers } else { Reach::Basic };
+        let reach = if shape < ONE_SGE { Reach::Transfers } else { Reach::Basic };
         // First, while few registers are taken.
         self.admit(origin, list.next).ok()?;
-        (posting == Posting::Alone || wr.send_flags < IBV_SEND_INLINE).then_some(())?;
+        let inline_flag = if shape == ONE_INLINE { IBV_SEND_INLINE } else { 0 };
+        (posting == Posting::Alone || wr.send_flags ^ inline_flag < IBV_SEND_INLINE).then_some(())?;
         // SAFETY: the caller's promise.
         unsafe {
             let payload = match shape {
                 SGES => Payload::Gather(some_sges(wr.sg_list, wr.num_sge as usize, self.limits.sges)?),
+                NO_DATA => Payload::Gather(&[]),
+                INLINE_PIECES => {
+                    let pieces = some_sges(wr.sg_list, wr.num_sge as usize, self.limits.sges)?;
+                    Payload::Inline(Inline::new(pieces, self.limits.inline).ok()?)
+                }
                 ONE_INLINE | SHORT_INLINE => {
                     let piece = wr.sg_list.as_ref()?;
                     let inline = Inline::single(piece.addr, piece.length as usize, self.limits.inline)?;
@@ -146,8 +154,8 @@ impl<N: Nic> Qp<N> {
                 kind => {
                     rarely();
                     match kind {
-                        IBV_QPT_UD => self.post_targeted::<{ Transport::Datagram as u8 }>(first, refused),
-                        IBV_QPT_XRC_SEND => self.post_targeted::<{ Transport::Xrc as u8 }>(first, refused),
+                        IBV_QPT_UD => self.post_targeted::<DATAGRAM>(first, refused),
+                        IBV_QPT_XRC_SEND => self.post_targeted::<XRC>(first, refused),
                         _ => self.post_any(first, refused),
                     }
                 }
@@ -181,7 +189,11 @@ impl<N: Nic> Qp<N> {
             let (sender, held) = guard.keep();
             if !wr.next.is_null() {
                 rarely();
-                return self.post_run::<T>(wr, refused, held);
+                return match T {
+                    CONNECTED if is_inline(wr) => self.post_run::<CONNECTED, ONE_INLINE>(wr, refused, held),
+                    CONNECTED if wr.num_sge != 1 => self.post_run::<CONNECTED, SGES>(wr, refused, held),
+                    _ => self.post_run::<T, ONE_SGE>(wr, refused, held),
+                };
             }
             if is_inline(wr) {
                 rarely();
@@ -196,6 +208,9 @@ impl<N: Nic> Qp<N> {
                 rarely();
                 if T != CONNECTED || opaque(wr.num_sge as usize) != 0 {
                     return self.post_one::<T, SGES>(wr, refused, held);
+                }
+                if wr.opcode <= Reach::Basic as u32 {
+                    return self.post_one::<CONNECTED, NO_DATA>(wr, refused, held);
                 }
             } else if T != CONNECTED {
                 return self.post_shaped::<T, ONE_SGE>(wr, refused, held);
@@ -241,8 +256,16 @@ impl<N: Nic> Qp<N> {
         align_function();
         // SAFETY: the caller keeps the lock, was promised a valid request, and has compared its opcode.
         unsafe {
+            if matches!(SHAPE, ONE_INLINE | SHORT_INLINE) && wr.num_sge != 1 {
+                rarely();
+                return match T {
+                    XRC => self.post_unshaped::<T>(wr, refused, held),
+                    CONNECTED => self.post_one::<CONNECTED, INLINE_PIECES>(wr, refused, held),
+                    _ => self.post_one::<DATAGRAM, INLINE_PIECES>(wr, refused, held),
+                };
+            }
             let is_short = |piece: &ibv_sge| piece.length as usize <= N::SendQueue::short_inline(wr.opcode);
-            if SHAPE == SHORT_INLINE && !(wr.num_sge == 1 && wr.sg_list.as_ref().is_some_and(is_short)) {
+            if SHAPE == SHORT_INLINE && !wr.sg_list.as_ref().is_some_and(is_short) {
                 rarely();
                 return self.post_one::<CONNECTED, ONE_INLINE>(wr, refused, held);
             }
@@ -259,12 +282,12 @@ impl<N: Nic> Qp<N> {
     ) -> i32 {
         // SAFETY: as promised to `post_one`.
         unsafe {
-            assert_unchecked(SHAPE < FIRST_RARE || wr.opcode == SHAPE.into());
+            assert_unchecked(SHAPE >= ONE_SGE || wr.opcode == SHAPE.into());
             self.post_alone::<T>(
                 (wr, refused, held),
                 #[inline(always)]
                 |sender, origin, list| {
-                    (SHAPE == SGES || SHAPE == ONE_SGE || wr.num_sge == 1).then_some(())?;
+                    (SHAPE >= ONE_SGE || wr.num_sge == 1).then_some(())?;
                     sender.append_shaped(origin, (T, Posting::Alone), list, wr, SHAPE)
                 },
             )
@@ -319,10 +342,10 @@ impl<N: Nic> Qp<N> {
         }
     }
 
-    /// Takes requests of one SGE that are not inline, from a list of several.
+    /// Takes requests of one shape from a list of several.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn post_run<const T: u8>(
+    unsafe fn post_run<const T: u8, const SHAPE: u8>(
         &self,
         mut wr: &ibv_send_wr,
         refused: Refused<'_, ibv_send_wr>,
@@ -334,8 +357,8 @@ impl<N: Nic> Qp<N> {
             let Queues { sender: lock, origin, .. } = self.queues.as_ref().unwrap_unchecked();
             let (sender, refused) = (lock.kept(), Aside::new(refused));
             let mut list = sender.begin();
-            while wr.num_sge == 1
-                && sender.append_shaped(origin, (T, Posting::InList), &mut list, wr, ONE_SGE).is_some()
+            while (SHAPE == SGES || wr.num_sge == 1)
+                && sender.append_shaped(origin, (T, Posting::InList), &mut list, wr, SHAPE).is_some()
             {
                 let Some(next) = wr.next.as_ref() else {
                     let Queues { sender: lock, origin, .. } = self.queues_afresh();

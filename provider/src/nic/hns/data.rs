@@ -153,7 +153,7 @@ fn copy_short(wqe: Block<64>, mut at: usize, inline: Inline<'_>) -> u8 {
         #[inline(always)]
         |piece| {
             wqe.write_bytes(at, piece);
-            (at, count) = (at + piece.len(), count + u8::from(!piece.is_empty()));
+            (at, count) = (at + piece.len(), count + 1);
         },
     );
     count

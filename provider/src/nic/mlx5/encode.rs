@@ -154,6 +154,7 @@ impl Sends {
                 segment(header).set(0, data_pointer(piece.bytes()));
                 Ok(bytes)
             }
+            Payload::Gather([]) => Ok(header),
             Payload::Gather(pieces) if !request.thorough => {
                 let row = self.ring.row(block, self.check_size(header + size_of_val(pieces))?);
                 row.ok_or(Refusal::Uncommon)?.set_sges(header, pieces, POINTER_ORDER).ok_or(Refusal::Uncommon)
