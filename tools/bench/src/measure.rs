@@ -136,7 +136,8 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
         .filter(wanted)
         .collect();
         ensure!(!cases.is_empty(), "no case has {:?} in its name; --quick shows them all", args.cases);
-        data_path(&mut nic, &mut crew, &cases, effort, args.gauge * GAUGE_TOLERANCE)?;
+        let start = |role| Member::start(args, model, role);
+        data_path(&mut nic, (&mut crew, start), &cases, effort, args.gauge * GAUGE_TOLERANCE)?;
         if args.wants(Part::Profile) {
             profile(&mut nic, &mut crew, &cases)?;
         }
@@ -153,7 +154,7 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
 
 fn data_path(
     nic: &mut Nic,
-    crew: &mut [Member],
+    (crew, start): (&mut [Member], impl Fn(Role) -> Result<Member>),
     cases: &[Case],
     effort: Effort,
     mut gauge: f64,
@@ -164,6 +165,10 @@ fn data_path(
     for step in 0..total * if effort.passes > 1 { PATIENCE } else { 1 } {
         if step < total {
             progress(&stage, step, total);
+            // At some addresses a branch is always mispredicted, so each pass has new processes.
+            if step != 0 && step.is_multiple_of(cases.len()) {
+                crew.iter_mut().try_for_each(|member| start(member.role).map(|new| *member = new))?;
+            }
         }
         let (pass, case, samples) =
             (step / cases.len(), &cases[step % cases.len()], &mut all[step % cases.len()]);

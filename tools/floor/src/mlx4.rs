@@ -32,14 +32,21 @@ unsafe fn write_whole_blocks(place: *mut u8, source: *const u8, count: u32) {
     write(place, source, count);
 }
 
-/// Writes inline data at `start`, with a length word in each 64-byte block, and counts its segments.
+/// Writes inline data at `start`, with a length word in each 64-byte block, and counts its segments. Its first block has
+/// `room` for so many bytes.
 #[inline(always)]
-unsafe fn write_inline(start: *mut Segment, source: *const u8, length: u32) -> u32 {
+unsafe fn write_inline(start: *mut Segment, room: u32, source: *const u8, length: u32, mixed: bool) -> u32 {
     let header = |source, bytes: u32| {
         Segment::new(join(field(source, 0), (bytes | 1 << 31).to_be()), field(source, 4))
     };
     let (mut place, mut source, mut left) = (start, source, length);
-    let room = 60 - start.addr() as u32 % 64;
+    if !mixed && left <= 44 && room == 44 {
+        // To fill the block saves a loop.
+        (1..3).for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(index)));
+        to_device();
+        header(source, left).store(place);
+        return (left + 4).div_ceil(16);
+    }
     if left > room {
         (1..room as usize / 16 + 1)
             .for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(opaque(index))));
@@ -102,7 +109,13 @@ impl Format for Mlx4 {
             (opened, data);
         let (ring, next) = (&qp.send, first.add(segments as usize));
         if data.inline {
-            segments += write_inline(next, pieces[0].addr as _, pieces[0].length);
+            segments += write_inline(
+                next,
+                60 - segments * 16 % 64,
+                pieces[0].addr as _,
+                pieces[0].length,
+                data.mixed,
+            );
         } else {
             each(pieces, |index, piece| mellanox::pointer(piece, data.scalar).store(next.add(index)));
             segments += pieces.len() as u32;

@@ -57,7 +57,11 @@ impl Format for Mlx5 {
             Segment::new(join(field(source, 0), (length | 1 << 31).to_be()), field(source, 4)).store(next);
             let (rest, at) = ((length + 3) / 16, start.wrapping_mul(64).wrapping_add(segments * 16 + 16));
             // Mixed requests have two at most, and to copy both saves a branch.
-            ring.copy_in(at, source.add(12), if data.mixed { 2 } else { rest });
+            if !data.mixed && segments == 1 && rest <= 2 {
+                (0..2).for_each(|index| field::<Segment>(source, 12 + index * 16).store(next.add(1 + index)));
+            } else {
+                ring.copy_in(at, source.add(12), if data.mixed { 2 } else { rest });
+            }
             segments += 1 + rest;
         } else {
             let pointer = |piece: &ibv_sge| mellanox::pointer(piece, data.scalar);
