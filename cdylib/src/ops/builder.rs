@@ -281,6 +281,7 @@ macro_rules! setters {
             count: usize,
             list: *const ibv_data_buf,
         ) {
+            align_function();
             let list = if count == 0 { std::ptr::dangling() } else { list };
             if list.is_null() || count > c_int::MAX as usize {
                 return qp.builder().refuse(if list.is_null() { Refusal::NullPointer } else { Refusal::TooManySges });

@@ -178,7 +178,7 @@ pub struct Scatter<'a> {
 pub enum Shape {
     /// There is one, which is not empty and has these bytes.
     Single(Posting, Segment),
-    /// There are some. Any that is empty is [`Refusal::Uncommon`].
+    /// There are any number. Any that is empty is [`Refusal::Uncommon`].
     Several,
     /// This is the general path.
     Any,
@@ -206,6 +206,7 @@ impl Scatter<'_> {
         }
         match self.shape {
             Shape::Single(_, sge) => put(row, at, sge.pick(order)),
+            Shape::Several if self.pieces.is_empty() => Ok(at),
             Shape::Several => row.set_sges(at, self.pieces, order).ok_or(Refusal::Uncommon),
             Shape::Any => self
                 .pieces

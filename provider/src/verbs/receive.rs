@@ -71,7 +71,7 @@ unsafe fn scatter(wr: &ibv_recv_wr, single: Option<Posting>, most_sges: u32) -> 
                 let pieces = some_sges(wr.sg_list, 1, 1)?;
                 (pieces, Shape::Single(posting, Ordinary::new(&pieces[0], posting)?.bytes()))
             }
-            None => (some_sges(wr.sg_list, wr.num_sge as usize, most_sges)?, Shape::Several),
+            None => (sges(wr.sg_list, wr.num_sge as usize, most_sges).ok()?, Shape::Several),
         }
     };
     Some(Scatter { id: &wr.wr_id, pieces, shape })

@@ -240,7 +240,9 @@ impl<N: Nic> Sender<N> {
         // SAFETY: the caller's promise.
         let request = unsafe { Request::new(wr, transport, posting, list.next) };
         self.is_common(transport, wr.opcode, payload, reach).then_some(())?;
-        self.write(list, (request, payload), false).ok()
+        // In a mixed list an SGE may be empty, or pass the ring's end.
+        let thorough = matches!((reach, payload), (Reach::Transfers, Payload::Gather(_)));
+        self.write(list, (request, payload), thorough).ok()
     }
 
     /// Posts a list of one send, write or read of one SGE to a connected QP, and calls `unlock`. Or it does neither.

@@ -123,7 +123,7 @@ pub fn table(max_inline: usize, most_qps: usize) -> Vec<Case> {
     for srq in [false, true] {
         let receive = Case { timed: Timed::Receives, srq, ..PLAIN };
         cases.extend([1, 16, 64].map(|per_call| Case { per_call, ..receive }));
-        cases.extend([2, 4, 16].map(|count| Case { data: Data::Pointers(count), ..receive }));
+        cases.extend([0, 2, 4, 16].map(|count| Case { data: Data::Pointers(count), ..receive }));
         cases.push(Case { data: Data::Pointers(2), per_call: 16, ..receive });
     }
     cases.push(Case { timed: Timed::Receives, qps: 256, ..PLAIN });
