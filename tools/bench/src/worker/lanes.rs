@@ -135,7 +135,11 @@ impl<'a> Stream<'a> {
 
     /// Has the NIC complete the batch.
     fn complete(&self) -> Result<()> {
-        let length = if self.fixture.case.short_messages { 32 } else { PIECE_BYTES / 2 };
+        let length = match self.fixture.case {
+            Case { data: Data::Pointers(0), .. } => 0,
+            Case { short_messages: true, .. } => 32,
+            _ => PIECE_BYTES / 2,
+        };
         let nic = match (&self.worker.null_nic, &self.queues.peer) {
             (Some(nic), _) => nic,
             (None, Some((peer, cq))) => return self.complete_by_peer(peer, cq, length),
