@@ -242,6 +242,23 @@ fn empty_srq_piece(e: &mut Episode, _: bool) -> Result<()> {
     Ok(())
 }
 
+/// As NCCL posts them: they take only the immediate data of a write. There are enough for each lock to get its bias.
+fn receives_without_sges(e: &mut Episode, _: bool) -> Result<()> {
+    let (srq, [to_srq, _with_srq]) = e.pair_with_srq()?;
+    let (to_own, own) = e.pd.connected_pair(&QpSpec::new(IBV_QPT_RC, &e.spec.send_cq), &e.path)?;
+    let write = Op::WriteImmediate(e.mr.remote(200), 7);
+    for count in [1, 2].repeat(10) {
+        let list = || Vec::from_iter((0..count).map(|id| RecvWr::new(id, &[])));
+        srq.post_recv(link(&mut list()))?;
+        own.post_recv(link(&mut list()))?;
+        for sender in [&to_srq, &to_own].repeat(count as usize) {
+            e.send_on(sender, write)?;
+            e.drain();
+        }
+    }
+    Ok(())
+}
+
 probes! {
     "query-device-ex", RC, ONE, |e, _| Ok(e.context.query_device_ex().map(|device| note!("{device:#?}"))?);
     "reg-mr-iova", RC, ONE, |e, _| e.register_with(0).map(drop);
@@ -261,4 +278,5 @@ probes! {
     "drained-state", RC, ONE, drained_state;
     "open-qp", RC, ONE, open_qp;
     "empty-srq-piece", RC, ONE, empty_srq_piece;
+    "receives-without-sges", RC, ONE, receives_without_sges;
 }
