@@ -71,7 +71,7 @@ impl Drop for Program {
 }
 
 /// One figure of qperf, in nanoseconds or bytes a second.
-fn qperf(test: &str, size: &str, seconds: &str) -> Result<f64> {
+fn qperf(test: &str, size: &str) -> Result<f64> {
     let qperf = |port: &str| {
         let mut command = Command::new("qperf");
         command.args(["-lp", port]);
@@ -79,7 +79,7 @@ fn qperf(test: &str, size: &str, seconds: &str) -> Result<f64> {
     };
     let (_server, port) = Program::serve(|port| Ok(qperf(port))).context("qperf is needed")?;
     let output =
-        Program::start(qperf(&port).args(["127.0.0.1", "-uu", "-t", seconds, "-m", size, test]))?.output()?;
+        Program::start(qperf(&port).args(["127.0.0.1", "-uu", "-t", "1", "-m", size, test]))?.output()?;
     let figure = output.split_once('=').and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
     figure.with_context(|| format!("qperf printed no figure: {output}"))
 }
@@ -105,6 +105,12 @@ fn bare_copy(bytes: usize) -> Option<f64> {
         libc::waitpid(child, std::ptr::null_mut(), 0);
         fastest
     }
+}
+
+/// Single runs differ by a fifth.
+fn median(runs: usize, run: impl Fn() -> Result<f64>) -> Result<f64> {
+    let mut figures = (0..runs).map(|_| run()).collect::<Result<Vec<_>>>()?;
+    Ok(*figures.select_nth_unstable_by(runs / 2, f64::total_cmp).1)
 }
 
 struct Perftest<'a> {
@@ -164,24 +170,26 @@ pub fn measure(args: &Args, model: &str) -> Result<Emulator> {
     const AVERAGE_GBITS: usize = 3;
     let (perftest, mut done) = (Perftest { args, model }, 0..);
     let mut step = || progress(STAGE, done.next().unwrap_or(0), STEPS);
-    let (seconds, messages) = if args.quick { ("1", 200) } else { ("2", 20_000) };
+    let (runs, messages) = if args.quick { (1, 200) } else { (5, 20_000) };
     let mut result = Emulator { model: model.into(), ..Default::default() };
 
     step();
-    result.tcp_latency_us = qperf("tcp_lat", "2", seconds)? / 1e3;
+    result.tcp_latency_us = median(runs, || qperf("tcp_lat", "2"))? / 1e3;
     step();
-    result.tcp_gb_per_s = qperf("tcp_bw", "65536", seconds)? / 1e9;
+    result.tcp_gb_per_s = median(runs, || qperf("tcp_bw", "65536"))? / 1e9;
     result.floor_latency_us = bare_copy(2).map(|seconds| seconds * 1e6);
     result.floor_gb_per_s = bare_copy(65536).map(|seconds| 65536.0 / seconds / 1e9);
     for operation in ["send", "write", "read"] {
         step();
         let program = format!("ib_{operation}_lat");
-        let median = perftest.figures(&format!("{program} -n {messages}"), 1, MEDIAN_US)?[0];
-        result.latency_us.push((program, median));
+        let line = format!("{program} -n {messages}");
+        result.latency_us.push((program, median(runs, || Ok(perftest.figures(&line, 1, MEDIAN_US)?[0]))?));
         step();
         let program = format!("ib_{operation}_bw");
         let line = format!("{program} -s 65536 -n {messages} -N --report_gbits");
-        result.gb_per_s.push((program, perftest.figures(&line, 1, AVERAGE_GBITS)?[0] / 8.0));
+        result
+            .gb_per_s
+            .push((program, median(runs, || Ok(perftest.figures(&line, 1, AVERAGE_GBITS)?[0] / 8.0))?));
     }
 
     step();
