@@ -12,15 +12,13 @@ use ferroce_verbs::*;
 impl Episode<'_> {
     /// Posts a valid request, then one that `spoil` has changed, then another valid one.
     pub fn spoiled(&mut self, builder: bool, spoil: impl FnOnce(&mut Self, &mut Wanted)) -> Result<()> {
-        // Where the queue is full too, the providers name different faults.
-        if self.ends[0].qp.cap.max_send_wr < 2 {
-            return Ok(());
-        }
         self.drain();
         let mut list = [(); 3].map(|()| self.simple(Op::Send));
         spoil(self, &mut list[1]);
-        self.offer_receives(1, &list);
-        self.post(0, &list, builder);
+        // It goes first in a queue of one. Where the queue is full too, the providers name different faults.
+        let list = if self.ends[0].qp.cap.max_send_wr < 2 { &list[1..] } else { &list };
+        self.offer_receives(1, list);
+        self.post(0, list, builder);
         Ok(())
     }
 
