@@ -19,11 +19,11 @@ pub struct Closing<Draft> {
     pub transport: Transport,
     /// Likewise.
     pub posting: Posting,
-    /// A constant: this is the general path. Elsewhere the encoder may refuse what is [`Refusal::Uncommon`].
+    /// A constant: the encoder must take any data. Otherwise it may refuse what is [`Refusal::Uncommon`].
     pub thorough: bool,
     /// The request's opcode, unless that came with an earlier call.
     pub opcode: Option<ibv_wr_opcode>,
-    /// It is an atomic, and its data is not the one SGE of eight bytes. Only the general path has such.
+    /// It is an atomic, and its data is not the one SGE of eight bytes. Only a thorough closing has such.
     pub odd_atomic: bool,
 }
 
@@ -40,7 +40,7 @@ impl<Draft> Closing<Draft> {
         Self { opcode: Some(request.opcode()), ..Self::new(draft, request.transport, request.posting) }
     }
 
-    /// For the general path, which takes any data.
+    /// For the general path and the SGEs of a mixed list, which may be any data.
     #[inline(always)]
     pub fn checked(self, opcode: ibv_wr_opcode, payload: Payload<'_>) -> Self {
         Self { thorough: true, odd_atomic: Opcodes::ATOMIC.has(opcode) && !payload.is_operand(), ..self }

@@ -49,12 +49,6 @@ impl<Note> Entry<Note> {
 pub struct Done(AtomicU16);
 
 impl<Note> SlotsView<Entry<Note>> {
-    /// All ones if a request is on an odd lap of a ring that has one place for each, and else zero.
-    #[inline(always)]
-    pub fn lap(&self, ordinal: u32) -> u32 {
-        ((ordinal & self.mask().wrapping_add(1)).wrapping_neg() as i32 >> 31) as u32
-    }
-
     /// The entry at a `place`. A list has the registers to keep its base and its offset apart, which saves a step.
     #[inline(always)]
     pub fn entry(&self, place: u32, posting: Posting) -> &Entry<Note> {

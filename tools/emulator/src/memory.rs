@@ -157,7 +157,7 @@ impl Memory {
         if self.direct || self.copies.is_some() {
             return self.copy_directly(pieces, direction);
         }
-        // The arguments of most commands are there.
+        // Most commands have their arguments on the caller's stack, which needs no system call to reach.
         let (pieces, stack) = (pieces.collect::<Few<_>>(), if self.own { stack::in_use() } else { 0..0 });
         if pieces
             .iter()

@@ -57,7 +57,8 @@ pub struct Sends {
     slots: Slots,
 }
 
-/// The first byte of the last WQE, or its second if that holds all of its data. To give an empty list any would take one more store.
+/// The first byte of the last WQE, or its second if that holds all of its data or is a lone read.
+/// To give an empty list any would take one more store.
 #[derive(Clone, Copy)]
 pub struct Batch(MaybeUninit<Block<1>>);
 

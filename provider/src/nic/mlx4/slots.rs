@@ -261,7 +261,8 @@ impl Slots {
         Ok(())
     }
 
-    /// Writes any number of SGEs but none, behind a header of `at` bytes and at most a block. Unless it is `thorough`, it takes only ordinary ones.
+    /// Writes any number of SGEs but none, behind a header of `at` bytes and at most a block.
+    /// Unless it is `thorough`, it takes only ordinary ones.
     #[inline(always)]
     pub fn write_sges(
         &mut self,

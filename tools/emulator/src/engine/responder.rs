@@ -4,11 +4,9 @@ use zerocopy::IntoBytes;
 
 use super::requester::Message;
 use super::{Atomic, Completion, Extra, Failure, Operation, Origin, Receive, Remote, Sge, Work};
-use crate::fabric::{Access, Event, ProcessId, QpState, Transport, mtu_bytes};
+use crate::fabric::{Access, Event, PSN_MASK, ProcessId, QpState, Transport, mtu_bytes};
 use crate::memory::{Memory, Span};
 use crate::{Errno, Few, Machine, WqeBytes};
-
-const PSN_MASK: u32 = 0xff_ffff;
 
 /// Why a request was not carried out.
 #[derive(Clone, Copy)]

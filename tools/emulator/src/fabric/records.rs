@@ -5,6 +5,9 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::Path;
 
+/// A packet sequence number has 24 bits.
+pub const PSN_MASK: u32 = 0xff_ffff;
+
 /// What one model keeps of a queue, beyond the fields that all have.
 #[derive(Clone, Copy, FromZeros)]
 pub struct Private([u8; 64]);

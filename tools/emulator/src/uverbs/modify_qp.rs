@@ -5,7 +5,7 @@ use ferroce_kernel_abi::uverbs::*;
 use zerocopy::FromZeros;
 
 use super::{Call, address, port_attributes};
-use crate::fabric::{Cursor, Event, Linux, Qp, QpState, Retries, Subject, Transport};
+use crate::fabric::{Cursor, Event, Linux, PSN_MASK, Qp, QpState, Retries, Subject, Transport};
 use crate::model::Driver;
 use crate::{Errno, Result, require};
 
@@ -151,10 +151,10 @@ fn apply(qp: &mut Qp, request: &ib_uverbs_modify_qp, mask: Mask) {
         DESTINATION_QPN: dest_qp_num & 0xff_ffff;
     }
     if mask.contains(Mask::RECEIVE_PSN) {
-        qp.receive.psn = request.rq_psn & 0xff_ffff;
+        qp.receive.psn = request.rq_psn & PSN_MASK;
     }
     if mask.contains(Mask::SEND_PSN) {
-        qp.send.psn = request.sq_psn & 0xff_ffff;
+        qp.send.psn = request.sq_psn & PSN_MASK;
     }
 }
 
