@@ -66,25 +66,59 @@ struct Piece {
     length: usize,
 }
 
+impl Piece {
+    /// Whether its far side is among the `length` bytes from `start` on.
+    fn is_within(self, start: u64, length: u64) -> bool {
+        self.there
+            .checked_sub(start)
+            .is_some_and(|offset| offset.saturating_add(self.length as u64) <= length)
+    }
+
+    /// # Safety
+    /// Both sides must be mapped in this process.
+    #[inline(always)]
+    unsafe fn copy_directly(self, direction: Direction) {
+        let Self { here, there, length } = self;
+        let (from, to) = if direction == Direction::Push { (here, there) } else { (there, here) };
+        fence(Ordering::AcqRel);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match length {
+                0 => {}
+                // A record changes while we read it, so it must be one load.
+                4 if from % 4 == 0 => (to as *mut u32).write_unaligned((from as *const u32).read_volatile()),
+                _ => std::ptr::copy(from as *const u8, to as *mut u8, length),
+            }
+        }
+    }
+}
+
+/// How `read` and `write` get at an address space.
+#[derive(Clone, Copy)]
+enum Way {
+    /// Through the kernel.
+    Peer,
+    /// The space is ours, but an address may be bad.
+    Own,
+    /// It is ours, and they are given only rings that [`check_mapped`] passed.
+    OwnRings,
+    /// Copies stand in for it, in a [`Snapshot`].
+    Copies(*const [Piece; 2]),
+}
+
 /// The address space of one process. It is valid while the fabric stays locked.
 #[derive(Clone, Copy)]
 pub struct Memory {
     route: Route,
-    /// Copies that stand in for the space, in a [`Snapshot`].
-    copies: Option<[Piece; 2]>,
-    /// The space is ours.
-    own: bool,
-    /// Besides, `read` and `write` are given only rings that [`check_mapped`] passed.
-    direct: bool,
+    way: Way,
 }
 
 impl Memory {
     /// The rings and records of this process. No system call reaches them, so the route is to no process.
-    pub(crate) const OWN_RINGS: Self =
-        Self { route: Route::Process(0), copies: None, own: true, direct: true };
+    pub(crate) const OWN_RINGS: Self = Self { route: Route::Process(0), way: Way::OwnRings };
 
     pub(crate) fn new(route: Route, own: bool) -> Self {
-        Self { route, copies: None, own, direct: own }
+        Self { route, way: if own { Way::OwnRings } else { Way::Peer } }
     }
 
     /// Whether Yama and seccomp allow the `process_vm` calls on `pid`.
@@ -94,10 +128,11 @@ impl Memory {
 
     /// The same space, for addresses that nothing has checked: a bad one gives EFAULT.
     pub fn untrusted(self) -> Self {
-        Self { direct: false, ..self }
+        if let Way::OwnRings = self.way { Self { way: Way::Own, ..self } } else { self }
     }
 
     /// Reads one value.
+    #[inline(always)]
     pub fn get<T: FromBytes + IntoBytes>(&self, address: u64) -> Result<T> {
         let mut value = T::new_zeroed();
         self.read(address, value.as_mut_bytes())?;
@@ -105,11 +140,13 @@ impl Memory {
     }
 
     /// Fills `bytes` from `address`.
+    #[inline(always)]
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         self.read_in_order(&mut [(address, bytes)])
     }
 
     /// Reads each part after the one before it, in one system call.
+    #[inline(always)]
     pub fn read_in_order(&self, parts: &mut [(u64, &mut [u8])]) -> Result<()> {
         let pieces = parts.iter_mut().map(|(there, bytes)| Piece {
             here: bytes.as_mut_ptr() as u64,
@@ -120,11 +157,13 @@ impl Memory {
     }
 
     /// Stores `bytes` at `address`.
+    #[inline(always)]
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
         self.write_in_order(&[(address, bytes)])
     }
 
     /// Writes each part after the one before it, in one system call.
+    #[inline(always)]
     pub fn write_in_order(&self, parts: &[(u64, &[u8])]) -> Result<()> {
         let pieces = parts.iter().map(|&(there, bytes)| Piece {
             here: bytes.as_ptr() as u64,
@@ -136,8 +175,10 @@ impl Memory {
 
     /// Copies a message from `source`, in this process, to `sink`. Its last byte lands last, since
     /// programs poll that byte.
+    #[inline]
     pub fn push(&self, source: &[Span], sink: &[Span]) -> Result<()> {
-        let mut pieces = pair(source, sink, Direction::Push);
+        let mut pieces = Few::new();
+        pair(source, sink, Direction::Push, &mut pieces);
         if let Some(last) = pieces.last_mut().filter(|last| last.length > 8) {
             last.length -= 1;
             let offset = last.length as u64;
@@ -148,122 +189,110 @@ impl Memory {
     }
 
     /// Copies a message from `source` to `sink`, in this process.
+    #[inline]
     pub fn pull(&self, source: &[Span], sink: &[Span]) -> Result<()> {
-        self.copy(&pair(source, sink, Direction::Pull), Direction::Pull)
+        let mut pieces = Few::new();
+        pair(source, sink, Direction::Pull, &mut pieces);
+        self.copy(&pieces, Direction::Pull)
     }
 
+    /// Inlined, so that a copy of a known size from our own rings is a load and a store.
+    #[inline(always)]
     fn copy_ring(&self, pieces: impl Iterator<Item = Piece>, direction: Direction) -> Result<()> {
-        let pieces = pieces.filter(|piece| piece.length > 0);
-        if self.direct || self.copies.is_some() {
-            return self.copy_directly(pieces, direction);
+        let Way::OwnRings = self.way else { return self.copy_with_care(pieces, direction) };
+        for piece in pieces {
+            // SAFETY: a ring or record was mapped when its queue was created, and the provider keeps it until the
+            // queue is destroyed.
+            unsafe { piece.copy_directly(direction) };
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn copy_with_care(&self, pieces: impl Iterator<Item = Piece>, direction: Direction) -> Result<()> {
+        let mut pieces = pieces.filter(|piece| piece.length > 0);
+        if let Way::Copies(copies) = self.way {
+            require(direction == Direction::Pull, Errno::FAULT)?;
+            return pieces.try_for_each(|piece| {
+                // SAFETY: `Snapshot::with` has borrowed the copies, and the piece is within one.
+                unsafe {
+                    let copy = (*copies).iter().find(|copy| piece.is_within(copy.there, copy.length as u64));
+                    let copy = copy.ok_or(Errno::FAULT)?;
+                    Piece { there: piece.there - copy.there + copy.here, ..piece }.copy_directly(direction);
+                }
+                Ok(())
+            });
         }
         // Most commands have their arguments on the caller's stack, which needs no system call to reach.
-        let (pieces, stack) = (pieces.collect::<Few<_>>(), if self.own { stack::in_use() } else { 0..0 });
-        if pieces
-            .iter()
-            .all(|piece| stack.contains(&piece.there) && piece.length as u64 <= stack.end - piece.there)
-        {
-            return self.copy_directly(pieces.into_iter(), direction);
+        let stack = if let Way::Own = self.way { stack::in_use() } else { 0..0 };
+        let pieces: Few<_> = pieces.collect();
+        if !pieces.iter().all(|piece| piece.is_within(stack.start, stack.end - stack.start)) {
+            return self.copy(&pieces, direction);
         }
-        self.copy(&pieces, direction)
-    }
-
-    fn copy_directly(&self, pieces: impl Iterator<Item = Piece>, direction: Direction) -> Result<()> {
-        for Piece { here, mut there, length } in pieces {
-            if let Some(copies) = self.copies {
-                let holds = |copy: &&Piece| {
-                    there >= copy.there && there - copy.there + length as u64 <= copy.length as u64
-                };
-                let copy =
-                    copies.iter().find(holds).filter(|_| direction == Direction::Pull).ok_or(Errno::FAULT)?;
-                there = there - copy.there + copy.here;
-            }
-            let (from, to) = if direction == Direction::Push { (here, there) } else { (there, here) };
-            fence(Ordering::AcqRel);
-            // SAFETY: one side is the caller's slice. The other is in a ring or record that was mapped
-            // when its queue was created, and that the provider keeps until the queue is destroyed, or
-            // it is within a snapshot that `Snapshot::with` has borrowed, or this thread's stack.
-            unsafe {
-                match length {
-                    // A record changes while we read it, so it must be one load.
-                    4 if from % 4 == 0 => {
-                        (to as *mut u32).write_unaligned((from as *const u32).read_volatile())
-                    }
-                    _ => std::ptr::copy(from as *const u8, to as *mut u8, length),
-                }
-            }
-        }
+        // SAFETY: they are within this thread's stack.
+        pieces.iter().for_each(|piece| unsafe { piece.copy_directly(direction) });
         Ok(())
     }
 
-    fn copy(&self, mut pieces: &[Piece], direction: Direction) -> Result<()> {
-        while !pieces.is_empty() {
-            let (count, expected) = match self.route {
-                Route::File(_) => (1, pieces[0].length),
-                Route::Process(_) => {
-                    let mut total = 0;
-                    let fitting = pieces.iter().take(PIECES_PER_CALL).take_while(|piece| {
-                        let fits = total + piece.length <= BYTES_PER_CALL;
-                        total += if fits { piece.length } else { 0 };
-                        fits
-                    });
-                    (fitting.count(), total)
-                }
-            };
-            let (batch, rest) = pieces.split_at(count);
-            match usize::try_from(self.system_call(batch, direction)) {
-                Ok(moved) => require(moved == expected, Errno::FAULT)?,
-                Err(_) => {
-                    let error = Errno::from_io_error(&std::io::Error::last_os_error());
-                    return Err(error.filter(|&error| error != Errno::IO).unwrap_or(Errno::FAULT));
-                }
-            }
-            pieces = rest;
-        }
-        Ok(())
-    }
-
-    fn system_call(&self, pieces: &[Piece], direction: Direction) -> isize {
-        let vector = |side: fn(&Piece) -> u64| -> Few<_> {
-            pieces
-                .iter()
-                .map(|piece| libc::iovec { iov_base: side(piece) as _, iov_len: piece.length })
-                .collect()
+    /// Inlined, because each return from a call that spans a system call is mispredicted.
+    #[inline(always)]
+    fn copy(&self, pieces: &[Piece], direction: Direction) -> Result<()> {
+        let pid = match self.route {
+            Route::Process(pid) => pid,
+            Route::File(file) => return copy_by_file(file, pieces, direction),
         };
-        // SAFETY: the kernel checks both sides. What it writes is either the caller's buffer, or memory
-        // that its owner gave to the device by registering it or by naming it in a command.
-        unsafe {
-            match self.route {
-                Route::Process(pid) => {
-                    let (here, mut there) = (vector(|piece| piece.here), vector(|piece| piece.there));
-                    // Linux pins the pages of each remote range apart. It still copies piece by piece, which on x86-64 is in order.
-                    there.dedup_by(|next, range| {
-                        let joins = cfg!(target_arch = "x86_64")
-                            && range.iov_base.wrapping_byte_add(range.iov_len) == next.iov_base;
-                        range.iov_len += if joins { next.iov_len } else { 0 };
-                        joins
-                    });
-                    let call = match direction {
-                        Direction::Push => libc::process_vm_writev,
-                        Direction::Pull => libc::process_vm_readv,
-                    };
-                    call(pid, here.as_ptr(), here.len() as _, there.as_ptr(), there.len() as _, 0)
+        let call =
+            if direction == Direction::Push { libc::process_vm_writev } else { libc::process_vm_readv };
+        let (mut here, mut there, mut total) = (Few::new(), Few::<libc::iovec>::new(), 0);
+        for (index, piece) in pieces.iter().enumerate() {
+            here.push(libc::iovec { iov_base: piece.here as _, iov_len: piece.length });
+            // Linux pins the pages of each remote range apart. It still copies piece by piece, which on x86-64 is in order.
+            match there.last_mut().filter(|_| cfg!(target_arch = "x86_64")) {
+                Some(range) if (range.iov_base as u64).wrapping_add(range.iov_len as u64) == piece.there => {
+                    range.iov_len += piece.length
                 }
-                Route::File(file) => {
-                    let Piece { here, there, length } = pieces[0];
-                    match direction {
-                        Direction::Push => libc::pwrite(file, here as _, length, there as _),
-                        Direction::Pull => libc::pread(file, here as _, length, there as _),
-                    }
-                }
+                _ => there.push(libc::iovec { iov_base: piece.there as _, iov_len: piece.length }),
+            }
+            total += piece.length;
+            let fits = |next: &Piece| here.len() < PIECES_PER_CALL && total + next.length <= BYTES_PER_CALL;
+            if !pieces.get(index + 1).is_some_and(fits) {
+                // SAFETY: the kernel checks both sides. What it writes is either the caller's buffer, or memory
+                // that its owner gave to the device by registering it or by naming it in a command.
+                let moved =
+                    unsafe { call(pid, here.as_ptr(), here.len() as _, there.as_ptr(), there.len() as _, 0) };
+                check_moved(moved, std::mem::take(&mut total))?;
+                here.clear();
+                there.clear();
             }
         }
+        Ok(())
     }
+}
+
+fn copy_by_file(file: RawFd, pieces: &[Piece], direction: Direction) -> Result<()> {
+    pieces.iter().try_for_each(|&Piece { here, there, length }| {
+        // SAFETY: as in `Memory::copy`.
+        let moved = unsafe {
+            match direction {
+                Direction::Push => libc::pwrite(file, here as _, length, there as _),
+                Direction::Pull => libc::pread(file, here as _, length, there as _),
+            }
+        };
+        check_moved(moved, length)
+    })
+}
+
+/// The outcome of the last system call, which was to move `expected` bytes.
+fn check_moved(moved: isize, expected: usize) -> Result<()> {
+    if moved >= 0 {
+        return require(moved as usize == expected, Errno::FAULT);
+    }
+    let error = Errno::from_io_error(&std::io::Error::last_os_error());
+    Err(error.filter(|&error| error != Errno::IO).unwrap_or(Errno::FAULT))
 }
 
 /// A doorbell record, and a stretch of its ring that was read after it.
 pub(crate) struct Snapshot {
-    memory: Memory,
     parts: [(u64, Vec<u8>); 2],
 }
 
@@ -271,7 +300,7 @@ impl Snapshot {
     pub fn take(memory: Memory, record: Span, ring: Span) -> Result<Self> {
         let mut parts = [record, ring].map(|span| (span.address, vec![0; span.length]));
         memory.read_in_order(&mut parts.each_mut().map(|(address, bytes)| (*address, &mut bytes[..])))?;
-        Ok(Self { memory, parts })
+        Ok(Self { parts })
     }
 
     /// Runs `reader` on the snapshot. Any other address gives EFAULT.
@@ -281,19 +310,19 @@ impl Snapshot {
             there: *there,
             length: bytes.len(),
         });
-        reader(&Memory { copies: Some(copies), ..self.memory })
+        reader(&Memory { way: Way::Copies(&copies), ..Memory::OWN_RINGS })
     }
 }
 
 /// Cuts two scatter lists into pieces that are contiguous on both sides, up to the shorter's end.
-fn pair(source: &[Span], sink: &[Span], direction: Direction) -> Few<Piece> {
-    let mut pieces = Few::new();
+#[inline(always)]
+fn pair(source: &[Span], sink: &[Span], direction: Direction, pieces: &mut Few<Piece>) {
     let mut sinks = sink.iter().copied().filter(|span| span.length > 0);
     let mut to = Span { address: 0, length: 0 };
     for mut from in source.iter().copied() {
         while from.length > 0 {
             if to.length == 0 {
-                let Some(next) = sinks.next() else { return pieces };
+                let Some(next) = sinks.next() else { return };
                 to = next;
             }
             let zeros = from.address == Span::NOWHERE;
@@ -307,7 +336,6 @@ fn pair(source: &[Span], sink: &[Span], direction: Direction) -> Few<Piece> {
             }
         }
     }
-    pieces
 }
 
 /// The whole pages that hold a range (`ib_umem_get` in core/umem.c).

@@ -69,14 +69,16 @@ impl Completion<'_> {
 
 impl Machine {
     /// The memory of a QP's owner.
+    #[inline(always)]
     pub(super) fn memory_of_qp(&mut self, qpn: u32) -> Result<Memory> {
         self.memory(self.fabric.qps.owner(qpn).ok_or(Errno::SRCH)?)
     }
 
+    #[inline(always)]
     pub(super) fn next_send(&mut self, qpn: u32) -> Option<Wqe> {
         let qp = self.fabric.qps.get(qpn).filter(|qp| qp.send.ring.entries > 0)?;
         let (model, memory) = (self.model(qp.device), self.memory_of_qp(qpn).ok()?);
-        model.next_send(qpn, &self.fabric.qps[qpn], &memory).ok()?
+        model.next_send(qpn, &self.fabric.qps[qpn], &memory)
     }
 
     /// The next receive of a QP's own queue, or of an SRQ, and the memory that it is in.
@@ -221,7 +223,7 @@ impl Machine {
 
     /// Carries out the pending delivery of a seat. Doing so twice does no harm.
     fn deliver(&mut self, seat: usize) {
-        let Delivery { source, queue, cursor, cq: cqn, counter, solicited, by_letter, letter, cqe, .. } =
+        let Delivery { source, queue, cursor, cq: cqn, counter, solicited, by_letter, letter, .. } =
             self.fabric.processes[seat].delivery;
         self.advance(source, queue, cursor);
         let cq = &mut self.fabric.cqs[cqn];
@@ -234,10 +236,12 @@ impl Machine {
         if let Some(owner) = self.fabric.cqs.owner(cqn) {
             if let Some(inbox) = self.kernel.shared.inbox(owner.seat()).filter(|_| by_letter) {
                 // SAFETY: a delivery is finished before anything else is done under the lock.
-                unsafe { inbox.put(letter, Letter { address, size, cqe }) };
-            } else {
+                unsafe {
+                    inbox.put(letter, Letter { address, size, cqe: self.fabric.processes[seat].delivery.cqe })
+                };
+            } else if let Ok(memory) = self.memory(owner) {
                 // The owner may be dying, and then nobody misses the entry.
-                let _ = self.memory(owner).and_then(|memory| cqe.write(&memory, address, size));
+                let _ = self.fabric.processes[seat].delivery.cqe.write(&memory, address, size);
             }
             if fires {
                 self.notify(owner, Notice::new(Subject::Completion, cqn, Event::CqError));

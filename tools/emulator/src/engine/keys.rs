@@ -21,6 +21,7 @@ impl State {
     }
 
     /// The domain of a QP, or for a receive from an SRQ, of that SRQ.
+    #[inline(always)]
     pub(super) fn domain(&self, qpn: u32, srq: u32) -> Domain {
         let qp = &self.qps[qpn];
         let (owner, pd) =

@@ -15,7 +15,9 @@ impl Kernel {
             machine.notice_send_doorbell(qpn, &Overlap::ASSUMED);
             let mut count = 0;
             while let Some(wqe) = machine.next_send(qpn) {
-                let message = machine.check_wqe(qpn, &wqe).and_then(|request| machine.locate(qpn, request));
+                let message = machine
+                    .check_wqe(qpn, &wqe)
+                    .and_then(|request| machine.locate(qpn, (request, &wqe.bytes)));
                 let in_cqe = message.as_ref().ok().filter(|message| machine.answers_in_cqe(message));
                 let data = &NO_DATA[..in_cqe.map_or(0, |message| message.length as usize)];
                 machine.finish_send(qpn, &wqe, message.as_ref().err().copied(), data);

@@ -24,6 +24,18 @@ pub(super) struct Message<'a> {
     /// In this process: the source of a send or write, or the sink of a read or atomic.
     pub local: Few<Span>,
     pub length: u64,
+    wqe_bytes: &'a [u8],
+}
+
+impl Message<'_> {
+    /// Adds its data to `all`, and says whether the WQE holds all of that.
+    pub fn copy_inline_data(&self, all: &mut WqeBytes) -> bool {
+        self.request.data.iter().all(|piece| {
+            let Piece::Inline(range) = piece else { return false };
+            all.extend_from_slice(&self.wqe_bytes[range.clone()]);
+            true
+        })
+    }
 }
 
 impl Machine {
@@ -45,10 +57,9 @@ impl Machine {
             }
             let Some(wqe) = self.next_send(qpn) else { return };
             let mut answer = WqeBytes::new();
-            let outcome = self
-                .check_wqe(qpn, &wqe)
-                .map_err(Refusal::Failed)
-                .and_then(|request| self.execute(qpn, request, &mut answer).map(|()| request.length()));
+            let outcome = self.check_wqe(qpn, &wqe).map_err(Refusal::Failed).and_then(|request| {
+                self.execute(qpn, (request, &wqe.bytes), &mut answer).map(|()| request.length())
+            });
             let failure = match outcome {
                 Ok(length) => {
                     let qp = &self.fabric.qps[qpn];
@@ -99,20 +110,28 @@ impl Machine {
     }
 
     /// Checks a request's length and keys.
-    pub(super) fn locate<'a>(&self, qpn: u32, request: &'a Request) -> Result<Message<'a>, Failure> {
+    #[inline(always)]
+    pub(super) fn locate<'a>(
+        &self,
+        qpn: u32,
+        (request, wqe_bytes): (&'a Request, &'a [u8]),
+    ) -> Result<Message<'a>, Failure> {
         let (domain, length) = (self.fabric.domain(qpn, 0), request.length());
         let limit = self.model(self.fabric.qps[qpn].device).identity().max_message;
         if length > limit.into() || matches!(request.operation, Operation::Atomic(..)) && length != 8 {
             return Err(Failure::LocalLength);
         }
         let writing = matches!(request.operation, Operation::Read(_) | Operation::Atomic(..));
-        let spans = request.data.iter().map(|piece| match piece {
-            Piece::Pointer(sge) => {
-                self.fabric.local_span(domain, *sge, writing).ok_or(Failure::LocalProtection)
-            }
-            Piece::Inline(bytes) => Ok(Span::of(bytes)),
-        });
-        Ok(Message { qpn, request, local: spans.collect::<Result<_, _>>()?, length })
+        let mut message = Message { qpn, request, local: Few::new(), length, wqe_bytes };
+        for piece in &request.data {
+            message.local.push(match piece {
+                Piece::Pointer(sge) => {
+                    self.fabric.local_span(domain, *sge, writing).ok_or(Failure::LocalProtection)?
+                }
+                Piece::Inline(range) => Span::of(&wqe_bytes[range.clone()]),
+            });
+        }
+        Ok(message)
     }
 
     /// Whether the response to a read or atomic goes into its CQE.
@@ -123,7 +142,12 @@ impl Machine {
         answered && message.request.signaled && message.length <= room() as u64
     }
 
-    fn execute(&mut self, qpn: u32, request: &Request, answer: &mut WqeBytes) -> Result<(), Refusal> {
+    fn execute(
+        &mut self,
+        qpn: u32,
+        (request, wqe_bytes): (&Request, &[u8]),
+        answer: &mut WqeBytes,
+    ) -> Result<(), Refusal> {
         let domain = self.fabric.domain(qpn, 0);
         match request.operation {
             Operation::Nop => return Ok(()),
@@ -133,7 +157,7 @@ impl Machine {
             }
             _ => {}
         }
-        let mut message = self.locate(qpn, request)?;
+        let mut message = self.locate(qpn, (request, wqe_bytes))?;
         if self.answers_in_cqe(&message) {
             answer.resize(message.length as usize, 0);
             message.local = smallvec![Span::of_mut(answer)];

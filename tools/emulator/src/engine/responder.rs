@@ -136,6 +136,7 @@ impl Machine {
     }
 
     /// The target's memory that an RDMA request names, if the QP and the key both allow it.
+    #[inline(always)]
     fn reach(
         &mut self,
         message: &Message,
@@ -270,8 +271,7 @@ impl Machine {
                 let qp = &self.fabric.qps[qpn];
                 let copied = if self.arrives_in_cqe(qpn, srq, length) {
                     // Only a program's own buffers need a system call, in case they are gone.
-                    if let Some(data) = message.request.inline_data().filter(|_| header.is_empty()) {
-                        in_cqe = data;
+                    if header.is_empty() && message.copy_inline_data(&mut in_cqe) {
                         Ok(())
                     } else {
                         in_cqe.resize(length as usize, 0);

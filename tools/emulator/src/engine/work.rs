@@ -1,6 +1,7 @@
 //! Requests and completions, in the form that all models share.
 
 use std::fmt;
+use std::ops::Range;
 
 use zerocopy::FromZeros;
 
@@ -23,16 +24,18 @@ impl Malformed {
     }
 
     /// Fails unless `field` has the value that it must have.
+    #[inline(always)]
     pub fn expect<T: PartialEq + fmt::LowerHex>(
         field: &'static str,
         found: T,
         expected: T,
     ) -> Result<(), Self> {
-        if found == expected {
-            Ok(())
-        } else {
-            Err(Self::new(field, format!("is {found:#x}, not {expected:#x}")))
-        }
+        if found == expected { Ok(()) } else { Err(Self::unexpected(field, &found, &expected)) }
+    }
+
+    #[cold]
+    fn unexpected(field: &'static str, found: &dyn fmt::LowerHex, expected: &dyn fmt::LowerHex) -> Self {
+        Self::new(field, format!("is {found:#x}, not {expected:#x}"))
     }
 }
 
@@ -56,7 +59,8 @@ pub struct Sge {
 #[allow(missing_docs)]
 pub enum Piece {
     Pointer(Sge),
-    Inline(WqeBytes),
+    /// These of [`Wqe::bytes`].
+    Inline(Range<usize>),
 }
 
 /// A place in the responder's memory.
@@ -146,15 +150,6 @@ impl Request {
             Piece::Inline(bytes) => bytes.len() as u64,
         };
         self.data.iter().map(length).sum()
-    }
-
-    /// Its data, if the WQE holds all of it.
-    pub fn inline_data(&self) -> Option<WqeBytes> {
-        self.data.iter().try_fold(WqeBytes::new(), |mut all, piece| {
-            let Piece::Inline(bytes) = piece else { return None };
-            all.extend_from_slice(bytes);
-            Some(all)
-        })
     }
 }
 

@@ -125,6 +125,7 @@ impl Device {
     }
 
     /// A port by its number, which starts at 1.
+    #[inline(always)]
     pub fn port(&self, number: u8) -> Result<&Port> {
         self.ports[..self.port_count.into()].get(usize::from(number).wrapping_sub(1)).ok_or(Errno::INVAL)
     }
@@ -160,6 +161,7 @@ impl State {
     }
 
     /// A device by its index.
+    #[inline(always)]
     pub fn device(&self, index: u8) -> &Device {
         &self.devices[usize::from(index)]
     }
@@ -199,6 +201,7 @@ impl State {
     }
 
     /// The two ports, if packets on `path` from device `from` can get to port `to` at all.
+    #[inline(always)]
     pub fn link(&self, from: u8, path: &Path, to: (u8, u8)) -> Option<(&Port, &Port)> {
         let live = |device: u8, port| {
             Some(self.device(device)).filter(|device| device.present)?.port(port).ok().filter(|port| port.up)
@@ -209,12 +212,14 @@ impl State {
     }
 
     /// The RoCE version of packets on `path` from device `from`, if they have a GRH.
+    #[inline(always)]
     pub fn version(&self, from: u8, path: &Path) -> Option<GidKind> {
         let port = self.device(from).port(path.port).ok().filter(|port| path.global && !port.infiniband)?;
         Some(port.gid(path.source_index)?.kind)
     }
 
     /// The largest payload of a packet on `path` from device `from`, if port `to` is its destination.
+    #[inline(always)]
     pub fn route(&self, from: u8, path: &Path, to: (u8, u8)) -> Option<u64> {
         let (source, target) = self.link(from, path, to)?;
         let kind = source.gids[usize::from(path.source_index)].kind;

@@ -156,6 +156,7 @@ impl Machine {
     }
 
     /// The memory of a process. Fails if it has died, or cannot be reached.
+    #[inline(always)]
     pub fn memory(&mut self, process: ProcessId) -> Result<Memory> {
         let own = process == self.me;
         // Linux reuses process ids, and keeps them over exec, so ask each time whether this one is still ours.
@@ -168,6 +169,7 @@ impl Machine {
     }
 
     /// Finds the way to a process's memory, and forgets those to the dead.
+    #[cold]
     fn meet(&mut self, process: ProcessId) -> Result<Route> {
         let (shared, me) = (&self.kernel.shared, self.me);
         for peer in &mut self.local.peers {
@@ -232,12 +234,16 @@ impl Machine {
         }
     }
 
+    #[inline(always)]
     fn deliver_notices(&mut self) {
-        let seat = self.me.seat();
         // A store would take the line from the cache of any peer that reads it.
-        if self.fabric.processes[seat].notice_count == 0 {
-            return;
+        if self.fabric.processes[self.me.seat()].notice_count != 0 {
+            self.deliver_waiting_notices();
         }
+    }
+
+    fn deliver_waiting_notices(&mut self) {
+        let seat = self.me.seat();
         let count = std::mem::take(&mut self.fabric.processes[seat].notice_count) as usize;
         let (was_behind, mut new_deadline) = (self.local.listeners.has_backlog(), false);
         for index in 0..count {

@@ -146,7 +146,7 @@ pub trait Model: Sync {
     }
 
     /// The WQE at `qp.send.cursor`, if the device may run it.
-    fn next_send(&self, qpn: u32, qp: &Qp, memory: &Memory) -> Result<Option<Wqe>>;
+    fn next_send(&self, qpn: u32, qp: &Qp, memory: &Memory) -> Option<Wqe>;
 
     /// The receive at the queue's cursor, if one is posted.
     fn next_receive(&self, queue: ReceiveQueue, memory: &Memory) -> Result<Option<Receive>>;

@@ -10,17 +10,22 @@ use crate::memory::Memory;
 use crate::model::ReceiveQueue;
 use crate::{Few, Result, WqeBytes};
 
-/// The part of a WQE that has not been read yet.
-pub struct Segments<'a>(pub &'a [u8]);
+/// A WQE, or its first blocks, as far as it has been read.
+pub struct Segments<'a> {
+    pub bytes: &'a [u8],
+    pub at: usize,
+}
 
 impl Segments<'_> {
+    #[inline(always)]
     pub fn take<T: FromBytes>(&mut self, name: &'static str) -> Result<T, Malformed> {
-        let (segment, rest) =
-            T::read_from_prefix(self.0).map_err(|_| Malformed::new(name, "lies beyond the WQE's size"))?;
-        self.0 = rest;
+        let (segment, _) = T::read_from_prefix(&self.bytes[self.at..])
+            .map_err(|_| Malformed::new(name, "lies beyond the WQE's size"))?;
+        self.at += size_of::<T>();
         Ok(segment)
     }
 
+    #[inline(always)]
     fn remote(&mut self) -> Result<Remote, Malformed> {
         let segment: RemoteAddress = self.take("RemoteAddress")?;
         Malformed::expect("RemoteAddress.reserved", segment.reserved.get(), 0)?;
@@ -28,6 +33,7 @@ impl Segments<'_> {
     }
 
     /// An operation that moves data, or does nothing, with the segments that it has before its data.
+    #[inline(always)]
     pub fn operation(&mut self, opcode: u8, immediate: u32) -> Result<Operation, Malformed> {
         Ok(match opcode {
             opcode::NOP => Operation::Nop,
@@ -55,20 +61,23 @@ impl Segments<'_> {
         })
     }
 
-    pub fn data(mut self) -> Result<Few<Piece>, Malformed> {
-        let mut pieces = Few::new();
-        while let Ok((word, after)) = U32::read_from_prefix(self.0) {
+    /// Adds all the rest to `pieces`.
+    #[inline(always)]
+    pub fn data(mut self, pieces: &mut Few<Piece>) -> Result<(), Malformed> {
+        while let Ok((word, after)) = U32::read_from_prefix(&self.bytes[self.at..]) {
             if word.get() & INLINE_DATA == 0 {
                 pieces.push(Piece::Pointer(sge(self.take("DataPointer")?)));
                 continue;
             }
-            let length = (word.get() & !INLINE_DATA) as usize;
-            let beyond =
-                || Malformed::new("inline length", format!("is {length}, which is beyond the WQE's size"));
-            pieces.push(Piece::Inline(after.get(..length).ok_or_else(beyond)?.into()));
-            self.0 = &self.0[(4 + length).next_multiple_of(SEGMENT_BYTES)..];
+            let (start, length) = (self.at + size_of::<U32>(), (word.get() & !INLINE_DATA) as usize);
+            if length > after.len() {
+                let problem = format!("is {length}, which is beyond the WQE's size");
+                return Err(Malformed::new("inline length", problem));
+            }
+            pieces.push(Piece::Inline(start..start + length));
+            self.at = (start + length).next_multiple_of(SEGMENT_BYTES);
         }
-        Ok(pieces)
+        Ok(())
     }
 }
 

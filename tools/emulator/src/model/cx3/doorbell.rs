@@ -5,7 +5,7 @@
 use std::sync::atomic::AtomicU64;
 
 use ferroce_kernel_abi::mlx4::*;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use super::{BLUEFLAME_BYTES, QpContext};
 use crate::WqeBytes;
@@ -41,7 +41,7 @@ pub(super) fn send(qpn: u32, qp: &mut Qp, memory: &Memory, overlap: &Overlap) ->
     }
     if !overlap.happened() {
         if let Some(copied) = &copied {
-            check_copy(&ring, end.wrapping_sub(1), copied.as_bytes(), memory)?;
+            check_copy(&ring, end.wrapping_sub(1), copied, memory)?;
         } else if !rung && end != qp.send.rung {
             return Err(Malformed::new("doorbell", "is missing, though a WQE has its owner bit"));
         }

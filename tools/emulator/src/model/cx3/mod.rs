@@ -161,7 +161,7 @@ impl Model for ConnectX3 {
         doorbell::arm(cqn, cq, memory, overlap)
     }
 
-    fn next_send(&self, _: u32, qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
+    fn next_send(&self, _: u32, qp: &Qp, memory: &Memory) -> Option<Wqe> {
         wqe::next_send(qp, memory)
     }
 

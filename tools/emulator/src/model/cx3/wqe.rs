@@ -1,5 +1,7 @@
 //! Reading send WQEs.
 
+use std::ops::Range;
+
 use ferroce_kernel_abi::mlx4::*;
 use zerocopy::FromZeros;
 
@@ -10,19 +12,19 @@ use crate::memory::Memory;
 use crate::model::connectx::Segments;
 use crate::{Few, Result, WqeBytes};
 
-pub(super) fn next_send(qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
+pub(super) fn next_send(qp: &Qp, memory: &Memory) -> Option<Wqe> {
     let (ring, counter) = (&qp.send.ring, qp.send.cursor.taken);
     if counter == qp.send.rung {
-        return Ok(None);
+        return None;
     }
-    let control: Control = memory.get(ring.entry(counter))?;
+    let control: Control = memory.get(ring.entry(counter)).ok()?;
     let length = (control.qpn_segments.get() & MOST_SEGMENTS) as usize * SEGMENT_BYTES;
     let mut bytes = WqeBytes::from_elem(0, length.clamp(SEGMENT_BYTES, ring.stride as usize));
-    memory.read(ring.entry(counter), &mut bytes)?;
+    memory.read(ring.entry(counter), &mut bytes).ok()?;
     let request =
         check_control(&control, qp, length == bytes.len()).and_then(|()| decode(&control, qp, &bytes));
     let next = Cursor { taken: counter.wrapping_add(1), link: 0 };
-    Ok(Some(Wqe { next, opcode: control.opcode, bytes, request }))
+    Some(Wqe { next, opcode: control.opcode, bytes, request })
 }
 
 /// The index and the QP number count only in a BlueFlame copy.
@@ -43,8 +45,9 @@ fn check_control(control: &Control, qp: &Qp, fits: bool) -> Result<(), Malformed
 }
 
 fn decode(control: &Control, qp: &Qp, bytes: &[u8]) -> Result<Request, Malformed> {
-    let (first_block, later_blocks) = bytes.split_at(bytes.len().min(BLOCK_BYTES));
-    let mut segments = Segments(&first_block[SEGMENT_BYTES..]);
+    // Block by block, because no segment may cross the end of one.
+    let block = |at: usize| Segments { bytes: &bytes[..bytes.len().min(at + BLOCK_BYTES)], at };
+    let mut segments = Segments { at: SEGMENT_BYTES, ..block(0) };
     let addressed = qp.transport == Transport::Ud && control.opcode != opcode::NOP;
     let datagram = addressed.then(|| destination(segments.take("AddressVector")?, qp)).transpose()?;
     let flags = control.srq_flags.get();
@@ -57,17 +60,16 @@ fn decode(control: &Control, qp: &Qp, bytes: &[u8]) -> Result<Request, Malformed
     };
     let mut data = Few::new();
     if !matches!(operation, Operation::Nop | Operation::Bind(_) | Operation::Invalidate(_)) {
-        // Block by block, because no segment may cross the end of one.
-        data = segments.data()?;
-        for block in later_blocks.chunks(BLOCK_BYTES) {
-            if block.starts_with(&STAMP.to_be_bytes()) {
+        segments.data(&mut data)?;
+        for at in (BLOCK_BYTES..bytes.len()).step_by(BLOCK_BYTES) {
+            if bytes[at..].starts_with(&STAMP.to_be_bytes()) {
                 return Err(Malformed::new("stamp", "is still in a WQE that has its owner bit"));
             }
-            data.extend(Segments(block).data()?);
+            block(at).data(&mut data)?;
         }
     }
     // An inline segment of no bytes is how an empty SGE is written, also in a read.
-    data.retain(|piece| !matches!(piece, Piece::Inline(bytes) if bytes.is_empty()));
+    data.retain(|piece| !matches!(piece, Piece::Inline(range) if Range::is_empty(range)));
     let (signaled, solicited) = (flags & control::SIGNALED != 0, flags & control::SOLICITED != 0);
     Ok(Request { operation, signaled, solicited, data, datagram, xrc_srq: flags >> 8 })
 }

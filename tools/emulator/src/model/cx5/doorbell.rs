@@ -5,7 +5,6 @@
 use std::sync::atomic::AtomicU64;
 
 use ferroce_kernel_abi::mlx5::*;
-use zerocopy::IntoBytes;
 
 use super::wqe;
 use crate::engine::{Malformed, Overlap};
@@ -40,7 +39,7 @@ pub(super) fn send(qpn: u32, qp: &mut Qp, memory: &Memory, overlap: &Overlap) ->
                     format!("is missing, though the record went to {counter:#x}"),
                 ));
             }
-            Some(written) => check_rung(qp, memory, written.as_bytes(), end, overlap)?,
+            Some(written) => check_rung(qp, memory, written, end, overlap)?,
         }
     }
     qp.send.rung = end;
@@ -63,7 +62,7 @@ fn check_rung(
     if written[..8] != ring[..8] {
         return Err(Malformed::new("doorbell", "is not the first eight bytes of the WQE that it names"));
     }
-    let blueflame = written[8..BLOCK_BYTES].iter().any(|&byte| byte != 0) && !overlap.ever_happened();
+    let blueflame = written[8..BLOCK_BYTES] != [0; BLOCK_BYTES - 8] && !overlap.ever_happened();
     let length = segments * SEGMENT_BYTES;
     if blueflame && written.get(..length) != Some(&ring[..length]) {
         return Err(Malformed::new("BlueFlame copy", "differs from the WQE in the ring"));

@@ -165,7 +165,7 @@ impl Model for ConnectX5 {
         doorbell::arm(cqn, cq, memory, overlap)
     }
 
-    fn next_send(&self, qpn: u32, qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
+    fn next_send(&self, qpn: u32, qp: &Qp, memory: &Memory) -> Option<Wqe> {
         wqe::next_send(qpn, qp, memory)
     }
 

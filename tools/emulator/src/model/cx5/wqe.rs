@@ -12,32 +12,31 @@ use crate::{Few, Result, WqeBytes};
 /// The QP number in the key of a window that belongs to no QP.
 const NO_QP: u32 = LOW_24_BITS;
 
-/// `count` blocks from `counter` on, round the end of the ring.
+/// `count` blocks, at least one, from `counter` on, round the end of the ring.
+#[inline(always)]
 pub(super) fn read_blocks(ring: &Ring, memory: &Memory, counter: u32, count: u32) -> Result<WqeBytes> {
-    let mut bytes = WqeBytes::from_elem(0, count as usize * BLOCK_BYTES);
-    let blocks = (0..).zip(bytes.chunks_mut(BLOCK_BYTES));
-    let mut parts: Few<_> =
-        blocks.map(|(index, block)| (ring.entry(counter.wrapping_add(index)), block)).collect();
-    memory.read_in_order(&mut parts)?;
-    drop(parts);
+    let mut bytes = WqeBytes::from_buf(memory.get(ring.entry(counter))?);
+    for index in 1..count {
+        bytes.extend_from_slice(&memory.get::<[u8; BLOCK_BYTES]>(ring.entry(counter.wrapping_add(index)))?);
+    }
     Ok(bytes)
 }
 
-pub(super) fn next_send(qpn: u32, qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
+pub(super) fn next_send(qpn: u32, qp: &Qp, memory: &Memory) -> Option<Wqe> {
     let (ring, counter) = (&qp.send.ring, qp.send.cursor.taken);
     let posted = qp.send.rung.wrapping_sub(counter);
     if posted == 0 {
-        return Ok(None);
+        return None;
     }
-    let control: Control = memory.get(ring.entry(counter))?;
+    let control: Control = memory.get(ring.entry(counter)).ok()?;
     let length = (control.qpn_segments.get() & 0x3f) as usize * SEGMENT_BYTES;
     let blocks = (length.div_ceil(BLOCK_BYTES) as u32).clamp(1, posted);
-    let mut bytes = read_blocks(ring, memory, counter, blocks)?;
+    let mut bytes = read_blocks(ring, memory, counter, blocks).ok()?;
     bytes.truncate(length.max(SEGMENT_BYTES));
     let request =
         check_control(&control, qpn, counter, bytes.len()).and_then(|()| decode(&control, qpn, qp, &bytes));
     let next = Cursor { taken: counter.wrapping_add(blocks), link: 0 };
-    Ok(Some(Wqe { next, opcode: control.opcode, bytes, request }))
+    Some(Wqe { next, opcode: control.opcode, bytes, request })
 }
 
 fn check_control(control: &Control, qpn: u32, counter: u32, posted_bytes: usize) -> Result<(), Malformed> {
@@ -57,7 +56,7 @@ fn check_control(control: &Control, qpn: u32, counter: u32, posted_bytes: usize)
 }
 
 fn decode(control: &Control, qpn: u32, qp: &Qp, bytes: &[u8]) -> Result<Request, Malformed> {
-    let mut segments = Segments(&bytes[SEGMENT_BYTES..]);
+    let mut segments = Segments { bytes, at: SEGMENT_BYTES };
     let (mut xrc_srq, mut datagram) = (0, None);
     match qp.transport {
         _ if matches!(control.opcode, opcode::NOP | opcode::UMR) => {}
@@ -70,15 +69,15 @@ fn decode(control: &Control, qpn: u32, qp: &Qp, bytes: &[u8]) -> Result<Request,
         opcode::UMR => change_key(&mut segments, qpn, immediate)?,
         other => segments.operation(other, immediate)?,
     };
+    let mut data = Few::new();
+    if !matches!(control.opcode, opcode::NOP | opcode::UMR) {
+        segments.data(&mut data)?;
+    }
     Ok(Request {
         operation,
         signaled: control.flags & control::SIGNALED != 0,
         solicited: control.flags & control::SOLICITED != 0,
-        data: if matches!(control.opcode, opcode::NOP | opcode::UMR) {
-            Few::new()
-        } else {
-            segments.data()?
-        },
+        data,
         datagram,
         xrc_srq,
     })

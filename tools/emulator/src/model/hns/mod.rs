@@ -219,7 +219,7 @@ impl Model for Hip {
         }
     }
 
-    fn next_send(&self, _: u32, qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
+    fn next_send(&self, _: u32, qp: &Qp, memory: &Memory) -> Option<Wqe> {
         wqe::next_send(self, qp, memory)
     }
 

@@ -12,25 +12,25 @@ use crate::memory::Memory;
 use crate::model::ReceiveQueue;
 use crate::{Few, Result, WqeBytes};
 
-pub(super) fn next_send(chip: &Hip, qp: &Qp, memory: &Memory) -> Result<Option<Wqe>> {
+pub(super) fn next_send(chip: &Hip, qp: &Qp, memory: &Memory) -> Option<Wqe> {
     let (ring, counter, context) = (&qp.send.ring, qp.send.cursor.taken, qp.nic.get::<QpContext>());
     let is_rung = qp.send.rung.wrapping_sub(counter) as i32 > 0;
     let reads_ahead = context.flags & HNS_ROCE_QP_CAP_OWNER_DB != 0 && qp.state == QpState::ReadyToSend;
     if !is_rung && !reads_ahead {
-        return Ok(None);
+        return None;
     }
     let owner = if ring.odd_lap(counter) { 0 } else { control::OWNER };
-    if !is_rung && memory.get::<u32>(ring.entry(counter))? & control::OWNER != owner {
-        return Ok(None);
+    if !is_rung && memory.get::<u32>(ring.entry(counter)).ok()? & control::OWNER != owner {
+        return None;
     }
     let (header, tail): (ConnectedWqe, [u8; 32]) =
-        (memory.get(ring.entry(counter))?, memory.get(ring.entry(counter) + 32)?);
+        (memory.get(ring.entry(counter)).ok()?, memory.get(ring.entry(counter) + 32).ok()?);
     let mut bytes = WqeBytes::from_slice(header.as_bytes());
     bytes.extend_from_slice(&tail);
     let (extended, first) = (context.extended(), header.first_extended & LOW_24_BITS);
     let count = extended_entries(qp.transport, &header);
     for index in 0..count.min(extended.entries) {
-        bytes.extend_from_slice(memory.get::<hns::Sge>(extended.entry(first + index))?.as_bytes());
+        bytes.extend_from_slice(memory.get::<hns::Sge>(extended.entry(first + index)).ok()?.as_bytes());
     }
     let request =
         Malformed::expect("control (owner bit)", header.control & control::OWNER, owner).and_then(|()| {
@@ -46,7 +46,7 @@ pub(super) fn next_send(chip: &Hip, qp: &Qp, memory: &Memory) -> Result<Option<W
             decode(qp, &header, &bytes)
         });
     let next = Cursor { taken: counter.wrapping_add(1), link: 0 };
-    Ok(Some(Wqe { next, opcode: (header.control & opcode::MASK) as u8, bytes, request }))
+    Some(Wqe { next, opcode: (header.control & opcode::MASK) as u8, bytes, request })
 }
 
 /// How many entries of the extended SGE ring a WQE has. Both kinds of WQE have these fields in the same places.
@@ -87,19 +87,26 @@ fn data(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Few<Piece>, Malf
         )?;
         return Ok(list.into_iter().map(buffer).map(Piece::Pointer).collect());
     }
-    let (length, source) = if header.first_extended & INLINE_EXTENDED != 0 {
+    let from = |start: usize| start..bytes.len();
+    let (length, places) = if header.first_extended & INLINE_EXTENDED != 0 {
         Malformed::expect("count of SGEs", count, header.length.div_ceil(SGE_BYTES))?;
-        (header.length, extended.to_vec())
+        (header.length, &[from(WQE_BYTES as usize)][..])
     } else if is_datagram {
-        (header.length & 0xffff, [&bytes[6..8], &bytes[15..19], &bytes[20..22]].concat())
+        (header.length & 0xffff, &[6..8, 15..19, 20..22][..])
     } else {
-        (header.length, in_wqe.to_vec())
+        (header.length, &[from(size_of::<ConnectedWqe>())][..])
     };
-    let fits_packet = is_datagram || u64::from(length) <= mtu_bytes(qp.attributes.path_mtu);
-    let inline = source.get(..length as usize).filter(|_| fits_packet);
-    let too_long =
-        || Malformed::new("length", format!("is {length}: more inline data than its place or a packet has"));
-    Ok(Few::from_iter([Piece::Inline(inline.ok_or_else(too_long)?.into())]))
+    let (mut pieces, mut left) = (Few::new(), length as usize);
+    for place in places {
+        let share = left.min(place.len());
+        pieces.push(Piece::Inline(place.start..place.start + share));
+        left -= share;
+    }
+    if left != 0 || !is_datagram && u64::from(length) > mtu_bytes(qp.attributes.path_mtu) {
+        let problem = format!("is {length}: more inline data than its place or a packet has");
+        return Err(Malformed::new("length", problem));
+    }
+    Ok(pieces)
 }
 
 fn decode(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Request, Malformed> {
