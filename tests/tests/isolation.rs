@@ -42,6 +42,11 @@ fn a_cqe_lands_although_its_busy_poller_looks_away() {
 }
 
 #[test]
+fn no_write_lands_once_its_right_is_taken_away() {
+    peers(&stock(), "revoke").assert_served().assert_prints("revoked 30 times");
+}
+
+#[test]
 fn a_fabric_has_no_file_and_no_network_socket() {
     let script = "ibv_asyncwatch >/dev/null & until ls -l /proc/$!/fd | grep -q ferroce-bar; do sleep 0.02; done
         for p in $! $PPID; do ls -l /proc/$p/fd/ | sed -n 's/.* \\([3-9]\\|[0-9][0-9][0-9]*\\) -> //p'; done; echo end; cat /proc/net/unix; kill $!";

@@ -17,6 +17,7 @@ fn message(number: u64) -> Vec<u8> {
 }
 
 struct End {
+    pd: Pd,
     cq: CqEx,
     qp: Qp,
     memory: Mr,
@@ -29,7 +30,7 @@ impl End {
         let cq = context.create_cq_ex(&CqSpec { entries: 2 * SLOTS as u32, ..Default::default() })?;
         let qp = pd.create_qp(&QpSpec::new(IBV_QPT_RC, &cq))?;
         let memory = pd.register_new(SLOTS as usize * SLOT_BYTES, ALL_ACCESS)?;
-        Ok(Self { cq, qp, memory, path: Path { timeout: 8, ..context.local_path(1)? } })
+        Ok(Self { pd, cq, qp, memory, path: Path { timeout: 8, ..context.local_path(1)? } })
     }
 
     /// Swaps QP numbers with the other end, and connects.
@@ -60,6 +61,22 @@ fn send_for_ever() -> io::Result<()> {
     Ok(())
 }
 
+/// Writes ones to the place that it is told, until that fails.
+fn write_until_refused() -> io::Result<()> {
+    let end = End::new(&Context::open_first()?)?;
+    end.meet(io::stdin().lock(), io::stdout())?;
+    let mut numbers = io::stdin().lines().map_while(Result::ok).flat_map(|line| line.parse::<u64>());
+    let mut number = || numbers.next().ok_or(io::ErrorKind::UnexpectedEof);
+    let target = Remote { address: number()?, rkey: number()? as u32 };
+    end.memory.write(0, &vec![1; end.memory.size()]);
+    loop {
+        end.qp.post_send(&mut SendWr::new(0, Op::Write(target), &[end.memory.sge(0, end.memory.size())]))?;
+        if end.cq.wait(1)?[0].status != IBV_WC_SUCCESS {
+            return Ok(());
+        }
+    }
+}
+
 /// A sender, and our end of its connection.
 struct Peer {
     process: Child,
@@ -69,14 +86,14 @@ struct Peer {
 
 impl Peer {
     fn start(context: &Context) -> io::Result<Self> {
-        let peer = Self::connected(context)?;
+        let peer = Self::connected(context, "send")?;
         (0..SLOTS).try_for_each(|number| peer.end.offer(number)).map(|()| peer)
     }
 
     /// One that finds no receive yet.
-    fn connected(context: &Context) -> io::Result<Self> {
+    fn connected(context: &Context, role: &str) -> io::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        let process = command.arg("send").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let process = command.arg(role).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut peer = Self { process, end: End::new(context)?, received: 0 };
         let (from, to) =
             (peer.process.stdout.as_mut().expect("a pipe"), peer.process.stdin.as_mut().expect("a pipe"));
@@ -153,7 +170,7 @@ fn crowd() -> io::Result<()> {
 /// Polls busily, and then waits in `ibv_next_poll`, which the emulator does not see.
 fn look_away() -> io::Result<()> {
     const ROUNDS: u64 = 20;
-    let mut peer = Peer::connected(&Context::open_first()?)?;
+    let mut peer = Peer::connected(&Context::open_first()?, "send")?;
     for round in 0..ROUNDS {
         let end = &peer.end;
         for _ in 0..100 {
@@ -168,6 +185,38 @@ fn look_away() -> io::Result<()> {
         peer.received += 2;
     }
     println!("got {} messages", peer.received);
+    Ok(())
+}
+
+/// Takes its memory away from a peer that is busy writing to it, in each way in turn. No byte may land after that.
+fn revoke() -> io::Result<()> {
+    const ROUNDS: usize = 30;
+    let context = Context::open_first()?;
+    for round in 0..ROUNDS {
+        let mut peer = Peer::connected(&context, "write")?;
+        let End { pd, qp, cq, memory, .. } = &peer.end;
+        let region = pd.register(memory, ALL_ACCESS | IBV_ACCESS_MW_BIND)?;
+        let (window, length) = (pd.alloc_mw(IBV_MW_TYPE_2)?, memory.size());
+        let (rkey, access) = (window.rkey() ^ 1, IBV_ACCESS_REMOTE_WRITE);
+        let binding =
+            Binding { window, rkey, region: region.clone(), offset: 0, length: length as _, access };
+        let run = |op| {
+            qp.post_send(&mut SendWr::new(0, op, &[]))?;
+            io::Result::Ok(cq.wait(1)?[0].status)
+        };
+        assert_eq!(run(Op::Bind(&binding))?, IBV_WC_SUCCESS);
+        writeln!(peer.process.stdin.as_mut().expect("a pipe"), "{}\n{rkey}", region.remote(0).address)?;
+        while memory.read(0, 1) == [0] {}
+        match round % 3 {
+            0 => qp.set_state(IBV_QPS_ERR)?,
+            1 => assert_eq!(run(Op::LocalInvalidate(rkey))?, IBV_WC_SUCCESS),
+            _ => assert_eq!(run(Op::LocalInvalidate(region.rkey()))?, IBV_WC_MW_BIND_ERR),
+        }
+        memory.write(length - 1, &[2]);
+        assert!(peer.process.wait()?.success());
+        assert_eq!(memory.read(length - 1, 1), [2], "round {round}");
+    }
+    println!("revoked {ROUNDS} times");
     Ok(())
 }
 
@@ -195,6 +244,8 @@ fn throng() -> io::Result<()> {
 fn main() -> io::Result<()> {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "send" => send_for_ever(),
+        "write" => write_until_refused(),
+        "revoke" => revoke(),
         "survive" => survive(),
         "survive-confined" => {
             Filter::denying(&CROSS_PROCESS_CALLS).install()?;
@@ -203,6 +254,8 @@ fn main() -> io::Result<()> {
         "crowd" => crowd(),
         "look-away" => look_away(),
         "throng" => throng(),
-        _ => Err(io::Error::other("usage: ferroce-peers survive|survive-confined|crowd|look-away|throng")),
+        _ => Err(io::Error::other(
+            "usage: ferroce-peers survive|survive-confined|crowd|look-away|revoke|throng",
+        )),
     }
 }

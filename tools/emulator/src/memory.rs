@@ -106,7 +106,7 @@ enum Way {
     Copies(*const [Piece; 2]),
 }
 
-/// The address space of one process. It is valid while the fabric stays locked.
+/// The address space of one process. It is valid while the [`crate::Machine`] that gave it lasts.
 #[derive(Clone, Copy)]
 pub struct Memory {
     route: Route,
@@ -189,7 +189,7 @@ impl Memory {
     }
 
     /// Copies a message from `source` to `sink`, in this process.
-    #[inline]
+    #[inline(always)]
     pub fn pull(&self, source: &[Span], sink: &[Span]) -> Result<()> {
         let mut pieces = Few::new();
         pair(source, sink, Direction::Pull, &mut pieces);
@@ -269,22 +269,23 @@ impl Memory {
     }
 }
 
+#[inline(always)]
 fn copy_by_file(file: RawFd, pieces: &[Piece], direction: Direction) -> Result<()> {
-    pieces.iter().try_for_each(|&Piece { here, there, length }| {
-        // SAFETY: as in `Memory::copy`.
-        let moved = unsafe {
-            match direction {
-                Direction::Push => libc::pwrite(file, here as _, length, there as _),
-                Direction::Pull => libc::pread(file, here as _, length, there as _),
-            }
-        };
-        check_moved(moved, length)
-    })
+    for &Piece { here, there, length } in pieces {
+        let call = if direction == Direction::Push { libc::SYS_pwrite64 } else { libc::SYS_pread64 };
+        // SAFETY: as in `Memory::copy`. The C library's own functions would also spend time on being cancellable.
+        let moved = unsafe { libc::syscall(call, libc::c_long::from(file), here, length, there) } as isize;
+        check_moved(moved, length)?;
+    }
+    Ok(())
 }
 
 /// The outcome of the last system call, which was to move `expected` bytes.
+#[inline]
 fn check_moved(moved: isize, expected: usize) -> Result<()> {
     if moved >= 0 {
+        // Only the file of a process that has ended gives neither a byte nor an error.
+        require(moved != 0, Errno::SRCH)?;
         return require(moved as usize == expected, Errno::FAULT);
     }
     let error = Errno::from_io_error(&std::io::Error::last_os_error());

@@ -287,6 +287,7 @@ impl Machine {
 
 impl Cqe {
     /// Writes an entry of `size` bytes, its owner byte last.
+    #[inline]
     pub fn write(&self, memory: &Memory, address: u64, size: usize) -> Result<()> {
         let owner = usize::from(self.owner);
         let part = |range: std::ops::Range<usize>| (address + range.start as u64, &self.bytes[range]);

@@ -19,6 +19,7 @@ const NEXT_HEADER_BTH: u8 = 0x1b;
 
 impl Machine {
     /// What a receiver learns of the sender of a packet on `path`.
+    #[inline(always)]
     pub(super) fn origin(&self, qpn: u32, path: &Path) -> Option<Origin> {
         let port = self.fabric.device(self.fabric.qps[qpn].device).port(path.port).ok()?;
         let source = &port.gids[usize::from(path.source_index)];

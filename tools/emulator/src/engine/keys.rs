@@ -1,9 +1,9 @@
 //! Memory protection: keys, bounds, rights and windows.
 
 use super::{Bind, Failure, Sge};
-use crate::Few;
 use crate::fabric::{Access, Key, KeyKind, ProcessId, State};
 use crate::memory::Span;
+use crate::{Few, Machine};
 
 /// On whose behalf a key is used.
 #[derive(Clone, Copy)]
@@ -14,10 +14,25 @@ pub(super) struct Domain {
     pub null_key: Option<u32>,
 }
 
+impl Machine {
+    /// The fabric, for changing a key that may be in use.
+    pub(super) fn keys(&mut self) -> &mut State {
+        self.await_copies();
+        &mut self.fabric
+    }
+}
+
 impl State {
     /// The region or window that has this key now.
     pub fn key(&self, value: u32) -> Option<&Key> {
         self.keys.get(value >> 8).filter(|key| key.tag == value as u8)
+    }
+
+    /// Whose region a key names, if a card would have pinned its pages.
+    pub(super) fn owner_of_pinned(&self, value: u32) -> Option<ProcessId> {
+        self.key(value)
+            .filter(|key| key.kind == KeyKind::Region && !key.access.contains(Access::ON_DEMAND))?;
+        self.keys.owner(value >> 8)
     }
 
     /// The domain of a QP, or for a receive from an SRQ, of that SRQ.
@@ -46,6 +61,7 @@ impl State {
     }
 
     /// The memory that a peer's request names.
+    #[inline]
     pub(super) fn remote_span(&self, domain: Domain, sge: Sge, right: Access) -> Option<Span> {
         let key = self.key_in(domain, sge.key).filter(|key| key.access.contains(right))?;
         let address = key.translate(sge.address, sge.length)?;

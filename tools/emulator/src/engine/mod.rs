@@ -1,7 +1,8 @@
 //! The transport: what a NIC does between a doorbell and a completion, for any model.
 //!
 //! There are no packets. The process that rang the doorbell checks both ends, copies the message and
-//! writes both CQEs, with the fabric locked. Whoever sends therefore needs no help from the target.
+//! writes both CQEs. Whoever sends therefore needs no help from the target. The fabric is locked for all but the copy of
+//! a read or a plain write.
 
 mod completion;
 mod datagram;
@@ -109,7 +110,7 @@ impl Kernel {
                 return;
             }
         }
-        let Ok(mut machine) = self.lock() else { return };
+        let Ok(mut machine) = self.lock_beside_copies() else { return };
         machine.notice(posted, overlap);
         let seat = machine.me.seat();
         // A peer that wrote from this CPU may be spinning on its memory for our answer, as `ib_write_lat`
@@ -123,6 +124,7 @@ impl Kernel {
     }
 
     /// Lets a device that [reads ahead](crate::fabric::Settings::read_ahead) do so.
+    #[inline]
     pub fn read_ahead(&'static self) {
         if self.reads_ahead.load(Relaxed) {
             let _ = self.run_sends();
@@ -246,6 +248,7 @@ impl Machine {
     }
 
     fn set_state(&mut self, qpn: u32, state: QpState) {
+        self.await_copies();
         let before = std::mem::replace(&mut self.fabric.qps[qpn].state, state);
         if state != QpState::Error || before == state {
             return;

@@ -55,11 +55,15 @@ impl Machine {
             if qp.retries.due != 0 && crate::now() < qp.retries.due {
                 return;
             }
-            let Some(wqe) = self.next_send(qpn) else { return };
+            let (counter, Some(wqe)) = (qp.send.cursor.taken, self.next_send(qpn)) else { return };
             let mut answer = WqeBytes::new();
             let outcome = self.check_wqe(qpn, &wqe).map_err(Refusal::Failed).and_then(|request| {
                 self.execute(qpn, (request, &wqe.bytes), &mut answer).map(|()| request.length())
             });
+            // A peer may have failed the QP, and flushed the request, once its copy was over.
+            if self.fabric.qps[qpn].send.cursor.taken != counter {
+                continue;
+            }
             let failure = match outcome {
                 Ok(length) => {
                     let qp = &self.fabric.qps[qpn];
@@ -77,6 +81,7 @@ impl Machine {
         }
     }
 
+    #[inline]
     pub(super) fn finish_send(&mut self, qpn: u32, wqe: &Wqe, failure: Option<Failure>, answer: &[u8]) {
         let qp = &self.fabric.qps[qpn];
         if failure.is_some() && qp.state == QpState::ReadyToSend {
@@ -86,6 +91,7 @@ impl Machine {
     }
 
     /// The request in a WQE, if it is well formed and the QP's transport has its operation.
+    #[inline]
     pub(super) fn check_wqe<'a>(&self, qpn: u32, wqe: &'a Wqe) -> Result<&'a Request, Failure> {
         let qp = &self.fabric.qps[qpn];
         let fault = match &wqe.request {
@@ -135,6 +141,7 @@ impl Machine {
     }
 
     /// Whether the response to a read or atomic goes into its CQE.
+    #[inline]
     pub(super) fn answers_in_cqe(&self, message: &Message) -> bool {
         let qp = &self.fabric.qps[message.qpn];
         let answered = matches!(message.request.operation, Operation::Read(_) | Operation::Atomic(..));
@@ -151,9 +158,9 @@ impl Machine {
         let domain = self.fabric.domain(qpn, 0);
         match request.operation {
             Operation::Nop => return Ok(()),
-            Operation::Bind(bind) => return Ok(self.fabric.bind(domain, bind).ok_or(Failure::WindowBind)?),
+            Operation::Bind(bind) => return Ok(self.keys().bind(domain, bind).ok_or(Failure::WindowBind)?),
             Operation::Invalidate(key) => {
-                return Ok(self.fabric.invalidate(domain, key).ok_or(Failure::WindowBind)?);
+                return Ok(self.keys().invalidate(domain, key).ok_or(Failure::WindowBind)?);
             }
             _ => {}
         }

@@ -8,6 +8,9 @@ use crate::fabric::{Access, Event, PSN_MASK, ProcessId, QpState, Transport, mtu_
 use crate::memory::{Memory, Span};
 use crate::{Errno, Few, Machine, WqeBytes};
 
+/// Beyond this, the copy that `/proc/PID/mem` adds costs more than it saves.
+const SHORT_READ_BYTES: usize = 4096;
+
 /// Why a request was not carried out.
 #[derive(Clone, Copy)]
 pub(super) enum Refusal {
@@ -64,21 +67,25 @@ impl Machine {
         }
         match message.request.operation {
             Operation::Send(extra) => self.receive(message, target, extra, &[])?,
-            Operation::Write(remote, extra) => self.write(message, target, remote, extra)?,
-            Operation::Read(remote) => {
-                let (memory, source) = self.reach(message, target, remote, Access::REMOTE_READ)?;
-                memory
-                    .pull(&[source], &message.local)
-                    .map_err(|error| self.blame_access(message, target, error))?;
+            Operation::Write(remote, Extra::None) => {
+                return self.transfer(message, target, remote, Access::REMOTE_WRITE);
             }
+            Operation::Write(remote, extra) => self.write_with_immediate(message, target, remote, extra)?,
+            Operation::Read(remote) => return self.transfer(message, target, remote, Access::REMOTE_READ),
             Operation::Atomic(remote, atomic) => self.atomic(message, target, remote, atomic)?,
             Operation::Nop | Operation::Bind(_) | Operation::Invalidate(_) => {}
         }
-        let packets = message.length.div_ceil(mtu).max(1) as u32;
-        let psn = (self.fabric.qps[message.qpn].send.psn + packets) & PSN_MASK;
-        self.fabric.qps[message.qpn].send.psn = psn;
-        self.fabric.qps[target.qpn].receive.psn = psn;
+        self.count_packets(message, target);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn count_packets(&mut self, message: &Message, target: Target) {
+        let qp = &mut self.fabric.qps[message.qpn];
+        let packets = message.length.div_ceil(mtu_bytes(qp.attributes.path_mtu)).max(1) as u32;
+        let psn = (qp.send.psn + packets) & PSN_MASK;
+        qp.send.psn = psn;
+        self.fabric.qps[target.qpn].receive.psn = psn;
     }
 
     /// The peer, if the request gets there and, on a reliable transport, an answer can get back.
@@ -161,19 +168,46 @@ impl Machine {
         }
     }
 
-    fn write(
+    /// A read or a write that consumes no receive. The target's part is over before the copy, as it may be gone after.
+    #[inline(always)]
+    fn transfer(
         &mut self,
         message: &Message,
         target: Target,
         remote: Remote,
-        extra: Extra,
+        right: Access,
     ) -> Result<(), Refusal> {
-        let (memory, sink) = self.reach(message, target, remote, Access::REMOTE_WRITE)?;
-        let receive = (extra != Extra::None).then(|| self.take_receive(target)).transpose()?;
-        memory.push(&message.local, &[sink]).map_err(|error| self.blame_access(message, target, error))?;
-        if let Some(owner) =
-            self.fabric.qps.owner(target.qpn).filter(|&owner| owner != self.me && owner != ProcessId::FABRIC)
-        {
+        let (mut memory, span) = self.reach(message, target, remote, right)?;
+        let (started, writes) = (self.fabric.qps[target.qpn].started, right == Access::REMOTE_WRITE);
+        self.count_packets(message, target);
+        if writes {
+            self.note_writer(target);
+        } else if span.length <= SHORT_READ_BYTES && message.local.len() == 1 {
+            let owner = self.fabric.owner_of_pinned(remote.rkey);
+            memory = owner.and_then(|owner| self.memory_for_short_read(owner)).unwrap_or(memory);
+        }
+        let copied = self.copy_aside(
+            #[inline(always)]
+            || {
+                if writes {
+                    memory.push(&message.local, &[span])
+                } else {
+                    memory.pull(&[span], &message.local)
+                }
+            },
+        );
+        copied.map_err(|error| match self.fabric.qps.get(target.qpn) {
+            Some(peer) if peer.started == started && peer.state.receives() => {
+                self.blame_access(message, target, error)
+            }
+            _ => Refusal::Silence,
+        })
+    }
+
+    /// See [`crate::fabric::Process::written_from`].
+    fn note_writer(&mut self, target: Target) {
+        let owner = self.fabric.qps.owner(target.qpn);
+        if let Some(owner) = owner.filter(|&owner| owner != self.me && owner != ProcessId::FABRIC) {
             let (written_from, cpu) =
                 (&mut self.fabric.processes[owner.seat()].written_from, super::this_cpu());
             // Without a store, the line stays in both caches.
@@ -181,17 +215,28 @@ impl Machine {
                 *written_from = cpu;
             }
         }
-        if let Some((receive, _)) = receive {
-            let work = Work::Received { written: true, extra, origin: target.origin, srq: target.srq };
-            let (length, solicited) = (message.length as u32, message.request.solicited);
-            let completion = Completion {
-                work,
-                length,
-                solicited,
-                ..Completion::of_receive(target.qpn, target.srq, &receive)
-            };
-            self.complete_receive(target.srq, &receive, &completion);
-        }
+    }
+
+    fn write_with_immediate(
+        &mut self,
+        message: &Message,
+        target: Target,
+        remote: Remote,
+        extra: Extra,
+    ) -> Result<(), Refusal> {
+        let (memory, sink) = self.reach(message, target, remote, Access::REMOTE_WRITE)?;
+        let (receive, _) = self.take_receive(target)?;
+        memory.push(&message.local, &[sink]).map_err(|error| self.blame_access(message, target, error))?;
+        self.note_writer(target);
+        let work = Work::Received { written: true, extra, origin: target.origin, srq: target.srq };
+        let (length, solicited) = (message.length as u32, message.request.solicited);
+        let completion = Completion {
+            work,
+            length,
+            solicited,
+            ..Completion::of_receive(target.qpn, target.srq, &receive)
+        };
+        self.complete_receive(target.srq, &receive, &completion);
         Ok(())
     }
 
@@ -203,6 +248,7 @@ impl Machine {
         remote: Remote,
         atomic: Atomic,
     ) -> Result<(), Refusal> {
+        self.await_copies();
         let (memory, word) = self.reach(message, target, remote, Access::REMOTE_ATOMIC)?;
         let memory = memory.untrusted();
         let exchanged = memory.get::<u64>(word.address).and_then(|old| {
@@ -291,7 +337,7 @@ impl Machine {
         }
         if let (None, Extra::Invalidate(key)) = (failure, extra) {
             let domain = self.fabric.domain(qpn, if self.fabric.qps[qpn].xrc_domain == 0 { 0 } else { srq });
-            failure = self.fabric.invalidate(domain, key).map_or(Some(Failure::LocalAccess), |()| None);
+            failure = self.keys().invalidate(domain, key).map_or(Some(Failure::LocalAccess), |()| None);
         }
         if failure.is_some() {
             in_cqe.clear();

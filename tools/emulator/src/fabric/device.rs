@@ -55,6 +55,7 @@ pub struct Gid {
 }
 
 /// The IPv4 address that a GID stands for, if any.
+#[inline]
 pub fn ipv4_of(gid: [u8; 16]) -> Option<Ipv4Addr> {
     Ipv6Addr::from(gid).to_ipv4_mapped()
 }

@@ -6,6 +6,7 @@
 mod device;
 pub(crate) mod inbox;
 pub mod keeper;
+mod lock;
 mod pulse;
 mod records;
 mod shared;
@@ -13,8 +14,8 @@ mod table;
 
 pub use device::*;
 pub use records::*;
-pub(crate) use shared::Shared;
 pub use shared::{MAX_PROCESSES, ProcessId};
+pub(crate) use shared::{Shared, out_of_the_way};
 pub use table::Table;
 use zerocopy::FromZeros;
 

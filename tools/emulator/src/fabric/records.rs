@@ -161,6 +161,7 @@ impl super::State {
     }
 
     /// The number of the record that a program's QP number stands for.
+    #[inline]
     pub fn qp_named(&self, qpn: u32) -> u32 {
         let number = qpn % super::MAX_QUEUES as u32;
         if self.public_qpn(number) == qpn { number } else { qpn }

@@ -1,11 +1,11 @@
-//! The fabric's memory, its lock, and who is alive.
+//! The fabric's memory, and who is alive.
 //!
 //! Each process holds a POSIX lock on one byte of the file, its seat. Linux drops that lock at exit
 //! and at exec, however they come about, so the seat tells whether the process is still there.
 
 use std::cell::UnsafeCell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::State;
 use super::inbox::Inbox;
+use super::lock::{Lock, WAITING, Word, wait};
 use super::pulse::Pulse;
 use crate::{Errno, Result, require};
 
@@ -24,16 +25,11 @@ use crate::{Errno, Result, require};
 pub const MAX_PROCESSES: usize = 500;
 const SEAT_BITS: u32 = 9;
 const GENERATIONS: u32 = (1 << 22) - 2;
-/// In the lock word, beside the holder: someone is asleep on it.
-const WAITING: u32 = 1 << 31;
-/// Most holders make a system call or two, which is less than sleeping and waking costs.
-const SPIN_NANOSECONDS: u64 = 20_000;
-const HOLDER_CHECK: Duration = Duration::from_millis(20);
 
 /// A process's seat, and how many have had that seat. It is never a Linux process id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
-pub struct ProcessId(u32);
+pub struct ProcessId(pub(super) u32);
 
 impl ProcessId {
     /// No process.
@@ -74,7 +70,7 @@ impl Seat {
 #[repr(C)]
 struct Region {
     layout: AtomicU64,
-    lock: CachePadded<AtomicU32>,
+    lock: CachePadded<Lock>,
     seats: [Seat; MAX_PROCESSES],
     inboxes: [Inbox; MAX_PROCESSES],
     state: UnsafeCell<State>,
@@ -170,56 +166,36 @@ impl Shared {
     }
 
     /// Whether another process lives. For one that has a device thread, this takes no system call.
+    #[inline]
     pub fn is_alive(&self, process: ProcessId) -> bool {
         let is_there = |seat: &Seat| seat.pulse.beats() && seat.occupant.load(SeqCst) == process.0;
         self.region().seats.get(process.seat()).is_some_and(is_there) || self.pid_of(process).is_some()
     }
 
     /// Takes the lock, and says whether its last holder died with it. One thread of a process at a time.
+    #[inline]
     pub fn lock(&self, me: ProcessId) -> bool {
-        let word = &self.region().lock;
-        let take = |from, to| word.compare_exchange(from, to, Acquire, Relaxed).is_ok();
-        if take(0, me.0) {
-            return false;
-        }
-        let mut mine = me.0;
-        loop {
-            let give_up = crate::now() + SPIN_NANOSECONDS;
-            while crate::now() < give_up {
-                if word.load(Relaxed) == 0 && take(0, mine) {
-                    return false;
-                }
-                std::hint::spin_loop();
-            }
-            // Others may sleep too, and whoever is woken must pass that on.
-            mine |= WAITING;
-            let held = word.load(Relaxed);
-            if held == 0 {
-                continue;
-            }
-            if self.pid_of(ProcessId(held & !WAITING)).is_none() && take(held, mine) {
-                return true;
-            }
-            if take(held, held | WAITING) {
-                wait(word, held | WAITING, Some(HOLDER_CHECK));
-            }
-        }
+        self.region().lock.word.lock(me, |holder| self.pid_of(holder).is_some())
     }
 
+    #[inline]
     pub fn unlock(&self) {
-        let word = &self.region().lock;
-        if word.swap(0, Release) & WAITING != 0 {
-            let _ = futex::wake(word, futex::Flags::empty(), 1);
-        }
+        self.region().lock.word.unlock();
+    }
+
+    /// See [`Lock::step_aside`].
+    #[inline]
+    pub fn step_aside(&self, me: ProcessId) -> Option<&Word> {
+        self.region().lock.step_aside(me)
+    }
+
+    /// See [`Lock::await_lanes`].
+    pub fn await_lanes(&self, me: ProcessId) {
+        self.region().lock.await_lanes(me, |holder| self.pid_of(holder).is_some());
     }
 }
 
 /// Moves a descriptor of ours above those that shell scripts redirect by number, if the limit allows.
-pub(super) fn out_of_the_way(file: OwnedFd) -> OwnedFd {
+pub(crate) fn out_of_the_way(file: OwnedFd) -> OwnedFd {
     rustix::io::fcntl_dupfd_cloexec(&file, 100).unwrap_or(file)
-}
-
-fn wait(word: &AtomicU32, value: u32, limit: Option<Duration>) {
-    let limit = limit.and_then(|limit| limit.try_into().ok());
-    let _ = futex::wait(word, futex::Flags::empty(), value, limit.as_ref());
 }

@@ -2,23 +2,22 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, MutexGuard};
 
-use rustix::fs::{Mode, OFlags};
-use rustix::process::{PTracer, getpid, set_ptracer};
+use rustix::process::{PTracer, set_ptracer};
 
 use super::Kernel;
 use super::events::Listeners;
 use super::pages::PagePool;
+use super::peers::{Peer, own_memory_file};
+use crate::Result;
 use crate::fabric::inbox::LEASE_NANOSECONDS;
 use crate::fabric::keeper::Link;
 use crate::fabric::{Event, Notice, ProcessId, State, Subject};
-use crate::memory::{Memory, Route};
 use crate::trace::report;
-use crate::{Errno, Result};
 
 /// How often events are offered again to a descriptor that was full.
 const BACKLOG_NANOSECONDS: u64 = 10_000_000;
@@ -28,18 +27,12 @@ unsafe extern "C" {
 }
 const PTHREAD_CANCEL_DISABLE: libc::c_int = 1;
 
-struct Peer {
-    id: ProcessId,
-    route: Route,
-    _file: Option<OwnedFd>,
-}
-
 /// What one process keeps for itself. A forked child starts afresh.
 pub struct Local {
     me: ProcessId,
-    link: Option<Link>,
+    pub(super) link: Option<Link>,
     /// By seat, as far as any is known.
-    peers: Vec<Option<Peer>>,
+    pub(super) peers: Vec<Option<Peer>>,
     /// When each waiting QP retransmits.
     timers: BinaryHeap<Reverse<(u64, u32)>>,
     /// When our inbox closes, if the device thread has found it open.
@@ -83,6 +76,8 @@ pub struct Machine {
     pub fabric: Locked,
     pub local: MutexGuard<'static, Local>,
     cancel_state: libc::c_int,
+    /// Other processes may be in [`Self::copy_aside`], and so may this one.
+    beside_copies: bool,
 }
 
 /// The fabric's [`State`], for as long as its [`Machine`] lasts.
@@ -103,6 +98,7 @@ impl std::ops::DerefMut for Locked {
 }
 
 impl Machine {
+    #[inline(always)]
     pub(super) fn enter(kernel: &'static Kernel, mut local: MutexGuard<'static, Local>) -> Result<Self> {
         let arriving = local.me == ProcessId::NONE;
         if arriving {
@@ -114,11 +110,12 @@ impl Machine {
         let abandoned = kernel.shared.lock(me);
         // SAFETY: we hold the lock until `drop`, and `Locked` cannot be moved out of a `Machine`.
         let fabric = Locked(unsafe { &mut *kernel.shared.state() });
-        let mut machine = Self { kernel, me, fabric, local, cancel_state };
+        let mut machine = Self { kernel, me, fabric, local, cancel_state, beside_copies: true };
         if abandoned {
             machine.finish_abandoned_work();
         }
         if arriving {
+            machine.await_copies();
             machine.release_process(me.seat());
             machine.fabric.processes[me.seat()].id = me;
             kernel.shared.inbox(me.seat()).inspect(|inbox| inbox.clear());
@@ -127,6 +124,33 @@ impl Machine {
         kernel.collect_cqes();
         machine.deliver_notices();
         Ok(machine)
+    }
+
+    /// Waits until no process is copying without the lock. Call it before taking away a right that a copy may rest on,
+    /// or giving back its buffers. From then on the fabric stays locked throughout.
+    pub(crate) fn await_copies(&mut self) {
+        if std::mem::take(&mut self.beside_copies) {
+            self.kernel.shared.await_lanes(self.me);
+        }
+    }
+
+    /// Runs `copy` with the fabric unlocked, if it can. Afterwards, anything that other processes can change may have.
+    #[inline(always)]
+    pub(crate) fn copy_aside<T>(&mut self, copy: impl FnOnce() -> T) -> T {
+        let shared = &self.kernel.shared;
+        let lane = self.beside_copies.then(|| shared.step_aside(self.me)).flatten();
+        let outcome = copy();
+        if let Some(lane) = lane {
+            lane.unlock();
+            let abandoned = shared.lock(self.me);
+            // SAFETY: as in `enter`. The borrow of `self` has kept everyone from the old reference.
+            self.fabric = Locked(unsafe { &mut *shared.state() });
+            if abandoned {
+                self.finish_abandoned_work();
+            }
+            self.kernel.collect_cqes();
+        }
+        outcome
     }
 
     /// Prepares this process to own queues: peers can reach its memory, and its notices are served.
@@ -153,57 +177,6 @@ impl Machine {
         }
         self.fabric.processes[me.seat()].active = true;
         Ok(())
-    }
-
-    /// The memory of a process. Fails if it has died, or cannot be reached.
-    #[inline(always)]
-    pub fn memory(&mut self, process: ProcessId) -> Result<Memory> {
-        let own = process == self.me;
-        // Linux reuses process ids, and keeps them over exec, so ask each time whether this one is still ours.
-        match self.local.peers.get(process.seat()) {
-            Some(Some(peer)) if peer.id == process && (own || self.kernel.shared.is_alive(process)) => {
-                Ok(Memory::new(peer.route, own))
-            }
-            _ => self.meet(process).map(|route| Memory::new(route, own)),
-        }
-    }
-
-    /// Finds the way to a process's memory, and forgets those to the dead.
-    #[cold]
-    fn meet(&mut self, process: ProcessId) -> Result<Route> {
-        let (shared, me) = (&self.kernel.shared, self.me);
-        for peer in &mut self.local.peers {
-            peer.take_if(|peer| peer.id != me && !shared.is_alive(peer.id));
-        }
-        let pid =
-            if process == me { getpid().as_raw_pid() } else { shared.pid_of(process).ok_or(Errno::SRCH)? };
-        let file =
-            if pid != 0 && Memory::may_reach(pid) { None } else { Some(self.memory_file(process, pid)?) };
-        let route = file.as_ref().map_or(Route::Process(pid), |file| Route::File(file.as_raw_fd()));
-        let peers = &mut self.local.peers;
-        peers.resize_with(peers.len().max(process.seat() + 1), || None);
-        peers[process.seat()] = Some(Peer { id: process, route, _file: file });
-        Ok(route)
-    }
-
-    fn memory_file(&self, process: ProcessId, pid: libc::pid_t) -> Result<OwnedFd> {
-        let file = match &self.local.link {
-            _ if process == self.me => own_memory_file(),
-            Some(link) => link.memory_of(process),
-            None => Err(Errno::PERM),
-        };
-        file.inspect_err(|error| {
-            if process == self.me || self.kernel.shared.pid_of(process).is_some() {
-                report(format!(
-                    "neither process_vm_writev nor /proc/{pid}/mem reaches process {pid}: {error}"
-                ));
-            }
-        })
-    }
-
-    /// This process's memory, for addresses that the program gave.
-    pub fn user_memory(&mut self) -> Result<Memory> {
-        Ok(self.memory(self.me)?.untrusted())
     }
 
     /// Raises an interrupt in a process.
@@ -329,8 +302,4 @@ impl Drop for Machine {
         self.kernel.shared.unlock();
         pthread_setcancelstate(self.cancel_state, &mut 0);
     }
-}
-
-fn own_memory_file() -> Result<OwnedFd> {
-    rustix::fs::open("/proc/self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
 }

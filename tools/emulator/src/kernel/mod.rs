@@ -5,6 +5,7 @@ pub mod descriptors;
 pub mod events;
 mod machine;
 pub mod pages;
+mod peers;
 pub mod sysfs;
 
 use std::cell::RefCell;
@@ -89,6 +90,7 @@ impl Kernel {
     }
 
     /// The installed kernel, or else the one on the fabric that the environment names.
+    #[inline]
     pub fn current() -> Option<&'static Self> {
         *CURRENT.get_or_init(|| {
             let address = Address(std::env::var(ADDRESS_VARIABLE).ok()?);
@@ -104,6 +106,14 @@ impl Kernel {
 
     /// Locks the fabric. Nothing that may drop a [`descriptors::File`] may run until it is unlocked.
     pub fn lock(&'static self) -> Result<Machine> {
+        let mut machine = self.lock_beside_copies()?;
+        machine.await_copies();
+        Ok(machine)
+    }
+
+    /// The same for running a queue, which need not wait for [`Machine::copy_aside`].
+    #[inline(always)]
+    pub(crate) fn lock_beside_copies(&'static self) -> Result<Machine> {
         Machine::enter(self, hold(&self.local)).inspect_err(|&error| report(explain_refusal(error)))
     }
 
@@ -120,6 +130,7 @@ impl Kernel {
     }
 
     /// Stores in their rings the CQEs that peers have left for this process.
+    #[inline]
     pub fn collect_cqes(&self) {
         if let Some(inbox) = self.inbox() {
             inbox.empty(|letter| {
