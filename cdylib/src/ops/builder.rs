@@ -5,7 +5,7 @@ use std::mem::offset_of;
 
 use ferroce_provider::device::Device;
 use ferroce_provider::hw::{align_function, rarely, runs_tuned_code};
-use ferroce_provider::nic::{Nic, SendQueue};
+use ferroce_provider::nic::Nic;
 use ferroce_provider::queue::{Opcodes, Refusal, Target, Transport};
 use ferroce_provider::verbs::{Builder, Qp};
 use ferroce_provider::{Result, decline};
@@ -59,8 +59,11 @@ fn tune<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>) {
     tuned_operations::add::<N, TRANSPORT>(qp);
     let public = qp.public.get();
     tuned_setters::add::<N, TRANSPORT>(public);
-    if TRANSPORT == CONNECTED && N::SendQueue::short_inline(IBV_WR_SEND) != 0 {
-        assign!(public: wr_set_inline_data = set_short_inline_data::<N>,);
+    if TRANSPORT == CONNECTED {
+        assign! { public:
+            wr_set_inline_data = set_short_inline_data::<N>,
+            wr_set_inline_data_list = set_inline_pair::<N>,
+        }
     }
 }
 
@@ -72,6 +75,19 @@ unsafe extern "C" fn set_short_inline_data<N: Nic>(qp: Started<N>, addr: *mut c_
         if qp.builder().set_short_inline(addr, length).is_none() {
             rarely();
             tuned_setters::set_inline_data::<N, CONNECTED>(qp, addr, length);
+        }
+    }
+}
+
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+unsafe extern "C" fn set_inline_pair<N: Nic>(qp: Started<N>, count: usize, list: *const ibv_data_buf) {
+    align_function();
+    // SAFETY: the program passes that many pieces, each of readable bytes.
+    unsafe {
+        let pair = if count == 2 { list.cast::<[ibv_data_buf; 2]>().as_ref() } else { None };
+        if pair.and_then(|pair| qp.builder().set_short_pair(pair)).is_none() {
+            rarely();
+            tuned_setters::set_inline_data_list::<N, CONNECTED>(qp, count, list);
         }
     }
 }
@@ -276,7 +292,8 @@ macro_rules! setters {
         }
 
         $(#[$features])?
-        unsafe extern "C" fn set_inline_data_list<N: Nic, const TRANSPORT: u8>(
+        #[inline(never)]
+        pub unsafe extern "C" fn set_inline_data_list<N: Nic, const TRANSPORT: u8>(
             qp: Started<N>,
             count: usize,
             list: *const ibv_data_buf,

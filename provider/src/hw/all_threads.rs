@@ -3,15 +3,15 @@
 use std::arch::asm;
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::compiler_fence;
-pub(super) use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, compiler_fence};
+pub(super) use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::{fs, io, mem};
 
 pub(super) use crossbeam_utils::Backoff;
 
 /// How many turns in a row earn a bias, at first and at most. Taking one back costs microseconds, which the
 /// longest streak makes negligible.
-pub(super) const STREAKS: RangeInclusive<u32> = 8..=1 << 16;
+pub(super) const STREAKS: RangeInclusive<u16> = 8..=1 << 15;
 
 static BIAS_ENABLED: AtomicBool = AtomicBool::new(false);
 

@@ -12,35 +12,42 @@ use std::sync::atomic::compiler_fence;
 
 use super::Aside;
 // The model check compiles this file with an `all_threads` of its own.
-use super::all_threads::{self, AtomicBool, AtomicUsize, Backoff, STREAKS, this_thread};
+use super::all_threads::{self, AtomicU32, AtomicUsize, Backoff, STREAKS, this_thread};
 
 /// How many owners a lock can have in its life. Each has a flag of its own, because a former owner may
-/// still raise and lower its flag long after it lost the bias.
-const OWNERS: usize = 7;
+/// still raise and lower its flag long after it lost the bias. More would cost `ibv_wr_*` a cache line.
+const OWNERS: usize = 5;
+/// The bits of a bias that have the index of its flag.
+const FLAG_BITS: usize = 7;
+/// Marks a bias that was withdrawn without a barrier, until its owner has noticed.
+const UNCONFIRMED: usize = 8;
 /// The flag of the spinlock.
 const PLAIN: usize = OWNERS;
 const NOBODY: usize = 0;
+const LOWERED: u32 = 0;
+const RAISED: u32 = 1;
 
-const STREAK_GROWTH: u32 = 8;
+const STREAK_GROWTH: u16 = 8;
 
 /// Guards a queue's state.
 #[repr(C)]
 pub struct QueueLock<T> {
     /// The owner's thread pointer, with the index of its flag in the low bits.
     bias: AtomicUsize,
-    flags: [AtomicBool; OWNERS + 1],
+    /// Whole words, because a CPU that protects its cache by words takes longer to store part of one.
+    flags: [AtomicU32; OWNERS + 1],
     state: UnsafeCell<T>,
-    /// A bias that was withdrawn without a barrier, until its owner has noticed.
-    unconfirmed: AtomicUsize,
+    /// The latest bias that was granted, perhaps [`UNCONFIRMED`].
+    last_bias: AtomicUsize,
     /// Guarded by the spinlock.
     history: UnsafeCell<History>,
 }
 
 struct History {
-    last_thread: usize,
-    last_bias: usize,
-    streak: u32,
-    streak_needed: u32,
+    /// Half of a thread pointer. To take one thread for another only grants a bias early.
+    last_thread: u32,
+    streak: u16,
+    streak_needed: u16,
 }
 
 // SAFETY: the lock gives one thread at a time access to the state.
@@ -66,13 +73,12 @@ impl Default for Held {
 impl<T> QueueLock<T> {
     /// An open lock without an owner.
     pub fn new(state: T) -> Self {
-        let history =
-            History { last_thread: NOBODY, last_bias: NOBODY, streak: 0, streak_needed: *STREAKS.start() };
+        let history = History { last_thread: 0, streak: 0, streak_needed: *STREAKS.start() };
         Self {
             bias: AtomicUsize::new(NOBODY),
             flags: Default::default(),
             state: UnsafeCell::new(state),
-            unconfirmed: AtomicUsize::new(NOBODY),
+            last_bias: AtomicUsize::new(NOBODY),
             history: UnsafeCell::new(history),
         }
     }
@@ -91,7 +97,7 @@ impl<T> QueueLock<T> {
     pub fn lock_if_owner(&self) -> Option<Guard<'_, T>> {
         let bias = self.bias.load(Relaxed);
         let flag = bias ^ this_thread();
-        self.flags[..OWNERS].get(flag)?.store(true, Relaxed);
+        self.flags[..OWNERS].get(flag)?.store(RAISED, Relaxed);
         all_threads::half_barrier();
         let guard = Guard { lock: self, flag };
         // Relaxed: whoever else had the state withdrew the bias first, and only this thread can renew it.
@@ -105,11 +111,12 @@ impl<T> QueueLock<T> {
     fn lock_plainly(&self) {
         let thread = this_thread();
         let backoff = Backoff::new();
-        while self.flags[PLAIN].swap(true, Acquire) {
-            while self.flags[PLAIN].load(Relaxed) {
+        while self.flags[PLAIN].swap(RAISED, Acquire) != LOWERED {
+            while self.flags[PLAIN].load(Relaxed) != LOWERED {
                 // Acquire and Release: this thread has seen the withdrawal, and is outside the queue.
-                if self.unconfirmed.load(Acquire) ^ thread < OWNERS {
-                    self.unconfirmed.store(NOBODY, Release);
+                let last = self.last_bias.load(Acquire);
+                if last ^ (thread | UNCONFIRMED) < OWNERS {
+                    let _ = self.last_bias.compare_exchange(last, last ^ UNCONFIRMED, Release, Relaxed);
                 }
                 backoff.snooze();
             }
@@ -119,10 +126,25 @@ impl<T> QueueLock<T> {
         let bias = self.bias.load(Relaxed);
         if bias != NOBODY {
             self.withdraw(bias);
-            history.streak_needed = (history.streak_needed * STREAK_GROWTH).min(*STREAKS.end());
+            history.streak_needed = history.streak_needed.saturating_mul(STREAK_GROWTH).min(*STREAKS.end());
         }
-        if let Some(bias) = history.note_turn(thread) {
-            self.bias.store(bias, Relaxed);
+        if history.note_turn(thread) {
+            self.grant(thread);
+        }
+    }
+
+    /// Gives `thread` the bias, if there is a flag for it.
+    fn grant(&self, thread: usize) {
+        let last_bias = self.last_bias.load(Relaxed);
+        let last_flag = last_bias & FLAG_BITS;
+        let flag = match last_bias - last_flag {
+            NOBODY => 0,
+            last_owner if last_owner == thread => last_flag,
+            _ => last_flag + 1,
+        };
+        if flag < OWNERS && all_threads::bias_enabled() {
+            self.last_bias.store(thread | flag, Relaxed);
+            self.bias.store(thread | flag, Relaxed);
         }
     }
 
@@ -131,15 +153,15 @@ impl<T> QueueLock<T> {
         self.bias.store(NOBODY, SeqCst);
         if !all_threads::barrier() {
             // Without a barrier the flag proves nothing. Only the owner's word does.
-            self.unconfirmed.store(bias, Release);
-            while self.unconfirmed.load(Acquire) == bias && !all_threads::barrier() {
+            self.last_bias.store(bias | UNCONFIRMED, Release);
+            while self.last_bias.load(Acquire) != bias && !all_threads::barrier() {
                 all_threads::pause();
             }
-            self.unconfirmed.store(NOBODY, Relaxed);
+            self.last_bias.store(bias, Relaxed);
         }
         let backoff = Backoff::new();
         // Acquire: pairs with the owner's unlock.
-        while self.flags[bias % self.flags.len()].load(Acquire) {
+        while self.flags[bias & FLAG_BITS].load(Acquire) != LOWERED {
             backoff.snooze();
         }
     }
@@ -178,24 +200,15 @@ impl<T> QueueLock<T> {
 }
 
 impl History {
-    /// Counts a turn at the spinlock, and returns the bias that it earns.
-    fn note_turn(&mut self, thread: usize) -> Option<usize> {
-        self.streak = if self.last_thread == thread { self.streak + 1 } else { 1 };
-        self.last_thread = thread;
-        if self.streak < self.streak_needed {
-            return None;
+    /// Counts a turn at the spinlock, and says whether it earns a bias.
+    fn note_turn(&mut self, thread: usize) -> bool {
+        self.streak = if self.last_thread == thread as u32 { self.streak + 1 } else { 1 };
+        self.last_thread = thread as u32;
+        let earns = self.streak >= self.streak_needed;
+        if earns {
+            self.streak = 0;
         }
-        self.streak = 0;
-        let last_flag = self.last_bias % (OWNERS + 1);
-        let flag = match self.last_bias - last_flag {
-            NOBODY => 0,
-            last_owner if last_owner == thread => last_flag,
-            _ => last_flag + 1,
-        };
-        (flag < OWNERS && all_threads::bias_enabled()).then(|| {
-            self.last_bias = thread | flag;
-            self.last_bias
-        })
+        earns
     }
 }
 
@@ -231,6 +244,6 @@ impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: a guard is made only with the index of a flag. Release: the next holder sees this one's writes.
-        unsafe { self.lock.flags.get_unchecked(self.flag) }.store(false, Release);
+        unsafe { self.lock.flags.get_unchecked(self.flag) }.store(LOWERED, Release);
     }
 }

@@ -3,6 +3,7 @@
 mod all_threads;
 mod bar;
 pub mod barrier;
+mod copy;
 mod cpu;
 mod dma;
 mod lock;

@@ -5,7 +5,8 @@ use std::ptr::{self, NonNull};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Row, Rows, Segment, opaque};
+use super::copy::copy;
+use super::{Row, Rows, Segment};
 
 /// The smallest ring, and the largest [`Block`].
 const BLOCK_MAX: usize = 64;
@@ -190,44 +191,6 @@ impl Ring {
     pub fn clear(self) {
         // SAFETY: this is exactly the ring's memory.
         unsafe { self.base.write_bytes(0, self.bytes()) }
-    }
-}
-
-/// `memcpy` without the call, which would cost more than copying an inline payload does.
-///
-/// # Safety
-/// As for [`ptr::copy_nonoverlapping`].
-#[inline(always)]
-pub(super) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: each piece lies inside the `length` bytes; the last may overlap those before it.
-    let piece =
-        |at: usize, bytes: usize| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), bytes) };
-    let both_ends = |bytes: usize| {
-        piece(0, bytes);
-        piece(length - bytes, bytes);
-    };
-    if length >= 16 {
-        if length <= 32 {
-            return both_ends(16);
-        }
-        if length <= 64 {
-            return both_ends(32);
-        }
-        let mut at = 0;
-        loop {
-            piece(at, 64);
-            at = opaque(at + 64);
-            if at >= length - 64 {
-                return piece(length - 64, 64);
-            }
-        }
-    } else if length >= 8 {
-        both_ends(8);
-    } else if length >= 4 {
-        both_ends(4);
-    } else if length != 0 {
-        both_ends(1);
-        piece(length / 2, 1);
     }
 }
 

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use ferroce_verbs_abi::ibv_sge;
 
-use super::ring::copy;
+use super::copy::{copy, copy_short};
 use super::{Lengths, Segment, opaque};
 
 const SEGMENT: usize = size_of::<Segment>();
@@ -182,6 +182,17 @@ impl Filler {
         // SAFETY: the caller's promise. No slice refers to a row.
         unsafe {
             copy(bytes.as_ptr(), self.0.as_ptr(), bytes.len());
+            self.0 = self.0.add(bytes.len());
+        }
+    }
+
+    /// # Safety
+    /// Likewise, and there must be from 1 to 48. If they are said to be the `only` ones, there must be no others.
+    #[inline(always)]
+    pub unsafe fn push_short(&mut self, bytes: &[u8], only: bool) {
+        // SAFETY: as above. The first bytes start a word, and have zeros behind them.
+        unsafe {
+            copy_short(bytes.as_ptr(), self.0.as_ptr(), bytes.len(), only);
             self.0 = self.0.add(bytes.len());
         }
     }

@@ -96,7 +96,7 @@ pub trait SendQueue<N: Nic>: Send {
     /// Whether `batch` will do for [`Self::begin`]'s.
     fn is_at_start(&self, batch: &Self::Batch) -> bool;
 
-    /// How much inline data fits the first block of a connected QP's WQE, or 0 where a path for that gains nothing.
+    /// How much inline data fits the first block of a connected QP's send or write, or 0 if there are no tuned paths.
     #[inline(always)]
     fn short_inline(_: ibv_wr_opcode) -> usize {
         0
@@ -178,6 +178,8 @@ pub struct Scatter<'a> {
 pub enum Shape {
     /// There is one, which is not empty and has these bytes.
     Single(Posting, Segment),
+    /// Likewise for two.
+    Pair(Posting, [Segment; 2]),
     /// There are any number. Any that is empty is [`Refusal::Uncommon`].
     Several,
     /// This is the general path.
@@ -185,10 +187,10 @@ pub enum Shape {
 }
 
 impl Scatter<'_> {
-    /// Whether it is in the commonest list, whose loop has registers to spare.
+    /// Whether it is in a common list, whose loop has registers to spare.
     #[inline(always)]
     pub fn is_in_run(self) -> bool {
-        matches!(self.shape, Shape::Single(Posting::InList, _))
+        matches!(self.shape, Shape::Single(Posting::InList, _) | Shape::Pair(Posting::InList, _))
     }
 
     /// Of two equal values: the one in registers if so, and else the one in memory.
@@ -206,6 +208,11 @@ impl Scatter<'_> {
         }
         match self.shape {
             Shape::Single(_, sge) => put(row, at, sge.pick(order)),
+            Shape::Pair(_, [first, second]) => {
+                // One test then serves both.
+                let end = put(row, at + size_of::<Segment>(), second.pick(order))?;
+                put(row, at, first.pick(order)).map(|_| end)
+            }
             Shape::Several if self.pieces.is_empty() => Ok(at),
             Shape::Several => row.set_sges(at, self.pieces, order).ok_or(Refusal::Uncommon),
             Shape::Any => self
@@ -251,10 +258,10 @@ pub trait SharedQueue: Send {
     /// How many requests it has taken.
     fn published(&self) -> u32;
 
-    /// What writes requests into free slots and notes them in `slots`, from the one with this `ordinal` on. Each call
+    /// What writes requests into free slots and notes them in `slots`. Each call
     /// gets the next ordinal, and finds the queue full if the likeliest slot is not free. If it may `search`, which takes
     /// a call, that is so for the first only if no slot is. It keeps what it needs in registers.
-    fn pen(&mut self, ordinal: u32, slots: &SlotLedger, search: bool) -> impl Pen;
+    fn pen(&mut self, slots: &SlotLedger, search: bool) -> impl Pen;
 
     /// Publishes the first `count` requests.
     fn ring(&mut self, count: u32);

@@ -8,7 +8,7 @@ use ferroce_verbs_abi::{ibv_qp_cap, ibv_srq_attr};
 use super::Nic;
 use crate::heap::Spare;
 use crate::hw::DmaSource;
-use crate::queue::{Opcodes, Shared, Transport};
+use crate::queue::{Opcodes, Shared, SlotLedger, Transport};
 use crate::uverbs::{CreateCq, CreateQp, CreateSrq, CreatedQp, CreatedSrq, Kernel, Owned};
 
 /// A CQ to make.
@@ -94,8 +94,7 @@ pub struct NewSrq<N: Nic> {
     pub created: CreatedSrq,
     /// For an XRC SRQ: what its CQEs know it by.
     pub key: u32,
-    /// How many slots its ledger needs.
-    pub slots: u32,
+    pub slots: SlotLedger,
     pub queue: N::SharedQueue,
     pub srq: N::Srq,
 }

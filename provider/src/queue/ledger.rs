@@ -3,11 +3,11 @@
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32};
+use std::sync::atomic::{AtomicU16, AtomicU32};
 
 use zerocopy::FromZeros;
 
-use super::{Keyed, Posted, Posting, Table};
+use super::{Keyed, Posting, SlotLedger, Table};
 use crate::Result;
 use crate::heap::{Slots, SlotsView, Spare};
 use crate::hw::{QueueLock, settled};
@@ -123,63 +123,6 @@ impl<Note: FromZeros> Ledger<Note> {
     #[inline(always)]
     pub fn retire(&self, count: u32) {
         self.retired.store(count, Release);
-    }
-}
-
-/// The requests of an SRQ, which completes them in any order and on any CQ. The note says "in use".
-pub struct SlotLedger(Slots<Entry<AtomicBool>>);
-
-impl Entry<AtomicBool> {
-    /// Notes a request in a free slot.
-    #[inline(always)]
-    pub fn occupy(&self, id: u64) {
-        self.set_id(id);
-        self.note.store(true, Relaxed);
-    }
-
-    #[inline(always)]
-    pub(super) fn release(&self) {
-        self.note.store(false, Release);
-    }
-
-    /// Whether the poster may use its slot.
-    #[inline(always)]
-    pub fn is_free(&self) -> bool {
-        // Acquire: pairs with `release`.
-        !self.note.load(Acquire)
-    }
-}
-
-impl SlotLedger {
-    /// For an SRQ of this many slots.
-    pub fn new(slots: u32) -> Result<Self> {
-        Slots::new(slots).map(Self)
-    }
-
-    /// Its entries, by slot.
-    #[inline(always)]
-    pub fn entries(&self) -> &[Entry<AtomicBool>] {
-        self.0.all()
-    }
-
-    /// Whether the poster may use a slot.
-    #[inline(always)]
-    pub fn is_free(&self, slot: u32) -> bool {
-        self.0.at(slot).is_free()
-    }
-
-    /// The request in a slot that a CQE names, if there is one.
-    #[inline(always)]
-    pub fn request(&'static self, slot: u32) -> Option<Posted> {
-        expect(slot <= self.0.mask())?;
-        let entry = self.entries().get(slot as usize)?;
-        expect(!entry.is_free()).map(|()| Posted::InSlot(entry))
-    }
-
-    /// Gives a slot back to the poster. Call it last.
-    #[inline(always)]
-    pub fn release(&self, slot: u32) {
-        self.0.at(slot).release();
     }
 }
 

@@ -109,7 +109,20 @@ impl<'a> Inline<'a> {
         })
     }
 
-    /// The same for a path on which an encoder refuses longer data as [`Refusal::Uncommon`].
+    /// Two pieces on such a path as [`Self::as_short`] is for, unless one is empty or they are longer than `limit`.
+    ///
+    /// # Safety
+    /// As for [`Self::single`].
+    #[inline(always)]
+    pub unsafe fn short_pair(pieces: &'a [ibv_sge; 2], limit: u32) -> Option<Self> {
+        let [first, second] = pieces.each_ref().map(|piece| piece.length as usize);
+        if first == 0 || second == 0 || first + second > limit as usize {
+            return None;
+        }
+        Some(Self { pieces, length: (first + second) as u32, only: None, is_short: true })
+    }
+
+    /// The same data, for a path on which an encoder refuses longer data as [`Refusal::Uncommon`].
     #[inline(always)]
     pub fn as_short(self) -> Self {
         Self { is_short: true, ..self }
@@ -171,6 +184,24 @@ impl<'a> Inline<'a> {
         Some(end)
     }
 
+    /// Writes it into the second half of a block, whose last segment is zero, if it fits. Returns how many pieces it has.
+    #[inline(always)]
+    pub fn write_in_half(self, block: Block<64>) -> Option<u8> {
+        (self.length <= 32).then_some(())?;
+        // SAFETY: the data ends within the block.
+        unsafe {
+            let (mut filler, mut count) = (block.row(48).filler(32, None), 0);
+            self.each(
+                #[inline(always)]
+                |piece| {
+                    filler.push_short(piece, self.only.is_some());
+                    count += 1;
+                },
+            );
+            Some(count)
+        }
+    }
+
     /// # Safety
     /// The row must end with the segment that the data does.
     #[inline(always)]
@@ -180,7 +211,13 @@ impl<'a> Inline<'a> {
             let mut filler = row.filler(at, header);
             self.each(
                 #[inline(always)]
-                |piece| filler.push(piece),
+                |piece| {
+                    if self.is_short {
+                        filler.push_short(piece, self.only.is_some())
+                    } else {
+                        filler.push(piece)
+                    }
+                },
             );
         }
     }
@@ -192,14 +229,21 @@ impl<'a> Inline<'a> {
             // SAFETY: `single` was promised that it is readable.
             return take(unsafe { slice::from_raw_parts(address as *const u8, self.length as usize) });
         }
+        // SAFETY: the pieces were promised to be readable.
+        let bytes = |piece: &ibv_sge| unsafe {
+            slice::from_raw_parts(piece.addr as *const u8, piece.length as usize)
+        };
+        if let (true, [first, second]) = (self.is_short, self.pieces) {
+            take(bytes(first));
+            return take(bytes(second));
+        }
         for piece in self.pieces {
             // An empty one may be at null.
             if piece.length == 0 {
                 std::hint::cold_path();
                 continue;
             }
-            // SAFETY: `new` was promised that the pieces are readable.
-            take(unsafe { slice::from_raw_parts(piece.addr as *const u8, piece.length as usize) });
+            take(bytes(piece));
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Finds the receive that a CQE is for.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Entry, Ledger, Origin, Shared, Sources, expect};
+use super::{Entry, Ledger, Origin, Shared, Slot, Sources, expect};
 use crate::nic::Nic;
 
 /// The queue that a receive came from.
@@ -75,7 +75,7 @@ impl<N: Nic> Receiver<N> {
 #[allow(missing_docs)]
 pub enum Posted {
     InOrder(&'static Ledger<()>, &'static Entry<()>),
-    InSlot(&'static Entry<AtomicBool>),
+    InSlot(&'static Entry<Slot>),
 }
 
 impl Posted {

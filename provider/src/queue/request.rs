@@ -253,6 +253,8 @@ pub struct Request<'a, N> {
     pub transport: Transport,
     /// Likewise.
     pub posting: Posting,
+    /// Likewise: it is known to be a send, a write or a read, and to invalidate no key.
+    pub is_basic: bool,
     /// How many requests the queue took before this one, since its last reset.
     pub ordinal: u32,
     nic: PhantomData<N>,
@@ -271,7 +273,14 @@ impl<'a, N: Nic> Request<'a, N> {
     /// The handles in `wr` that its opcode and `transport` give a meaning must be null, or live and of this NIC.
     #[inline(always)]
     pub unsafe fn new(wr: &'a ibv_send_wr, transport: Transport, posting: Posting, ordinal: u32) -> Self {
-        Self { wr, opcode: wr.opcode, flags: wr.send_flags, transport, posting, ordinal, nic: PhantomData }
+        let (opcode, flags) = (wr.opcode, wr.send_flags);
+        Self { wr, opcode, flags, transport, posting, is_basic: false, ordinal, nic: PhantomData }
+    }
+
+    /// The same request, if it is known whether it [`Self::is_basic`].
+    #[inline(always)]
+    pub fn known_basic(self, is_basic: bool) -> Self {
+        Self { is_basic, ..self }
     }
 
     /// The program's name for the request.

@@ -4,6 +4,7 @@
 //! arithmetic runs, which Fibonacci hashing spreads without collisions, so one probe is the rule.
 
 use std::marker::PhantomData;
+use std::ops::Deref;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{Ordering::Acquire, compiler_fence};
 
@@ -29,12 +30,14 @@ pub unsafe trait Keyed: Sync + 'static {
 }
 
 /// A map with open addressing and linear probing.
-pub struct Table<T> {
+pub struct Table<T>(Places, PhantomData<T>);
+
+/// All of a table that is the same for any kind of queue, and so is compiled once.
+pub struct Places {
     /// At least one is vacant. They are on the heap if there are more.
     places: NonNull<Place>,
     length: u32,
     count: u32,
-    queues: PhantomData<T>,
 }
 
 /// Points at the key of a queue, or at [`VACANT`].
@@ -67,11 +70,20 @@ impl Place {
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self { places: NonNull::from(&NO_PLACES), length: 1, count: 0, queues: PhantomData }
+        Self(Places { places: NonNull::from(&NO_PLACES), length: 1, count: 0 }, PhantomData)
     }
 }
 
-impl<T> Drop for Table<T> {
+impl<T> Deref for Table<T> {
+    type Target = Places;
+
+    #[inline(always)]
+    fn deref(&self) -> &Places {
+        &self.0
+    }
+}
+
+impl Drop for Places {
     fn drop(&mut self) {
         if self.length > 1 {
             // SAFETY: `grow` leaked a box of this length.
@@ -83,6 +95,37 @@ impl<T> Drop for Table<T> {
 }
 
 impl<T: Keyed> Table<T> {
+    /// The queue with this number, which has 24 bits.
+    #[inline(always)]
+    pub fn get(&self, key: u32) -> Option<&'static T> {
+        let mut index = self.home(key);
+        let mut place = self.place(index);
+        while place.key() != key & !(1 << 31) {
+            std::hint::cold_path();
+            // What this path loads afresh, the usual one need not keep in registers.
+            compiler_fence(Acquire);
+            if place.key() == u32::MAX {
+                return None;
+            }
+            index = self.after(index);
+            place = self.place(index);
+        }
+        // SAFETY: the key of a vacant place has the top bit, and `insert` made any other from such a reference.
+        Some(unsafe { &*place.0.byte_sub(T::KEY).cast() })
+    }
+
+    /// Adds a queue, or replaces the one with its number.
+    pub fn insert(&mut self, queue: &'static T) -> Result<()> {
+        self.0.insert(Place(ptr::from_ref(queue).wrapping_byte_add(T::KEY).cast()))
+    }
+
+    /// Forgets a number.
+    pub fn remove(&mut self, key: u32) {
+        self.0.remove(key);
+    }
+}
+
+impl Places {
     #[inline(always)]
     fn home(&self, key: u32) -> usize {
         (key.wrapping_mul(FIBONACCI) as usize * self.length as usize) >> u32::BITS
@@ -120,25 +163,6 @@ impl<T: Keyed> Table<T> {
         self.replace(self.find(place.key()), place)
     }
 
-    /// The queue with this number, which has 24 bits.
-    #[inline(always)]
-    pub fn get(&self, key: u32) -> Option<&'static T> {
-        let mut index = self.home(key);
-        let mut place = self.place(index);
-        while place.key() != key & !(1 << 31) {
-            std::hint::cold_path();
-            // What this path loads afresh, the usual one need not keep in registers.
-            compiler_fence(Acquire);
-            if place.key() == u32::MAX {
-                return None;
-            }
-            index = self.after(index);
-            place = self.place(index);
-        }
-        // SAFETY: the key of a vacant place has the top bit, and `insert` made any other from such a reference.
-        Some(unsafe { &*place.0.byte_sub(T::KEY).cast() })
-    }
-
     /// Whether it has so many queues that they are unlikely to be in the cache.
     #[inline(always)]
     pub fn is_crowded(&self) -> bool {
@@ -169,19 +193,17 @@ impl<T: Keyed> Table<T> {
         Ok(())
     }
 
-    /// Adds a queue, or replaces the one with its number.
-    pub fn insert(&mut self, queue: &'static T) -> Result<()> {
+    fn insert(&mut self, place: Place) -> Result<()> {
         let needed = (self.count as usize + 1) * SPARSENESS;
         if needed > self.length as usize {
             self.grow(needed.max(self.length as usize * 3 / 2))?;
         }
-        let former = self.put(Place(ptr::from_ref(queue).wrapping_byte_add(T::KEY).cast()));
+        let former = self.put(place);
         self.count += u32::from(former.is_vacant());
         Ok(())
     }
 
-    /// Forgets a number.
-    pub fn remove(&mut self, key: u32) {
+    fn remove(&mut self, key: u32) {
         let mut index = self.find(key);
         if self.place(index).is_vacant() {
             return;

@@ -78,14 +78,14 @@ impl Awaited {
 #[repr(C)]
 pub(super) struct Staged<N: Nic> {
     awaited: Awaited,
-    /// The errno of the refusal, if there was one.
-    failure: i32,
     pub list: List<N>,
     held: Held,
     draft: MaybeUninit<Draft<N>>,
     /// The `wr_id` of a request that needs a target, or took the general path. The program has set the next one by
     /// the time that a setter is missed.
     id: u64,
+    /// The errno of the refusal, if there was one.
+    failure: i32,
 }
 
 impl<N: Nic> Staged<N> {
@@ -129,6 +129,7 @@ impl<N: Nic> Qp<N> {
     }
 
     /// Whether the QP supports an operation, and if that moves data, takes any.
+    #[inline(never)]
     pub fn is_common(&self, opcode: ibv_wr_opcode) -> bool {
         let is_common = |sender: Guard<'_, Sender<N>>| {
             sender.limits.opcodes.has(opcode)
@@ -416,8 +417,21 @@ impl<N: Nic> Builder<'_, N> {
     pub unsafe fn set_short_inline(self, addr: *mut c_void, length: usize) -> Option<()> {
         (length <= N::SendQueue::short_inline(IBV_WR_SEND)).then_some(())?;
         // SAFETY: the caller's promise.
-        let inline = unsafe { Inline::single(addr as u64, length, self.sender.limits.inline) }?;
-        self.set_common_data(Transport::Connected, Payload::Inline(inline.as_short()))
+        let inline = unsafe { Inline::single(addr as u64, length, self.sender.limits.inline)?.as_short() };
+        self.set_common_data(Transport::Connected, Payload::Inline(inline))
+    }
+
+    /// The same for two pieces.
+    ///
+    /// # Safety
+    /// Each must be readable.
+    #[inline(always)]
+    pub unsafe fn set_short_pair(self, pair: &[ibv_data_buf; 2]) -> Option<()> {
+        // So their sum cannot wrap.
+        (pair[0].length | pair[1].length < 64).then_some(())?;
+        // SAFETY: the caller's promise, and as in `inline_pieces`.
+        let inline = unsafe { Inline::short_pair(&*pair.as_ptr().cast(), self.sender.limits.inline) }?;
+        self.set_common_data(Transport::Connected, Payload::Inline(inline))
     }
 
     /// `ibv_wr_set_inline_data_list`.

@@ -198,12 +198,10 @@ impl<N: Nic> Cq<N> {
     /// Runs `work` under the CQ's lock, which this thread may hold already from `ibv_start_poll`.
     fn with_poller<T>(&self, work: impl FnOnce(&mut Poller<N>) -> T) -> T {
         // Relaxed: only this thread can have stored its own name.
-        if self.polling.thread.load(Relaxed) == this_thread() {
-            // SAFETY: this thread keeps the lock, and is in no other call on this CQ.
-            work(unsafe { self.polling.poller.kept() })
-        } else {
-            work(&mut self.polling.poller.lock())
-        }
+        let mut guard =
+            (self.polling.thread.load(Relaxed) != this_thread()).then(|| self.polling.poller.lock());
+        // SAFETY: without a guard this thread keeps the lock, and is in no other call on this CQ.
+        work(guard.as_deref_mut().unwrap_or_else(|| unsafe { self.polling.poller.kept() }))
     }
 
     /// `ibv_resize_cq`. Completions that are waiting stay.
@@ -321,6 +319,7 @@ impl<N: Nic> Cq<N> {
 }
 
 impl<N: Nic> Poller<N> {
+    #[inline(never)]
     fn clean(&mut self, origin: &Origin<N>) {
         self.queue.clean(|owner| {
             let unwanted = owner.qp == origin.number;
@@ -331,6 +330,7 @@ impl<N: Nic> Poller<N> {
         });
     }
 
+    #[inline(never)]
     fn clean_xrc(&mut self, key: u32) {
         let qps = &self.sources.qps;
         self.queue

@@ -30,6 +30,8 @@ const ONE_INLINE: u8 = 19;
 /// One piece of inline data that fits the first block, on a connected QP.
 const SHORT_INLINE: u8 = 20;
 const INLINE_PIECES: u8 = 21;
+/// Two that fit the first block, as a header and a short message do.
+const INLINE_PAIR: u8 = 22;
 
 #[inline(always)]
 fn is_inline(wr: &ibv_send_wr) -> bool {
@@ -111,6 +113,10 @@ impl<N: Nic> Sender<N> {
                 INLINE_PIECES => {
                     let pieces = some_sges(wr.sg_list, wr.num_sge as usize, self.limits.sges)?;
                     Payload::Inline(Inline::new(pieces, self.limits.inline).ok()?)
+                }
+                INLINE_PAIR => {
+                    let pieces = some_sges(wr.sg_list, 2, self.limits.sges)?;
+                    Payload::Inline(Inline::short_pair(pieces.try_into().ok()?, self.limits.inline)?)
                 }
                 ONE_INLINE | SHORT_INLINE => {
                     let piece = wr.sg_list.as_ref()?;
@@ -198,9 +204,7 @@ impl<N: Nic> Qp<N> {
             if is_inline(wr) {
                 rarely();
                 return match T {
-                    CONNECTED if N::SendQueue::short_inline(IBV_WR_SEND) != 0 => {
-                        self.post_one::<CONNECTED, SHORT_INLINE>(wr, refused, held)
-                    }
+                    CONNECTED => self.post_one::<CONNECTED, SHORT_INLINE>(wr, refused, held),
                     _ => self.post_one::<T, ONE_INLINE>(wr, refused, held),
                 };
             }
@@ -260,6 +264,9 @@ impl<N: Nic> Qp<N> {
                 rarely();
                 return match T {
                     XRC => self.post_unshaped::<T>(wr, refused, held),
+                    CONNECTED if wr.num_sge == 2 => {
+                        self.post_one::<CONNECTED, INLINE_PAIR>(wr, refused, held)
+                    }
                     CONNECTED => self.post_one::<CONNECTED, INLINE_PIECES>(wr, refused, held),
                     _ => self.post_one::<DATAGRAM, INLINE_PIECES>(wr, refused, held),
                 };
@@ -268,6 +275,13 @@ impl<N: Nic> Qp<N> {
             if SHAPE == SHORT_INLINE && !wr.sg_list.as_ref().is_some_and(is_short) {
                 rarely();
                 return self.post_one::<CONNECTED, ONE_INLINE>(wr, refused, held);
+            }
+            let is_short = |pair: &[ibv_sge; 2]| {
+                pair[0].length as usize + pair[1].length as usize <= N::SendQueue::short_inline(wr.opcode)
+            };
+            if SHAPE == INLINE_PAIR && !wr.sg_list.cast::<[ibv_sge; 2]>().as_ref().is_some_and(is_short) {
+                rarely();
+                return self.post_one::<CONNECTED, INLINE_PIECES>(wr, refused, held);
             }
             self.post_shaped::<T, SHAPE>(wr, refused, held)
         }

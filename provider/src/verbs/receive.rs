@@ -8,7 +8,7 @@ use super::{Qp, Queues, Srq};
 use crate::device::Device;
 use crate::explain;
 use crate::heap::SlotsView;
-use crate::hw::{Aside, Held, QueueLock, align_function, rarely};
+use crate::hw::{Aside, Held, QueueLock, align_function, by_now, rarely};
 use crate::nic::{Nic, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
 use crate::queue::{Api, Entry, Ordinary, Origin, Posting, Refusal, Window};
 
@@ -53,25 +53,37 @@ trait Receiving {
     }
     fn published(&self) -> u32;
     /// See [`SharedQueue::pen`].
-    fn pen(&mut self, ordinal: u32, search: bool) -> impl Pen;
+    fn pen(&mut self, search: bool) -> impl Pen;
     /// Publishes the first `count` requests, of which some are new.
     fn publish(self, count: u32, unlock: impl FnOnce()) -> Rung;
 }
 
-/// A request's buffers, unless they are for the general path. It has one if the `single` way of its posting is given.
+/// In place of a number of SGEs that a path is for.
+const ANY_COUNT: i32 = -1;
+
+/// The buffers of a request that has `count` SGEs, unless they are for the general path.
 ///
 /// # Safety
 /// The request must be valid.
 #[inline(always)]
-unsafe fn scatter(wr: &ibv_recv_wr, single: Option<Posting>, most_sges: u32) -> Option<Scatter<'_>> {
+unsafe fn scatter(wr: &ibv_recv_wr, count: i32, posting: Posting, most_sges: u32) -> Option<Scatter<'_>> {
+    let bytes = |piece| Ordinary::new(piece, posting).map(Ordinary::bytes);
     // SAFETY: the caller's promise. Only Soft-RoCE has queues that take no SGEs, and it has no tuned paths.
     let (pieces, shape) = unsafe {
-        match single {
-            Some(posting) => {
+        match count {
+            0 => (&[][..], Shape::Several),
+            1 => {
                 let pieces = some_sges(wr.sg_list, 1, 1)?;
-                (pieces, Shape::Single(posting, Ordinary::new(&pieces[0], posting)?.bytes()))
+                (pieces, Shape::Single(posting, bytes(&pieces[0])?))
             }
-            None => (sges(wr.sg_list, wr.num_sge as usize, most_sges).ok()?, Shape::Several),
+            2 => {
+                let pieces = some_sges(wr.sg_list, 2, most_sges)?;
+                (pieces, Shape::Pair(posting, [bytes(&pieces[0])?, bytes(&pieces[1])?]))
+            }
+            _ if posting == Posting::Alone => {
+                (some_sges(wr.sg_list, wr.num_sge as usize, most_sges)?, Shape::Several)
+            }
+            _ => (sges(wr.sg_list, wr.num_sge as usize, most_sges).ok()?, Shape::Several),
         }
     };
     Some(Scatter { id: &wr.wr_id, pieces, shape })
@@ -109,53 +121,60 @@ trait Target: Sized {
                 rarely();
                 return self.receive_any(first, refused);
             };
-            let (_, held) = guard.keep();
+            let (state, held) = guard.keep();
+            let count = self.receiving(state).published();
             if !first.next.is_null() {
                 rarely();
                 return match first.num_sge {
-                    1 => self.receive_common::<true, false>(first, refused, held),
-                    _ => self.receive_common::<false, false>(first, refused, held),
+                    1 => self.receive_common::<1, false>(first, refused, held, count),
+                    2 => self.receive_common::<2, false>(first, refused, held, count),
+                    _ => self.receive_common::<ANY_COUNT, false>(first, refused, held, count),
                 };
             }
             if first.num_sge != 1 {
                 rarely();
-                return self.receive_common::<false, true>(first, refused, held);
+                return match by_now(first.num_sge as usize) {
+                    0 => self.receive_common::<0, true>(first, refused, held, count),
+                    2 => self.receive_common::<2, true>(first, refused, held, count),
+                    _ => self.receive_common::<ANY_COUNT, true>(first, refused, held, count),
+                };
             }
-            self.receive_shaped::<true, true>(first, refused, held)
+            self.receive_shaped::<1, true>(first, refused, held, count)
         }
     }
 
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn receive_common<const ONE_SGE: bool, const ALONE: bool>(
+    unsafe fn receive_common<const SGES: i32, const ALONE: bool>(
         &self,
         wr: &ibv_recv_wr,
         refused: Refused<'_, ibv_recv_wr>,
         held: Held,
+        count: u32,
     ) -> i32 {
         align_function();
         // SAFETY: the caller keeps the lock, and was promised a valid list.
-        unsafe { self.receive_shaped::<ONE_SGE, ALONE>(wr, refused, held) }
+        unsafe { self.receive_shaped::<SGES, ALONE>(wr, refused, held, count) }
     }
 
-    /// Makes no call unless it hands over, so it saves few registers.
+    /// For requests that have so many `SGES`, and `count` others before the first. It makes no call unless it hands over,
+    /// so it saves few registers.
     #[inline(always)]
-    unsafe fn receive_shaped<const ONE_SGE: bool, const ALONE: bool>(
+    unsafe fn receive_shaped<const SGES: i32, const ALONE: bool>(
         &self,
         mut wr: &ibv_recv_wr,
         refused: Refused<'_, ibv_recv_wr>,
         held: Held,
+        mut count: u32,
     ) -> i32 {
         // SAFETY: the callers keep the lock, and were promised a valid list.
         unsafe {
             let (mut queue, refused) = (self.receiving(self.lock().kept()), Aside::new(refused));
-            let (mut count, most_sges) = (queue.published(), queue.most_sges());
-            let mut write = queue.pen(count, false);
-            while let Some(scatter) = scatter(
-                wr,
-                ONE_SGE.then_some(if ALONE { Posting::Alone } else { Posting::InList }),
-                most_sges,
-            ) && write(count, scatter).is_ok()
+            let (posting, most_sges) =
+                (if ALONE { Posting::Alone } else { Posting::InList }, queue.most_sges());
+            let mut write = queue.pen(false);
+            while let Some(scatter) = scatter(wr, SGES, posting, most_sges)
+                && write(count, scatter).is_ok()
             {
                 count = count.wrapping_add(1);
                 let Some(next) = wr.next.as_ref().filter(|_| !ALONE) else {
@@ -163,8 +182,9 @@ trait Target: Sized {
                     return queue.publish(count, self.lock().unlocker(held)).0;
                 };
                 wr = next;
-                if ONE_SGE && wr.num_sge != 1 {
-                    break;
+                if SGES != ANY_COUNT && wr.num_sge != SGES {
+                    rarely();
+                    return self.receive_common::<ANY_COUNT, false>(wr, refused.take(), held, count);
                 }
             }
             rarely();
@@ -196,7 +216,7 @@ trait Target: Sized {
             // SAFETY: `post` was promised a valid list.
             let pieces = unsafe { sges(wr.sg_list, wr.num_sge as usize, queue.most_sges()) };
             let scatter = pieces.map(|pieces| Scatter { id: &wr.wr_id, pieces, shape: Shape::Any });
-            match scatter.and_then(|scatter| queue.pen(count, true)(count, scatter)) {
+            match scatter.and_then(|scatter| queue.pen(true)(count, scatter)) {
                 // SAFETY: as above.
                 Ok(()) => (count, next) = (count.wrapping_add(1), unsafe { wr.next.as_ref() }),
                 Err(refusal) => {
@@ -234,7 +254,7 @@ impl<N: Nic> Receiving for (&mut Receiver<N>, &Origin<N>) {
     }
 
     #[inline(always)]
-    fn pen(&mut self, _: u32, _: bool) -> impl Pen {
+    fn pen(&mut self, _: bool) -> impl Pen {
         let (Receiver { window, ledger, queue, .. }, origin) = self;
         let (entries, mut limit, mut pen) = (*ledger, window.limit(), queue.pen());
         #[inline(always)]
@@ -306,8 +326,8 @@ impl<N: Nic> Receiving for (&mut N::SharedQueue, &Srq<N>) {
     }
 
     #[inline(always)]
-    fn pen(&mut self, ordinal: u32, search: bool) -> impl Pen {
-        self.0.pen(ordinal, &self.1.shared.slots, search)
+    fn pen(&mut self, search: bool) -> impl Pen {
+        self.0.pen(&self.1.shared.slots, search)
     }
 
     #[inline(always)]

@@ -68,8 +68,8 @@ pub(crate) struct Sender<N: Nic> {
     basic: [u32; 2],
     ledger: SlotsView<Entry<N::SendNote>>,
     pub queue: N::SendQueue,
-    pub(super) limits: SendLimits,
     pub(super) staged: Staged<N>,
+    pub(super) limits: SendLimits,
     /// By opcode. A queue that takes no SGEs has nothing here.
     takes: [Takes; Reach::Transfers as usize + 1],
     pub(super) transport: Transport,
@@ -242,7 +242,7 @@ impl<N: Nic> Sender<N> {
         self.is_common(transport, wr.opcode, payload, reach).then_some(())?;
         // In a mixed list an SGE may be empty, or pass the ring's end.
         let thorough = matches!((reach, payload), (Reach::Transfers, Payload::Gather(_)));
-        self.write(list, (request, payload), thorough).ok()
+        self.write(list, (request.known_basic(matches!(reach, Reach::Basic)), payload), thorough).ok()
     }
 
     /// Posts a list of one send, write or read of one SGE to a connected QP, and calls `unlock`. Or it does neither.
@@ -262,7 +262,7 @@ impl<N: Nic> Sender<N> {
         // SAFETY: the caller's promise.
         let (request, piece) = unsafe {
             (
-                Request::new(wr, transport, Posting::Alone, ordinal),
+                Request::new(wr, transport, Posting::Alone, ordinal).known_basic(true),
                 Ordinary::new(wr.sg_list.as_ref()?, Posting::Alone)?,
             )
         };

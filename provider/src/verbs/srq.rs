@@ -10,7 +10,7 @@ use crate::explain::{self, Listed, Object, limits::Queue};
 use crate::heap::{self, Place};
 use crate::hw::QueueLock;
 use crate::nic::{ModifySrq, NewSrq, Nic, SrqSpec};
-use crate::queue::{Shared, SlotLedger};
+use crate::queue::Shared;
 use crate::uverbs::{CreateSrq, Kind};
 use crate::{Result, refuse};
 
@@ -53,9 +53,8 @@ impl<N: Nic> Srq<N> {
             .nic
             .create_srq(SrqSpec { command, sizes: *sizes, memory: pd.memory() })
             .map_err(|error| explain::limits::refused(context.device, Queue::Srq(*sizes), error))?;
-        let slots = SlotLedger::new(new.slots)?;
 
-        let NewSrq { created, key, queue, srq, .. } = new;
+        let NewSrq { created, key, slots, queue, srq } = new;
         let handle = created.object.handle();
         let public =
             ibv_srq { context: context.as_ptr(), srq_context, pd: pd.as_ptr(), handle, ..Default::default() };

@@ -10,10 +10,11 @@ mod lock;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use all_threads::{AtomicBool, BARRIER, Barrier};
+use all_threads::{BARRIER, Barrier};
 use ferroce_provider::hw::Aside;
 use lock::QueueLock;
 use loom::cell::UnsafeCell;
+use loom::sync::atomic::AtomicBool;
 use loom::thread;
 
 mod all_threads {
@@ -25,7 +26,7 @@ mod all_threads {
     pub use loom::thread::yield_now as pause;
 
     /// Every turn at the spinlock earns the bias, so that it moves as often as it can.
-    pub const STREAKS: std::ops::RangeInclusive<u32> = 1..=1;
+    pub const STREAKS: std::ops::RangeInclusive<u16> = 1..=1;
 
     #[derive(Clone, Copy, PartialEq)]
     pub enum Barrier {
@@ -62,17 +63,17 @@ mod all_threads {
     }
 
     #[derive(Default)]
-    pub struct AtomicBool(loom::sync::atomic::AtomicBool);
+    pub struct AtomicU32(loom::sync::atomic::AtomicU32);
 
-    impl AtomicBool {
+    impl AtomicU32 {
         /// loom lets a swap that changes nothing hide another thread's later store for ever, which no CPU does.
-        pub fn swap(&self, value: bool, order: Ordering) -> bool {
-            self.0.compare_exchange(!value, value, order, Relaxed).unwrap_or_else(|found| found)
+        pub fn swap(&self, value: u32, order: Ordering) -> u32 {
+            self.0.compare_exchange(value ^ 1, value, order, Relaxed).unwrap_or_else(|found| found)
         }
     }
 
-    impl std::ops::Deref for AtomicBool {
-        type Target = loom::sync::atomic::AtomicBool;
+    impl std::ops::Deref for AtomicU32 {
+        type Target = loom::sync::atomic::AtomicU32;
 
         fn deref(&self) -> &Self::Target {
             &self.0

@@ -234,7 +234,8 @@ impl Case {
             Data::Inline(_) => data::INLINE,
             Data::InlinePair => data::INLINE_PAIR,
         };
-        Shape { transport: self.transport, opcode: self.opcode, data }
+        let sges = if let Data::Pointers(count) = self.data { count as u8 } else { 1 };
+        Shape { transport: self.transport, opcode: self.opcode, data, sges }
     }
 }
 

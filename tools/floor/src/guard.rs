@@ -9,7 +9,8 @@ use std::sync::atomic::{Ordering, compiler_fence};
 #[derive(Default)]
 pub struct Lock {
     owner: usize,
-    is_held: bool,
+    /// A byte would take longer to store.
+    is_held: u32,
 }
 
 impl Lock {
@@ -21,7 +22,7 @@ impl Lock {
             std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, nomem, preserves_flags));
             #[cfg(target_arch = "aarch64")]
             std::arch::asm!("mrs {}, tpidr_el0", out(reg) thread, options(nostack, nomem, preserves_flags));
-            self.is_held = true;
+            self.is_held = 1;
             compiler_fence(Ordering::SeqCst);
             if self.owner != thread {
                 cold_path();
@@ -34,7 +35,7 @@ impl Lock {
     pub fn leave<const SAFE: bool>(&mut self) {
         if SAFE {
             compiler_fence(Ordering::Release);
-            self.is_held = false;
+            self.is_held = 0;
         }
     }
 }

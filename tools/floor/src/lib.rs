@@ -217,7 +217,7 @@ impl Calls {
         let ((post_send, qp), mut cq) =
             (shape.specialise::<posting::Posting<F, SAFE>>(), ibv_cq_ex::default());
         let mut operations = ibv_context_ops { post_send: Some(post_send), ..Default::default() };
-        receiving::install::<F, SAFE>(&mut operations, shape.data == data::ONE);
+        receiving::install::<F, SAFE>(&mut operations, shape.sges);
         match polled {
             Polled::Receives => polling::install::<F, SAFE, true>(&mut operations, &mut cq),
             _ => polling::install::<F, SAFE, false>(&mut operations, &mut cq),

@@ -88,7 +88,11 @@ pub unsafe fn each<T>(pieces: &[T], mut visit: impl FnMut(usize, &T)) {
         visit(index, pieces.get_unchecked(index));
         let Some(second) = pieces.get(index + 1) else { return };
         visit(index + 1, second);
+        if index + 2 == pieces.len() {
+            return;
+        }
         index = opaque(index + 2);
+        std::hint::assert_unchecked(index != pieces.len());
     }
 }
 

@@ -8,22 +8,33 @@ use std::marker::PhantomData;
 use std::mem::offset_of;
 use std::slice::from_raw_parts;
 
-pub(crate) fn install<F: Format, const SAFE: bool>(operations: &mut ibv_context_ops, one: bool) {
-    operations.post_recv =
-        Some(if one { Shape::<F, SAFE, false, true>::post } else { Shape::<F, SAFE, false, false>::post });
-    operations.post_srq_recv =
-        Some(if one { Shape::<F, SAFE, true, true>::post } else { Shape::<F, SAFE, true, false>::post });
+/// In place of a number of SGEs.
+const ANY: usize = usize::MAX;
+
+/// For receives that have so many `sges`.
+pub(crate) fn install<F: Format, const SAFE: bool>(operations: &mut ibv_context_ops, sges: u8) {
+    match sges {
+        0 => Shape::<F, SAFE, false, 0>::install(operations),
+        1 => Shape::<F, SAFE, false, 1>::install(operations),
+        2 => Shape::<F, SAFE, false, 2>::install(operations),
+        _ => Shape::<F, SAFE, false, ANY>::install(operations),
+    }
 }
 
-struct Shape<F, const SAFE: bool, const SRQ: bool, const ONE: bool>(PhantomData<F>);
+struct Shape<F, const SAFE: bool, const SRQ: bool, const SGES: usize>(PhantomData<F>);
 
-impl<F: Format, const SAFE: bool, const SRQ: bool, const ONE: bool> Shape<F, SAFE, SRQ, ONE> {
+impl<F: Format, const SAFE: bool, const SRQ: bool, const SGES: usize> Shape<F, SAFE, SRQ, SGES> {
+    fn install(operations: &mut ibv_context_ops) {
+        operations.post_recv = Some(Shape::<F, SAFE, false, SGES>::post);
+        operations.post_srq_recv = Some(Shape::<F, SAFE, true, SGES>::post);
+    }
+
     #[inline(always)]
     unsafe fn write(qp: &mut FloorQp, head: u32, wr: &ibv_recv_wr) -> u32 {
-        let pieces = from_raw_parts(wr.sg_list, if ONE { 1 } else { wr.num_sge as usize });
+        let pieces = from_raw_parts(wr.sg_list, if SGES == ANY { wr.num_sge as usize } else { SGES });
         if SAFE {
-            demand(if ONE { wr.num_sge == 1 } else { qp.receiver.takes_count(pieces) });
-            demand(!ONE || qp.receiver.takes(&pieces[0], false));
+            demand(if SGES == ANY { qp.receiver.takes_count(pieces) } else { wr.num_sge as usize == SGES });
+            demand(SGES != 1 || qp.receiver.takes(&pieces[0], false));
             demand(qp.receiver.has_room(&qp.receive, head));
         }
         qp.receive.id_place(head).write(wr.wr_id);

@@ -29,6 +29,8 @@ pub struct Shape {
     pub opcode: ibv_wr_opcode,
     /// One of [`data`].
     pub data: u8,
+    /// How many SGEs a receive has.
+    pub sges: u8,
 }
 
 /// Code that is compiled once for each shape of request, so that a timed loop does not branch on it.

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::device::Device;
 use crate::hw::{DmaBuffer, Record, Ring, Row, Rows, Segment, barrier};
 use crate::nic::{Nic, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
-use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
+use crate::queue::{Origin, Refusal, SlotLedger};
 
 /// A ring of receive WQEs of one size.
 #[derive(Clone, Copy)]
@@ -98,8 +98,8 @@ pub struct SharedReceives {
     wqes: Rows,
     record: Record,
     published: u32,
-    /// One is in reserve: the NIC follows a link to the next request's slot.
-    slots: FreeList,
+    /// The free slot to which the last request links: the NIC looks for the next one there.
+    reserve: u32,
     /// Slots out of use. The kernel reads a WQE to resolve its page fault, so that slot rests here a while.
     resting: VecDeque<u16>,
     /// The WQEs, to read them back.
@@ -110,16 +110,21 @@ impl SharedReceives {
     /// Links the first `in_use` of the ring's `slots` in a circle. The others rest.
     ///
     /// # Safety
-    /// It may be used only while the buffers live.
-    pub unsafe fn new([ring, record]: &[DmaBuffer; 2], stride: u32, in_use: u32, slots: u32) -> Result<Self> {
+    /// It may be used only while the buffers live, and with this ledger.
+    pub unsafe fn new(
+        [ring, record]: &[DmaBuffer; 2],
+        stride: u32,
+        in_use: u32,
+        slots: u32,
+    ) -> Result<(Self, SlotLedger)> {
         let bytes = (slots as usize * stride as usize).max(BLOCK_BYTES);
         // SAFETY: the caller keeps the buffers.
         let (ring, record) =
             unsafe { (ReceiveRing { ring: ring.ring(0, bytes), stride }, record.as_record()) };
         let resting = Vec::from(crate::heap::collect((in_use..slots).map(|slot| slot as u16))?).into();
-        let (wqes, free) = (ring.ring.rows(slots, stride), FreeList::new(in_use)?);
+        let (wqes, ledger) = (ring.ring.rows(slots, stride), SlotLedger::new(slots, in_use)?);
         (1..slots).for_each(|next| link(wqes.at(next - 1), if next == in_use { 0 } else { next }));
-        Ok(Self { wqes, record, published: 0, slots: free, resting, ring })
+        Ok((Self { wqes, record, published: 0, reserve: 0, resting, ring }, ledger))
     }
 
     /// Posts anew the request in `slot`, which the NIC gave up on at a page fault.
@@ -129,15 +134,13 @@ impl SharedReceives {
             *copy = ibv_sge { addr: sge.address.get(), length: sge.length.get(), lkey: sge.lkey.get() };
         }
         if let Some(rested) = self.resting.pop_front() {
-            self.slots.exchange(self.published, slot, rested);
+            ledger.exchange(self.reserve, slot, rested);
             self.resting.push_back(slot);
         }
         ledger.release(slot.into());
         // It cannot be full: a slot has just come free.
         let ordinal = self.published;
-        if self.pen(ordinal, ledger, true)(ordinal, Scatter { id: &id, pieces: &scatter, shape: Shape::Any })
-            .is_ok()
-        {
+        if self.pen(ledger, true)(ordinal, Scatter { id: &id, pieces: &scatter, shape: Shape::Any }).is_ok() {
             self.ring(self.published.wrapping_add(1));
         }
     }
@@ -150,32 +153,27 @@ impl SharedQueue for SharedReceives {
     }
 
     #[inline(always)]
-    fn pen(&mut self, ordinal: u32, ledger: &SlotLedger, search: bool) -> impl Pen {
+    fn pen(&mut self, ledger: &SlotLedger, search: bool) -> impl Pen {
         if search {
-            self.slots.search(ordinal, 1, ledger);
+            ledger.search(&mut self.reserve, true);
         }
-        let (circle, entries, wqes, this) = (self.slots.circle(), ledger.entries(), self.wqes, &*self);
-        let mut slot = circle(ordinal);
+        // SAFETY: the reserve is a slot of this SRQ.
+        let (step, mut reserve, wqes) = (unsafe { ledger.stepper() }, self.reserve, self.wqes);
         #[inline(always)]
-        move |ordinal: u32, scatter: Scatter<'_>| {
-            let next = circle(ordinal.wrapping_add(1));
-            // SAFETY: the circle has only slots of this SRQ, each of which has an entry.
-            let (reserve, entry) =
-                unsafe { (entries.get_unchecked(next as usize), entries.get_unchecked(slot as usize)) };
+        move |_: u32, scatter: Scatter<'_>| {
             // A circle of one slot has only its reserve.
-            if !reserve.is_free() || next == slot {
-                return Err(Refusal::QueueFull);
-            }
-            // SAFETY: each also has a WQE, with room for an SGE.
+            let [(slot, entry), (next, _)] =
+                step(reserve).filter(|[this, next]| this.0 != next.0).ok_or(Refusal::QueueFull)?;
+            // SAFETY: each slot has a WQE, with room for an SGE.
             let wqe = unsafe {
-                let wqe = scatter.nearest(&wqes, &this.wqes).at_unchecked(slot);
+                let wqe = scatter.nearest(&wqes, &self.wqes).at_unchecked(slot);
                 std::hint::assert_unchecked(wqe.has(size_of::<SrqLink>()));
                 wqe
             };
             link(wqe, next);
             write_list(wqe, size_of::<SrqLink>(), scatter)?;
             entry.occupy(*scatter.id);
-            slot = next;
+            (reserve, self.reserve) = (next, next);
             Ok(())
         }
     }

@@ -39,6 +39,8 @@ pub const OPERATIONS: [Operation; 16] = {
 /// Where the control segments of both families have the opcode, and the WQE's size in segments.
 pub const OPCODE_BYTE: usize = 3;
 pub const SIZE_BYTE: usize = 7;
+/// The word before inline data.
+pub const INLINE_HEADER: usize = 4;
 
 /// What a kind of request does to the bytes that its queue and its immediate data give a control segment.
 #[derive(Clone, Copy)]
@@ -100,7 +102,7 @@ impl Header {
 
 /// How many bytes a connected QP's WQE has before its data. The address of that waits for no load.
 #[inline(always)]
-pub fn header_bytes(opcode: ibv_wr_opcode) -> usize {
+fn any_header_bytes(opcode: ibv_wr_opcode) -> usize {
     const SIZES: usize = {
         let (mut sizes, mut opcode) = (0, 0);
         while opcode < OPERATIONS.len() {
@@ -113,6 +115,25 @@ pub fn header_bytes(opcode: ibv_wr_opcode) -> usize {
     // SAFETY: every operation has its control segment.
     unsafe { std::hint::assert_unchecked(bytes != 0) };
     bytes
+}
+
+/// The same for a send, write or read, where a single bit of the opcode tells.
+#[inline(always)]
+fn basic_header_bytes(opcode: ibv_wr_opcode) -> usize {
+    const { assert!(IBV_WR_SEND == 2 && IBV_WR_SEND_WITH_IMM == 3 && IBV_WR_RDMA_READ == 4) };
+    SEGMENT_BYTES + (!opcode & IBV_WR_SEND) as usize * (SEGMENT_BYTES / 2)
+}
+
+/// The same for a request.
+#[inline(always)]
+pub fn header_bytes<N: Nic>(request: Request<'_, N>) -> usize {
+    if request.is_basic { basic_header_bytes(request.opcode()) } else { any_header_bytes(request.opcode()) }
+}
+
+/// See [`crate::nic::SendQueue::short_inline`].
+#[inline(always)]
+pub fn short_inline(opcode: ibv_wr_opcode) -> usize {
+    BLOCK_BYTES - basic_header_bytes(opcode) - INLINE_HEADER
 }
 
 /// The last word of a control segment that has one, as it lies in memory.

@@ -99,10 +99,14 @@ impl Overflow<'_> {
         let (wqe, is_datagram, length) =
             (request.draft, request.transport == Transport::Datagram, inline.length());
         wqe.store(LENGTH, length);
-        if !is_datagram {
-            wqe.set(32, Segment::ZERO);
+        if !is_datagram && let Some(pieces) = inline.write_in_half(wqe) {
+            wqe.store(SGE_COUNT, pieces);
+            return Ok(0);
         }
-        if length > if is_datagram { INLINE_IN_DATAGRAM } else { INLINE_IN_WQE } {
+        if !is_datagram || length > INLINE_IN_DATAGRAM {
+            if !is_datagram {
+                wqe.set(32, Segment::ZERO);
+            }
             (!inline.is_short()).then_some(()).ok_or(Refusal::Uncommon)?;
             if length > *self.mtu {
                 return Err(Refusal::InlineAboveMtu);
@@ -114,20 +118,22 @@ impl Overflow<'_> {
             wqe.store(FIRST_EXTENDED, first | INLINE_EXTENDED);
             return Ok(sges);
         }
-        if is_datagram {
-            // The pieces come together in a field that is put back afterwards.
-            let borrowed: u64 = wqe.load(56);
-            wqe.store(56, 0u64);
-            copy_short(wqe, 56, inline);
-            let data = DatagramWqe { length, ..Default::default() }.with_data(wqe.load(56));
-            wqe.store(56, borrowed);
-            wqe.store(LENGTH, data.length);
-            wqe.store(SGE_COUNT, (data.sges_pd >> 24) as u8);
-            wqe.store(FIRST_EXTENDED, data.first_extended);
-            wqe.set_bits(SOURCE_PORT, data.source_port);
-        } else {
-            wqe.store(SGE_COUNT, copy_short(wqe, 32, inline));
-        }
+        // The pieces come together in a field that is put back afterwards.
+        let (borrowed, mut at): (u64, _) = (wqe.load(56), 56);
+        wqe.store(at, 0u64);
+        inline.each(
+            #[inline(always)]
+            |piece| {
+                wqe.write_bytes(at, piece);
+                at += piece.len();
+            },
+        );
+        let data = DatagramWqe { length, ..Default::default() }.with_data(wqe.load(56));
+        wqe.store(56, borrowed);
+        wqe.store(LENGTH, data.length);
+        wqe.store(SGE_COUNT, (data.sges_pd >> 24) as u8);
+        wqe.store(FIRST_EXTENDED, data.first_extended);
+        wqe.set_bits(SOURCE_PORT, data.source_port);
         Ok(0)
     }
 }
@@ -143,18 +149,4 @@ fn next_sge(pieces: &mut std::slice::Iter<'_, ibv_sge>, length: &mut u64) -> Opt
         }
         std::hint::cold_path();
     }
-}
-
-/// Copies inline data that fits to `at`, and returns how many pieces it has.
-#[inline(always)]
-fn copy_short(wqe: Block<64>, mut at: usize, inline: Inline<'_>) -> u8 {
-    let mut count = 0;
-    inline.each(
-        #[inline(always)]
-        |piece| {
-            wqe.write_bytes(at, piece);
-            (at, count) = (at + piece.len(), count + 1);
-        },
-    );
-    count
 }

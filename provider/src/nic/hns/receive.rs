@@ -10,7 +10,7 @@ use crate::hw::{
     Block, DmaBuffer, MirroredRows, Record, Register, Ring, Row, Rows, Segment, barrier, opaque,
 };
 use crate::nic::{NewSrq, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue, SrqSpec, check_size};
-use crate::queue::{FreeList, Origin, Refusal, SlotLedger};
+use crate::queue::{Origin, Refusal, SlotLedger};
 use crate::uverbs::DriverData;
 
 /// A ring of scatter lists of one size.
@@ -120,9 +120,10 @@ pub struct SharedReceives {
     /// The start of that ring, and the number of its entries less one.
     order: (Block<64>, u32),
     published: u32,
-    slots: FreeList,
-    /// An old driver keeps an entry unused.
-    reserve: u32,
+    /// The slot that was chosen last.
+    last: u32,
+    /// An old driver keeps an entry unused. So that slot stays free until the next request.
+    keeps_reserve: bool,
     record: Record,
     /// For a NIC that does not read the record.
     doorbell: Option<Register>,
@@ -136,31 +137,30 @@ impl SharedQueue for SharedReceives {
     }
 
     #[inline(always)]
-    fn pen(&mut self, ordinal: u32, ledger: &SlotLedger, search: bool) -> impl Pen {
+    fn pen(&mut self, ledger: &SlotLedger, search: bool) -> impl Pen {
         if search {
-            self.slots.search(ordinal, self.reserve, ledger);
+            ledger.search(&mut self.last, self.keeps_reserve);
         }
-        let (circle, entries, wqes, order, this) =
-            (self.slots.circle(), ledger.entries(), self.wqes, self.order, &*self);
+        // SAFETY: the last slot is one of this SRQ.
+        let (step, mut last, wqes, order) = (unsafe { ledger.stepper() }, self.last, self.wqes, self.order);
         #[inline(always)]
         move |ordinal: u32, scatter: Scatter<'_>| {
-            let slot = circle(ordinal);
-            // SAFETY: the circle has only slots of this SRQ, each of which has an entry.
-            let entry = unsafe { entries.get_unchecked(slot as usize) };
-            entry.is_free().then_some(()).ok_or(Refusal::QueueFull)?;
-            if this.reserve != 0 {
+            let [this, next] = step(last).ok_or(Refusal::QueueFull)?;
+            let (slot, entry) = if self.keeps_reserve {
                 std::hint::cold_path();
                 // Apart, or its registers would be saved for every request.
-                matches!(scatter.shape, Shape::Any).then_some(()).ok_or(Refusal::Uncommon)?;
-                ledger.is_free(circle(ordinal.wrapping_add(1))).then_some(()).ok_or(Refusal::QueueFull)?;
-            }
-            let (order, mask) = scatter.nearest(&order, &this.order);
-            // SAFETY: each slot also has a WQE. The mask keeps the place inside the ring of slots.
+                matches!(scatter.shape, Shape::Any).then_some(this).ok_or(Refusal::Uncommon)?
+            } else {
+                next
+            };
+            let (order, mask) = scatter.nearest(&order, &self.order);
+            // SAFETY: each slot has a WQE. The mask keeps the place inside the ring of slots.
             let wqe = unsafe {
                 order.at::<4>((ordinal & mask) as usize * size_of_val(&slot)).store(0, slot);
-                scatter.nearest(&wqes, &this.wqes).at_unchecked(slot)
+                scatter.nearest(&wqes, &self.wqes).at_unchecked(slot)
             };
-            write_list(wqe, &this.end, scatter)?;
+            write_list(wqe, &self.end, scatter)?;
+            (last, self.last) = (next.0, next.0);
             entry.occupy(*scatter.id);
             Ok(())
         }
@@ -201,7 +201,7 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
         memory.pages(bytes[1], BUFFER)?,
         memory.record(QUEUE_RECORD, BUFFER)?,
     ];
-    let free = FreeList::new(slots)?;
+    let ledger = SlotLedger::new(slots, slots)?;
     let request = hns_roce_ib_create_srq {
         buf_addr: buffers[0].address(),
         que_addr: buffers[1].address(),
@@ -226,11 +226,11 @@ pub fn create_srq(nic: &'static Hns, SrqSpec { command, sizes, memory }: SrqSpec
         end: wqes.end,
         order: (order.block(0), slots - 1),
         published: 0,
-        reserve: spare,
-        slots: free,
+        last: if spare == 0 { slots - 1 } else { 0 },
+        keeps_reserve: spare != 0,
         record,
         doorbell,
         number,
     };
-    Ok(NewSrq { created, key: number, slots, queue, srq: Srq { wqes, _buffers: buffers } })
+    Ok(NewSrq { created, key: number, slots: ledger, queue, srq: Srq { wqes, _buffers: buffers } })
 }

@@ -11,7 +11,7 @@ use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx4;
-use super::slots::{INLINE_HEADER, Slots};
+use super::slots::Slots;
 use crate::heap::SlotsView;
 use crate::hw::{Block, Guard, QueueLock, Register, Segment, align_function, barrier, opaque};
 use crate::nic::connectx::*;
@@ -57,24 +57,33 @@ pub struct Sends {
     slots: Slots,
 }
 
-/// The first byte of the last WQE, or its second if that holds all of its data or is a lone read.
-/// To give an empty list any would take one more store.
+/// The last WQE, and whether BlueFlame pays for it. To give an empty list any would take one more store.
 #[derive(Clone, Copy)]
-pub struct Batch(MaybeUninit<Block<1>>);
+pub struct Batch {
+    /// Its first byte, or its second if it holds all of its data: a list has no register to spare.
+    last: MaybeUninit<Block<1>>,
+    /// If it was posted [`Posting::Alone`], this says so instead, and also if it is a read.
+    is_pushed: MaybeUninit<bool>,
+}
 
 impl Batch {
     #[inline(always)]
-    fn ending_with(last: Block<64>, holds_data: bool) -> Self {
+    fn end_with(&mut self, last: Block<64>, is_pushed: bool, posting: Posting) {
+        let is_alone = posting == Posting::Alone;
         // SAFETY: a send ring starts a page, or follows a receive ring of larger slots.
-        Self(MaybeUninit::new(unsafe { last.tagged(holds_data.into()) }))
+        self.last.write(unsafe { last.tagged((is_pushed && !is_alone).into()) });
+        if is_alone {
+            self.is_pushed.write(is_pushed);
+        }
     }
 }
 
-/// A WQE that waits for its data. It has the size that one segment of that makes, and the owner bit of the lap before.
+/// A WQE that waits for its data. It has the size that one segment of that makes.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Draft {
     header: Header,
-    /// Its first eight bytes, unless its posting defers. They would then have to be stored.
+    /// Its first eight bytes, which are not stored yet. If its posting defers they are, with the owner bit of the lap before.
     head: MaybeUninit<u64>,
 }
 
@@ -90,8 +99,9 @@ impl Sends {
         let (ordinal, mask) = (request.ordinal, ledger.mask());
         let is_datagram = request.transport == Transport::Datagram;
         let more = if is_datagram { size_of::<AddressVector>() / SEGMENT_BYTES } else { 0 };
-        let is_even_lap = (ordinal & mask.wrapping_add(1)).wrapping_sub(1) >> 24;
-        let given = Segment::new(is_even_lap.into(), 0).with_word(3, immediate(request));
+        let (lap, defers) = (ordinal & mask.wrapping_add(1), request.posting.defers());
+        let owner = (if defers { lap.wrapping_sub(1) } else { lap.wrapping_neg() }) >> 24;
+        let given = Segment::new(owner.into(), 0).with_word(3, immediate(request));
         let control =
             TEMPLATES[request.kind(request.flags() | self.slots.flags())].control(given, more).by_now();
         // SAFETY: the ledger has an entry for each slot.
@@ -100,10 +110,14 @@ impl Sends {
             self.slots.prefetch_behind(block);
         }
         ledger.entry(ordinal, request.posting).post(request.id(), ordinal);
-        block.set(0, control);
-        let head =
-            if request.posting.defers() { MaybeUninit::uninit() } else { MaybeUninit::new(control.half(0)) };
-        let bytes = if is_datagram { BLOCK_BYTES } else { header_bytes(request.opcode()) };
+        let head = if defers {
+            block.set(0, control);
+            MaybeUninit::uninit()
+        } else {
+            block.store(8, control.half(1));
+            MaybeUninit::new(control.half(0))
+        };
+        let bytes = if is_datagram { BLOCK_BYTES } else { header_bytes(request) };
         Draft { header: Header::new(block, bytes), head }
     }
 
@@ -117,7 +131,7 @@ impl Sends {
         }
         barrier::to_device();
         // SAFETY: a request is opened and closed with the same posting.
-        block.store(0, sized(unsafe { head.assume_init() }) ^ u64::from(OWNER));
+        block.store(0, sized(unsafe { head.assume_init() }));
         if posting == Posting::InList {
             self.slots.stamp_ahead_of(block);
         }
@@ -161,7 +175,7 @@ impl Sends {
                 if STAMPS {
                     self.slots.replace_stamps(block);
                 }
-                block.store(0, block.load::<u8>(0) ^ OWNER);
+                block.store(0, block.load::<u32>(0) ^ u32::from(OWNER));
             };
             barrier::to_device();
             let (mut ordinal, place) = (end.wrapping_sub(count), self.slots.places());
@@ -275,15 +289,17 @@ impl Sends {
 
     #[inline(always)]
     fn ring_as<const DEFERS: bool>(&self, batch: Batch, span: Span, unlock: impl FnOnce()) -> Rung {
-        // SAFETY: a list that is rung has a request, and so a tagged block.
-        let (last, holds_data) = unsafe { batch.0.assume_init().untagged() };
+        // SAFETY: a list that is rung has a request, which was posted as the span says.
+        let (last, is_pushed) = unsafe {
+            let (last, tag) = batch.last.assume_init().untagged();
+            (last, if span.posting == Posting::Alone { batch.is_pushed.assume_init() } else { tag != 0 })
+        };
         if span.posting != Posting::Alone {
             self.slots.prefetch_behind(last);
         }
         // BlueFlame pays if the NIC can start on the WQE with nothing else.
         if span.count == 1
-            && (holds_data != 0
-                || span.posting != Posting::Alone && last.load::<u8>(OPCODE_BYTE) == opcode::READ)
+            && (is_pushed || span.posting != Posting::Alone && last.load::<u8>(OPCODE_BYTE) == opcode::READ)
         {
             std::hint::cold_path();
             return self.push::<DEFERS>(last, span.end, unlock);
@@ -308,7 +324,7 @@ impl SendQueue<Mlx4> for Sends {
 
     #[inline(always)]
     fn begin(&self) -> Batch {
-        Batch(MaybeUninit::uninit())
+        Batch { last: MaybeUninit::uninit(), is_pushed: MaybeUninit::uninit() }
     }
 
     #[inline(always)]
@@ -318,7 +334,7 @@ impl SendQueue<Mlx4> for Sends {
 
     #[inline(always)]
     fn short_inline(opcode: ibv_wr_opcode) -> usize {
-        BLOCK_BYTES - header_bytes(opcode) - INLINE_HEADER
+        short_inline(opcode)
     }
 
     #[inline(always)]
@@ -388,7 +404,7 @@ impl SendQueue<Mlx4> for Sends {
         };
         self.finish(draft, more, posting);
         let is_read = posting == Posting::Alone && request.opcode == Some(IBV_WR_RDMA_READ);
-        *batch = Batch::ending_with(block, holds_data || is_read);
+        batch.end_with(block, holds_data || is_read, posting);
         Ok(())
     }
 
@@ -406,7 +422,7 @@ impl SendQueue<Mlx4> for Sends {
             self.aim(batch, draft, Target::Srq(request.target_srq()));
         }
         self.finish(draft, None, request.posting);
-        *batch = Batch::ending_with(block, false);
+        batch.end_with(block, false, request.posting);
         Ok(())
     }
 

@@ -177,12 +177,12 @@ impl Nic for Mlx4 {
         let buffers =
             [memory.pages(slots as usize * stride as usize, BUFFER)?, memory.record(QUEUE_RECORD, BUFFER)?];
         // SAFETY: the two halves of the SRQ are dropped together, and one of them keeps the buffers.
-        let queue = unsafe { SharedReceives::new(&buffers, stride, slots, slots) }?;
+        let (queue, ledger) = unsafe { SharedReceives::new(&buffers, stride, slots, slots) }?;
         let request = mlx4_ib_create_srq { buf_addr: buffers[0].address(), db_addr: buffers[1].address() };
         let mut answer = mlx4_ib_create_srq_resp::default();
         let mut created = command.submit(sizes, DriverData::new(&request, &mut answer))?;
         created.sizes = ibv_srq_attr { max_wr: slots - 1, ..sizes };
-        Ok(NewSrq { created, key: answer.srqn, slots, queue, srq: buffers })
+        Ok(NewSrq { created, key: answer.srqn, slots: ledger, queue, srq: buffers })
     }
 
     fn read_clock(&self) -> Result<u64> {

@@ -6,11 +6,12 @@ use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
 use super::encode::Sends;
-use super::slots::{INLINE_HEADER, Slots, inline_end};
+use super::slots::{Slots, inline_end};
 use super::{BUFFER, Mlx4, QUEUE_RECORD};
 use crate::Result;
 use crate::device::{Device, Link};
 use crate::hw::{DmaBuffer, Record};
+use crate::nic::connectx::INLINE_HEADER;
 use crate::nic::connectx::{ReceiveRing, Receives, check_size};
 use crate::nic::{NewQp, QpSpec};
 use crate::queue::{Posting, Transport};

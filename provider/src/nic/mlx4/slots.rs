@@ -8,12 +8,10 @@ use ferroce_verbs_abi::{IBV_SEND_SIGNALED, ibv_sge};
 
 use crate::heap;
 use crate::hw::{Block, Lengths, Ring, Segment, barrier, opaque};
-use crate::nic::connectx::{SIZE_BYTE, check_length, data_pointer};
+use crate::nic::connectx::{INLINE_HEADER, SIZE_BYTE, check_length, data_pointer};
 use crate::queue::{Inline, Ordinary, Refusal};
 
-/// The word before each block's share of inline data.
-pub const INLINE_HEADER: usize = 4;
-/// The most that such a share has.
+/// The most inline data that a block has. Each block's share has a header of its own.
 const SHARE: usize = BLOCK_BYTES - INLINE_HEADER;
 /// The start of a block that is not written yet.
 const STAMPED: [u32; 4] = [STAMP, 0, 0, 0];

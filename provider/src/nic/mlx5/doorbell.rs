@@ -90,9 +90,13 @@ impl Doorbell {
         if self.quick_sizes != 0 {
             // SAFETY: the register is that of one QP, whose lock the caller holds.
             unsafe { self.register.write_short(copy) };
-        } else if let Some(_guard) = self.lock.lock_if_owner() {
+        } else if let Some(guard) = self.lock.lock_if_owner() {
             // SAFETY: the guard is the register's. Only one with halves is ever locked, and so has an owner.
             unsafe { self.register.write_short(copy) };
+            drop(guard);
+            // With an end of its own, the path above needs no jump to a common one.
+            unlock();
+            return Rung::out_of_line();
         } else {
             // With all of the block just stored, reading it back cannot miss the cache.
             first.set(48, copy[3]);

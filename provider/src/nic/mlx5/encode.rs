@@ -14,7 +14,7 @@ use crate::heap::SlotsView;
 use crate::hw::{Block, Record, Ring, Segment, barrier, opaque};
 use crate::nic::connectx::{
     Header, POINTER_ORDER, SIZE_BYTE, check_length, data_pointer, header_bytes, immediate, remote_address,
-    write_remote,
+    short_inline, write_remote,
 };
 use crate::nic::{Closing, Rung, SendQueue, Span};
 use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport};
@@ -178,6 +178,9 @@ impl Sends {
             Payload::Inline(inline) if inline.length() == 0 => Ok(header),
             Payload::Inline(inline) => {
                 let word = (INLINE_DATA | inline.length()).to_be();
+                if inline.is_short() {
+                    return inline.write_in_block(block, header, word).ok_or(Refusal::Uncommon);
+                }
                 let bytes = self.check_size(inline.padded_end(header + size_of_val(&word)))?;
                 inline.write((self.ring, block, header), Some(word), request.thorough).map(|()| bytes)
             }
@@ -201,6 +204,11 @@ impl SendQueue<Mlx5> for Sends {
     }
 
     #[inline(always)]
+    fn short_inline(opcode: ibv_wr_opcode) -> usize {
+        short_inline(opcode)
+    }
+
+    #[inline(always)]
     fn open(
         &mut self,
         batch: Batch,
@@ -219,7 +227,7 @@ impl SendQueue<Mlx5> for Sends {
             return Ok(Header::new(block, BLOCK_BYTES));
         }
         write_remote(block, SEGMENT_BYTES + target, request);
-        Ok(Header::new(block, header_bytes(request.opcode()) + target))
+        Ok(Header::new(block, header_bytes(request) + target))
     }
 
     #[inline(always)]

@@ -39,7 +39,7 @@ pub fn create_srq(nic: &'static Mlx5, SrqSpec { command, sizes, memory }: SrqSpe
         memory.record(RecordKind::Posted(LINE), RECORD)?,
     ];
     // SAFETY: the two halves of the SRQ are dropped together, and one of them keeps the buffers.
-    let queue = unsafe { SharedReceives::new(&buffers, stride, in_use, slots) }?;
+    let (queue, ledger) = unsafe { SharedReceives::new(&buffers, stride, in_use, slots) }?;
     let ring = queue.ring;
 
     let indexed = command.xrc.is_some() && nic.limits.cqe_version != 0;
@@ -62,5 +62,5 @@ pub fn create_srq(nic: &'static Mlx5, SrqSpec { command, sizes, memory }: SrqSpe
     )?;
     created.sizes = ibv_srq_attr { max_wr: in_use - 1, max_sge, ..sizes };
     let key = if indexed { uidx } else { answer.srqn };
-    Ok(NewSrq { created, key, slots, queue, srq: Srq { ring, _buffers: buffers } })
+    Ok(NewSrq { created, key, slots: ledger, queue, srq: Srq { ring, _buffers: buffers } })
 }

@@ -129,7 +129,7 @@ impl Nic for Rxe {
         let created = spec.command.submit(spec.sizes, DriverData::new(&(), &mut answer))?;
         let queue =
             Fifo::for_producer(&self.device.kernel, answer.mi, queues::receive_bytes(created.sizes.max_sge))?;
-        Ok(NewSrq { created, key: 0, slots: 0, queue, srq: () })
+        Ok(NewSrq { created, key: 0, slots: crate::queue::SlotLedger::new(0, 0)?, queue, srq: () })
     }
 
     fn modify_srq(

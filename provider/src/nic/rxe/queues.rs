@@ -234,7 +234,7 @@ impl SharedQueue for Fifo {
         0
     }
 
-    fn pen(&mut self, _: u32, _: &SlotLedger, _: bool) -> impl Pen {
+    fn pen(&mut self, _: &SlotLedger, _: bool) -> impl Pen {
         move |ordinal: u32, scatter: Scatter<'_>| {
             if self.lead(self.position) == self.capacity() {
                 return Err(Refusal::QueueFull);
