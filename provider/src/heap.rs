@@ -224,17 +224,6 @@ impl<T> Slots<T> {
         }
     }
 
-    /// All the elements, if no view of them is made.
-    pub fn all_mut(&mut self) -> &mut [T] {
-        // SAFETY: the array has this many elements, and is borrowed. Only a shared one that has none is not its own.
-        unsafe {
-            std::slice::from_raw_parts_mut(
-                self.0.first.as_ptr(),
-                if self.0.home == Home::Nowhere { 0 } else { self.0.mask as usize + 1 },
-            )
-        }
-    }
-
     /// # Safety
     /// The view may not be used after `self` is dropped.
     pub unsafe fn view(&self) -> SlotsView<T> {

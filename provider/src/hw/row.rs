@@ -169,6 +169,16 @@ impl Row {
             Filler(start.add(header.map_or(0, |word| size_of_val(&word))))
         }
     }
+
+    /// The same with no header, for a row that is zero already.
+    ///
+    /// # Safety
+    /// `at` must be inside the row.
+    #[inline(always)]
+    pub unsafe fn filler_as_it_is(self, at: usize) -> Filler {
+        // SAFETY: the caller's promise.
+        Filler(unsafe { self.start.add(at) })
+    }
 }
 
 /// Where the next bytes go in a row.

@@ -109,7 +109,17 @@ impl<'a> Inline<'a> {
         })
     }
 
-    /// Two pieces on such a path as [`Self::as_short`] is for, unless one is empty or they are longer than `limit`.
+    /// The same for a path on which an encoder refuses data beyond the first block as [`Refusal::Uncommon`].
+    ///
+    /// # Safety
+    /// As for [`Self::single`].
+    #[inline(always)]
+    pub unsafe fn short_single(address: u64, length: usize, limit: u32) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::single(address, length, limit) }.map(|inline| Self { is_short: true, ..inline })
+    }
+
+    /// Two pieces on such a path, unless one is empty or they are longer than `limit`.
     ///
     /// # Safety
     /// As for [`Self::single`].
@@ -120,12 +130,6 @@ impl<'a> Inline<'a> {
             return None;
         }
         Some(Self { pieces, length: (first + second) as u32, only: None, is_short: true })
-    }
-
-    /// The same data, for a path on which an encoder refuses longer data as [`Refusal::Uncommon`].
-    #[inline(always)]
-    pub fn as_short(self) -> Self {
-        Self { is_short: true, ..self }
     }
 
     /// Whether it is on such a path.
@@ -190,7 +194,8 @@ impl<'a> Inline<'a> {
         (self.length <= 32).then_some(())?;
         // SAFETY: the data ends within the block.
         unsafe {
-            let (mut filler, mut count) = (block.row(48).filler(32, None), 0);
+            block.set(32, Segment::ZERO);
+            let (mut filler, mut count) = (block.row(64).filler_as_it_is(32), 0);
             self.each(
                 #[inline(always)]
                 |piece| {

@@ -103,7 +103,7 @@ impl SlotLedger {
     /// Takes `out` out of the circle, and puts the free slot `spare` behind `last`.
     pub fn exchange(&self, last: u32, out: u16, spare: u16) {
         if self.unlink(last, |slot| slot == out.into()).is_ok() {
-            self.insert(last, spare.into());
+            self.insert(last, u32::from(spare) & self.0.mask());
         }
     }
 

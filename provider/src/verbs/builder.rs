@@ -417,7 +417,7 @@ impl<N: Nic> Builder<'_, N> {
     pub unsafe fn set_short_inline(self, addr: *mut c_void, length: usize) -> Option<()> {
         (length <= N::SendQueue::short_inline(IBV_WR_SEND)).then_some(())?;
         // SAFETY: the caller's promise.
-        let inline = unsafe { Inline::single(addr as u64, length, self.sender.limits.inline)?.as_short() };
+        let inline = unsafe { Inline::short_single(addr as u64, length, self.sender.limits.inline) }?;
         self.set_common_data(Transport::Connected, Payload::Inline(inline))
     }
 

@@ -120,8 +120,11 @@ impl<N: Nic> Sender<N> {
                 }
                 ONE_INLINE | SHORT_INLINE => {
                     let piece = wr.sg_list.as_ref()?;
-                    let inline = Inline::single(piece.addr, piece.length as usize, self.limits.inline)?;
-                    Payload::Inline(if shape == SHORT_INLINE { inline.as_short() } else { inline })
+                    let (address, length, limit) = (piece.addr, piece.length as usize, self.limits.inline);
+                    Payload::Inline(match shape {
+                        SHORT_INLINE => Inline::short_single(address, length, limit)?,
+                        _ => Inline::single(address, length, limit)?,
+                    })
                 }
                 _ => Payload::Single(Ordinary::new(wr.sg_list.as_ref()?, posting)?),
             };
@@ -203,10 +206,7 @@ impl<N: Nic> Qp<N> {
             }
             if is_inline(wr) {
                 rarely();
-                return match T {
-                    CONNECTED => self.post_one::<CONNECTED, SHORT_INLINE>(wr, refused, held),
-                    _ => self.post_one::<T, ONE_INLINE>(wr, refused, held),
-                };
+                return self.post_inline::<T>(wr, refused, held);
             }
             if wr.num_sge != 1 {
                 rarely();
@@ -223,6 +223,35 @@ impl<N: Nic> Qp<N> {
             }
             rarely();
             self.post_by_opcode(wr, refused, held)
+        }
+    }
+
+    /// It chooses before any of those functions saves registers.
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    unsafe fn post_inline<const T: u8>(
+        &self,
+        wr: &ibv_send_wr,
+        refused: Refused<'_, ibv_send_wr>,
+        held: Held,
+    ) -> i32 {
+        // SAFETY: as promised to `post_send`.
+        unsafe {
+            let is_short = |count: usize| {
+                let length =
+                    |pieces: &[ibv_sge]| pieces.iter().map(|piece| piece.length as usize).sum::<usize>();
+                T == CONNECTED
+                    && some_sges(wr.sg_list, count, 2)
+                        .is_some_and(|pieces| length(pieces) <= N::SendQueue::short_inline(wr.opcode))
+            };
+            match (wr.num_sge, T) {
+                (1, _) if is_short(1) => self.post_one::<CONNECTED, SHORT_INLINE>(wr, refused, held),
+                (1, _) => self.post_one::<T, ONE_INLINE>(wr, refused, held),
+                (2, _) if is_short(2) => self.post_one::<CONNECTED, INLINE_PAIR>(wr, refused, held),
+                (_, CONNECTED) => self.post_one::<CONNECTED, INLINE_PIECES>(wr, refused, held),
+                (_, DATAGRAM) => self.post_one::<DATAGRAM, INLINE_PIECES>(wr, refused, held),
+                _ => self.post_unshaped::<T>(wr, refused, held),
+            }
         }
     }
 
@@ -258,33 +287,8 @@ impl<N: Nic> Qp<N> {
         held: Held,
     ) -> i32 {
         align_function();
-        // SAFETY: the caller keeps the lock, was promised a valid request, and has compared its opcode.
-        unsafe {
-            if matches!(SHAPE, ONE_INLINE | SHORT_INLINE) && wr.num_sge != 1 {
-                rarely();
-                return match T {
-                    XRC => self.post_unshaped::<T>(wr, refused, held),
-                    CONNECTED if wr.num_sge == 2 => {
-                        self.post_one::<CONNECTED, INLINE_PAIR>(wr, refused, held)
-                    }
-                    CONNECTED => self.post_one::<CONNECTED, INLINE_PIECES>(wr, refused, held),
-                    _ => self.post_one::<DATAGRAM, INLINE_PIECES>(wr, refused, held),
-                };
-            }
-            let is_short = |piece: &ibv_sge| piece.length as usize <= N::SendQueue::short_inline(wr.opcode);
-            if SHAPE == SHORT_INLINE && !wr.sg_list.as_ref().is_some_and(is_short) {
-                rarely();
-                return self.post_one::<CONNECTED, ONE_INLINE>(wr, refused, held);
-            }
-            let is_short = |pair: &[ibv_sge; 2]| {
-                pair[0].length as usize + pair[1].length as usize <= N::SendQueue::short_inline(wr.opcode)
-            };
-            if SHAPE == INLINE_PAIR && !wr.sg_list.cast::<[ibv_sge; 2]>().as_ref().is_some_and(is_short) {
-                rarely();
-                return self.post_one::<CONNECTED, INLINE_PIECES>(wr, refused, held);
-            }
-            self.post_shaped::<T, SHAPE>(wr, refused, held)
-        }
+        // SAFETY: the caller keeps the lock, was promised a valid request, and has compared its opcode or count of pieces.
+        unsafe { self.post_shaped::<T, SHAPE>(wr, refused, held) }
     }
 
     #[inline(always)]

@@ -173,16 +173,18 @@ impl Memory {
         self.copy_ring(pieces, Direction::Push)
     }
 
-    /// Copies a message from `source`, in this process, to `sink`. Its last byte lands last, since
-    /// programs poll that byte.
+    /// Copies a message from `source`, in this process, to `sink`. Its last aligned word lands last, since programs
+    /// poll that word or its last byte.
     #[inline]
     pub fn push(&self, source: &[Span], sink: &[Span]) -> Result<()> {
+        const WORD: usize = size_of::<u64>();
         let mut pieces = Few::new();
         pair(source, sink, Direction::Push, &mut pieces);
-        if let Some(last) = pieces.last_mut().filter(|last| last.length > 8) {
-            last.length -= 1;
+        if let Some(last) = pieces.last_mut().filter(|last| last.length > WORD) {
+            let length = (last.there as usize).wrapping_add(last.length - 1) % WORD + 1;
+            last.length -= length;
             let offset = last.length as u64;
-            let tail = Piece { here: last.here + offset, there: last.there + offset, length: 1 };
+            let tail = Piece { here: last.here + offset, there: last.there + offset, length };
             pieces.push(tail);
         }
         self.copy(&pieces, Direction::Push)

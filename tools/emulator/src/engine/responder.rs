@@ -178,12 +178,15 @@ impl Machine {
         right: Access,
     ) -> Result<(), Refusal> {
         let (mut memory, span) = self.reach(message, target, remote, right)?;
-        let (started, writes) = (self.fabric.qps[target.qpn].started, right == Access::REMOTE_WRITE);
+        let (peer, writes) = (&self.fabric.qps[target.qpn], right == Access::REMOTE_WRITE);
+        let (started, psns) = (peer.started, (self.fabric.qps[message.qpn].send.psn, peer.receive.psn));
         self.count_packets(message, target);
         if writes {
             self.note_writer(target);
-        } else if span.length <= SHORT_READ_BYTES && message.local.len() == 1 {
-            let owner = self.fabric.owner_of_pinned(remote.rkey);
+        } else if span.length <= SHORT_READ_BYTES {
+            // Programs count on a card not to tear a small record.
+            self.await_copies();
+            let owner = self.fabric.owner_of_pinned(remote.rkey).filter(|_| message.local.len() == 1);
             memory = owner.and_then(|owner| self.memory_for_short_read(owner)).unwrap_or(memory);
         }
         let copied = self.copy_aside(
@@ -196,11 +199,18 @@ impl Machine {
                 }
             },
         );
-        copied.map_err(|error| match self.fabric.qps.get(target.qpn) {
-            Some(peer) if peer.started == started && peer.state.receives() => {
-                self.blame_access(message, target, error)
+        copied.map_err(|error| {
+            self.fabric.qps[message.qpn].send.psn = psns.0;
+            if !self
+                .fabric
+                .qps
+                .get(target.qpn)
+                .is_some_and(|peer| peer.started == started && peer.state.receives())
+            {
+                return Refusal::Silence;
             }
-            _ => Refusal::Silence,
+            self.fabric.qps[target.qpn].receive.psn = psns.1;
+            self.blame_access(message, target, error)
         })
     }
 

@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::getpid;
 
@@ -18,7 +19,7 @@ const READ_FILES: usize = 8;
 pub(super) struct Peer {
     id: ProcessId,
     route: Route,
-    /// Its `/proc/self/mem`, once that has been asked for.
+    /// Its `/proc/PID/mem`, once that has been asked for.
     file: OnceCell<Option<OwnedFd>>,
 }
 
@@ -83,15 +84,31 @@ impl Machine {
     #[inline(always)]
     pub(crate) fn memory_for_short_read(&self, process: ProcessId) -> Option<Memory> {
         let peers = &self.local.peers;
-        let file = peers.get(process.seat())?.as_ref()?.file.get_or_init(|| {
+        let peer = peers.get(process.seat())?.as_ref()?;
+        let file = peer.file.get_or_init(|| {
+            let Route::Process(pid) = peer.route else { return None };
             let open = peers.iter().flatten().filter(|peer| matches!(peer.file.get(), Some(Some(_)))).count();
-            let link = self.local.link.as_ref().filter(|_| open < READ_FILES)?;
-            link.memory_of(process).ok().map(out_of_the_way)
+            (open < READ_FILES && proc_has_our_ids()).then_some(())?;
+            // If it still lives, the id was its own.
+            let file = open_in_proc(&format!("{pid}/mem"), OFlags::RDONLY).ok()?;
+            (peer.id == self.me || self.kernel.shared.is_alive(peer.id)).then(|| out_of_the_way(file))
         });
         Some(Memory::new(Route::File(file.as_ref()?.as_raw_fd()), false))
     }
 }
 
 pub(super) fn own_memory_file() -> Result<OwnedFd> {
-    rustix::fs::open("/proc/self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+    open_in_proc("self/mem", OFlags::RDWR)
+}
+
+fn open_in_proc(path: &str, access: OFlags) -> Result<OwnedFd> {
+    rustix::fs::open(format!("/proc/{path}"), access | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// Whether `/proc` is that of our PID namespace. In that of an outer one, we have more than one id.
+fn proc_has_our_ids() -> bool {
+    let mut status = Vec::with_capacity(4096);
+    let _ = open_in_proc("self/status", OFlags::RDONLY)
+        .and_then(|file| rustix::io::read(file, spare_capacity(&mut status)));
+    String::from_utf8_lossy(&status).lines().any(|line| line == format!("NSpid:\t{}", getpid().as_raw_pid()))
 }

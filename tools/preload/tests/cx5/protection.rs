@@ -88,11 +88,24 @@ fn memory_that_has_gone_gives_an_error_completion() {
         (Op::Write(lost.remote(0)), bench.memory.sge(0, 64), IBV_WC_REM_ACCESS_ERR),
         (Op::FetchAdd(lost.remote(0), 1), bench.memory.sge(0, 8), IBV_WC_REM_ACCESS_ERR),
     ] {
-        let (qp, _peer) = bench.pair(IBV_QPT_RC);
-        assert_eq!(bench.status(&qp, op, &[piece]), status, "{op:?}");
+        let (qp, peer) = bench.pair(IBV_QPT_RC);
+        let expected_psn = || peer.query(IBV_QP_RQ_PSN).unwrap().0.rq_psn;
+        let before = expected_psn();
+        assert_eq!((bench.status(&qp, op, &[piece]), expected_psn()), (status, before), "{op:?}");
     }
     let refusal = bench.pd.register(&lost, 0).unwrap_err();
     assert_eq!(refusal.raw_os_error(), Some(libc::EFAULT));
+}
+
+#[test]
+fn a_short_read_on_demand_needs_the_right_to_its_page() {
+    let bench = Bench::new();
+    let region = bench.pd.register_new(4096, ALL_ACCESS | IBV_ACCESS_ON_DEMAND).unwrap();
+    let ((qp, _peer), pieces) = (bench.pair(IBV_QPT_RC), [bench.memory.sge(0, 8)]);
+    assert_eq!(bench.status(&qp, Op::Read(region.remote(0)), &pieces), IBV_WC_SUCCESS);
+    // SAFETY: nothing but the device touches the page from here on.
+    assert_eq!(unsafe { libc::mprotect(region.at(0, 0).cast(), 4096, libc::PROT_NONE) }, 0);
+    assert_eq!(bench.status(&qp, Op::Read(region.remote(0)), &pieces), IBV_WC_REM_ACCESS_ERR);
 }
 
 #[test]
