@@ -93,7 +93,7 @@ impl GidTable {
 
     /// One entry, if it was in use.
     pub fn get(&self, port: u8, index: u32) -> Option<Gid> {
-        self.of_port(port).find(|gid| gid.index == index)
+        self.0.iter().find(|entry| (entry.gid_index, entry.port_num) == (index, port.into())).map(Gid::from)
     }
 }
 
