@@ -387,7 +387,8 @@ impl<N: Nic> Qp<N> {
                         .publish_counted(origin, (list, Posting::InList), count, lock.unlocker(held))
                         .0;
                 };
-                wr = next;
+                // Or the compiler keeps several multiples of the ordinal, each in a register.
+                (wr, list.next) = (next, opaque(list.next as usize) as u32);
             }
             rarely();
             sender.staged.list = list;

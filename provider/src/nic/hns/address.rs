@@ -1,18 +1,25 @@
-//! Address handles. Each is a datagram's WQE with all but the request's own fields filled in.
+//! Address handles.
 
 use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::ibv_ah_attr;
 
 use super::Hns;
+use super::encode::Level;
 use crate::address::{self, FLOW_LABEL_MASK, Gid, GidKind};
 use crate::uverbs::{DriverData, Kind};
 use crate::{Result, decline, refuse};
+
+pub struct Address {
+    /// With all but the request's own fields filled in.
+    pub wqe: DatagramWqe,
+    pub level: Level,
+}
 
 pub fn create(
     nic: &Hns,
     (pd, pd_number): (u32, u32),
     wanted: &ibv_ah_attr,
-) -> Result<(Option<u32>, DatagramWqe)> {
+) -> Result<(Option<u32>, Address)> {
     let (device, route) = (nic.device, &wanted.grh);
     if nic.is_hip08() {
         return Err(decline!(device, libc::EOPNOTSUPP, "hip08 has only RC QPs, and so no address handles."));
@@ -37,7 +44,7 @@ pub fn create(
         remote_gid: address::destination(route),
         ..Default::default()
     };
-    Ok((Some(object.keep()), template))
+    Ok((Some(object.keep()), Address { wqe: template, level: Level::new(level.into()) }))
 }
 
 /// Refuses a service level that a doorbell has no room for.

@@ -6,9 +6,9 @@ use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::ibv_sge;
 
 use super::{SGE_ORDER, sge};
-use crate::hw::{Block, Lengths, Ring, Segment, opaque};
+use crate::hw::{Block, Lengths, Ring, Segment, by_now, opaque};
 use crate::nic::Closing;
-use crate::queue::{Inline, Refusal, Transport};
+use crate::queue::{Inline, Refusal, Transport, expect};
 
 /// Where both kinds of WQE have the fields that describe their data.
 pub const LENGTH: usize = offset_of!(ConnectedWqe, length);
@@ -78,10 +78,12 @@ impl Overflow<'_> {
             let row = ring.row(ring.block::<16>(first as usize * SGE_BYTES as usize), size_of_val(far))?;
             row.add_sges(0, far, SGE_ORDER, &mut lengths)?;
         }
-        let length = u32::try_from(lengths.sum()).ok().filter(|_| lengths.are_ordinary())?;
+        expect(lengths.are_ordinary())?;
+        let length = by_now(lengths.sum() as usize) as u64;
+        expect(length <= u32::MAX.into())?;
         // One store, from which a direct WQE's load can take it.
         let count = Segment::new(
-            u64::from(length) << (8 * LENGTH),
+            length << (8 * LENGTH),
             (pieces.len() as u64).wrapping_sub(1) << (8 * (SGE_COUNT - 8)),
         );
         wqe.set(0, wqe.window(0).plus(count));

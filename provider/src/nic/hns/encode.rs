@@ -95,11 +95,11 @@ impl Template {
 
 /// A service level, in the bits that a direct WQE has it in and in those that a doorbell has.
 #[derive(Clone, Copy)]
-struct Level(u32);
+pub struct Level(u32);
 
 impl Level {
     #[inline(always)]
-    fn new(level: u32) -> Self {
+    pub fn new(level: u32) -> Self {
         Self(control::direct(0, level as u8 & 0xf) & 0xffff | level << ring::LEVEL_SHIFT)
     }
 
@@ -299,14 +299,18 @@ impl SendQueue<Hns> for Sends {
         match target {
             Target::Srq(number) => wqe.set_bits(SGES_AND_NUMBER, number & LOW_24_BITS),
             Target::Datagram { address, qpn, qkey } => {
-                let [_, _, path, gid]: [[u64; 2]; 4] = zerocopy::transmute!(*address);
-                wqe.set_bits(SGES_AND_NUMBER, address.sges_pd);
-                wqe.set_bits(SOURCE_PORT, address.source_port);
-                wqe.store(offset_of!(DatagramWqe, qkey), if qkey & OWN_QKEY == 0 { qkey } else { self.qkey });
+                let [_, _, path, gid]: [[u64; 2]; 4] = zerocopy::transmute!(address.wqe);
+                wqe.set_bits(SGES_AND_NUMBER, address.wqe.sges_pd);
+                wqe.set_bits(SOURCE_PORT, address.wqe.source_port);
+                wqe.store(offset_of!(DatagramWqe, qkey), qkey);
+                if qkey & OWN_QKEY != 0 {
+                    std::hint::cold_path();
+                    wqe.store(offset_of!(DatagramWqe, qkey), self.qkey);
+                }
                 wqe.store(offset_of!(DatagramWqe, remote_qpn), qpn & LOW_24_BITS);
                 wqe.set(32, Segment::of(path));
                 wqe.set(48, Segment::of(gid));
-                batch.level = Level::new(address.level_flow >> 20);
+                batch.level = address.level;
             }
         }
     }

@@ -64,7 +64,7 @@ impl Nic for Hns {
     /// Its number, which a datagram's WQE has.
     type Pd = u32;
     type ThreadDomain = ();
-    type Address = DatagramWqe;
+    type Address = address::Address;
     type Cq = cq::Cq;
     type CompletionQueue = decode::Completions;
     type Qp = qp::Qp;
@@ -97,7 +97,7 @@ impl Nic for Hns {
         Ok((handle, answer.pdn))
     }
 
-    fn create_address(&self, pd: (u32, u32), wanted: &ibv_ah_attr) -> Result<(Option<u32>, DatagramWqe)> {
+    fn create_address(&self, pd: (u32, u32), wanted: &ibv_ah_attr) -> Result<(Option<u32>, Self::Address)> {
         address::create(self, pd, wanted)
     }
 
