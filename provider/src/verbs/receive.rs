@@ -10,7 +10,7 @@ use crate::explain;
 use crate::heap::SlotsView;
 use crate::hw::{Aside, Held, QueueLock, align_function, by_now, rarely};
 use crate::nic::{Nic, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
-use crate::queue::{Api, Entry, Ordinary, Origin, Posting, Refusal, Window};
+use crate::queue::{Api, Entry, Ordinary, Origin, Posting, Refusal, Window, expect};
 
 /// The state behind a QP's receive lock.
 #[repr(C)]
@@ -77,7 +77,8 @@ unsafe fn scatter(wr: &ibv_recv_wr, count: i32, posting: Posting, most_sges: u32
                 (pieces, Shape::Single(posting, bytes(&pieces[0])?))
             }
             2 => {
-                let pieces = some_sges(wr.sg_list, 2, most_sges)?;
+                expect(most_sges >= 2)?;
+                let pieces = some_sges(wr.sg_list, 2, 2)?;
                 (pieces, Shape::Pair(posting, [bytes(&pieces[0])?, bytes(&pieces[1])?]))
             }
             _ if posting == Posting::Alone => {

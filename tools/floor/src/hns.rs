@@ -1,6 +1,8 @@
 //! The floor of hip08 and hip09.
 
-use crate::memory::{Ring, Segment, each, field, join, opaque, prefetch, push_block, to_device};
+use crate::memory::{
+    Ring, Segment, each, each_or_both, field, join, opaque, prefetch, push_block, to_device,
+};
 use crate::{Data, Entry, FloorCq, FloorQp, Format, Opened, Request, Written};
 use ferroce_verbs_abi::*;
 
@@ -118,10 +120,10 @@ impl Format for Hns {
     }
 
     #[inline(always)]
-    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
+    unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
         let ring = &qp.receive;
         let list = ring.entry(head).cast::<Segment>();
-        each(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
+        each_or_both::<PAIR, _>(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
         let room = (1 << ring.shift) / 16;
         // hip08, which has the short CQEs, ends a list with a marker. hip09 reads all of it.
         if qp.layout.completions[0].entry_bytes == 32 {

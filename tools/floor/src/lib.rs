@@ -154,7 +154,7 @@ trait Format {
     unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened;
     unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written;
     unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written);
-    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]);
+    unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]);
     unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp);
     /// The next CQE, if the NIC has written it.
     unsafe fn peek(ring: &Ring) -> Option<*const u8>;

@@ -1,6 +1,6 @@
 //! What the floors of both ConnectX families have in common.
 
-use crate::memory::{Ring, Segment, each, field, join, prefetch, to_device};
+use crate::memory::{Ring, Segment, each_or_both, field, join, prefetch, to_device};
 use crate::{FloorCq, FloorQp, Request};
 use ferroce_verbs_abi::*;
 
@@ -60,10 +60,10 @@ pub fn completed(opcode: u8) -> ibv_wc_opcode {
 }
 
 #[inline(always)]
-pub unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
+pub unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
     let (ring, skipped) = (&qp.receive, usize::from(SRQ));
     let list = ring.entry(head).cast::<Segment>().add(skipped);
-    each(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
+    each_or_both::<PAIR, _>(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
     if (pieces.len() + skipped) * 16 < 1 << ring.shift {
         Segment::big(0x100, 0).store(list.add(pieces.len()));
     }

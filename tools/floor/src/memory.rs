@@ -88,11 +88,17 @@ pub unsafe fn each<T>(pieces: &[T], mut visit: impl FnMut(usize, &T)) {
         visit(index, pieces.get_unchecked(index));
         let Some(second) = pieces.get(index + 1) else { return };
         visit(index + 1, second);
-        if index + 2 == pieces.len() {
-            return;
-        }
         index = opaque(index + 2);
-        std::hint::assert_unchecked(index != pieces.len());
+    }
+}
+
+/// The same, without a loop if they are known to be a `PAIR`.
+#[inline(always)]
+pub unsafe fn each_or_both<const PAIR: bool, T>(pieces: &[T], mut visit: impl FnMut(usize, &T)) {
+    if PAIR {
+        (0..2).for_each(|index| visit(index, pieces.get_unchecked(index)))
+    } else {
+        each(pieces, visit)
     }
 }
 

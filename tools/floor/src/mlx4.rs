@@ -158,8 +158,8 @@ impl Format for Mlx4 {
     }
 
     #[inline(always)]
-    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
-        mellanox::receive::<SRQ>(qp, head, pieces);
+    unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
+        mellanox::receive::<SRQ, PAIR>(qp, head, pieces);
     }
 
     #[inline(always)]

@@ -104,8 +104,8 @@ impl Format for Mlx5 {
     }
 
     #[inline(always)]
-    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
-        mellanox::receive::<SRQ>(qp, head, pieces);
+    unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
+        mellanox::receive::<SRQ, PAIR>(qp, head, pieces);
     }
 
     #[inline(always)]

@@ -38,7 +38,11 @@ impl<F: Format, const SAFE: bool, const SRQ: bool, const SGES: usize> Shape<F, S
             demand(qp.receiver.has_room(&qp.receive, head));
         }
         qp.receive.id_place(head).write(wr.wr_id);
-        F::receive::<SRQ>(qp, head, pieces);
+        if SGES == 2 {
+            F::receive::<SRQ, true>(qp, head, pieces)
+        } else {
+            F::receive::<SRQ, false>(qp, head, pieces)
+        }
         head.wrapping_add(1)
     }
 
