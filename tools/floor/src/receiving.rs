@@ -14,21 +14,21 @@ const ANY: usize = usize::MAX;
 /// For receives that have so many `sges`.
 pub(crate) fn install<F: Format, const SAFE: bool>(operations: &mut ibv_context_ops, sges: u8) {
     match sges {
-        0 => Shape::<F, SAFE, false, 0>::install(operations),
-        1 => Shape::<F, SAFE, false, 1>::install(operations),
-        2 => Shape::<F, SAFE, false, 2>::install(operations),
-        _ => Shape::<F, SAFE, false, ANY>::install(operations),
+        0 => install_shape::<F, SAFE, 0>(operations),
+        1 => install_shape::<F, SAFE, 1>(operations),
+        2 => install_shape::<F, SAFE, 2>(operations),
+        _ => install_shape::<F, SAFE, ANY>(operations),
     }
+}
+
+fn install_shape<F: Format, const SAFE: bool, const SGES: usize>(operations: &mut ibv_context_ops) {
+    operations.post_recv = Some(Shape::<F, SAFE, false, SGES>::post);
+    operations.post_srq_recv = Some(Shape::<F, SAFE, true, SGES>::post);
 }
 
 struct Shape<F, const SAFE: bool, const SRQ: bool, const SGES: usize>(PhantomData<F>);
 
 impl<F: Format, const SAFE: bool, const SRQ: bool, const SGES: usize> Shape<F, SAFE, SRQ, SGES> {
-    fn install(operations: &mut ibv_context_ops) {
-        operations.post_recv = Some(Shape::<F, SAFE, false, SGES>::post);
-        operations.post_srq_recv = Some(Shape::<F, SAFE, true, SGES>::post);
-    }
-
     #[inline(always)]
     unsafe fn write(qp: &mut FloorQp, head: u32, wr: &ibv_recv_wr) -> u32 {
         let pieces = from_raw_parts(wr.sg_list, if SGES == ANY { wr.num_sge as usize } else { SGES });

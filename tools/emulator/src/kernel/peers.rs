@@ -110,5 +110,6 @@ fn proc_has_our_ids() -> bool {
     let mut status = Vec::with_capacity(4096);
     let _ = open_in_proc("self/status", OFlags::RDONLY)
         .and_then(|file| rustix::io::read(file, spare_capacity(&mut status)));
-    String::from_utf8_lossy(&status).lines().any(|line| line == format!("NSpid:\t{}", getpid().as_raw_pid()))
+    let only_ours = format!("NSpid:\t{}", getpid().as_raw_pid());
+    String::from_utf8_lossy(&status).lines().any(|line| line == only_ours)
 }

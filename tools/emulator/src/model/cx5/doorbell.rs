@@ -54,7 +54,8 @@ fn check_rung(
     end: u32,
     overlap: &Overlap,
 ) -> Result<(), Malformed> {
-    let (index, segments) = (u16::from_be_bytes([written[1], written[2]]), usize::from(written[7] & 0x3f));
+    let index = u16::from_be_bytes([written[1], written[2]]);
+    let segments = (u32::from(written[7]) & MOST_SEGMENTS) as usize;
     let blocks = (segments * SEGMENT_BYTES).div_ceil(BLOCK_BYTES) as u16;
     Malformed::expect("send record", end as u16, index.wrapping_add(blocks))?;
     let ring =

@@ -29,7 +29,7 @@ pub(super) fn next_send(qpn: u32, qp: &Qp, memory: &Memory) -> Option<Wqe> {
         return None;
     }
     let control: Control = memory.get(ring.entry(counter)).ok()?;
-    let length = (control.qpn_segments.get() & 0x3f) as usize * SEGMENT_BYTES;
+    let length = (control.qpn_segments.get() & MOST_SEGMENTS) as usize * SEGMENT_BYTES;
     let blocks = (length.div_ceil(BLOCK_BYTES) as u32).clamp(1, posted);
     let mut bytes = read_blocks(ring, memory, counter, blocks).ok()?;
     bytes.truncate(length.max(SEGMENT_BYTES));
