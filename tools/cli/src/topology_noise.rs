@@ -1,4 +1,4 @@
-//! Any text as a fabric's topology file gives a sound fabric, or an error with its line. `fuzz/` shares this file.
+//! Any text as a fabric's topology file gives a sound fabric, or an error with its line. `tests/fuzz` shares this file.
 
 use std::cell::RefCell;
 use std::collections::HashSet;

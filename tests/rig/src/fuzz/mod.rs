@@ -1,4 +1,4 @@
-//! The bodies of the fuzz targets. `fuzz/` gives them libFuzzer's input, and `tests/noise.rs` seeded bytes.
+//! The bodies of the fuzz targets. `tests/fuzz` gives them libFuzzer's input, and `tests/noise.rs` seeded bytes.
 //!
 //! An input is a header of four bytes, which picks the card, and then steps of four bytes. Each body panics if what
 //! it checks does not hold, and returns how many things went well and how many were refused.

@@ -1,7 +1,7 @@
 //! A model check of the queue lock's own source. loom tries the orders in which threads can run and see each
 //! other's stores, and fails if two of them are ever at the state without one happening before the other.
 //!
-//! loom knows no `membarrier`, so a fence on each side stands in for it. `ferroce-hardships duel` tries the real one.
+//! loom knows no `membarrier`, so a fence on each side stands in for it. `ferroce-stress duel` tries the real one.
 
 #[allow(dead_code)]
 #[path = "../../../provider/src/hw/lock.rs"]

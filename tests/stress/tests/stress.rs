@@ -1,11 +1,11 @@
-//! Runs `ferroce-hardships` and `ferroce-faults` on the release build of the provider.
+//! Runs `ferroce-stress` and `ferroce-faults` on the release build of the provider.
 
 use ferroce_tests::{Outcome, Provider, Setup, artefact, reserve_two_cores};
 
 const MODELS: [&str; 4] = ["cx5", "cx3", "hip08", "hip09"];
 
 fn start(setup: &Setup, arguments: &str) -> ferroce_tests::Running {
-    let program = artefact("ferroce-hardships");
+    let program = artefact("ferroce-stress");
     setup.spawn([program.to_str().unwrap()].into_iter().chain(arguments.split(' ')))
 }
 
@@ -69,7 +69,7 @@ fn children_get_the_rings_only_without_fork_safety() {
 fn the_provider_outlasts_dlclose() {
     // Nothing preloads it here.
     let setup = Setup::emulated("cx5").provider(Provider::Stock);
-    let command = ["env".into(), "--unset=FERROCE_PROVIDER".into(), artefact("ferroce-hardships")];
+    let command = ["env".into(), "--unset=FERROCE_PROVIDER".into(), artefact("ferroce-stress")];
     let outcome = setup.spawn(command.into_iter().chain(["dlclose".into(), artefact("libferroce.so")]));
     outcome.wait().assert_success().assert_prints("outlasted dlclose");
 }
@@ -110,7 +110,7 @@ fn a_peer_killed_at_any_moment_costs_no_completion() {
 #[test]
 fn the_release_build_is_clean_under_valgrind() {
     let options = "valgrind --quiet --error-exitcode=9 --fair-sched=yes --leak-check=full --errors-for-leak-kinds=definite,indirect";
-    let program = artefact("ferroce-hardships");
+    let program = artefact("ferroce-stress");
     let command = options.split(' ').chain([program.to_str().unwrap(), "stress", "5000", "shared"]);
     Setup::emulated("cx5").spawn(command).wait().assert_served().assert_prints("completed exactly once");
 }

@@ -7,9 +7,9 @@ mod stress;
 
 use std::io;
 
-const USAGE: &str = "usage: ferroce-hardships stress REQUESTS [shared|exited|denied|denied-midway]...
-       ferroce-hardships duel SECONDS [without-membarrier]
-       ferroce-hardships fork|dlclose LIBRARY|exit|removal";
+const USAGE: &str = "usage: ferroce-stress stress REQUESTS [shared|exited|denied|denied-midway]...
+       ferroce-stress duel SECONDS [without-membarrier]
+       ferroce-stress fork|dlclose LIBRARY|exit|removal";
 
 fn main() -> io::Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
