@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
-const LIBRARIES: [&str; 2] = ["libferroce.so", "libferroce_preload.so"];
+const LIBRARIES: [&str; 3] = ["libferroce.so", "libferroce_preload.so", "libferroce_floor.so"];
 const SOURCES: [&str; 9] = [
     "Cargo.toml",
     "Cargo.lock",
@@ -29,7 +29,7 @@ fn build(scratch: &Path) -> io::Result<PathBuf> {
         println!("cargo::rerun-if-changed={}", workspace.join(source).display());
     }
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--locked", "--release", "-p", "ferroce-cdylib", "-p", "ferroce-preload"])
+        .args(["build", "--locked", "--release", "-p", "ferroce-cdylib", "-p", "ferroce-preload", "-p", "ferroce-floor"])
         .args(["--target", &variable("TARGET")])
         .current_dir(workspace)
         // The outer cargo has its own directories locked.

@@ -46,6 +46,22 @@ impl Threads {
     }
 }
 
+/// What has happened to the queues before the timed calls.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Condition {
+    Normal,
+    /// The queue is full, so every post is refused.
+    QueueFull,
+    /// Each QP's only request had a wrong lkey.
+    BadKey,
+    /// The QP was moved to the error state with its receives outstanding.
+    Flushed,
+    /// Thousands of the SRQ's completions wait on another CQ, and its free slots lie scattered between theirs.
+    SrqDisorder,
+    /// Another thread has created each QP and given it receives. This thread has never used it.
+    FirstPost,
+}
+
 /// One row of the data-path table.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Case {
@@ -65,6 +81,7 @@ pub struct Case {
     pub readers: bool,
     pub qps: usize,
     pub threads: Threads,
+    pub condition: Condition,
 }
 
 const PLAIN: Case = Case {
@@ -80,6 +97,7 @@ const PLAIN: Case = Case {
     readers: false,
     qps: 1,
     threads: Threads::One,
+    condition: Condition::Normal,
 };
 
 const OPCODES: [(ibv_wr_opcode, &str); 11] = [
@@ -145,6 +163,30 @@ pub fn table(max_inline: usize, most_qps: usize) -> Vec<Case> {
     // ConnectX-3 uses BlueFlame for inline data only.
     let pushed = Case { opcode: IBV_WR_SEND, data: Data::Inline(8), ..PLAIN };
     cases.extend([OwnRegisters, SharedRegister].map(|threads| Case { threads, ..pushed }));
+    cases.extend(abnormal_cases());
+    cases
+}
+
+fn abnormal_cases() -> Vec<Case> {
+    use Condition::*;
+    let receive = Case { timed: Timed::Receives, ..PLAIN };
+    let mut cases = Vec::new();
+    for extended in [false, true] {
+        let poll = Case { extended, per_call: 16, ..PLAIN };
+        cases.extend([1, 64].map(|signal_every| Case {
+            extended,
+            signal_every,
+            condition: QueueFull,
+            ..PLAIN
+        }));
+        cases.push(Case { timed: Timed::SendCompletions, qps: BATCH, condition: BadKey, ..poll });
+        cases.push(Case { timed: Timed::ReceiveCompletions, condition: Flushed, ..poll });
+    }
+    cases.extend([false, true].map(|srq| Case { srq, condition: QueueFull, ..receive }));
+    let disorder = Case { srq: true, condition: SrqDisorder, ..receive };
+    cases.extend([1, 16].map(|per_call| Case { per_call, ..disorder }));
+    cases.push(Case { timed: Timed::ReceiveCompletions, per_call: 16, ..disorder });
+    cases.extend([PLAIN, receive].map(|post| Case { qps: BATCH, condition: FirstPost, ..post }));
     cases
 }
 
@@ -153,10 +195,16 @@ impl Case {
     pub fn is_profiled(&self) -> bool {
         let is_uniform =
             self.opcode != MIXED && self.signal_every == 1 && self.per_call <= 16 && self.qps == 1;
-        matches!(self.timed, Timed::Sends | Timed::Receives) && is_uniform && self.threads == Threads::One
+        let posts = matches!(self.timed, Timed::Sends | Timed::Receives);
+        posts && is_uniform && self.threads == Threads::One && self.condition == Condition::Normal
     }
 
-    /// Whether it is what most programs do most: see "Everyday cases" in `report/page.md`.
+    /// Whether a batch takes milliseconds, to run or to prepare. Fewer of those are taken.
+    pub fn is_slow(&self) -> bool {
+        matches!(self.condition, Condition::QueueFull | Condition::BadKey | Condition::FirstPost)
+    }
+
+    /// Whether it is what most programs do most: see "Everyday cases" in `report/performance-tables.md`.
     pub fn is_everyday(&self) -> bool {
         let is_plain = self.transport == IBV_QPT_RC && self.threads == Threads::One && self.signal_every == 1;
         let has_usual_data = match (self.opcode, self.data) {
@@ -167,6 +215,7 @@ impl Case {
         is_plain
             && has_usual_data
             && has_usual_sizes
+            && self.condition == Condition::Normal
             && !self.srq
             && !self.short_messages
             && self.timed != Timed::Arming
@@ -218,6 +267,14 @@ impl fmt::Display for Case {
                 Threads::SharedRegister => "2 threads, 1 register",
                 Threads::SharedQp => "2 threads, 1 QP",
             },
+            match self.condition {
+                Condition::Normal => "",
+                Condition::QueueFull => "refused by a full queue",
+                Condition::BadKey => "error completion",
+                Condition::Flushed => "flushed",
+                Condition::SrqDisorder => "in disorder",
+                Condition::FirstPost => "a worker's first post",
+            },
         ];
         let details: Vec<_> = details.into_iter().filter(|detail| !detail.is_empty()).collect();
         write!(formatter, "{verb}{}{}", if details.is_empty() { "" } else { " " }, details.join(", "))
@@ -225,17 +282,19 @@ impl fmt::Display for Case {
 }
 
 impl Case {
-    /// What its requests have in common.
-    pub fn shape(&self) -> Shape {
+    /// What its requests have in common, unless it is a case for which no floor is written.
+    pub fn floor_shape(&self) -> Option<Shape> {
+        let receives = matches!(self.timed, Timed::Receives | Timed::ReceiveCompletions);
         let data = match self.data {
+            _ if self.condition != Condition::Normal => return None,
             _ if self.opcode == MIXED => data::ANY,
+            Data::Pointers(0) | Data::InlinePair => return None,
+            Data::Pointers(2) if receives => return None,
             Data::Pointers(1) => data::ONE,
             Data::Pointers(_) => data::SEVERAL,
             Data::Inline(_) => data::INLINE,
-            Data::InlinePair => data::INLINE_PAIR,
         };
-        let sges = if let Data::Pointers(count) = self.data { count as u8 } else { 1 };
-        Shape { transport: self.transport, opcode: self.opcode, data, sges }
+        Some(Shape { transport: self.transport, opcode: self.opcode, data })
     }
 }
 

@@ -4,16 +4,17 @@
 //! pinned to one core and take turns in short rounds, so that whatever else the machine does hits all alike.
 
 mod case;
-mod crew;
-mod fabric;
+mod emulator;
 mod measure;
 mod protocol;
 mod report;
 mod tracer;
 mod worker;
+mod workers;
 
 use anyhow::{Context, Result, ensure};
 use report::Report;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -22,7 +23,7 @@ use std::process::ExitCode;
 enum Part {
     /// Posting, polling and arming
     Data,
-    /// The same, with the instructions of each post
+    /// The data part, with a count of the instructions of each post
     Profile,
     /// Making and destroying objects: time and system calls
     Control,
@@ -44,14 +45,20 @@ pub struct Args {
     /// Compare with the rdma-core that is installed under this prefix [default: the system's]
     #[arg(long, value_name = "PREFIX")]
     rdma_core: Option<PathBuf>,
+    /// Also time this other build of libferroce.so, and compare with it
+    #[arg(long, value_name = "PATH")]
+    baseline: Option<PathBuf>,
+    /// Time only the everyday cases, and leave out the floors and stock's best
+    #[arg(long)]
+    everyday: bool,
     /// Time only the data-path cases whose names hold this text; may be repeated
     #[arg(long = "case", value_name = "TEXT")]
     cases: Vec<String>,
-    /// The parts to run [default: data and control; data alone with --case]
+    /// The parts to run [default: data and control; data alone with --case or --everyday]
     #[arg(long, value_name = "PART", value_delimiter = ',', ignore_case = true)]
     parts: Vec<Part>,
-    /// What the gauge reads on a core that is not shared, for a host on which that may not be seen for minutes
-    /// [default: the most that is seen]
+    /// Instructions per cycle on a core that is not shared, for a host whose cores are shared for minutes at a time
+    /// [default: the most that is measured]
     #[arg(long, value_name = "READING", default_value_t = 0.0, hide_default_value = true)]
     gauge: f64,
     /// Take few samples, of fewer QPs: enough to see that everything runs, not to quote
@@ -60,7 +67,7 @@ pub struct Args {
     /// Print the results as JSON
     #[arg(long)]
     json: bool,
-    /// Also write performance.md and its chart to this directory
+    /// Also write performance.md, its tables and its chart to this directory
     #[arg(long, value_name = "DIRECTORY")]
     page: Option<PathBuf>,
     #[arg(long, hide = true)]
@@ -70,7 +77,7 @@ pub struct Args {
 impl Args {
     fn wants(&self, part: Part) -> bool {
         let needed = part == Part::Data && self.parts.contains(&Part::Profile);
-        let usual = part == Part::Data || part == Part::Control && self.cases.is_empty();
+        let usual = part == Part::Data || part == Part::Control && self.cases.is_empty() && !self.everyday;
         if self.parts.is_empty() { usual } else { needed || self.parts.contains(&part) }
     }
 
@@ -94,10 +101,21 @@ impl Args {
     }
 }
 
-/// Runs `ferroce bench`.
-pub fn main(args: Args) -> Result<ExitCode> {
+/// The file that holds the floor's code.
+pub const FLOOR_LIBRARY: &str = "libferroce_floor.so";
+
+/// Runs `ferroce bench`. `find_floor` gives a path from which [`FLOOR_LIBRARY`] can be loaded.
+pub fn main(args: Args, find_floor: impl FnOnce() -> Result<OsString>) -> Result<ExitCode> {
     if let Some(role) = args.worker {
-        return worker::main(role, args.device, !args.emulate.is_empty()).map(|()| ExitCode::SUCCESS);
+        let floor = role.is_floor().then(find_floor).transpose()?;
+        return worker::main(role, args.device, !args.emulate.is_empty(), floor).map(|()| ExitCode::SUCCESS);
+    }
+    if let Some(baseline) = &args.baseline {
+        ensure!(
+            baseline.is_file(),
+            "--baseline needs a libferroce.so, and {} is no file",
+            baseline.display()
+        );
     }
     if let Some(library) = args.rdma_core.as_ref().map(|prefix| prefix.join("lib/libibverbs.so.1")) {
         ensure!(library.exists(), "--rdma-core names no installation: {} is missing", library.display());
@@ -116,12 +134,12 @@ pub fn main(args: Args) -> Result<ExitCode> {
         }
     }
     if let (true, Some(model)) = (args.wants(Part::Emulator), models[0]) {
-        report.emulator = Some(fabric::measure(&args, model)?);
+        report.emulator = Some(emulator::measure(&args, model)?);
     }
     let text = if args.json { serde_json::to_string_pretty(&report)? } else { report::tables(&report) };
     std::io::Write::write_all(&mut std::io::stdout(), (text + "\n").as_bytes())?;
     if let Some(directory) = &args.page {
-        report::write_page(&report, directory)
+        report::write_pages(&report, directory)
             .with_context(|| format!("cannot write to {}", directory.display()))?;
     }
     Ok(ExitCode::SUCCESS)

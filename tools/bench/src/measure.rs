@@ -1,12 +1,13 @@
 //! Takes one NIC through the cases, with the workers in turn.
 
 use crate::case::{self, Case};
-use crate::crew::Member;
 use crate::protocol::{Command, Control, Footprint, Object, Reply, Role, Sample};
 use crate::report::{ControlRow, DataRow, MemoryRow, Nic};
+use crate::workers::WorkerProcess;
 use crate::{Args, Part, tracer};
 use anyhow::{Context, Result, bail, ensure};
 use std::io::IsTerminal;
+use std::time::{Duration, Instant};
 
 /// How much is sampled. Each pass sets every case up anew, so that no one memory layout decides.
 #[derive(Clone, Copy)]
@@ -14,6 +15,17 @@ struct Effort {
     passes: usize,
     rounds: usize,
     batches: usize,
+}
+
+impl Effort {
+    fn for_case(self, case: &Case) -> Self {
+        Self { batches: self.batches.div_ceil(if case.is_slow() { 8 } else { 1 }), ..self }
+    }
+
+    /// How many batches on a core that is not shared a case should have.
+    fn quiet_batches_wanted(self) -> usize {
+        self.passes * self.rounds * self.batches / 2
+    }
 }
 
 /// Shows on standard error how far a stage has come: in place on a terminal, and else by quarters.
@@ -29,37 +41,37 @@ pub fn progress(stage: &str, done: usize, total: usize) {
 /// Each role's samples of one case, or why it has none.
 #[derive(Default)]
 struct Samples {
-    by_role: [Vec<Sample>; 5],
+    by_role: [Vec<Sample>; Role::COUNT],
     lacks: Option<String>,
 }
 
 impl Samples {
-    /// One pass: every member prepares, and they take turns. Without stock there is nothing to compare.
-    fn gather(&mut self, crew: &mut [&mut Member], prepare: Command, effort: Effort) -> Result<()> {
+    /// One pass: every worker prepares, and they take turns. Without stock there is nothing to compare.
+    fn gather(&mut self, workers: &mut [&mut WorkerProcess], prepare: Command, effort: Effort) -> Result<()> {
         let mut ready = Vec::new();
-        for member in crew {
-            match member.ask(prepare)? {
-                Reply::Lacks(reason) if member.role == Role::Stock => {
+        for worker in workers {
+            match worker.ask(prepare)? {
+                Reply::Lacks(reason) if worker.role == Role::Stock => {
                     self.lacks = Some(reason);
                     return Ok(());
                 }
-                Reply::Lacks(reason) if member.role == Role::Ferroce => {
+                Reply::Lacks(reason) if worker.role == Role::Ferroce => {
                     self.lacks = Some(format!("ferroce lacks {reason}"))
                 }
                 Reply::Lacks(_) => {}
-                _ => ready.push(member),
+                _ => ready.push(worker),
             }
         }
         for _ in 0..effort.rounds {
             ready.rotate_left(1);
-            for member in ready.iter_mut() {
-                let Reply::Samples(samples) = member.ask(Command::Round(effort.batches))? else {
+            for worker in ready.iter_mut() {
+                let Reply::Samples(samples) = worker.ask(Command::Round(effort.batches))? else {
                     bail!("no samples")
                 };
-                self.by_role[member.role as usize].extend(samples);
+                self.by_role[worker.role as usize].extend(samples);
             }
         }
-        ready.iter_mut().try_for_each(|member| member.ask(Command::Finish).map(drop))
+        ready.iter_mut().try_for_each(|worker| worker.ask(Command::Finish).map(drop))
     }
 
     /// The least that the gauge may read beside a batch that had its core to itself, going by these samples.
@@ -70,7 +82,7 @@ impl Samples {
         readings.get(readings.len() / 32).map_or(0.0, |reading| reading * GAUGE_TOLERANCE)
     }
 
-    /// How many such batches each role that ran has, at least.
+    /// The fewest batches that any role ran while the gauge read at least `gauge`.
     fn quiet_batches(&self, gauge: f64) -> usize {
         let quiet = |samples: &Vec<Sample>| samples.iter().filter(|sample| is_quiet(sample, gauge)).count();
         self.by_role.iter().filter(|samples| !samples.is_empty()).map(quiet).min().unwrap_or(usize::MAX)
@@ -94,6 +106,8 @@ fn is_quiet(sample: &Sample, gauge: f64) -> bool {
 const GAUGE_TOLERANCE: f64 = 0.93;
 /// A case that lacks quiet batches gets more passes, up to this many times the usual number.
 const PATIENCE: usize = 10;
+/// No extra pass is begun once those of one NIC have taken this long.
+const EXTRA_TIME: Duration = Duration::from_secs(15);
 
 /// Interrupts and neighbours only ever add time.
 const UNDISTURBED: (f64, f64) = (0.05, 0.25);
@@ -102,14 +116,21 @@ const TYPICAL: (f64, f64) = (0.4, 0.6);
 
 /// Measures an emulated model, or else the machine's own NIC.
 pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
-    let mut crew = vec![Member::start(args, model, Role::Stock)?, Member::start(args, model, Role::Ferroce)?];
-    let hello = crew[0].hello.clone();
-    if args.wants(Part::Data) && ["mlx5", "hns"].iter().any(|family| hello.device.starts_with(family)) {
-        crew.push(Member::start(args, model, Role::StockBest)?);
+    let mut workers = vec![
+        WorkerProcess::start(args, model, Role::Stock)?,
+        WorkerProcess::start(args, model, Role::Ferroce)?,
+    ];
+    let hello = workers[0].hello.clone();
+    if args.wants(Part::Data) && args.baseline.is_some() {
+        workers.push(WorkerProcess::start(args, model, Role::Baseline)?);
     }
-    if args.wants(Part::Data) && model.is_some() {
-        crew.push(Member::start(args, model, Role::Floor)?);
-        crew.push(Member::start(args, model, Role::SafeFloor)?);
+    let wants_all_roles = args.wants(Part::Data) && !args.everyday;
+    if wants_all_roles && ["mlx5", "hns"].iter().any(|family| hello.device.starts_with(family)) {
+        workers.push(WorkerProcess::start(args, model, Role::StockBest)?);
+    }
+    if wants_all_roles && model.is_some() {
+        workers.push(WorkerProcess::start(args, model, Role::Floor)?);
+        workers.push(WorkerProcess::start(args, model, Role::SafeFloor)?);
     }
     let effort = match (args.quick, model) {
         (true, _) => Effort { passes: 1, rounds: 1, batches: 3 },
@@ -120,32 +141,32 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
         name: model.map_or(hello.device, String::from),
         emulated: model.is_some(),
         rdma_core: hello.rdma_core,
-
         ..Default::default()
     };
     if args.wants(Part::Data) {
         let wanted = |case: &Case| {
             let name = case.to_string().to_lowercase();
-            args.cases.is_empty() || args.cases.iter().any(|text| name.contains(&text.trim().to_lowercase()))
+            let is_named = args.cases.iter().any(|text| name.contains(&text.trim().to_lowercase()));
+            (args.cases.is_empty() || is_named) && (!args.everyday || case.is_everyday())
         };
         let cases: Vec<_> = case::table(
-            hello.max_inline.min(crew[1].hello.max_inline),
+            hello.max_inline.min(workers[1].hello.max_inline),
             if args.quick { 1024 } else { 16_384 },
         )
         .into_iter()
         .filter(wanted)
         .collect();
         ensure!(!cases.is_empty(), "no case has {:?} in its name; --quick shows them all", args.cases);
-        let start = |role| Member::start(args, model, role);
-        data_path(&mut nic, (&mut crew, start), &cases, effort, args.gauge * GAUGE_TOLERANCE)?;
+        let start = |role| WorkerProcess::start(args, model, role);
+        data_path(&mut nic, (&mut workers, start), &cases, effort, args.gauge * GAUGE_TOLERANCE)?;
         if args.wants(Part::Profile) {
-            profile(&mut nic, &mut crew, &cases)?;
+            profile(&mut nic, &mut workers, &cases)?;
         }
     }
     if args.wants(Part::Control) {
         control_path(&mut nic, args, model, effort)?;
     }
-    drop(crew);
+    drop(workers);
     if args.wants(Part::Memory) {
         memory(&mut nic, args, model)?;
     }
@@ -154,31 +175,35 @@ pub fn nic(args: &Args, model: Option<&str>) -> Result<Nic> {
 
 fn data_path(
     nic: &mut Nic,
-    (crew, start): (&mut [Member], impl Fn(Role) -> Result<Member>),
+    (workers, start): (&mut [WorkerProcess], impl Fn(Role) -> Result<WorkerProcess>),
     cases: &[Case],
     effort: Effort,
     mut gauge: f64,
 ) -> Result<()> {
     let (stage, total) = (format!("{} data path", nic.name), effort.passes * cases.len());
     let mut all: Vec<Samples> = cases.iter().map(|_| Samples::default()).collect();
-    let wanted = effort.passes * effort.rounds * effort.batches / 2;
+    let mut extra_passes_end = None;
     for step in 0..total * if effort.passes > 1 { PATIENCE } else { 1 } {
         if step < total {
             progress(&stage, step, total);
             // At some addresses a branch is always mispredicted, so each pass has new processes.
             if step != 0 && step.is_multiple_of(cases.len()) {
-                crew.iter_mut().try_for_each(|member| start(member.role).map(|new| *member = new))?;
+                workers.iter_mut().try_for_each(|worker| start(worker.role).map(|new| *worker = new))?;
             }
+        } else if Instant::now() > *extra_passes_end.get_or_insert_with(|| Instant::now() + EXTRA_TIME) {
+            break;
         }
         let (pass, case, samples) =
             (step / cases.len(), &cases[step % cases.len()], &mut all[step % cases.len()]);
-        // Thousands of QPs take long to make, and already span many layouts: one pass of theirs is for all.
+        let effort = effort.for_case(case);
+        // Thousands of QPs take long to make, and already span many layouts, so one pass takes all of their rounds.
         let worth = if case.qps > case::BATCH { effort.passes } else { 1 };
-        let is_due = pass < effort.passes || samples.quiet_batches(gauge) < wanted;
+        let is_due = pass < effort.passes || samples.quiet_batches(gauge) < effort.quiet_batches_wanted();
         if pass == 0 || samples.lacks.is_none() && pass.is_multiple_of(worth) && is_due {
-            let safe = |member: &&mut Member| member.role != Role::StockBest || !case.threads.concurrent();
+            let safe =
+                |worker: &&mut WorkerProcess| worker.role != Role::StockBest || !case.threads.concurrent();
             samples.gather(
-                &mut crew.iter_mut().filter(safe).collect::<Vec<_>>(),
+                &mut workers.iter_mut().filter(safe).collect::<Vec<_>>(),
                 Command::Prepare(*case),
                 Effort { rounds: effort.rounds * worth, ..effort },
             )?;
@@ -188,28 +213,29 @@ fn data_path(
     progress(&stage, total, total);
     nic.gauge = gauge / GAUGE_TOLERANCE;
     for (case, mut samples) in cases.iter().zip(all) {
-        let on_shared_core = samples.quiet_batches(gauge) <= wanted / 8;
-        let mut crowded = Samples::default();
-        for (samples, crowded) in samples.by_role.iter_mut().zip(&mut crowded.by_role) {
-            crowded.extend(samples.iter().filter(|sample| !is_quiet(sample, gauge)));
+        let on_shared_core = samples.quiet_batches(gauge) <= effort.for_case(case).quiet_batches_wanted() / 8;
+        let mut shared = Samples::default();
+        for (samples, shared) in samples.by_role.iter_mut().zip(&mut shared.by_role) {
+            shared.extend(samples.iter().filter(|sample| !is_quiet(sample, gauge)));
             samples.retain(|sample| on_shared_core || is_quiet(sample, gauge));
         }
-        let crowded_ns = crowded.time(Role::Stock, TYPICAL).zip(crowded.time(Role::Ferroce, TYPICAL));
+        let shared_ns = shared.time(Role::Stock, TYPICAL).zip(shared.time(Role::Ferroce, TYPICAL));
         let (name, concurrent) = (case.to_string(), case.threads.concurrent());
-        let [stock, stock_best_ns, ferroce, floor_ns, safe_floor_ns] =
-            [Role::Stock, Role::StockBest, Role::Ferroce, Role::Floor, Role::SafeFloor].map(|role| {
-                samples.time(role, if concurrent && !role.is_floor() { TYPICAL } else { UNDISTURBED })
-            });
+        let [stock, stock_best_ns, ferroce, baseline_ns, floor_ns, safe_floor_ns] =
+            [Role::Stock, Role::StockBest, Role::Ferroce, Role::Baseline, Role::Floor, Role::SafeFloor].map(
+                |role| samples.time(role, if concurrent && !role.is_floor() { TYPICAL } else { UNDISTURBED }),
+            );
         match stock.zip(ferroce) {
             Some((stock_ns, ferroce_ns)) => nic.data.push(DataRow {
                 name,
                 everyday: case.is_everyday(),
                 concurrent,
                 on_shared_core,
-                speedup_on_shared_core: crowded_ns.map(|(stock, ferroce)| stock / ferroce),
+                speedup_on_shared_core: shared_ns.map(|(stock, ferroce)| stock / ferroce),
                 stock_ns,
                 stock_best_ns,
                 ferroce_ns,
+                baseline_ns,
                 floor_ns,
                 safe_floor_ns,
                 instructions: None,
@@ -222,19 +248,21 @@ fn data_path(
 }
 
 /// Counts the instructions of the cases that have one shape of request.
-fn profile(nic: &mut Nic, crew: &mut [Member], cases: &[Case]) -> Result<()> {
+fn profile(nic: &mut Nic, workers: &mut [WorkerProcess], cases: &[Case]) -> Result<()> {
     let (stage, total) = (format!("{} profile", nic.name), nic.data.len());
     for (step, row) in nic.data.iter_mut().enumerate() {
         progress(&stage, step, total);
         let is_counted = |case: &&Case| case.to_string() == row.name && case.is_profiled();
         let Some(case) = cases.iter().find(is_counted) else { continue };
-        let mut counts = [None; 5];
-        for member in crew.iter_mut().filter(|member| member.role != Role::StockBest) {
-            if let Reply::Done = member.ask(Command::Prepare(*case))? {
+        let mut counts = [None; Role::COUNT];
+        for worker in
+            workers.iter_mut().filter(|worker| !matches!(worker.role, Role::StockBest | Role::Baseline))
+        {
+            if let Reply::Done = worker.ask(Command::Prepare(*case))? {
                 // Until every lock has its bias.
-                member.ask(Command::Round(16))?;
-                counts[member.role as usize] = tracer::count_instructions(member)?;
-                member.ask(Command::Finish)?;
+                worker.ask(Command::Round(16))?;
+                counts[worker.role as usize] = tracer::count_instructions(worker)?;
+                worker.ask(Command::Finish)?;
             }
         }
         let each = |role: Role| counts[role as usize].map(|count| f64::from(count) / case.per_call as f64);
@@ -252,21 +280,25 @@ fn control_path(nic: &mut Nic, args: &Args, model: Option<&str>, effort: Effort)
         (Control::CreateAh, "create and destroy an AH"),
     ];
     let stage = format!("{} control path", nic.name);
-    let start =
-        || anyhow::Ok([Member::start(args, model, Role::Stock)?, Member::start(args, model, Role::Ferroce)?]);
+    let start = || {
+        anyhow::Ok([
+            WorkerProcess::start(args, model, Role::Stock)?,
+            WorkerProcess::start(args, model, Role::Ferroce)?,
+        ])
+    };
     let mut all = operations.map(|_| Samples::default());
     nic.load_us = [f64::INFINITY; 2];
     // Two processes that run the same code differ by a few per cent, so each pass has new ones.
     let passes = effort.passes * effort.rounds;
     for pass in 0..passes {
         progress(&stage, pass, passes);
-        let mut crew = start()?;
-        nic.load_us = [0, 1].map(|side| nic.load_us[side].min(crew[side].hello.load_us));
+        let mut workers = start()?;
+        nic.load_us = [0, 1].map(|side| nic.load_us[side].min(workers[side].hello.load_us));
         for ((operation, _), samples) in operations.iter().zip(&mut all) {
-            samples.gather(&mut crew.each_mut(), Command::PrepareControl(*operation), effort)?;
+            samples.gather(&mut workers.each_mut(), Command::PrepareControl(*operation), effort)?;
         }
     }
-    let mut crew = start()?;
+    let mut workers = start()?;
     for ((operation, name), mut samples) in operations.into_iter().zip(all) {
         let Some(times) =
             samples.time(Role::Stock, UNDISTURBED).zip(samples.time(Role::Ferroce, UNDISTURBED))
@@ -275,10 +307,10 @@ fn control_path(nic: &mut Nic, args: &Args, model: Option<&str>, effort: Effort)
             continue;
         };
         let mut calls = [None; 2];
-        for (member, calls) in crew.iter_mut().zip(&mut calls) {
-            member.ask(Command::PrepareControl(operation))?;
-            *calls = tracer::count_system_calls(member)?;
-            member.ask(Command::Finish)?;
+        for (worker, calls) in workers.iter_mut().zip(&mut calls) {
+            worker.ask(Command::PrepareControl(operation))?;
+            *calls = tracer::count_system_calls(worker)?;
+            worker.ask(Command::Finish)?;
         }
         nic.control.push(ControlRow { name: name.into(), ns: times.into(), system_calls: calls });
     }
@@ -299,10 +331,11 @@ fn memory(nic: &mut Nic, args: &Args, model: Option<&str>) -> Result<()> {
     for (step, (object, count)) in populations.into_iter().enumerate() {
         progress(&stage, step, populations.len());
         // A new process each time, whose allocators hold nothing from before.
-        let once = |role| match Member::start(args, model, role)?.ask(Command::Populate(object, count))? {
-            Reply::Footprint(footprint) => Ok(footprint),
-            other => bail!("cannot make {count} of {object}: {other:?}"),
-        };
+        let once =
+            |role| match WorkerProcess::start(args, model, role)?.ask(Command::Populate(object, count))? {
+                Reply::Footprint(footprint) => Ok(footprint),
+                other => bail!("cannot make {count} of {object}: {other:?}"),
+            };
         let best = |role| -> Result<Footprint> {
             let all = (0..attempts).map(|_| once(role)).collect::<Result<Vec<_>>>()?;
             all.into_iter().min_by(|a, b| a.ns.total_cmp(&b.ns)).context("no attempt")

@@ -10,12 +10,20 @@ pub enum Role {
     /// The stock provider without thread safety.
     StockBest,
     Ferroce,
+    /// Another build of ferroce.
+    Baseline,
     Floor,
     /// The floor with a lock, and the checks that every provider needs.
     SafeFloor,
 }
 
 impl Role {
+    pub const COUNT: usize = Self::SafeFloor as usize + 1;
+
+    pub fn is_ferroce(self) -> bool {
+        matches!(self, Self::Ferroce | Self::Baseline)
+    }
+
     pub fn is_floor(self) -> bool {
         matches!(self, Self::Floor | Self::SafeFloor)
     }
@@ -87,7 +95,7 @@ pub struct Footprint {
 pub struct Sample {
     /// For each operation.
     pub ns: f64,
-    /// The instructions a cycle that its core offered, which shows whether it had that to itself.
+    /// Instructions per cycle beside the batch, which shows whether it had its core to itself.
     pub gauge: Option<f64>,
 }
 

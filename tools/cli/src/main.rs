@@ -51,13 +51,20 @@ enum Command {
     Keep,
 }
 
+fn bench(args: ferroce_bench::Args) -> anyhow::Result<ExitCode> {
+    let mut held = Vec::new();
+    ferroce_bench::main(args, || {
+        libraries::Library::find(ferroce_bench::FLOOR_LIBRARY)?.preloadable(&mut held)
+    })
+}
+
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Selftest(args) => selftest::main(args),
         Command::Fabric(args) => fabric::main(args),
-        Command::Bench(args) => ferroce_bench::main(args),
+        Command::Bench(args) => bench(args),
         Command::Provider(args) => provider::main(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::pages(args, Cli::command()),

@@ -77,7 +77,7 @@ impl Guard {
         if inline { piece.length <= self.inline } else { piece.length != 0 }
     }
 
-    /// The same for any number. Their lengths go untested, since a clever provider might do that for nothing.
+    /// Whether a WQE has room for this many SGEs. Their lengths are not tested, since a provider might get that for free.
     #[inline(always)]
     pub fn takes_count(&self, pieces: &[ibv_sge]) -> bool {
         pieces.len() <= self.sges as usize

@@ -1,14 +1,12 @@
 //! The floor of hip08 and hip09.
 
-use crate::memory::{
-    Ring, Segment, each, each_or_both, field, join, opaque, prefetch, push_block, to_device,
-};
+use crate::memory::{Ring, Segment, each, field, join, opaque, prefetch, push_block, to_device};
 use crate::{Data, Entry, FloorCq, FloorQp, Format, Opened, Request, Written};
 use ferroce_verbs_abi::*;
 
 /// The hardware's opcode for each `IBV_WR_*` value.
-const OPCODES: [u8; 16] = [3, 4, 0, 2, 5, 6, 7, 0, 0, 1, 0, 0, 0, 0, 0, 0];
-/// The `IBV_WC_*` value for each of those.
+const OPCODES: [u8; 8] = [3, 4, 0, 2, 5, 6, 7, 0];
+/// The `IBV_WC_*` value for each hardware opcode.
 const COMPLETED: [u8; 8] = [0, 0, 0, 1, 1, 2, 3, 4];
 
 pub struct Hns;
@@ -41,29 +39,24 @@ impl Format for Hns {
             let (first, second) = request.operands();
             Segment::new(first, second).store(wqe.add(3));
         }
-        let mut target = if TRANSPORT == IBV_QPT_XRC_SEND { request.target } else { 0 };
+        let mut pdn = 0;
         if TRANSPORT == IBV_QPT_UD {
             let [port, qkey] = qp.template[1].words();
-            target = (qp.template[0].words()[1] >> 32) as u32 & 0xff_ffff;
-            Segment::new(port & !0xffff_ffff | u64::from(first_extra), join(request.target, qkey as u32))
+            pdn = (qp.template[0].words()[1] >> 32) as u32 & 0xff_ffff;
+            Segment::new(port & !0xffff_ffff | u64::from(first_extra), join(request.remote_qpn, qkey as u32))
                 .store(wqe.add(1));
             (2..4).for_each(|index| qp.template[index].store(wqe.add(index)));
         } else {
-            let is_send =
-                request.opcode | 1 == IBV_WR_SEND_WITH_IMM || request.opcode == IBV_WR_SEND_WITH_INV;
+            let is_send = request.opcode | 1 == IBV_WR_SEND_WITH_IMM;
             let mask = u64::from(is_send).wrapping_sub(1);
             Segment::new(join(request.rkey & mask as u32, first_extra), request.address & mask)
                 .store(wqe.add(1));
         }
-        let word = if request.opcode == IBV_WR_SEND_WITH_INV {
-            request.word
-        } else {
-            request.immediate().swap_bytes()
-        };
-        let flags = u32::from(OPCODES[request.opcode as usize % 16])
+        let word = request.immediate().swap_bytes();
+        let flags = u32::from(OPCODES[request.opcode as usize % 8])
             | (request.flags & IBV_SEND_SIGNALED) << 7
             | u32::from(!is_odd) << 7;
-        Opened { words: [flags.into(), join(target, word)], segments: 4, start, first: wqe }
+        Opened { words: [flags.into(), join(pdn, word)], segments: 4, start, first: wqe }
     }
 
     #[inline(always)]
@@ -120,10 +113,10 @@ impl Format for Hns {
     }
 
     #[inline(always)]
-    unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
+    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
         let ring = &qp.receive;
         let list = ring.entry(head).cast::<Segment>();
-        each_or_both::<PAIR, _>(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
+        each(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
         let room = (1 << ring.shift) / 16;
         // hip08, which has the short CQEs, ends a list with a marker. hip09 reads all of it.
         if qp.layout.completions[0].entry_bytes == 32 {

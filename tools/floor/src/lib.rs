@@ -4,10 +4,11 @@
 //! doorbells. It takes no lock, checks nothing, and knows the shape of its requests when it is compiled.
 //! It shares no code with ferroce. The safe floor adds what no provider may leave out: see `guard`.
 //!
-//! Its calls are taken from the emulator's library. A provider is a shared library too, and on some CPUs a call from the
-//! program to one of those costs more than a call within the program.
+//! The benchmark loads it as `libferroce_floor.so`. A provider is a shared library too, and on some CPUs a call into one
+//! costs more than a call within the program.
 //!
-//! Every `unsafe fn` here needs the same: live queues that one thread uses, within their capacity.
+//! Every `unsafe fn` here has one contract: the queues are live, one thread uses them, they never overflow, and each
+//! request has the shape that the code was compiled for.
 #![allow(unsafe_op_in_unsafe_fn)]
 
 mod guard;
@@ -25,8 +26,9 @@ use ferroce_emulator::probe::Layout;
 use ferroce_verbs_abi::*;
 use guard::{Guard, Lock};
 use memory::{Ring, Segment};
-pub use shape::{MIXED, Shape, Specialised, data};
+pub use shape::{MIXED, Shape, data};
 use std::hint::select_unpredictable;
+use std::mem::MaybeUninit;
 
 /// The arguments of a send request, apart from its data.
 #[derive(Clone, Copy, Default)]
@@ -34,15 +36,15 @@ struct Request {
     id: u64,
     opcode: ibv_wr_opcode,
     flags: u32,
-    /// Immediate data or a key, in the byte order of verbs.
+    /// Immediate data, in the byte order of verbs.
     word: u32,
     address: u64,
     rkey: u32,
     /// The operands of an atomic, as `ibv_send_wr` has them.
     compare_add: u64,
     swap: u64,
-    /// The remote QP of a datagram, or the remote SRQ.
-    target: u32,
+    /// Where a datagram goes.
+    remote_qpn: u32,
     /// The opcode is no constant, and cannot be predicted.
     mixed: bool,
 }
@@ -76,10 +78,10 @@ struct Data<'a> {
     mixed: bool,
 }
 
-/// A WQE that lacks its data and its first segment.
+/// A WQE whose data and control segment are still to be written.
 #[derive(Clone, Copy, Default)]
 struct Opened {
-    /// What is known of that segment.
+    /// The fields of the control segment that are known so far.
     words: [u64; 2],
     segments: u32,
     /// Where it is, as a counter and in memory.
@@ -126,8 +128,8 @@ pub struct FloorQp {
     extra: Ring,
     receive: Ring,
     receiver: Guard,
-    /// The stock provider's last WQE.
-    template: [Segment; 12],
+    /// A WQE that the stock provider wrote, from which datagrams take their address vector.
+    template: [Segment; 4],
     /// The C object of its SRQ.
     pub srq: ibv_srq,
     layout: Layout,
@@ -154,7 +156,7 @@ trait Format {
     unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened;
     unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written;
     unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written);
-    unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]);
+    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]);
     unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp);
     /// The next CQE, if the NIC has written it.
     unsafe fn peek(ring: &Ring) -> Option<*const u8>;
@@ -200,24 +202,31 @@ pub struct Calls {
     polled: Polled,
 }
 
-impl Calls {
-    /// Those for requests of this `shape`, of the floor or of the `safe` one.
-    pub fn new(family: Family, shape: Shape, polled: Polled, safe: bool) -> Self {
-        match (family, safe) {
-            (Family::Mlx5, false) => Self::of::<mlx5::Mlx5, false>(shape, polled),
-            (Family::Mlx4, false) => Self::of::<mlx4::Mlx4, false>(shape, polled),
-            (Family::Hns, false) => Self::of::<hns::Hns, false>(shape, polled),
-            (Family::Mlx5, true) => Self::of::<mlx5::Mlx5, true>(shape, polled),
-            (Family::Mlx4, true) => Self::of::<mlx4::Mlx4, true>(shape, polled),
-            (Family::Hns, true) => Self::of::<hns::Hns, true>(shape, polled),
-        }
-    }
+/// The code of the floor, or of the `safe` floor, for requests of this `shape`. Says whether there is such code.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferroce_floor_calls(
+    family: Family,
+    shape: Shape,
+    polled: Polled,
+    safe: bool,
+    calls: &mut MaybeUninit<Calls>,
+) -> bool {
+    let found = match (family, safe) {
+        (Family::Mlx5, false) => Calls::of::<mlx5::Mlx5, false>(shape, polled),
+        (Family::Mlx4, false) => Calls::of::<mlx4::Mlx4, false>(shape, polled),
+        (Family::Hns, false) => Calls::of::<hns::Hns, false>(shape, polled),
+        (Family::Mlx5, true) => Calls::of::<mlx5::Mlx5, true>(shape, polled),
+        (Family::Mlx4, true) => Calls::of::<mlx4::Mlx4, true>(shape, polled),
+        (Family::Hns, true) => Calls::of::<hns::Hns, true>(shape, polled),
+    };
+    found.map(|found| calls.write(found)).is_some()
+}
 
-    fn of<F: Format, const SAFE: bool>(shape: Shape, polled: Polled) -> Self {
-        let ((post_send, qp), mut cq) =
-            (shape.specialise::<posting::Posting<F, SAFE>>(), ibv_cq_ex::default());
+impl Calls {
+    fn of<F: Format, const SAFE: bool>(shape: Shape, polled: Polled) -> Option<Self> {
+        let ((post_send, qp), mut cq) = (posting::entry_points::<F, SAFE>(shape)?, ibv_cq_ex::default());
         let mut operations = ibv_context_ops { post_send: Some(post_send), ..Default::default() };
-        receiving::install::<F, SAFE>(&mut operations, shape.sges);
+        receiving::install::<F, SAFE>(&mut operations, shape.data == data::ONE);
         match polled {
             Polled::Receives => polling::install::<F, SAFE, true>(&mut operations, &mut cq),
             _ => polling::install::<F, SAFE, false>(&mut operations, &mut cq),
@@ -226,7 +235,7 @@ impl Calls {
             operations.poll_cq = Some(polling::poll_empty::<F>);
             cq.start_poll = Some(polling::start::<F, false, false>);
         }
-        Self {
+        Some(Self {
             operations,
             qp,
             cq,
@@ -234,13 +243,13 @@ impl Calls {
             doorbell: F::DOORBELL,
             cq_doorbell: F::CQ_DOORBELL,
             polled,
-        }
+        })
     }
 
     /// Takes over the rings of a QP.
     ///
     /// # Safety
-    /// They must outlive it.
+    /// `layout` describes live rings, which outlive the result.
     pub unsafe fn qp(
         &self,
         context: *mut ibv_context,
@@ -279,7 +288,7 @@ impl Calls {
     /// Takes over the ring of the CQ that some `qps` complete on.
     ///
     /// # Safety
-    /// They must outlive it.
+    /// The QPs and the CQ's ring outlive the result.
     pub unsafe fn cq(&self, qps: &[*mut FloorQp]) -> FloorCq {
         let number = |qp: &*mut FloorQp| (**qp).verbs.qp_base.qp_num;
         let (first_qpn, mut by_qpn) = (qps.iter().map(number).min().unwrap_or(0), Vec::new());

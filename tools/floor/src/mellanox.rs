@@ -1,13 +1,13 @@
 //! What the floors of both ConnectX families have in common.
 
-use crate::memory::{Ring, Segment, each_or_both, field, join, prefetch, to_device};
+use crate::memory::{Ring, Segment, each, field, join, prefetch, to_device};
 use crate::{FloorCq, FloorQp, Request};
 use ferroce_verbs_abi::*;
 
 /// One of the two buffers of a BlueFlame register.
 pub const BLUEFLAME_BYTES: usize = 256;
-/// The hardware's opcode for each `IBV_WR_*` value, up to the atomics; then both families' for the rest.
-pub const OPCODES: [u8; 16] = [0x08, 0x09, 0x0a, 0x0b, 0x10, 0x11, 0x12, 0, 0, 0x01, 0, 0, 0, 0, 0, 0];
+/// The hardware's opcode for each `IBV_WR_*` value, up to the atomics.
+pub const OPCODES: [u8; 8] = [0x08, 0x09, 0x0a, 0x0b, 0x10, 0x11, 0x12, 0];
 
 #[inline(always)]
 pub unsafe fn pointer(piece: &ibv_sge, scalar: bool) -> Segment {
@@ -16,12 +16,6 @@ pub unsafe fn pointer(piece: &ibv_sge, scalar: bool) -> Segment {
     }
     field::<Segment>((&raw const *piece).cast(), 0)
         .shuffled([11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0])
-}
-
-/// The control segment's last word, as a number.
-#[inline(always)]
-pub fn immediate(request: &Request) -> u32 {
-    if request.opcode == IBV_WR_SEND_WITH_INV { request.word } else { request.immediate().swap_bytes() }
 }
 
 /// The control segment's completion bits.
@@ -60,10 +54,10 @@ pub fn completed(opcode: u8) -> ibv_wc_opcode {
 }
 
 #[inline(always)]
-pub unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
+pub unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
     let (ring, skipped) = (&qp.receive, usize::from(SRQ));
     let list = ring.entry(head).cast::<Segment>().add(skipped);
-    each_or_both::<PAIR, _>(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
+    each(pieces, |index, piece| pointer(piece, false).store(list.add(index)));
     if (pieces.len() + skipped) * 16 < 1 << ring.shift {
         Segment::big(0x100, 0).store(list.add(pieces.len()));
     }

@@ -1,6 +1,7 @@
 //! Rings, segments and fences.
 
 use ferroce_emulator::probe::RingLayout;
+use std::cell::Cell;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 /// Sixteen bytes that move as one vector, so that a later load is forwarded from their store.
@@ -33,7 +34,7 @@ impl Segment {
         Self::new(first.swap_bytes(), second.swap_bytes())
     }
 
-    /// The same bytes in the order that `indexes` gives.
+    /// Its bytes, in the order that `indexes` gives.
     #[inline(always)]
     pub unsafe fn shuffled(mut self, indexes: [u8; 16]) -> Self {
         let indexes = field::<Vector>(indexes.as_ptr(), 0);
@@ -69,7 +70,7 @@ pub fn align_function() {
     unsafe { std::arch::asm!(".balign 64, , 1", options(nomem, nostack, preserves_flags)) };
 }
 
-/// The same number. A loop that counts with it is not unrolled, which would only slow down its few turns.
+/// Hides `value` from the optimiser. A loop that counts through this is not unrolled, which is quicker for few iterations.
 #[inline(always)]
 pub fn opaque(mut value: usize) -> usize {
     // SAFETY: the assembly is empty.
@@ -77,7 +78,7 @@ pub fn opaque(mut value: usize) -> usize {
     value
 }
 
-/// Calls `visit` with each of some pieces and its index. Two go to a turn, as a taken branch costs as much as one.
+/// Calls `visit` with each piece and its index. An iteration takes two, since a taken branch costs as much as a piece.
 #[inline(always)]
 pub unsafe fn each<T>(pieces: &[T], mut visit: impl FnMut(usize, &T)) {
     if let [only] = pieces {
@@ -92,16 +93,6 @@ pub unsafe fn each<T>(pieces: &[T], mut visit: impl FnMut(usize, &T)) {
     }
 }
 
-/// The same, without a loop if they are known to be a `PAIR`.
-#[inline(always)]
-pub unsafe fn each_or_both<const PAIR: bool, T>(pieces: &[T], mut visit: impl FnMut(usize, &T)) {
-    if PAIR {
-        (0..2).for_each(|index| visit(index, pieces.get_unchecked(index)))
-    } else {
-        each(pieces, visit)
-    }
-}
-
 /// Reads a field of a CQE or WQE.
 #[inline(always)]
 pub unsafe fn field<T>(entry: *const u8, offset: usize) -> T {
@@ -111,8 +102,8 @@ pub unsafe fn field<T>(entry: *const u8, offset: usize) -> T {
 #[repr(C)]
 pub struct Ring {
     base: *mut u8,
-    /// It owns them.
-    ids: *mut u64,
+    /// The `wr_id` of each entry.
+    ids: Box<[Cell<u64>]>,
     pub record: *mut u32,
     pub head: u32,
     pub mask: u32,
@@ -127,7 +118,7 @@ impl Ring {
     pub fn new(layout: &RingLayout) -> Self {
         Self {
             base: layout.address as *mut u8,
-            ids: Box::into_raw(Box::<[u64]>::from(vec![0; layout.entries as usize])).cast(),
+            ids: vec![Cell::new(0); layout.entries as usize].into(),
             record: layout.record as *mut u32,
             head: layout.next,
             mask: layout.entries.wrapping_sub(1),
@@ -143,7 +134,7 @@ impl Ring {
         self.base.add(((index & self.mask) << self.shift) as usize)
     }
 
-    /// What finds each entry of a ring of segments, from registers.
+    /// A function from an index to its entry in a ring of segments, which keeps the base and mask in registers.
     #[inline(always)]
     pub fn places(&self) -> impl Fn(u32) -> *mut Segment + use<> {
         let (base, mask) = (self.base.cast::<Segment>(), self.mask);
@@ -181,16 +172,7 @@ impl Ring {
 
     #[inline(always)]
     pub unsafe fn id_place(&self, index: u32) -> *mut u64 {
-        self.ids.add((index & self.mask) as usize)
-    }
-}
-
-impl Drop for Ring {
-    fn drop(&mut self) {
-        // SAFETY: `new` made a box of this length.
-        drop(unsafe {
-            Box::from_raw(std::ptr::slice_from_raw_parts_mut(self.ids, self.mask.wrapping_add(1) as usize))
-        });
+        self.ids.get_unchecked((index & self.mask) as usize).as_ptr()
     }
 }
 

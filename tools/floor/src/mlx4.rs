@@ -82,25 +82,21 @@ impl Format for Mlx4 {
             segment.store(first.add(segments as usize));
             segments += 1;
         };
-        let (mut opcode, mut flags) =
-            (OPCODES[request.opcode as usize % 16], mellanox::signaled(request, 0xc));
-        if let IBV_WR_BIND_MW | IBV_WR_LOCAL_INV = request.opcode {
+        let (opcode, flags) = (OPCODES[request.opcode as usize % 8], mellanox::signaled(request, 0xc));
+        if TRANSPORT == IBV_QPT_UD {
             qp.template[1..3].iter().copied().for_each(&mut put);
-            (opcode, flags) = (if request.opcode == IBV_WR_BIND_MW { 0x18 } else { 0x1b }, flags | 0x80);
-        } else {
-            if TRANSPORT == IBV_QPT_UD {
-                qp.template[1..3].iter().copied().for_each(&mut put);
-                let [destination, link] = qp.template[3].words();
-                put(Segment::new(destination & !0xffff_ffff | u64::from(request.target.to_be()), link));
-            } else if TRANSPORT == IBV_QPT_XRC_SEND {
-                flags |= request.target << 8;
-            }
-            segments += mellanox::remote(request, |index, segment| {
-                segment.store(first.add((segments + index) as usize))
-            });
+            let [destination, link] = qp.template[3].words();
+            put(Segment::new(destination & !0xffff_ffff | u64::from(request.remote_qpn.to_be()), link));
         }
+        segments +=
+            mellanox::remote(request, |index, segment| segment.store(first.add((segments + index) as usize)));
         let owner = u32::from(ring.odd_lap(start)) << 31 | u32::from(opcode);
-        Opened { words: [join(owner, 0), join(flags, mellanox::immediate(request))], segments, start, first }
+        Opened {
+            words: [join(owner, 0), join(flags, request.immediate().swap_bytes())],
+            segments,
+            start,
+            first,
+        }
     }
 
     #[inline(always)]
@@ -158,8 +154,8 @@ impl Format for Mlx4 {
     }
 
     #[inline(always)]
-    unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
-        mellanox::receive::<SRQ, PAIR>(qp, head, pieces);
+    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
+        mellanox::receive::<SRQ>(qp, head, pieces);
     }
 
     #[inline(always)]

@@ -13,33 +13,19 @@ impl Format for Mlx5 {
 
     #[inline(always)]
     unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened {
-        let (ring, mut segments) = (&qp.send, 1);
-        let first = ring.segment(start, 0);
+        let (first, mut segments) = (qp.send.segment(start, 0), 1);
         let mut put = |segment: Segment| {
-            segment.store(if segments < 4 {
-                first.add(segments as usize)
-            } else {
-                ring.segment(start, segments)
-            });
+            segment.store(first.add(segments as usize));
             segments += 1;
         };
-        let (mut opcode, mut word) = (OPCODES[request.opcode as usize % 16], mellanox::immediate(request));
-        if let IBV_WR_BIND_MW | IBV_WR_LOCAL_INV = request.opcode {
-            let length = if request.opcode == IBV_WR_BIND_MW { 12 } else { 8 };
-            qp.template[1..length].iter().copied().for_each(&mut put);
-            (opcode, word) = (0x25, qp.template[0].words()[1].swap_bytes() as u32);
-        } else {
-            if TRANSPORT == IBV_QPT_UD {
-                let [qkey, route] = qp.template[1].words();
-                put(Segment::new(qkey, route & !0xffff_ffff | u64::from((request.target | 1 << 31).to_be())));
-                qp.template[2..4].iter().copied().for_each(&mut put);
-            } else if TRANSPORT == IBV_QPT_XRC_SEND {
-                put(Segment::big(join(request.target, 0), 0));
-            }
-            segments += mellanox::remote(request, |index, segment| {
-                segment.store(first.add((segments + index) as usize))
-            });
+        let (opcode, word) = (OPCODES[request.opcode as usize % 8], request.immediate().swap_bytes());
+        if TRANSPORT == IBV_QPT_UD {
+            let [qkey, route] = qp.template[1].words();
+            put(Segment::new(qkey, route & !0xffff_ffff | u64::from((request.remote_qpn | 1 << 31).to_be())));
+            qp.template[2..4].iter().copied().for_each(&mut put);
         }
+        segments +=
+            mellanox::remote(request, |index, segment| segment.store(first.add((segments + index) as usize)));
         let head = join((start & 0xffff) << 8 | u32::from(opcode), qp.verbs.qp_base.qp_num << 8);
         Opened { words: [head, join(mellanox::signaled(request, 8), word)], segments, start, first }
     }
@@ -56,7 +42,7 @@ impl Format for Mlx5 {
             let (source, length) = (pieces[0].addr as *const u8, pieces[0].length);
             Segment::new(join(field(source, 0), (length | 1 << 31).to_be()), field(source, 4)).store(next);
             let (rest, at) = ((length + 3) / 16, start.wrapping_mul(64).wrapping_add(segments * 16 + 16));
-            // Mixed requests have two at most, and to copy both saves a branch.
+            // A mixed request has at most two more segments, and always copying two saves a branch.
             if !data.mixed && segments == 1 && rest <= 2 {
                 (0..2).for_each(|index| field::<Segment>(source, 12 + index * 16).store(next.add(1 + index)));
             } else {
@@ -104,8 +90,8 @@ impl Format for Mlx5 {
     }
 
     #[inline(always)]
-    unsafe fn receive<const SRQ: bool, const PAIR: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
-        mellanox::receive::<SRQ, PAIR>(qp, head, pieces);
+    unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]) {
+        mellanox::receive::<SRQ>(qp, head, pieces);
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use crate::guard::demand;
 use crate::memory::{align_function, opaque};
 use crate::{Data, FloorQp, Format, Opened, Request, Written};
-use crate::{MIXED, Specialised, data};
+use crate::{MIXED, Shape, data};
 use ferroce_verbs_abi::*;
 use std::ffi::c_void;
 use std::hint::select_unpredictable;
@@ -12,25 +12,36 @@ use std::slice::from_raw_parts;
 
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32;
 
-/// Gives `ibv_post_send` and the `ibv_wr_*` table for one shape of request.
-pub(crate) struct Posting<F, const SAFE: bool>(PhantomData<F>);
-
-struct Shape<F, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>(PhantomData<F>);
-
-impl<F: Format, const SAFE: bool> Specialised for Posting<F, SAFE> {
-    type Output = (PostSend, ibv_qp_ex);
-
-    fn with<const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>() -> Self::Output {
-        (
-            Shape::<F, SAFE, TRANSPORT, OPCODE, DATA>::post_send,
-            Shape::<F, SAFE, TRANSPORT, OPCODE, DATA>::builder(),
-        )
+/// `ibv_post_send` and the `ibv_wr_*` table for one shape of request, if it has a floor.
+pub(crate) fn entry_points<F: Format, const SAFE: bool>(shape: Shape) -> Option<(PostSend, ibv_qp_ex)> {
+    use data::*;
+    macro_rules! shapes {
+        ($(($transport:ident, $opcode:ident, $data:ident),)*) => {
+            match (shape.transport, shape.opcode, shape.data) {
+                $(($transport, $opcode, $data) => Some(Sends::<F, SAFE, $transport, $opcode, $data>::entry_points()),)*
+                _ => None,
+            }
+        };
+    }
+    shapes! {
+        (IBV_QPT_RC, IBV_WR_RDMA_WRITE, ONE),
+        (IBV_QPT_RC, IBV_WR_RDMA_WRITE, SEVERAL),
+        (IBV_QPT_RC, IBV_WR_RDMA_WRITE_WITH_IMM, ONE),
+        (IBV_QPT_RC, IBV_WR_SEND, ONE),
+        (IBV_QPT_RC, IBV_WR_SEND, INLINE),
+        (IBV_QPT_RC, IBV_WR_SEND_WITH_IMM, ONE),
+        (IBV_QPT_RC, IBV_WR_RDMA_READ, ONE),
+        (IBV_QPT_RC, MIXED, ANY),
+        (IBV_QPT_UC, IBV_WR_SEND, ONE),
+        (IBV_QPT_UD, IBV_WR_SEND, ONE),
     }
 }
 
-/// An `ibv_wr_*` function that notes its arguments for the setter that follows it. Where opcodes are mixed only it knows
-/// its own, and so opens the WQE.
-macro_rules! noting {
+struct Sends<F, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>(PhantomData<F>);
+
+/// Defines `ibv_wr_*` functions that save their arguments for the data setter that follows. With mixed opcodes the
+/// setter does not know the opcode, so they begin the WQE themselves.
+macro_rules! operations {
     ($($name:ident $(is $opcode:ident)? ($($argument:ident: $type:ty $(=> $field:ident)?),*);)*) => {$(
         unsafe extern "C" fn $name(qp: *mut ibv_qp_ex, $($argument: $type),*) {
             align_function();
@@ -46,10 +57,9 @@ macro_rules! noting {
 }
 
 impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>
-    Shape<F, SAFE, TRANSPORT, OPCODE, DATA>
+    Sends<F, SAFE, TRANSPORT, OPCODE, DATA>
 {
-    const HAS_DATA: bool = !matches!(OPCODE, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV);
-    const IS_INLINE: bool = matches!(DATA, data::INLINE | data::INLINE_PAIR);
+    const IS_INLINE: bool = DATA == data::INLINE;
 
     #[inline(always)]
     unsafe fn open(qp: &mut FloorQp, request: &Request) -> Opened {
@@ -66,9 +76,8 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
         pieces: &[ibv_sge],
         (inline, scalar): (bool, bool),
     ) -> Written {
-        let pieces = if Self::HAS_DATA { pieces } else { &[] };
         match DATA {
-            _ if !SAFE || !Self::HAS_DATA => {}
+            _ if !SAFE => {}
             data::ANY | data::SEVERAL => demand(qp.sender.takes_count(pieces)),
             _ => demand(qp.sender.takes(&pieces[0], inline)),
         }
@@ -85,10 +94,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
         }
         demand(wr.opcode == OPCODE);
         demand(flags == if Self::IS_INLINE { IBV_SEND_INLINE } else { 0 });
-        demand(
-            DATA == data::SEVERAL
-                || wr.num_sge == if DATA == data::INLINE_PAIR { 2 } else { Self::HAS_DATA.into() },
-        );
+        demand(DATA == data::SEVERAL || wr.num_sge == 1);
     }
 
     unsafe extern "C" fn post_send(
@@ -108,7 +114,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
         0
     }
 
-    /// Apart, it keeps the queue's fields in registers.
+    /// Not inlined, so that the loop keeps the queue's fields in registers.
     #[inline(never)]
     unsafe fn post_list(qp: &mut FloorQp, mut wr: &ibv_send_wr) -> i32 {
         align_function();
@@ -146,62 +152,47 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
             compare_add: wr.wr.atomic.compare_add,
             swap: wr.wr.atomic.swap,
             mixed: OPCODE == MIXED,
-            target: if TRANSPORT == IBV_QPT_UD { wr.wr.ud.remote_qpn } else { wr.qp_type.xrc.remote_srqn },
+            remote_qpn: wr.wr.ud.remote_qpn,
         };
         let pieces = if matches!(DATA, data::ONE | data::INLINE) { 1 } else { wr.num_sge as usize };
         let inline = Self::IS_INLINE || DATA == data::ANY && wr.send_flags & IBV_SEND_INLINE != 0;
         let pieces = from_raw_parts(wr.sg_list, pieces);
         let opened = Self::open(qp, &request);
-        if DATA == data::INLINE_PAIR {
-            let [first, second] = *wr.sg_list.cast::<[ibv_sge; 2]>();
-            return Self::close(
-                qp,
-                opened,
-                &[ibv_sge { length: first.length + second.length, ..first }],
-                (true, false),
-            );
-        }
         Self::close(qp, opened, pieces, (inline, false))
     }
 
-    fn builder() -> ibv_qp_ex {
-        ibv_qp_ex {
+    fn entry_points() -> (PostSend, ibv_qp_ex) {
+        let builder = ibv_qp_ex {
             wr_start: Some(Self::start),
             wr_complete: Some(Self::complete),
             wr_send: Some(Self::send),
             wr_send_imm: Some(Self::send_immediate),
-            wr_send_inv: Some(Self::send_invalidate),
             wr_rdma_write: Some(Self::rdma_write),
             wr_rdma_write_imm: Some(Self::write_immediate),
             wr_rdma_read: Some(Self::read),
             wr_atomic_cmp_swp: Some(Self::compare_swap),
             wr_atomic_fetch_add: Some(Self::fetch_add),
-            wr_local_inv: Some(Self::invalidate),
-            wr_bind_mw: Some(Self::bind),
             wr_set_ud_addr: Some(Self::set_address),
-            wr_set_xrc_srqn: Some(Self::set_srq),
             wr_set_sge: Some(Self::set_sge),
             wr_set_sge_list: Some(Self::set_sge_list),
             wr_set_inline_data: Some(Self::set_inline),
-            wr_set_inline_data_list: Some(Self::set_inline_pair),
             ..Default::default()
-        }
+        };
+        (Self::post_send, builder)
     }
 
-    noting! {
+    operations! {
         send is IBV_WR_SEND ();
         send_immediate is IBV_WR_SEND_WITH_IMM (word: u32 => word);
-        send_invalidate is IBV_WR_SEND_WITH_INV (word: u32 => word);
         rdma_write is IBV_WR_RDMA_WRITE (rkey: u32 => rkey, address: u64 => address);
         write_immediate is IBV_WR_RDMA_WRITE_WITH_IMM (rkey: u32 => rkey, address: u64 => address, word: u32 => word);
         read is IBV_WR_RDMA_READ (rkey: u32 => rkey, address: u64 => address);
         compare_swap is IBV_WR_ATOMIC_CMP_AND_SWP (rkey: u32 => rkey, address: u64 => address, compare: u64 => compare_add, swap: u64 => swap);
         fetch_add is IBV_WR_ATOMIC_FETCH_AND_ADD (rkey: u32 => rkey, address: u64 => address, add: u64 => compare_add);
-        set_address (_ah: *mut ibv_ah, qpn: u32 => target, _qkey: u32);
-        set_srq (number: u32 => target);
+        set_address (_ah: *mut ibv_ah, qpn: u32 => remote_qpn, _qkey: u32);
     }
 
-    /// Adds what the program has put in the QP.
+    /// Adds the `wr_id` and `wr_flags` that the program has stored in the QP.
     #[inline(always)]
     fn named(qp: &FloorQp, request: Request) -> Request {
         Request { id: qp.verbs.wr_id, flags: qp.verbs.wr_flags, opcode: OPCODE, mixed: false, ..request }
@@ -212,16 +203,6 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
         let qp = &mut *qp.cast::<FloorQp>();
         let opened = if OPCODE == MIXED { qp.opened } else { Self::open(qp, &Self::named(qp, qp.request)) };
         qp.last = Self::close(qp, opened, pieces, (inline, scalar));
-    }
-
-    unsafe extern "C" fn invalidate(qp: *mut ibv_qp_ex, _: u32) {
-        align_function();
-        Self::finish(qp, &[], false, false);
-    }
-
-    unsafe extern "C" fn bind(qp: *mut ibv_qp_ex, _: *mut ibv_mw, _: u32, _: *const ibv_mw_bind_info) {
-        align_function();
-        Self::finish(qp, &[], false, false);
     }
 
     unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
@@ -237,14 +218,6 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     unsafe extern "C" fn set_inline(qp: *mut ibv_qp_ex, address: *mut c_void, length: usize) {
         align_function();
         Self::finish(qp, &[ibv_sge { addr: address as u64, length: length as u32, lkey: 0 }], true, false);
-    }
-
-    unsafe extern "C" fn set_inline_pair(qp: *mut ibv_qp_ex, _: usize, pair: *const ibv_data_buf) {
-        align_function();
-        let [first, second] = *pair.cast::<[ibv_data_buf; 2]>();
-        let whole =
-            ibv_sge { addr: first.addr as u64, length: (first.length + second.length) as u32, lkey: 0 };
-        Self::finish(qp, &[whole], true, false);
     }
 
     unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {

@@ -8,41 +8,30 @@ use std::marker::PhantomData;
 use std::mem::offset_of;
 use std::slice::from_raw_parts;
 
-/// In place of a number of SGEs.
-const ANY: usize = usize::MAX;
-
-/// For receives that have so many `sges`.
-pub(crate) fn install<F: Format, const SAFE: bool>(operations: &mut ibv_context_ops, sges: u8) {
-    match sges {
-        0 => install_shape::<F, SAFE, 0>(operations),
-        1 => install_shape::<F, SAFE, 1>(operations),
-        2 => install_shape::<F, SAFE, 2>(operations),
-        _ => install_shape::<F, SAFE, ANY>(operations),
+/// Installs the entry points for receives of exactly one SGE, or else of any number.
+pub(crate) fn install<F: Format, const SAFE: bool>(operations: &mut ibv_context_ops, one_sge: bool) {
+    if one_sge {
+        operations.post_recv = Some(Receives::<F, SAFE, false, true>::post);
+        operations.post_srq_recv = Some(Receives::<F, SAFE, true, true>::post);
+    } else {
+        operations.post_recv = Some(Receives::<F, SAFE, false, false>::post);
+        operations.post_srq_recv = Some(Receives::<F, SAFE, true, false>::post);
     }
 }
 
-fn install_shape<F: Format, const SAFE: bool, const SGES: usize>(operations: &mut ibv_context_ops) {
-    operations.post_recv = Some(Shape::<F, SAFE, false, SGES>::post);
-    operations.post_srq_recv = Some(Shape::<F, SAFE, true, SGES>::post);
-}
+struct Receives<F, const SAFE: bool, const SRQ: bool, const ONE_SGE: bool>(PhantomData<F>);
 
-struct Shape<F, const SAFE: bool, const SRQ: bool, const SGES: usize>(PhantomData<F>);
-
-impl<F: Format, const SAFE: bool, const SRQ: bool, const SGES: usize> Shape<F, SAFE, SRQ, SGES> {
+impl<F: Format, const SAFE: bool, const SRQ: bool, const ONE_SGE: bool> Receives<F, SAFE, SRQ, ONE_SGE> {
     #[inline(always)]
     unsafe fn write(qp: &mut FloorQp, head: u32, wr: &ibv_recv_wr) -> u32 {
-        let pieces = from_raw_parts(wr.sg_list, if SGES == ANY { wr.num_sge as usize } else { SGES });
+        let pieces = from_raw_parts(wr.sg_list, if ONE_SGE { 1 } else { wr.num_sge as usize });
         if SAFE {
-            demand(if SGES == ANY { qp.receiver.takes_count(pieces) } else { wr.num_sge as usize == SGES });
-            demand(SGES != 1 || qp.receiver.takes(&pieces[0], false));
+            demand(if ONE_SGE { wr.num_sge == 1 } else { qp.receiver.takes_count(pieces) });
+            demand(!ONE_SGE || qp.receiver.takes(&pieces[0], false));
             demand(qp.receiver.has_room(&qp.receive, head));
         }
         qp.receive.id_place(head).write(wr.wr_id);
-        if SGES == 2 {
-            F::receive::<SRQ, true>(qp, head, pieces)
-        } else {
-            F::receive::<SRQ, false>(qp, head, pieces)
-        }
+        F::receive::<SRQ>(qp, head, pieces);
         head.wrapping_add(1)
     }
 
@@ -53,7 +42,7 @@ impl<F: Format, const SAFE: bool, const SRQ: bool, const SGES: usize> Shape<F, S
         qp.receiver.lock.leave::<SAFE>();
     }
 
-    /// Apart, it keeps the queue's fields in registers.
+    /// Not inlined, so that the loop keeps the queue's fields in registers.
     #[inline(never)]
     unsafe fn post_list(qp: &mut FloorQp, first: &ibv_recv_wr) -> i32 {
         align_function();

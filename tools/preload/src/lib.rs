@@ -47,7 +47,6 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_emulator::{Errno, Kernel, Result};
-use ferroce_floor::{Calls, Family, Polled, Shape};
 
 /// The next definition of a symbol, looked up on first use.
 struct Symbol {
@@ -125,12 +124,6 @@ pub extern "C" fn ferroce_emulator_complete_receives(qpn: u32, length: u32) -> c
 #[unsafe(no_mangle)]
 pub extern "C" fn ferroce_emulator_layout(qpn: u32, layout: &mut ferroce_emulator::probe::Layout) -> bool {
     kernel().and_then(|kernel| kernel.layout(qpn)).map(|found| *layout = found).is_ok()
-}
-
-/// The benchmark's floor, which is to be called as a provider is: in a shared library.
-#[unsafe(no_mangle)]
-pub extern "C" fn ferroce_emulator_floor(family: Family, shape: Shape, polled: Polled, safe: bool) -> Calls {
-    Calls::new(family, shape, polled, safe)
 }
 
 /// The bytes that Linux would have pinned for this process.

@@ -45,11 +45,12 @@ pub struct DataRow {
     pub concurrent: bool,
     /// Another hardware thread was nearly always busy on the same core.
     pub on_shared_core: bool,
-    /// From the batches beside which that was so, if there were any.
+    /// From the batches that ran on a shared core, if there were any.
     pub speedup_on_shared_core: Option<f64>,
     pub stock_ns: f64,
     pub stock_best_ns: Option<f64>,
     pub ferroce_ns: f64,
+    pub baseline_ns: Option<f64>,
     pub floor_ns: Option<f64>,
     pub safe_floor_ns: Option<f64>,
     /// For each operation, with the benchmark's own loop: stock, ferroce, the floor and the safe floor.
@@ -77,6 +78,9 @@ pub struct MemoryRow {
 pub struct Summary {
     pub geometric_mean: f64,
     pub geometric_mean_of_everyday_cases: Option<f64>,
+    /// How many times as fast as the baseline ferroce is.
+    pub geometric_mean_against_baseline: Option<f64>,
+    pub geometric_mean_of_everyday_cases_against_baseline: Option<f64>,
     pub geometric_mean_against_stock_best: Option<f64>,
     pub geometric_mean_on_shared_core: Option<f64>,
     /// What the floor would score in ferroce's place.
@@ -86,7 +90,7 @@ pub struct Summary {
     pub geometric_mean_of_safe_floor_against_stock_best: Option<f64>,
     pub worst: f64,
     pub worst_case: String,
-    /// Cases of one thread that are neither twice as fast nor within a quarter of their floor.
+    /// Cases of one thread that have a floor, and are neither twice as fast as stock nor within a quarter of that floor.
     pub short_of_goal: usize,
     /// Those of them that are not within a quarter of their safe floor either.
     pub far_from_safe_floor: usize,
@@ -105,7 +109,7 @@ pub struct Emulator {
     pub start_ms: f64,
     pub idle_cpu_us_per_s: f64,
     /// The bandwidth of each pair, when many run at once.
-    pub crowd_gb_per_s: Vec<f64>,
+    pub concurrent_gb_per_s: Vec<f64>,
 }
 
 impl DataRow {
@@ -113,12 +117,16 @@ impl DataRow {
         self.stock_ns / self.ferroce_ns
     }
 
+    fn against_baseline(&self) -> Option<f64> {
+        Some(self.baseline_ns? / self.ferroce_ns)
+    }
+
     fn is_near(&self, floor: Option<f64>) -> bool {
         floor.is_some_and(|floor| self.ferroce_ns <= 1.25 * floor)
     }
 
     fn short_of_goal(&self) -> bool {
-        !self.concurrent && self.speedup() < 2.0 && !self.is_near(self.floor_ns)
+        !self.concurrent && self.floor_ns.is_some() && self.speedup() < 2.0 && !self.is_near(self.floor_ns)
     }
 
     fn far_from_safe_floor(&self) -> bool {
@@ -137,6 +145,10 @@ impl Nic {
         self.summary = worst.zip(mean(|row| Some(row.speedup()))).map(|(worst, geometric_mean)| Summary {
             geometric_mean,
             geometric_mean_of_everyday_cases: mean(|row| row.everyday.then(|| row.speedup())),
+            geometric_mean_against_baseline: mean(DataRow::against_baseline),
+            geometric_mean_of_everyday_cases_against_baseline: mean(|row| {
+                row.against_baseline().filter(|_| row.everyday)
+            }),
             geometric_mean_against_stock_best: mean(|row| Some(row.stock_best_ns? / row.ferroce_ns)),
             geometric_mean_on_shared_core: mean(|row| row.speedup_on_shared_core),
             geometric_mean_of_floor: mean(|row| Some(row.stock_ns / row.floor_ns?)),
@@ -178,14 +190,17 @@ fn stripped_library_bytes() -> Option<u64> {
     Some(stripped.metadata().ok()?.len())
 }
 
-/// Writes `performance.md` and `performance.svg`.
-pub fn write_page(report: &Report, directory: &Path) -> Result<()> {
-    let page = include_str!("page.md")
+/// Writes `performance.md`, `performance-tables.md` and `performance.svg`.
+pub fn write_pages(report: &Report, directory: &Path) -> Result<()> {
+    let overview = include_str!("performance.md")
         .replace("{summary}", tables::summary(report).trim_end())
+        .replace("{abnormal}", tables::abnormal_cases(report).trim_end());
+    let all = include_str!("performance-tables.md")
         .replace("{floors}", tables::floors(report).trim_end())
         .replace("{details}", tables::details(report).trim_end());
     fs::write(directory.join("performance.svg"), chart::draw(report))?;
-    Ok(fs::write(directory.join("performance.md"), page)?)
+    fs::write(directory.join("performance-tables.md"), all)?;
+    Ok(fs::write(directory.join("performance.md"), overview)?)
 }
 
 #[cfg(test)]
@@ -202,6 +217,7 @@ mod tests {
             stock_ns,
             stock_best_ns: None,
             ferroce_ns: 2.0,
+            baseline_ns: Some(stock_ns / 2.0),
             floor_ns: Some(floor_ns),
             safe_floor_ns: Some(floor_ns * 1.2),
             instructions: None,
@@ -227,6 +243,10 @@ mod tests {
             summary(vec![row("fast", 36.0, 1.0), row("slow", 2.0, 1.0), row("at its floor", 3.0, 1.8)]);
         assert!((summary.geometric_mean - 3.0).abs() < 1e-9);
         assert!((summary.geometric_mean_of_everyday_cases.unwrap() - 18f64.sqrt()).abs() < 1e-9);
+        assert!((summary.geometric_mean_against_baseline.unwrap() - 1.5).abs() < 1e-9);
+        assert!(
+            (summary.geometric_mean_of_everyday_cases_against_baseline.unwrap() - 4.5f64.sqrt()).abs() < 1e-9
+        );
         assert_eq!((summary.worst_case.as_str(), summary.short_of_goal), ("slow", 1));
         assert_eq!(summary.geometric_mean_against_stock_best, None);
     }

@@ -2,23 +2,28 @@
 
 use super::{Emulator, Nic, Report};
 
-/// The first column is text, and the others are figures.
-fn table<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut rows: Vec<_> = [head.map(String::from)].into_iter().chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).max(3);
-    let widths: [usize; N] = std::array::from_fn(width);
-    rows.insert(
-        1,
-        std::array::from_fn(|column| "-".repeat(widths[column] - 1) + if column == 0 { "-" } else { ":" }),
-    );
-    let line = |row: &[String; N]| {
-        let cell = |(column, (text, &width))| match column {
-            0 => format!("| {text:<width$} "),
-            _ => format!("| {text:>width$} "),
-        };
-        row.iter().zip(&widths).enumerate().map(cell).collect::<String>() + "|\n"
-    };
-    rows.iter().map(line).collect::<String>() + "\n"
+const ABNORMAL_CASES: [&str; 5] = [
+    "post_send write, refused by a full queue",
+    "poll_cq write, 16 a call, 256 QPs, error completion",
+    "poll_cq receive, 16 a call, flushed",
+    "post_srq_recv in disorder",
+    "post_recv 256 QPs, a worker's first post",
+];
+
+/// The first column is text, and the others are figures. A column without any is left out.
+fn table(head: &[&str], rows: impl IntoIterator<Item = impl Into<Vec<String>>>) -> String {
+    let head = head.iter().map(ToString::to_string).collect();
+    let rows: Vec<Vec<String>> = [head].into_iter().chain(rows.into_iter().map(Into::into)).collect();
+    let mut lines = vec![String::new(); rows.len() + 1];
+    for column in (0..rows[0].len()).filter(|&column| rows[1..].iter().any(|row| !row[column].is_empty())) {
+        let width = rows.iter().map(|row| row[column].chars().count()).fold(3, usize::max);
+        let rule = "-".repeat(width - 1) + if column == 0 { "-" } else { ":" };
+        let cells = [&rows[0][column], &rule].into_iter().chain(rows[1..].iter().map(|row| &row[column]));
+        for (line, text) in lines.iter_mut().zip(cells) {
+            *line += &if column == 0 { format!("| {text:<width$} ") } else { format!("| {text:>width$} ") };
+        }
+    }
+    lines.join("|\n") + "|\n\n"
 }
 
 fn figure(value: impl Into<Option<f64>>) -> String {
@@ -50,36 +55,67 @@ pub fn summary(report: &Report) -> String {
         Some([
             nic.name.clone(),
             times(summary.geometric_mean_of_everyday_cases),
-            nic.data.len().to_string(),
             times(summary.geometric_mean),
             times(summary.geometric_mean_against_stock_best),
             times(summary.geometric_mean_on_shared_core),
             times(summary.worst),
-            summary.short_of_goal.to_string(),
+            nic.data.len().to_string(),
         ])
     };
     let rows: Vec<_> = report.nics.iter().filter_map(row).collect();
     if !rows.is_empty() {
-        text += "How many times as fast as stock, by geometric mean. An everyday case is marked (e), and one that never had\n\
-                 its core to itself (s). One is marked * if it is neither twice as fast as stock nor within 25% of its floor.\n\n";
-        text += &table(
-            [
-                "NIC",
-                "everyday cases",
-                "cases in all",
-                "all cases",
-                "against stock's best",
-                "on a shared core",
-                "worst case",
-                "marked *",
-            ],
-            rows,
-        );
+        text += "How many times as fast as stock ferroce is, by geometric mean:\n\n";
+        let head = [
+            "NIC",
+            "everyday cases",
+            "all cases",
+            "against stock's best",
+            "on a shared core",
+            "worst case",
+            "cases",
+        ];
+        text += &table(&head, rows);
     }
+    for nic in &report.nics {
+        let slower = nic.data.iter().filter(|row| row.speedup() < 1.0);
+        let names: Vec<_> = slower.map(|row| format!("`{}` ({})", row.name, times(row.speedup()))).collect();
+        if !names.is_empty() {
+            text += &format!("Slower than stock on {}: {}.\n\n", nic.name, names.join("; "));
+        }
+    }
+    text += &baseline(report);
     if let Some(bytes) = report.stripped_library_bytes {
         text += &format!("The stripped `libferroce.so` is {} KiB.\n\n", bytes / 1024);
     }
     text
+}
+
+fn baseline(report: &Report) -> String {
+    let row = |nic: &Nic| {
+        let summary = nic.summary.as_ref()?;
+        let everyday = summary.geometric_mean_of_everyday_cases_against_baseline;
+        Some([nic.name.clone(), times(everyday), times(summary.geometric_mean_against_baseline?)])
+    };
+    let rows: Vec<_> = report.nics.iter().filter_map(row).collect();
+    if rows.is_empty() {
+        return String::new();
+    }
+    String::from("How many times as fast as the baseline ferroce is, by geometric mean:\n\n")
+        + &table(&["NIC", "everyday cases", "all cases"], rows)
+}
+
+/// One case of each abnormal condition, with a column for each NIC.
+pub fn abnormal_cases(report: &Report) -> String {
+    let row = |name: &str| {
+        let cell = |nic: &Nic| {
+            let row = nic.data.iter().find(|row| row.name == name);
+            row.map_or(String::new(), |row| format!("{} / {}", figure(row.stock_ns), figure(row.ferroce_ns)))
+        };
+        [format!("`{name}`")].into_iter().chain(report.nics.iter().map(cell)).collect::<Vec<_>>()
+    };
+    let head: Vec<_> =
+        ["ns, stock / ferroce"].into_iter().chain(report.nics.iter().map(|nic| &*nic.name)).collect();
+    table(&head, ABNORMAL_CASES.map(row))
 }
 
 /// What the floors would score in ferroce's place.
@@ -92,6 +128,7 @@ pub fn floors(report: &Report) -> String {
             times(summary.geometric_mean_of_floor_against_stock_best),
             times(summary.geometric_mean_of_safe_floor),
             times(summary.geometric_mean_of_safe_floor_against_stock_best),
+            summary.short_of_goal.to_string(),
             summary.far_from_safe_floor.to_string(),
         ])
     };
@@ -99,11 +136,19 @@ pub fn floors(report: &Report) -> String {
     if rows.is_empty() {
         return String::new();
     }
-    let head = ["NIC", "floor", "against stock's best", "safe floor", "against stock's best", "marked †"];
+    let head = [
+        "NIC",
+        "floor",
+        "against stock's best",
+        "safe floor",
+        "against stock's best",
+        "marked *",
+        "marked †",
+    ];
     String::from(
-        "What the floors would score over all cases. A case that is marked * is also marked † if it is not within 25% of its\n\
-         safe floor.\n\n",
-    ) + &table(head, rows)
+        "How many times as fast as stock the floors are, over the cases that have one. A case is marked * if ferroce is neither\n\
+         twice as fast as stock nor within 25% of the floor, and also † if it is not within 25% of the safe floor.\n\n",
+    ) + &table(&head, rows)
 }
 
 pub fn details(report: &Report) -> String {
@@ -125,28 +170,33 @@ fn nic(nic: &Nic) -> String {
                 ),
                 figure(row.stock_ns),
                 figure(row.stock_best_ns),
+                figure(row.baseline_ns),
                 figure(row.ferroce_ns),
                 figure(row.floor_ns),
                 figure(row.safe_floor_ns),
                 times(row.speedup()),
+                times(row.against_baseline()),
                 row.instructions.map_or(String::new(), |counts| {
                     counts.map(|count| count.map_or("-".into(), |count| format!("{count:.0}"))).join(" / ")
                 }),
             ]
         });
         text += &table(
-            [
+            &[
                 "ns per request or completion",
                 "stock",
                 "stock's best",
+                "baseline",
                 "ferroce",
                 "floor",
                 "safe floor",
                 "speed-up",
+                "against baseline",
                 "instructions",
             ],
             rows,
         );
+        text += "(e) is an everyday case, and (s) one that never had its core to itself.\n\n";
     }
     if !nic.control.is_empty() {
         let rows = nic.control.iter().map(|row| {
@@ -159,7 +209,7 @@ fn nic(nic: &Nic) -> String {
             ["load libibverbs and list devices, once".into(), stock, ferroce, String::new(), String::new()];
         let head =
             ["Control path", "stock, µs", "ferroce, µs", "stock, system calls", "ferroce, system calls"];
-        text += &table(head, rows.chain([load]));
+        text += &table(&head, rows.chain([load]));
     }
     if !nic.memory.is_empty() {
         let rows = nic.memory.iter().map(|row| {
@@ -173,7 +223,7 @@ fn nic(nic: &Nic) -> String {
                 both(|each| format!("{:.0}", each.other_bytes)),
             ]
         });
-        text += &table(["stock / ferroce", "µs to make and destroy", "pinned bytes", "other bytes"], rows);
+        text += &table(&["stock / ferroce", "µs to make and destroy", "pinned bytes", "other bytes"], rows);
     }
     let (ours, theirs): (Vec<_>, Vec<_>) =
         nic.left_out.iter().partition(|(_, reason)| reason.starts_with("ferroce"));
@@ -195,18 +245,18 @@ fn emulator(emulator: &Emulator) -> String {
     let rates = emulator.gb_per_s.iter().map(|(name, gb)| {
         against(format!("`{name}`, 64 KiB, GB/s"), *gb, tcp_gb, gb / tcp_gb, emulator.floor_gb_per_s)
     });
-    let crowd = emulator.crowd_gb_per_s.iter().copied();
+    let concurrent = emulator.concurrent_gb_per_s.iter().copied();
     format!(
         "## The emulator against loopback TCP\n\n{}\
          - `ferroce run --emulate {} -- ibv_devinfo` takes {:.1} ms.\n\
          - An idle fabric with open queues uses {:.0} µs of CPU time a second.\n\
          - When {} processes run `ib_write_bw` at once, the slowest pair moves {:.2} GB/s and the fastest {:.2}.\n\n",
-        table([&emulator.model, "emulator", "TCP (qperf)", "gain", "floor"], latencies.chain(rates)),
+        table(&[&emulator.model, "emulator", "TCP (qperf)", "gain", "floor"], latencies.chain(rates)),
         emulator.model,
         emulator.start_ms,
         emulator.idle_cpu_us_per_s,
-        2 * crowd.len(),
-        crowd.clone().fold(f64::INFINITY, f64::min),
-        crowd.fold(0.0, f64::max),
+        2 * concurrent.len(),
+        concurrent.clone().fold(f64::INFINITY, f64::min),
+        concurrent.fold(0.0, f64::max),
     )
 }

@@ -51,8 +51,8 @@ pub fn serve(worker: &Worker, operation: Control) -> Result<Reply> {
     })
 }
 
-/// Some pages that Linux keeps apart, by chance more or fewer. Where a node of its tree of mappings happens to be full, each
-/// `mmap` splits it and each `munmap` joins it again, which takes microseconds.
+/// A random number of mappings that Linux does not merge. When a node of its tree of mappings happens to be full, each
+/// `mmap` splits the node and each `munmap` joins it again, which takes microseconds.
 fn scattered_mappings() -> Result<Vec<Mmap>> {
     let (file, count) = (File::open(std::env::current_exe()?)?, fastrand::usize(..32));
     // SAFETY: they are never read.
@@ -89,14 +89,14 @@ pub fn populate(worker: &Worker, object: Object, count: usize) -> Result<Reply> 
     let (pd, path) = (context.alloc_pd()?, context.local_path(1)?);
     let mut spec = QpSpec::new(IBV_QPT_RC, &context.create_cq(256, None)?);
     match object {
-        Object::Cq(entries) => weigh(worker, count, || {
+        Object::Cq(entries) => footprint(worker, count, || {
             context.create_cq(entries as _, None)?.into_bare().context("the CQ is shared")
         }),
         Object::Qp(requests, sges) => {
             let cap = &mut spec.cap;
             (cap.max_send_wr, cap.max_recv_wr, cap.max_send_sge, cap.max_recv_sge) =
                 (requests, requests, sges, sges);
-            weigh(worker, count, || {
+            footprint(worker, count, || {
                 let qp = pd.create_qp(&spec)?;
                 qp.connect(&path, qp.number())?;
                 qp.handle.into_bare().context("the QP is shared")
@@ -106,7 +106,7 @@ pub fn populate(worker: &Worker, object: Object, count: usize) -> Result<Reply> 
 }
 
 /// Takes the difference of two levels, so that what a provider sets up once is not in it.
-fn weigh<T>(worker: &Worker, count: usize, make: impl Fn() -> Result<T>) -> Result<Reply> {
+fn footprint<T>(worker: &Worker, count: usize, make: impl Fn() -> Result<T>) -> Result<Reply> {
     let nic = worker.null_nic.as_ref();
     let lowest_level = |kept: &mut Vec<T>| {
         let mut lowest = Level { objects: 0, pinned: 0.0, other: f64::INFINITY };

@@ -1,7 +1,7 @@
 //! The verbs objects of a case.
 
 use super::{Lacks, Worker};
-use crate::case::{BATCH, Case, Data, Threads, Timed};
+use crate::case::{BATCH, Case, Condition, Data, Threads, Timed};
 use crate::protocol::Role;
 use anyhow::{Result, bail};
 use ferroce_floor::MIXED;
@@ -17,6 +17,12 @@ pub const MIXED_INLINE: usize = 32;
 pub const MIXED_POINTERS: usize = 4;
 /// How many QPs are made in search of two that do or do not share a doorbell register.
 const REGISTER_SEARCH: usize = 40;
+/// The depth of a queue that is filled. What a refusal costs must not grow with it.
+const FULL_QUEUE_DEPTH: u32 = 1024;
+/// The depth of an SRQ in disorder.
+pub const DISORDERED_SRQ_DEPTH: u32 = 8191;
+/// How many receives a set-up thread gives each QP, before a worker's first post.
+pub const SET_UP_RECEIVES: u32 = 16;
 
 /// Some QPs, with the queues that they share.
 #[derive(Clone)]
@@ -32,7 +38,9 @@ pub struct Queues {
 /// Everything that a case needs, on a context of its own, so that no case inherits another's state.
 pub struct Fixture {
     pub case: Case,
-    pub device: String,
+    pub context: Context,
+    pub pd: Pd,
+    pub path: Path,
     /// One set, or one for each thread.
     pub queues: Vec<Queues>,
     pub mr: Mr,
@@ -61,7 +69,7 @@ pub fn most_data(case: &Case) -> (u32, u32) {
     }
 }
 
-struct Maker<'a> {
+struct QueueFactory<'a> {
     worker: &'a Worker,
     case: &'a Case,
     context: Context,
@@ -76,7 +84,7 @@ impl Fixture {
     pub(super) fn new(worker: &Worker, case: &Case) -> Result<Self> {
         let windows = matches!(case.opcode, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV | IBV_WR_SEND_WITH_INV);
         let elaborate = case.qps > 1 || case.threads.concurrent() || case.transport == IBV_QPT_XRC_SEND;
-        if worker.null_nic.is_none() && (windows || elaborate) {
+        if worker.null_nic.is_none() && (windows || elaborate || case.condition != Condition::Normal) {
             bail!(Lacks("more than a loopback QP".into()));
         }
         let context = worker.open()?;
@@ -99,26 +107,28 @@ impl Fixture {
         };
         let ah = (case.transport == IBV_QPT_UD).then(|| needed("an AH", pd.create_ah(&path.address)));
         let builder = case.extended && case.timed == Timed::Sends;
-        let mut maker = Maker { worker, case, context, pd, lockless, path, builder };
+        let mut factory = QueueFactory { worker, case, context, pd, lockless, path, builder };
         let (queues, _others) = match case.threads {
-            Threads::OwnRegisters => maker.two_by_register(false, &mr)?,
-            Threads::SharedRegister => maker.two_by_register(true, &mr)?,
-            _ => (vec![maker.queues()?], Vec::new()),
+            Threads::OwnRegisters => factory.two_by_register(false, &mr)?,
+            Threads::SharedRegister => factory.two_by_register(true, &mr)?,
+            _ => (vec![factory.queues()?], Vec::new()),
         };
         Ok(Self {
             case: *case,
-            device: maker.context.name(),
+            context: factory.context,
+            pd: factory.lockless.unwrap_or(factory.pd),
+            path: factory.path,
             queues,
             mr,
             ah: ah.transpose()?,
             binding,
-            builder: maker.builder,
+            builder: factory.builder,
             _others,
         })
     }
 }
 
-impl Maker<'_> {
+impl QueueFactory<'_> {
     fn queues(&mut self) -> Result<Queues> {
         let (case, pd) = (self.case, self.lockless.as_ref().unwrap_or(&self.pd));
         let entries = 4 * BATCH as u32 - 1;
@@ -131,9 +141,11 @@ impl Maker<'_> {
         let cq =
             cq_ex.as_deref().cloned().map_or_else(|| self.context.create_cq(entries as i32, None), Ok)?;
 
-        let depth = match case.threads {
+        let depth = match (case.condition, case.threads) {
             _ if case.qps > 1 => 16,
-            Threads::PosterAndPoller => 2 * BATCH as u32,
+            (Condition::QueueFull, _) => FULL_QUEUE_DEPTH,
+            (Condition::SrqDisorder, _) => DISORDERED_SRQ_DEPTH,
+            (_, Threads::PosterAndPoller) => 2 * BATCH as u32,
             _ => BATCH as u32,
         };
         let (pointers, inline) = most_data(case);
@@ -142,7 +154,9 @@ impl Maker<'_> {
         let mut spec = QpSpec { srq: srq.clone(), ..QpSpec::new(case.transport, &cq) };
         spec.cap = ibv_qp_cap {
             max_send_wr: if receives { 1 } else { depth },
-            max_recv_wr: if receives && !case.srq {
+            max_recv_wr: if case.condition == Condition::FirstPost {
+                SET_UP_RECEIVES
+            } else if receives && !case.srq {
                 depth
             } else {
                 u32::from(!case.srq && case.transport != IBV_QPT_XRC_SEND)
@@ -160,7 +174,7 @@ impl Maker<'_> {
                 _ => 0,
             };
             // The probe is of the stock provider only: ferroce must have the API.
-            self.builder = self.worker.role == Role::Ferroce
+            self.builder = self.worker.role.is_ferroce()
                 || pd.create_qp(&extended).is_ok_and(|qp| qp.extended().is_ok());
             spec = if self.builder { extended } else { spec };
         }
@@ -181,7 +195,7 @@ impl Maker<'_> {
         Ok((peer, cq))
     }
 
-    /// Two sets of queues whose doorbell registers are, or are not, the same; then the ones passed over.
+    /// Two sets of queues that do or do not share a doorbell register, and the other sets that the search made.
     fn two_by_register(&mut self, shared: bool, mr: &Mr) -> Result<(Vec<Queues>, Vec<Queues>)> {
         let (mut made, mut registers) = (Vec::new(), Vec::new());
         while let (Some(nic), true) = (&self.worker.null_nic, made.len() < REGISTER_SEARCH) {

@@ -1,17 +1,22 @@
 //! A worker: one process on one provider, which times what the coordinator asks for.
 
+mod abnormal;
 mod control;
 mod fixture;
 mod floor;
-mod lanes;
 mod nic;
 mod rounds;
+mod stream;
 mod traffic;
 
+use crate::case::Condition;
 use crate::protocol::{Command, Hello, Reply, Role};
 use anyhow::{Context as _, Result, bail, ensure};
 use ferroce_verbs::abi::IBV_QPT_RC;
 use ferroce_verbs::{Context, QpSpec};
+use floor::Floor;
+use std::ffi::OsString;
+use std::path::Path;
 use std::time::Instant;
 
 pub use fixture::Fixture;
@@ -23,6 +28,8 @@ pub struct Worker {
     device: Option<String>,
     /// Absent on a real NIC.
     null_nic: Option<NullNic>,
+    /// Present if the role is a floor.
+    floor: Option<Floor>,
     /// The cores of the timed thread and of its partner.
     cores: [usize; 2],
 }
@@ -40,14 +47,23 @@ impl std::fmt::Display for Lacks {
 impl std::error::Error for Lacks {}
 
 /// Serves commands until standard input ends.
-pub fn main(role: Role, device: Option<String>, emulated: bool) -> Result<()> {
+pub fn main(
+    role: Role,
+    device: Option<String>,
+    emulated: bool,
+    floor_library: Option<OsString>,
+) -> Result<()> {
     let null_nic = emulated.then(NullNic::find).transpose()?;
-    let worker = Worker { role, device, null_nic, cores: rounds::two_cores()? };
+    let floor = floor_library.map(|path| Floor::load(path, role == Role::SafeFloor)).transpose()?;
+    let worker = Worker { role, device, null_nic, floor, cores: rounds::two_cores()? };
     rounds::pin(worker.cores[0])?;
     reply(&Reply::Hello(worker.hello()?))?;
     while let Some(command) = next_command()? {
         let outcome = match command {
-            Command::Prepare(case) => lanes::serve(&worker, &case).with_context(|| format!("in `{case}`")),
+            Command::Prepare(case) => {
+                let serve = if case.condition == Condition::Normal { stream::serve } else { abnormal::serve };
+                serve(&worker, &case).with_context(|| format!("in `{case}`"))
+            }
             Command::PrepareControl(operation) => control::serve(&worker, operation),
             Command::Populate(object, count) => control::populate(&worker, object, count),
             other => bail!("{other:?} before anything was prepared"),
@@ -68,7 +84,12 @@ impl Worker {
         let load_us = start.elapsed().as_secs_f64() * 1e6;
         let context = self.open()?;
         let (device, provider) = (context.name(), context.provider_path()?);
-        let expected = context.is_ferroce() == (self.role == Role::Ferroce);
+        // A baseline may have any name. It is the last library in LD_PRELOAD.
+        let preloads = std::env::var("LD_PRELOAD").unwrap_or_default();
+        let expected = match self.role {
+            Role::Baseline => preloads.rsplit(':').next().is_some_and(|last| provider == Path::new(last)),
+            role => context.is_ferroce() == (role == Role::Ferroce),
+        };
         ensure!(
             expected,
             "{device} should be timed as {:?}, but {} drives it",

@@ -2,7 +2,6 @@
 
 use anyhow::{Context as _, Result, ensure};
 use ferroce_emulator::probe::Layout;
-use ferroce_floor::{Calls, Family, Polled, Shape};
 use ferroce_verbs::abi::{IBV_SEND_INLINE, IBV_SEND_SIGNALED};
 use ferroce_verbs::{Cq, Mr, Op, Qp, SendWr};
 use std::ffi::CStr;
@@ -15,7 +14,6 @@ pub struct NullNic {
     pinned_bytes: extern "C" fn() -> u64,
     heap_bytes: extern "C" fn() -> i64,
     mark_calls: extern "C" fn(bool),
-    pub floor: extern "C" fn(Family, Shape, Polled, bool) -> Calls,
 }
 
 impl NullNic {
@@ -31,7 +29,6 @@ impl NullNic {
                 pinned_bytes: std::mem::transmute(find(c"ferroce_emulator_pinned_bytes")?),
                 heap_bytes: std::mem::transmute(find(c"ferroce_emulator_heap_bytes")?),
                 mark_calls: std::mem::transmute(find(c"ferroce_emulator_mark_calls")?),
-                floor: std::mem::transmute(find(c"ferroce_emulator_floor")?),
             })
         }
     }
@@ -39,6 +36,12 @@ impl NullNic {
     /// Completes all that was posted to a send queue, and counts it.
     pub fn send(&self, qp: &Qp) -> Result<usize> {
         (self.send)(qp.number()).try_into().ok().context("the NIC refused a send request")
+    }
+
+    /// Completes a send queue's first request, which must be a wrong one, with an error.
+    pub fn fail_send(&self, qp: &Qp) -> Result<()> {
+        ensure!((self.send)(qp.number()) < 0, "the NIC accepted a request that it should have failed");
+        Ok(())
     }
 
     /// Completes all of a QP's receives with messages of `length` bytes, and counts them.

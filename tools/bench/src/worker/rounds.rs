@@ -1,4 +1,4 @@
-//! The clock, and the threads that run a case's lanes.
+//! The clock, and the threads that run a case's workloads.
 
 use super::{Worker, next_command, reply};
 use crate::protocol::{Command, Reply, Sample};
@@ -12,10 +12,10 @@ use std::{io, thread};
 const LONGEST_ROUND: Duration = Duration::from_millis(100);
 
 /// One thread's share of a case.
-pub trait Lane: Send {
+pub trait Workload: Send {
     /// Does a batch of the timed calls.
     fn timed(&mut self) -> Result<()>;
-    /// Does the same for a tracer that counts instructions.
+    /// Does that batch with markers between its first calls, for a tracer that counts instructions.
     fn traced(&mut self) -> Result<()> {
         Err(anyhow!("this case cannot be traced"))
     }
@@ -50,7 +50,8 @@ pub fn answer(mut round: impl FnMut(Command) -> Result<Vec<f64>>) -> Result<Repl
     answer_gauged(|command| Ok(round(command)?.into_iter().map(|ns| Sample { ns, gauge: None }).collect()))
 }
 
-fn answer_gauged(mut round: impl FnMut(Command) -> Result<Vec<Sample>>) -> Result<Reply> {
+/// Like [`answer`], for samples that come with a reading of the gauge.
+pub fn answer_gauged(mut round: impl FnMut(Command) -> Result<Vec<Sample>>) -> Result<Reply> {
     reply(&Reply::Done)?;
     loop {
         match next_command()? {
@@ -60,12 +61,13 @@ fn answer_gauged(mut round: impl FnMut(Command) -> Result<Vec<Sample>>) -> Resul
     }
 }
 
-fn batches(command: Command) -> Result<usize> {
+/// How many batches a round asks for.
+pub fn batches(command: Command) -> Result<usize> {
     if let Command::Round(count) = command { Ok(count) } else { Err(anyhow!("{command:?} in a case")) }
 }
 
-/// How many instructions that do nothing the core gets through in a cycle. A busy sibling thread, which may be another
-/// machine's, takes up to half of them. A chain of multiplications, of three cycles each, tells the clock's speed.
+/// How many `nop`s the core retires in a cycle. A busy sibling thread, which may be another virtual machine's, takes up
+/// to half of them. A chain of multiplications, of three cycles each, gives the clock's speed.
 #[inline(never)]
 fn gauge(clock_cost: Duration) -> f64 {
     // Unrolled, the loops would not fit the cache of decoded instructions.
@@ -86,29 +88,47 @@ fn gauge(clock_cost: Duration) -> f64 {
     62.0 / 12.0 * cycles / nothing
 }
 
-/// Times lanes one after the other in this thread. A batch of each makes `operations` in all.
-pub fn serve_alone(lanes: &mut [&mut dyn Lane], operations: usize) -> Result<Reply> {
-    let clock_cost = (0..100).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
-    let batch = |lanes: &mut [&mut dyn Lane]| {
-        let (before, start) = (gauge(clock_cost), Instant::now());
-        lanes.iter_mut().try_for_each(|lane| lane.timed())?;
-        let (spent, gauged) = (start.elapsed().saturating_sub(clock_cost), before.min(gauge(clock_cost)));
-        lanes.iter_mut().try_for_each(|lane| lane.settle())?;
-        Ok(Sample { ns: spent.as_nanos() as f64 / operations as f64, gauge: Some(gauged) })
+/// Times batches in one thread.
+pub struct Stopwatch {
+    /// What reading the clock takes.
+    overhead: Duration,
+}
+
+impl Stopwatch {
+    pub fn new() -> Self {
+        Self { overhead: (0..100).map(|_| Instant::now().elapsed()).min().unwrap_or_default() }
+    }
+
+    /// Times a batch of this many `operations`, and reads the gauge on both sides of it.
+    pub fn time(&self, operations: usize, batch: impl FnOnce() -> Result<()>) -> Result<Sample> {
+        let (before, start) = (gauge(self.overhead), Instant::now());
+        batch()?;
+        let (spent, after) = (start.elapsed().saturating_sub(self.overhead), gauge(self.overhead));
+        Ok(Sample { ns: spent.as_nanos() as f64 / operations as f64, gauge: Some(before.min(after)) })
+    }
+}
+
+/// Times workloads one after the other in this thread. A batch of each makes `operations` in all.
+pub fn serve_alone(workloads: &mut [&mut dyn Workload], operations: usize) -> Result<Reply> {
+    let stopwatch = Stopwatch::new();
+    let batch = |workloads: &mut [&mut dyn Workload]| {
+        let sample =
+            stopwatch.time(operations, || workloads.iter_mut().try_for_each(|workload| workload.timed()))?;
+        workloads.iter_mut().try_for_each(|workload| workload.settle()).map(|()| sample)
     };
-    batch(lanes)?;
+    batch(workloads)?;
     answer_gauged(|command| match command {
-        Command::Count => lanes[0].traced().and_then(|()| lanes[0].settle()).map(|()| Vec::new()),
-        _ => (0..batches(command)?).map(|_| batch(lanes)).collect(),
+        Command::Count => workloads[0].traced().and_then(|()| workloads[0].settle()).map(|()| Vec::new()),
+        _ => (0..batches(command)?).map(|_| batch(workloads)).collect(),
     })
 }
 
 /// Where two threads wait for each other.
 #[derive(Default)]
-struct Meeting(AtomicUsize);
+struct SpinBarrier(AtomicUsize);
 
-impl Meeting {
-    fn meet(&self) {
+impl SpinBarrier {
+    fn wait(&self) {
         let both = self.0.fetch_add(1, Ordering::AcqRel) / 2 * 2 + 2;
         let mut spins = 0;
         while self.0.load(Ordering::Acquire) < both {
@@ -119,34 +139,38 @@ impl Meeting {
         }
     }
 
-    /// Runs a batch beside the other thread. A lane that fails still keeps its appointments.
-    fn batch(&self, lane: &mut dyn Lane) -> Result<(Instant, Instant)> {
-        self.meet();
+    /// Runs a batch beside the other thread. It passes both barriers even if it fails, or the other thread would hang.
+    fn batch(&self, workload: &mut dyn Workload) -> Result<(Instant, Instant)> {
+        self.wait();
         let start = Instant::now();
-        let outcome = lane.timed();
+        let outcome = workload.timed();
         let end = Instant::now();
-        self.meet();
-        outcome.and_then(|()| lane.settle()).map(|()| (start, end))
+        self.wait();
+        outcome.and_then(|()| workload.settle()).map(|()| (start, end))
     }
 }
 
-/// Times two lanes at once, on two cores, from the first one's start to the last one's end.
-pub fn serve_together(worker: &Worker, lanes: [&mut dyn Lane; 2], operations: usize) -> Result<Reply> {
-    let ([first, second], meeting) = (lanes, &Meeting::default());
+/// Times two workloads at once, on two cores, from the first one's start to the last one's end.
+pub fn serve_together(
+    worker: &Worker,
+    workloads: [&mut dyn Workload; 2],
+    operations: usize,
+) -> Result<Reply> {
+    let ([first, second], barrier) = (workloads, &SpinBarrier::default());
     thread::scope(|scope| {
         let (start, started) = mpsc::channel();
         let (finished, finish) = mpsc::channel();
         scope.spawn(move || {
             let pinned = pin(worker.cores[1]).is_ok();
             for () in started {
-                let _ = finished.send((pinned, meeting.batch(second)));
+                let _ = finished.send((pinned, barrier.batch(second)));
             }
         });
         answer(|command| {
             let (mut samples, began) = (Vec::new(), Instant::now());
             while samples.len() < batches(command)? && began.elapsed() < LONGEST_ROUND {
                 start.send(())?;
-                let (ours, (pinned, theirs)) = (meeting.batch(first)?, finish.recv()?);
+                let (ours, (pinned, theirs)) = (barrier.batch(first)?, finish.recv()?);
                 ensure!(pinned, "cannot pin the second thread to core {}", worker.cores[1]);
                 let theirs = theirs?;
                 let spent = ours.1.max(theirs.1) - ours.0.min(theirs.0);

@@ -1,9 +1,9 @@
 //! The requests of a batch, and the lean loops that post and poll them.
 
 use super::fixture::{Fixture, MIXED_INLINE, MIXED_POINTERS, PIECE_BYTES, Queues};
-use crate::case::{BATCH, Data};
+use crate::case::{BATCH, Case, Condition, Data};
 use anyhow::{Result, ensure};
-use ferroce_floor::{MIXED, Specialised, data};
+use ferroce_floor::MIXED;
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 use std::hint::black_box;
@@ -16,10 +16,10 @@ pub struct Call {
     pub list: *mut (),
 }
 
-// SAFETY: a lane owns the requests that its calls point to, and verbs objects are thread-safe.
+// SAFETY: a stream owns the requests that its calls point to, and verbs objects are thread-safe.
 unsafe impl Send for Call {}
 
-/// Makes the calls of a batch, and gives the union of their results.
+/// Makes the calls of a batch, and gives the bitwise OR of their results.
 ///
 /// # Safety
 /// Each call has a live queue and a list of the kind that the loop posts.
@@ -46,35 +46,80 @@ post_loop!(post_send, ibv_qp);
 post_loop!(post_recv, ibv_qp);
 post_loop!(post_srq_recv, ibv_srq);
 
-/// Posts the same lists through `ibv_wr_*`, as perftest does.
-pub struct Build;
+/// How a request is given its data.
+mod setter {
+    pub const NONE: u8 = 0;
+    pub const SGE: u8 = 1;
+    pub const SGE_LIST: u8 = 2;
+    pub const INLINE: u8 = 3;
+    pub const INLINE_LIST: u8 = 4;
+    /// Each request says which.
+    pub const ANY: u8 = 5;
+}
 
-impl Specialised for Build {
-    type Output = PostLoop;
-
-    fn with<const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>() -> PostLoop {
-        |calls, fixture| {
-            calls.iter().fold(0, |results, call| {
-                // SAFETY: by the contract of `PostLoop`.
-                let (mut batch, mut next) =
-                    unsafe { (QpEx::from_raw(call.queue.cast()).start(), call.list.cast()) };
-                loop {
-                    // SAFETY: as above. No list is empty.
-                    next = unsafe { build::<TRANSPORT, OPCODE, DATA>(&mut batch, &*next, fixture) };
-                    if next.is_null() {
-                        return results
-                            | batch
-                                .complete()
-                                .map_or_else(|error| error.raw_os_error().unwrap_or(-1), |()| 0);
-                    }
-                }
-            })
-        }
+/// The loop that posts a case's lists through `ibv_wr_*`, as perftest does. It is compiled for that case's shape of
+/// request, so that it takes no branch that a program would not.
+pub fn builder_loop(case: &Case) -> PostLoop {
+    use setter::*;
+    let setter = match (case.opcode, case.data) {
+        (MIXED, _) => ANY,
+        (IBV_WR_BIND_MW | IBV_WR_LOCAL_INV, _) => NONE,
+        (_, Data::Pointers(1)) => SGE,
+        (_, Data::Pointers(_)) => SGE_LIST,
+        (_, Data::Inline(_)) => INLINE,
+        (_, Data::InlinePair) => INLINE_LIST,
+    };
+    macro_rules! shapes {
+        ($(($transport:ident, $opcode:ident, $setter:ident),)*) => {
+            match (case.transport, case.opcode, setter) {
+                $(($transport, $opcode, $setter) => build_batches::<$transport, $opcode, $setter>,)*
+                _ => unreachable!("`{case}` has no loop"),
+            }
+        };
+    }
+    shapes! {
+        (IBV_QPT_RC, IBV_WR_RDMA_WRITE, SGE),
+        (IBV_QPT_RC, IBV_WR_RDMA_WRITE, SGE_LIST),
+        (IBV_QPT_RC, IBV_WR_RDMA_WRITE_WITH_IMM, SGE),
+        (IBV_QPT_RC, IBV_WR_RDMA_WRITE_WITH_IMM, SGE_LIST),
+        (IBV_QPT_RC, IBV_WR_SEND, SGE),
+        (IBV_QPT_RC, IBV_WR_SEND, INLINE),
+        (IBV_QPT_RC, IBV_WR_SEND, INLINE_LIST),
+        (IBV_QPT_RC, IBV_WR_SEND_WITH_IMM, SGE),
+        (IBV_QPT_RC, IBV_WR_SEND_WITH_INV, SGE),
+        (IBV_QPT_RC, IBV_WR_RDMA_READ, SGE),
+        (IBV_QPT_RC, IBV_WR_ATOMIC_CMP_AND_SWP, SGE),
+        (IBV_QPT_RC, IBV_WR_ATOMIC_FETCH_AND_ADD, SGE),
+        (IBV_QPT_RC, IBV_WR_BIND_MW, NONE),
+        (IBV_QPT_RC, IBV_WR_LOCAL_INV, NONE),
+        (IBV_QPT_RC, MIXED, ANY),
+        (IBV_QPT_UC, IBV_WR_SEND, SGE),
+        (IBV_QPT_UD, IBV_WR_SEND, SGE),
+        (IBV_QPT_XRC_SEND, IBV_WR_SEND, SGE),
     }
 }
 
+/// A [`PostLoop`] that makes one `ibv_wr_*` batch of each list.
+unsafe fn build_batches<const TRANSPORT: u32, const OPCODE: u32, const SETTER: u8>(
+    calls: &[Call],
+    fixture: &Fixture,
+) -> i32 {
+    calls.iter().fold(0, |results, call| {
+        // SAFETY: by the contract of `PostLoop`.
+        let (mut batch, mut next) = unsafe { (QpEx::from_raw(call.queue.cast()).start(), call.list.cast()) };
+        loop {
+            // SAFETY: by the contract of `PostLoop`, and no list is empty.
+            next = unsafe { build::<TRANSPORT, OPCODE, SETTER>(&mut batch, &*next, fixture) };
+            if next.is_null() {
+                return results
+                    | batch.complete().map_or_else(|error| error.raw_os_error().unwrap_or(-1), |()| 0);
+            }
+        }
+    })
+}
+
 #[inline(always)]
-unsafe fn build<const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>(
+unsafe fn build<const TRANSPORT: u32, const OPCODE: u32, const SETTER: u8>(
     batch: &mut Batch,
     wr: &ibv_send_wr,
     fixture: &Fixture,
@@ -103,16 +148,19 @@ unsafe fn build<const TRANSPORT: u32, const OPCODE: u32, const DATA: u8>(
             _ => {}
         }
         let pieces = std::slice::from_raw_parts(wr.sg_list.cast::<Sge>(), wr.num_sge as usize);
-        if matches!(OPCODE, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV) {
-        } else if DATA == data::INLINE_PAIR {
-            // With no key, an SGE has the bytes of an `ibv_data_buf`.
-            batch.inline_buffers(&*wr.sg_list.cast::<[ibv_data_buf; 2]>());
-        } else if DATA == data::INLINE || DATA == data::ANY && wr.send_flags & IBV_SEND_INLINE != 0 {
-            batch.inline(*pieces.get_unchecked(0));
-        } else if DATA == data::ONE || DATA == data::ANY && pieces.len() == 1 {
-            batch.sge(*pieces.get_unchecked(0));
-        } else {
-            batch.sge_list(pieces);
+        let setter = match SETTER {
+            setter::ANY if wr.send_flags & IBV_SEND_INLINE != 0 => setter::INLINE,
+            setter::ANY if pieces.len() == 1 => setter::SGE,
+            setter::ANY => setter::SGE_LIST,
+            known => known,
+        };
+        match setter {
+            setter::SGE => _ = batch.sge(*pieces.get_unchecked(0)),
+            setter::SGE_LIST => _ = batch.sge_list(pieces),
+            setter::INLINE => _ = batch.inline(*pieces.get_unchecked(0)),
+            // An SGE whose key is zero has the bytes of an `ibv_data_buf`.
+            setter::INLINE_LIST => _ = batch.inline_buffers(&*wr.sg_list.cast::<[ibv_data_buf; 2]>()),
+            _ => {}
         }
     }
     wr.next
@@ -125,13 +173,15 @@ pub struct Pieces {
     pub short: Vec<Sge>,
     /// Those of [`Data::InlinePair`], which have no key.
     pair: [Sge; 2],
+    with_wrong_key: [Sge; 1],
 }
 
 impl Pieces {
     pub fn new(mr: &Mr) -> Self {
         let pointers = (0..16).map(|index| mr.sge(index * PIECE_BYTES, PIECE_BYTES)).collect();
         let pair = [mr.sge(0, 8), mr.sge(8, 24)].map(|piece| piece.with_key(0));
-        Self { pointers, pair, short: (0..=1024).map(|length| mr.sge(0, length)).collect() }
+        let with_wrong_key = [mr.sge(0, PIECE_BYTES).with_key(!mr.lkey())];
+        Self { pointers, pair, with_wrong_key, short: (0..=1024).map(|length| mr.sge(0, length)).collect() }
     }
 }
 
@@ -155,6 +205,7 @@ pub fn requests<'a>(
             _ => Data::Pointers(random.usize(1..=MIXED_POINTERS)),
         };
         let (mut list, mut flags) = match data {
+            _ if case.condition == Condition::BadKey => (&pieces.with_wrong_key[..], 0),
             Data::Pointers(count) => (&pieces.pointers[..count], 0),
             Data::Inline(bytes) => (&pieces.short[bytes..=bytes], IBV_SEND_INLINE),
             Data::InlinePair => (&pieces.pair[..], IBV_SEND_INLINE),
@@ -193,6 +244,8 @@ pub fn requests<'a>(
 pub struct Tally {
     pub completions: usize,
     pub id_sum: u64,
+    /// The bitwise OR of their statuses.
+    pub status: ibv_wc_status,
 }
 
 /// How often a loop may find the queue empty before it gives up: seconds, at a few nanoseconds each.
@@ -201,28 +254,29 @@ const EMPTY_POLLS: u64 = 2_000_000_000;
 /// Takes the expected completions through `ibv_poll_cq`, `room.len()` at a time.
 #[inline(never)]
 pub fn poll(cq: &Cq, room: &mut [ibv_wc], expected: Tally) -> Result<()> {
-    let (mut found, mut statuses, mut patience) = (Tally::default(), 0, EMPTY_POLLS);
+    let (mut found, mut patience) = (Tally::default(), EMPTY_POLLS);
     while found.completions < expected.completions && patience > 0 {
         let count = cq.poll(room)?;
         // SAFETY: a provider returns no more than it was asked for.
         for completion in unsafe { room.get_unchecked(..count) } {
-            (found.id_sum, statuses) = (found.id_sum + completion.wr_id, statuses | completion.status);
+            (found.id_sum, found.status) =
+                (found.id_sum + completion.wr_id, found.status | completion.status);
         }
         (found.completions, patience) = (found.completions + count, patience - 1);
     }
-    verdict(found, statuses, expected)
+    verdict(found, expected)
 }
 
-/// The same through `ibv_start_poll`.
+/// Takes the expected completions through `ibv_start_poll`, `per_call` in each session.
 #[inline(never)]
 pub fn poll_extended<const READERS: bool>(cq: &CqEx, per_call: usize, expected: Tally) -> Result<()> {
-    let (mut found, mut statuses, mut patience) = (Tally::default(), 0, EMPTY_POLLS);
+    let (mut found, mut patience) = (Tally::default(), EMPTY_POLLS);
     while found.completions < expected.completions && patience > 0 {
         patience -= 1;
         let Some(mut poll) = cq.start_poll()? else { continue };
         let last = found.completions + per_call;
         loop {
-            (found.id_sum, statuses) = (found.id_sum + poll.wr_id(), statuses | poll.status());
+            (found.id_sum, found.status) = (found.id_sum + poll.wr_id(), found.status | poll.status());
             if READERS {
                 let sender = poll.read_qp_num() ^ poll.read_src_qp() ^ poll.read_imm_data();
                 black_box(poll.read_opcode() ^ poll.read_byte_len() ^ poll.read_wc_flags() ^ sender);
@@ -233,11 +287,11 @@ pub fn poll_extended<const READERS: bool>(cq: &CqEx, per_call: usize, expected: 
             }
         }
     }
-    verdict(found, statuses, expected)
+    verdict(found, expected)
 }
 
-fn verdict(found: Tally, statuses: u32, expected: Tally) -> Result<()> {
-    ensure!(statuses == IBV_WC_SUCCESS, "a request failed: {}", status_text(statuses));
+fn verdict(found: Tally, expected: Tally) -> Result<()> {
+    ensure!(found.status == expected.status, "a request ended with: {}", status_text(found.status));
     ensure!(found == expected, "expected {expected:?}, but polled {found:?}");
     Ok(())
 }

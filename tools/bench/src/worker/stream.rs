@@ -1,22 +1,23 @@
-//! What each kind of case does inside and outside its timed part.
+//! Batches of ordinary traffic, and what a case does inside and outside its timed part.
 
 use super::fixture::{Fixture, PIECE_BYTES, Queues};
-use super::rounds::{Lane, serve_alone, serve_together};
-use super::traffic::{self, Build, Call, Pieces, PostLoop, Tally};
+use super::rounds::{Workload, serve_alone, serve_together};
+use super::traffic::{self, Call, Pieces, PostLoop, Tally};
 use super::{Lacks, Worker};
 use crate::case::{BATCH, Case, Data, Threads, Timed};
-use crate::protocol::{Reply, Role};
+use crate::protocol::Reply;
 use anyhow::{Result, anyhow, bail, ensure};
 use ferroce_floor::MIXED;
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
+use std::slice::SliceIndex;
 use std::time::Duration;
 
 /// How many requests each of many QPs takes before any is timed: its first few are not a running program's.
 const WARM_UP: usize = 8;
 
 /// A stream of batches through some queues: post, let the NIC work, poll. One of the steps is timed.
-struct Stream<'a> {
+pub struct Stream<'a> {
     worker: &'a Worker,
     fixture: &'a Fixture,
     queues: &'a Queues,
@@ -29,7 +30,6 @@ struct Stream<'a> {
     /// The QPs in a random order, and where this batch starts in it.
     order: Vec<usize>,
     turn: usize,
-
     expected: Tally,
     /// How many receives the requests use up at the other end.
     messages: usize,
@@ -37,7 +37,12 @@ struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    fn new(worker: &'a Worker, fixture: &'a Fixture, queues: &'a Queues, pieces: &'a Pieces) -> Result<Self> {
+    pub fn new(
+        worker: &'a Worker,
+        fixture: &'a Fixture,
+        queues: &'a Queues,
+        pieces: &'a Pieces,
+    ) -> Result<Self> {
         let (case, mut random) = (&fixture.case, fastrand::Rng::with_seed(1));
         let (mut sends, mut receives) = (Vec::new(), Vec::new());
         let post_loop = if let (Timed::Receives | Timed::ReceiveCompletions, Data::Pointers(count)) =
@@ -47,7 +52,7 @@ impl<'a> Stream<'a> {
             if case.srq { traffic::post_srq_recv } else { traffic::post_recv }
         } else {
             sends = traffic::requests(fixture, queues, pieces, &mut random);
-            if fixture.builder { case.shape().specialise::<Build>() } else { traffic::post_send }
+            if fixture.builder { traffic::builder_loop(case) } else { traffic::post_send }
         };
         let mut order: Vec<usize> = (0..queues.qps.len()).collect();
         random.shuffle(&mut order);
@@ -80,7 +85,7 @@ impl<'a> Stream<'a> {
     }
 
     /// Lays out the next batch's calls, and works out what they should lead to.
-    fn plan(&mut self) -> Result<()> {
+    pub fn plan(&mut self) -> Result<()> {
         let case = &self.fixture.case;
         if case.opcode == MIXED {
             self.sends = traffic::requests(self.fixture, self.queues, self.pieces, &mut self.random);
@@ -121,10 +126,17 @@ impl<'a> Stream<'a> {
         Ok(())
     }
 
+    /// Makes a range of the batch's calls, and gives the bitwise OR of their results.
     #[inline]
-    fn post(&self, calls: &[Call]) -> Result<()> {
+    pub fn try_post(&self, range: impl SliceIndex<[Call], Output = [Call]>) -> i32 {
         // SAFETY: `plan` made the calls from this stream's queues and requests.
-        match unsafe { (self.post_loop)(calls, self.fixture) } {
+        unsafe { (self.post_loop)(&self.calls[range], self.fixture) }
+    }
+
+    /// Makes a range of the batch's calls, which must succeed.
+    #[inline]
+    pub fn post(&self, range: impl SliceIndex<[Call], Output = [Call]>) -> Result<()> {
+        match self.try_post(range) {
             0 => Ok(()),
             code @ (libc::EINVAL | libc::EOPNOTSUPP) if self.turn == 0 => {
                 bail!(Lacks(format!("the request: {}", std::io::Error::from_raw_os_error(code))))
@@ -134,7 +146,7 @@ impl<'a> Stream<'a> {
     }
 
     /// Has the NIC complete the batch.
-    fn complete(&self) -> Result<()> {
+    pub fn complete(&self) -> Result<()> {
         let length = match self.fixture.case {
             Case { data: Data::Pointers(0), .. } => 0,
             Case { short_messages: true, .. } => 32,
@@ -168,31 +180,37 @@ impl<'a> Stream<'a> {
     }
 
     #[inline]
-    fn poll(&mut self) -> Result<()> {
-        let case = &self.fixture.case;
+    pub fn poll(&mut self) -> Result<()> {
+        self.poll_with_status(IBV_WC_SUCCESS)
+    }
+
+    /// Takes the batch's completions, which must have this status.
+    #[inline]
+    pub fn poll_with_status(&mut self, status: ibv_wc_status) -> Result<()> {
+        let (case, expected) = (&self.fixture.case, Tally { status, ..self.expected });
         match self.queues.cq_ex.as_ref().filter(|_| case.extended && case.timed != Timed::Sends) {
-            Some(cq) if case.readers => traffic::poll_extended::<true>(cq, case.per_call, self.expected),
-            Some(cq) => traffic::poll_extended::<false>(cq, case.per_call, self.expected),
-            None => traffic::poll(&self.queues.cq, &mut self.room, self.expected),
+            Some(cq) if case.readers => traffic::poll_extended::<true>(cq, case.per_call, expected),
+            Some(cq) => traffic::poll_extended::<false>(cq, case.per_call, expected),
+            None => traffic::poll(&self.queues.cq, &mut self.room, expected),
         }
     }
 
     /// Brings the stream to where its timed step starts.
-    fn prime(&mut self) -> Result<()> {
+    pub fn prime(&mut self) -> Result<()> {
         match self.fixture.case.timed {
             Timed::SendCompletions | Timed::ReceiveCompletions => {
-                self.post(&self.calls).and_then(|()| self.complete())
+                self.post(..).and_then(|()| self.complete())
             }
             _ => Ok(()),
         }
     }
 }
 
-impl Lane for Stream<'_> {
+impl Workload for Stream<'_> {
     fn timed(&mut self) -> Result<()> {
         let (cq, case) = (&self.queues.cq, &self.fixture.case);
         let quiet = match (case.timed, self.queues.cq_ex.as_ref().filter(|_| case.extended)) {
-            (Timed::Sends | Timed::Receives, _) => return self.post(&self.calls),
+            (Timed::Sends | Timed::Receives, _) => return self.post(..),
             (Timed::SendCompletions | Timed::ReceiveCompletions, _) => return self.poll(),
             (Timed::EmptyPolls, Some(cq)) => (0..BATCH).all(|_| matches!(cq.start_poll(), Ok(None))),
             (Timed::EmptyPolls, None) => (0..BATCH).all(|_| cq.poll(&mut self.room) == Ok(0)),
@@ -203,12 +221,12 @@ impl Lane for Stream<'_> {
     }
 
     fn traced(&mut self) -> Result<()> {
-        for calls in [&self.calls[..1], &self.calls[1..2], &self.calls[2..4]] {
+        for calls in [0..1, 1..2, 2..4] {
             self.post(calls)?;
             // SAFETY: the signal has no handler.
             unsafe { libc::raise(crate::tracer::BRACKET) };
         }
-        self.post(&self.calls[4..])
+        self.post(4..)
     }
 
     fn settle(&mut self) -> Result<()> {
@@ -224,7 +242,7 @@ impl Lane for Stream<'_> {
 /// A thread's part in a stream that two threads share.
 struct Part<'a>(Stream<'a>, fn(&mut Stream) -> Result<()>, fn(&mut Stream) -> Result<()>);
 
-impl Lane for Part<'_> {
+impl Workload for Part<'_> {
     fn timed(&mut self) -> Result<()> {
         self.1(&mut self.0)
     }
@@ -237,21 +255,19 @@ impl Lane for Part<'_> {
 /// Sets a case up and serves its rounds.
 pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
     let fixture = match case.threads {
-        Threads::HandedOver => std::thread::scope(|scope| {
-            let set_up =
-                || prepared(worker, case).and_then(|fixture| one_batch(worker, &fixture).map(|()| fixture));
-            scope.spawn(set_up).join().map_err(|_| anyhow!("the set-up thread panicked"))?
+        Threads::HandedOver => in_another_thread(|| {
+            prepared(worker, case).and_then(|fixture| one_batch(worker, &fixture).map(|()| fixture))
         })?,
         _ => prepared(worker, case)?,
     };
     let pieces = Pieces::new(&fixture.mr);
     let stream = |index: usize| Stream::new(worker, &fixture, &fixture.queues[index], &pieces);
     // No floor can be shared, so one thread does the work of both.
-    let both = |lanes: [&mut dyn Lane; 2], operations| {
+    let both = |workloads: [&mut dyn Workload; 2], operations| {
         if worker.role.is_floor() {
-            serve_alone(&mut { lanes }, operations)
+            serve_alone(&mut { workloads }, operations)
         } else {
-            serve_together(worker, lanes, operations)
+            serve_together(worker, workloads, operations)
         }
     };
     let mut first = stream(0)?;
@@ -271,28 +287,34 @@ pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
         Threads::PosterAndPoller if worker.role.is_floor() => serve_alone(&mut [&mut first], BATCH),
         Threads::PosterAndPoller => {
             // The poller is a batch behind.
-            first.post(&first.calls).and_then(|()| first.complete())?;
-            let mut poster = Part(first, |stream| stream.post(&stream.calls), |stream| stream.complete());
+            first.post(..).and_then(|()| first.complete())?;
+            let mut poster = Part(first, |stream| stream.post(..), |stream| stream.complete());
             both([&mut poster, &mut Part(stream(0)?, |stream| stream.poll(), |_| Ok(()))], BATCH)
         }
         Threads::SharedQp => {
-            let half = |stream: &mut Stream| stream.post(&stream.calls[..BATCH / 2]);
+            let half = |stream: &mut Stream| stream.post(..BATCH / 2);
             let mut leader = Part(first, half, |stream| stream.complete().and_then(|()| stream.poll()));
             both([&mut leader, &mut Part(stream(0)?, half, |_| Ok(()))], BATCH)
         }
     }
 }
 
+/// Runs a case's set-up in a thread that then ends.
+pub fn in_another_thread(set_up: impl FnOnce() -> Result<Fixture> + Send) -> Result<Fixture> {
+    std::thread::scope(|scope| scope.spawn(set_up).join())
+        .map_err(|_| anyhow!("the set-up thread panicked"))?
+}
+
 fn prepared(worker: &Worker, case: &Case) -> Result<Fixture> {
     let mut fixture = Fixture::new(worker, case)?;
-    if worker.role.is_floor()
-        && let Some(nic) = &worker.null_nic
-    {
-        // The floor copies address vectors and key requests from a WQE that stock has written.
-        if case.timed == Timed::Sends && (fixture.ah.is_some() || fixture.binding.is_some()) {
+    if let (Some(floor), Some(nic)) = (&worker.floor, &worker.null_nic) {
+        let calls = floor.calls(&fixture.context.name(), case)?;
+        // The floor copies its address vector from a WQE that stock has written.
+        if case.timed == Timed::Sends && fixture.ah.is_some() {
             one_batch(worker, &fixture)?;
         }
-        super::floor::take_over(&mut fixture, nic, worker.role == Role::SafeFloor)?;
+        // SAFETY: `serve` runs a floor in one thread at a time, and polls each batch before it posts the next.
+        unsafe { super::floor::take_over(&mut fixture, nic, &calls)? };
     }
     Ok(fixture)
 }
@@ -300,7 +322,7 @@ fn prepared(worker: &Worker, case: &Case) -> Result<Fixture> {
 fn one_batch(worker: &Worker, fixture: &Fixture) -> Result<()> {
     let pieces = Pieces::new(&fixture.mr);
     let mut stream = Stream::new(worker, fixture, &fixture.queues[0], &pieces)?;
-    stream.post(&stream.calls)?;
+    stream.post(..)?;
     stream.complete()?;
     stream.poll()
 }

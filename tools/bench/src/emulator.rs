@@ -1,9 +1,9 @@
 //! The emulator as users run it, against loopback TCP.
 
 use crate::Args;
-use crate::crew::ferroce_run;
 use crate::measure::progress;
 use crate::report::Emulator;
+use crate::workers::ferroce_run;
 use anyhow::{Context, Result, bail, ensure};
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Child, Command, Stdio};
@@ -12,7 +12,7 @@ use std::{fs, thread};
 
 const STAGE: &str = "emulator";
 const STEPS: usize = 11;
-/// The pairs of processes in the crowded run.
+/// How many pairs of processes run at once in the last step.
 const PAIRS: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -219,7 +219,7 @@ pub fn measure(args: &Args, model: &str) -> Result<Emulator> {
 
     step();
     let line = format!("ib_write_bw -s 65536 -n {} -N --report_gbits", messages / 2);
-    result.crowd_gb_per_s =
+    result.concurrent_gb_per_s =
         perftest.figures(&line, PAIRS, AVERAGE_GBITS)?.iter().map(|gbits| gbits / 8.0).collect();
     step();
     Ok(result)
