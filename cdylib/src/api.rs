@@ -4,8 +4,7 @@ use std::ffi::c_char;
 
 use ferroce_verbs_abi::ibv_context;
 
-use crate::device::VerbsDevice;
-use crate::register;
+use crate::device;
 
 /// The last explanation that ferroce had for the calling thread, as one line, or NULL if there was none.
 ///
@@ -18,7 +17,7 @@ pub extern "C" fn ferroce_last_explanation() -> *const c_char {
 
 /// Whether ferroce drives this context. Give an open context of any provider, or NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn ferroce_drives(context: Option<&ibv_context>) -> bool {
-    // SAFETY: the device of every provider's context is a `verbs_device`.
-    context.is_some_and(|context| register::is_ours(unsafe { (*context.device.cast::<VerbsDevice>()).ops }))
+pub unsafe extern "C" fn ferroce_drives(context: *const ibv_context) -> bool {
+    // SAFETY: an open context keeps its device alive.
+    !context.is_null() && unsafe { device::is_ours((*context).device) }
 }

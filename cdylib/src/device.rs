@@ -1,217 +1,209 @@
-//! Taking a device, and opening and closing it.
+//! ferroce's `verbs_device_ops`: which devices it takes, and what libibverbs calls to open one.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::ops::Deref;
-use std::ptr::{self, NonNull};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::io::Write;
+use std::ptr;
+use std::sync::OnceLock;
 
-use ferroce_provider::device::Device;
 use ferroce_provider::explain::{Level, conclude, log};
-use ferroce_provider::heap::{self, Place};
-use ferroce_provider::nic::Nic;
+use ferroce_provider::nic::Driver;
 use ferroce_provider::uverbs::Kernel;
-use ferroce_provider::verbs::{Context, Public};
-use ferroce_provider::{Error, Result};
-use ferroce_verbs_abi::{ibv_context, ibv_device};
+use ferroce_provider::{Result, heap};
+use ferroce_verbs_abi::ibv_device;
 
-use crate::backends::{Backend, Match};
+use crate::backends::{BACKENDS, Backend};
+use crate::context::OpenRequest;
 use crate::host::Host;
 use crate::ops;
+use crate::private_abi::{DeviceOps, ImportContext, MatchEntry, MatchKind, SysfsDevice, VerbsDevice};
 
-/// `struct verbs_sysfs_dev`, as far as all releases agree.
+/// The `driver_data` of our match entries. libibverbs' callbacks do not say which copy of it is calling, so each
+/// copy gets a match table of its own, which leads back to its [`Host`].
+#[derive(Clone, Copy)]
+struct DriverData {
+    host: &'static Host,
+    backend: &'static Backend,
+}
+
+/// A device that we have taken.
 #[repr(C)]
-pub struct SysfsDevice {
-    _list_and_data: [usize; 3],
-    matched: Option<&'static Match>,
-    _flags_and_file: [u8; 80],
-    name: [u8; 64],
-    _paths: [u8; 768],
-    /// Has the kernel driver's ABI version, at a place that has moved twice.
-    tail: [u32; 0],
+struct OurDevice {
+    verbs: VerbsDevice,
+    data: DriverData,
 }
 
-impl SysfsDevice {
-    fn backend(&self) -> Option<&'static Backend> {
-        self.matched?.backend
-    }
+/// Its address marks a `verbs_device_ops` as ours.
+static NAME: [u8; 8] = *b"ferroce\0";
 
-    fn abi_version(&self) -> u32 {
-        let offset = match Host::get().release {
-            ..33 => 84,
-            33..35 => 20,
-            35.. => 24,
-        };
-        // SAFETY: this release's structure has the field there.
-        unsafe { self.tail.as_ptr().byte_add(offset).read() }
+const fn device_ops<Import>(match_table: *const MatchEntry, import_context: Import) -> DeviceOps<Import> {
+    DeviceOps {
+        name: NAME.as_ptr().cast(),
+        // Each back end has its own range, which `match_device` checks.
+        match_min_abi_version: 0,
+        match_max_abi_version: u32::MAX,
+        match_table,
+        static_providers: ptr::null(),
+        match_device,
+        alloc_context,
+        import_context,
+        alloc_device,
+        uninit_device,
     }
 }
 
-/// `struct verbs_device`, and our own field behind it.
-#[repr(C)]
-pub struct VerbsDevice {
-    public: ibv_device,
-    pub ops: *const c_void,
-    references: c_int,
-    _list_and_sysfs: [usize; 3],
-    core_support: u64,
-    backend: Option<&'static Backend>,
+/// The symbol that `RDMA_STATIC_PROVIDERS=ferroce` refers to. As with the stock providers, the reference only makes
+/// the linker keep the library, whose constructor then registers it.
+#[unsafe(export_name = "verbs_provider_ferroce")]
+static PROVIDER: DeviceOps<ImportContext> = device_ops(&MatchEntry::SENTINEL, import_context);
+
+/// Adds ferroce to the providers of one libibverbs. That keeps the tables for good, so they are never freed.
+pub fn register_with(host: Host) -> Result<()> {
+    let host = &*Box::leak(heap::boxed(host)?);
+    let table = match_table(host)?.as_ptr();
+    let ops: *const c_void = if host.release >= 31 {
+        Box::into_raw(heap::boxed(DeviceOps { match_table: table, ..PROVIDER })?).cast()
+    } else {
+        Box::into_raw(heap::boxed(device_ops(table, ()))?).cast()
+    };
+    // SAFETY: the table has this release's layout, and ferroce is never unloaded.
+    unsafe { (host.register)(ops) };
+    Ok(())
 }
 
-const _: () = assert!(
-    std::mem::offset_of!(VerbsDevice, backend) == 712 && std::mem::offset_of!(SysfsDevice, tail) == 944
-);
-
-impl VerbsDevice {
-    fn new(backend: Option<&'static Backend>, references: c_int) -> Self {
-        Self {
-            public: Default::default(),
-            ops: ptr::null(),
-            references,
-            _list_and_sysfs: [0; 3],
-            core_support: 0,
-            backend,
-        }
+fn match_table(host: &'static Host) -> Result<&'static [MatchEntry]> {
+    let mut table = Vec::new();
+    for backend in BACKENDS {
+        let driver = &backend.driver;
+        let driver_data = Box::into_raw(heap::boxed(DriverData { host, backend })?).cast();
+        let entry = |kind, key| MatchEntry { driver_data, kind, key, ..MatchEntry::SENTINEL };
+        table.try_reserve(driver.pci_devices.len() + 2)?;
+        table.push(entry(MatchKind::DriverId, ptr::without_provenance(driver.id as usize)));
+        table.extend(driver.name_pattern.map(|pattern| entry(MatchKind::Modalias, pattern.as_ptr().cast())));
+        table.extend(driver.pci_devices.iter().map(|&pci_device| MatchEntry {
+            pci_vendor: driver.pci_vendor,
+            pci_device,
+            ..entry(MatchKind::Pci, ptr::null())
+        }));
     }
-
-    /// A device that is in no list. Its one reference keeps libibverbs from freeing it.
-    pub fn scratch() -> Self {
-        Self::new(None, 1)
-    }
+    table.try_reserve(1)?;
+    table.push(MatchEntry::SENTINEL);
+    Ok(table.leak())
 }
 
-pub extern "C" fn match_device(found: &SysfsDevice) -> bool {
-    let Some(Backend { driver, .. }) = found.backend() else { return false };
-    let version = found.abi_version();
+/// The `verbs_device_ops` of the provider that has taken a device.
+///
+/// # Safety
+/// `device` must be live.
+pub unsafe fn provider_of(device: *const ibv_device) -> *const c_void {
+    // SAFETY: every provider's `ibv_device` is the start of a `verbs_device`.
+    unsafe { (*device.cast::<VerbsDevice>()).ops }
+}
+
+/// # Safety
+/// `device` must be live.
+pub unsafe fn is_ours(device: *const ibv_device) -> bool {
+    // SAFETY: in every release, `verbs_device_ops` starts with the provider's name.
+    ptr::addr_eq(unsafe { provider_of(device).cast::<*const c_char>().read() }, &NAME)
+}
+
+/// # Safety
+/// libibverbs must have just compared `found` with one of our match tables.
+unsafe fn driver_data(found: *const SysfsDevice) -> Option<DriverData> {
+    // SAFETY: `matched` is then null, or an entry that `match_table` made.
+    unsafe { (*found).matched.as_ref().map(|entry| *entry.driver_data.cast()) }
+}
+
+/// Returning false leaves the device to the next provider.
+unsafe extern "C" fn match_device(found: *const SysfsDevice) -> bool {
+    // SAFETY: libibverbs calls this right after it has searched our table.
+    let Some(DriverData { host, backend }) = (unsafe { driver_data(found) }) else { return false };
+    // SAFETY: the structure is live, and this release has the field at that offset.
+    let (found, version) = unsafe {
+        (&*found, found.byte_add(SysfsDevice::abi_version_offset(host.release)).cast::<u32>().read())
+    };
+    let driver = &backend.driver;
     if !driver.abi.contains(&version) {
-        let name = CStr::from_bytes_until_nul(&found.name).unwrap_or_default().to_string_lossy();
         log(
             Level::Warn,
             format_args!(
-                "{name}: standing aside: ferroce does not know version {version} of the {} kernel interface.",
+                "{}: standing aside: ferroce does not know version {version} of the {} kernel interface.",
+                text(&found.ibdev_name),
                 driver.name
             ),
         );
+        return false;
     }
-    driver.abi.contains(&version)
+    !kernel_is_too_old(found, driver)
 }
 
-pub extern "C" fn alloc_device(found: &SysfsDevice) -> *const VerbsDevice {
-    Place::new().map_or(ptr::null(), |place| place.fill(VerbsDevice::new(found.backend(), 0)))
+fn text(field: &[u8]) -> &str {
+    CStr::from_bytes_until_nul(field).ok().and_then(|text| text.to_str().ok()).unwrap_or_default()
 }
 
-pub unsafe extern "C" fn uninit_device(device: *mut VerbsDevice) {
+/// Asks the kernel once, through the first device node that opens, and says so if it is too old.
+fn kernel_is_too_old(found: &SysfsDevice, driver: &Driver) -> bool {
+    static TOO_OLD: OnceLock<bool> = OnceLock::new();
+    if let Some(&too_old) = TOO_OLD.get() {
+        return too_old;
+    }
+    let mut path = [0; 96];
+    // The longest name leaves room for the closing zero.
+    let _ = write!(&mut path[..], "/dev/infiniband/{}", text(&found.sysfs_name));
+    // SAFETY: the path is a C string.
+    let file = unsafe { libc::open(path.as_ptr().cast(), libc::O_RDWR | libc::O_CLOEXEC) };
+    if file < 0 {
+        // No provider can open this device. It stays in the list, so that `ibv_open_device` gives the reason.
+        return false;
+    }
+    let too_old = !Kernel::new(file, driver.id).has_required_methods();
+    // SAFETY: we opened the descriptor.
+    unsafe { libc::close(file) };
+    if TOO_OLD.set(too_old).is_ok() && too_old {
+        log(
+            Level::Warn,
+            format_args!(
+                "standing aside for the stock providers: this kernel lacks the uverbs ioctls of Linux 5.10, which \
+                 ferroce needs."
+            ),
+        );
+    }
+    too_old
+}
+
+unsafe extern "C" fn alloc_device(found: *const SysfsDevice) -> *mut VerbsDevice {
+    // SAFETY: libibverbs calls this right after `match_device`.
+    let Some(data) = (unsafe { driver_data(found) }) else { return ptr::null_mut() };
+    let device = heap::boxed(OurDevice { verbs: VerbsDevice::default(), data });
+    device.map_or(ptr::null_mut(), |device| Box::into_raw(device).cast())
+}
+
+unsafe extern "C" fn uninit_device(device: *mut VerbsDevice) {
     // SAFETY: libibverbs has dropped its last reference to a device of `alloc_device`.
-    unsafe { heap::free(device) }
+    drop(unsafe { Box::from_raw(device.cast::<OurDevice>()) });
 }
 
-/// A device to open, through a file that is now ours to close.
-pub struct Opening {
-    device: *mut VerbsDevice,
-    file: c_int,
-    import: bool,
+unsafe extern "C" fn alloc_context(device: *mut VerbsDevice, cmd_fd: c_int, _: *mut c_void) -> *mut c_void {
+    // SAFETY: libibverbs passes a device of ours, and its open node.
+    unsafe { open(device, cmd_fd, false) }
 }
 
-fn dispatch(opening: Opening) -> *mut c_void {
-    // SAFETY: libibverbs passes a device of `alloc_device`, and holds a reference to it.
-    let backend = unsafe { (*opening.device).backend }.ok_or(Error(libc::ENODEV));
-    let verb = if opening.import { "import_device" } else { "open_device" };
-    let outcome = backend.and_then(|backend| (backend.open)(opening));
+unsafe extern "C" fn import_context(device: *mut VerbsDevice, cmd_fd: c_int) -> *mut c_void {
+    // SAFETY: libibverbs passes a device of ours, and has checked that the file is its node.
+    unsafe { open(device, cmd_fd, true) }
+}
+
+/// # Safety
+/// `device` must be a live one of [`alloc_device`], and `cmd_fd` its open node.
+unsafe fn open(device: *mut VerbsDevice, cmd_fd: c_int, import: bool) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    let outcome = unsafe {
+        let DriverData { host, backend } = (*device.cast::<OurDevice>()).data;
+        backend.open(OpenRequest { host, device, cmd_fd, import })
+    };
+    let verb = if import { "import_device" } else { "open_device" };
     conclude(verb, outcome.map(|context| Some(context.cast_const().cast())));
     outcome.unwrap_or_else(|error| {
         ops::set_errno(error);
         ptr::null_mut()
     })
-}
-
-pub extern "C" fn alloc_context(device: *mut VerbsDevice, file: c_int, _: *mut c_void) -> *mut c_void {
-    dispatch(Opening { device, file, import: false })
-}
-
-pub extern "C" fn import_context(device: *mut VerbsDevice, file: c_int) -> *mut c_void {
-    dispatch(Opening { device, file, import: true })
-}
-
-/// The end of the block that libibverbs allocates for a context: its `ibv_context`, then our pointer.
-#[repr(C)]
-pub struct Open<N: 'static> {
-    public: Public<ibv_context>,
-    context: &'static Context<N>,
-}
-
-impl<N> Deref for Open<N> {
-    type Target = Context<N>;
-
-    fn deref(&self) -> &Context<N> {
-        self.context
-    }
-}
-
-/// That block, and the [`Device`] that goes with it. Dropping it closes the device's files.
-struct Block {
-    start: NonNull<u8>,
-    device: Option<&'static Device>,
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        // SAFETY: the block came from libibverbs' `calloc`. The rings go last: with the file closed, no NIC uses them.
-        unsafe {
-            (Host::get().uninit_context)(self.start.as_ptr());
-            self.device.inspect(|&device| heap::free(device));
-            libc::free(self.start.as_ptr().cast());
-        }
-    }
-}
-
-pub fn open<N: Nic>(Opening { device: listed, file, import }: Opening) -> Result<*mut c_void> {
-    let host = Host::get();
-    // SAFETY: the device is live, and the size has room for this release's `verbs_context`.
-    let start = unsafe {
-        (host.alloc_context)(listed, file, host.context_prefix + size_of::<Open<N>>(), 0, N::DRIVER.id)
-    };
-    let mut block = Block { start: NonNull::new(start).ok_or(Error::NO_MEMORY)?, device: None };
-    // SAFETY: the `ibv_context` is at the end of the prefix, and the device's name is a C string.
-    let (open, public, name) = unsafe {
-        let open = start.add(host.context_prefix).cast::<Open<N>>();
-        (open, &*open.cast::<Public<ibv_context>>(), CStr::from_ptr((*listed).public.name.as_ptr()))
-    };
-    let name = String::from_utf8(heap::collect(name.to_bytes().iter().copied())?.into()).unwrap_or_default();
-    let device = Place::new()?.fill(Device::new(name, Kernel::new(file, N::DRIVER.id), public, host.library));
-    block.device = Some(device);
-
-    let place = Place::new()?;
-    let (nic, session) = if import { N::import(device) } else { N::open(device) }?;
-    // libibverbs opens the event file of an imported context itself.
-    let events = if import { -1 } else { device.kernel.open_events()? };
-    let operations = ops::of::<N>().for_release(host.release);
-    // SAFETY: these fields are the provider's to set, and no other thread knows the context yet. The table has
-    // this release's layout, and each function in it the ABI of its slot's prototype.
-    unsafe {
-        (&raw mut (*open).context).write(place.fill(Context { device, nic }));
-        ((*public.get()).async_fd, (*public.get()).num_comp_vectors) =
-            (events, session.completion_vectors as c_int);
-        (*listed).core_support = session.core_support;
-        (host.set_ops)(start, operations.as_ptr());
-    }
-    log(
-        Level::Info,
-        format_args!(
-            "{}: driven by ferroce {}, {} back end",
-            device.name,
-            env!("CARGO_PKG_VERSION"),
-            N::DRIVER.name
-        ),
-    );
-    std::mem::forget(block);
-    Ok(start.cast())
-}
-
-pub unsafe extern "C" fn free_context<N: Nic>(open: NonNull<Open<N>>) {
-    // SAFETY: `open` made all of this, and the program has finished with it.
-    unsafe {
-        let context = open.as_ref().context;
-        let block =
-            Block { start: open.cast::<u8>().sub(Host::get().context_prefix), device: Some(context.device) };
-        heap::free(context);
-        drop(block);
-    }
 }

@@ -1,76 +1,84 @@
-//! The calls of libmlx5 and libmlx4 that reach a context without asking whose it is.
+//! The direct verbs of libmlx5 and libmlx4 that ferroce has to answer for its own devices.
 //!
 //! perftest exits if `mlx5dv_query_device` fails on a Mellanox device. `mlx5dv_is_supported` stays false for our
-//! devices, which is what sends UCX and NCCL down their plain verbs paths. libmlx4 has no such question: it would
+//! devices, which sends UCX and NCCL down their plain verbs paths. libmlx4 never checks whose a context is, and would
 //! take our objects for its own.
+//!
+//! For any other device a call goes to the library that drives it, which may be a renamed copy in a Python wheel.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::ptr;
 
 use ferroce_provider::explain::{Level, report};
 use ferroce_provider::nic::UNSUPPORTED;
-use ferroce_verbs_abi::{ibv_context, ibv_qp};
+use ferroce_verbs_abi::{ibv_context, ibv_device, ibv_qp};
+use libc::EOPNOTSUPP;
 
-use crate::device::VerbsDevice;
-use crate::host::Loaded;
-use crate::{ops, register};
+use crate::device::{is_ours, provider_of};
+use crate::dynlink::SharedObject;
+use crate::ops;
 
-const LIBMLX4: &CStr = c"libmlx4.so.1";
-const LIBMLX5: &CStr = c"libmlx5.so.1";
-
+/// The function `name` of the stock provider that drives `device`. None if that has no such function, or if ferroce
+/// drives the device.
+///
 /// # Safety
-/// `context` must be open.
-unsafe fn is_ours(context: *mut ibv_context) -> bool {
-    // SAFETY: libibverbs keeps each `ibv_device` at the start of a `verbs_device`.
-    register::is_ours(unsafe { (*(*context).device.cast::<VerbsDevice>()).ops })
+/// `device` must be live, and `F` the type of a pointer to the function.
+unsafe fn stock<F: Copy>(device: *const ibv_device, name: &CStr) -> Option<F> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let provider = (!is_ours(device)).then(|| SharedObject::containing(provider_of(device)))??;
+        Some(provider.symbol(name)?.function())
+    }
 }
 
-/// Passes a call on to the vendor's library.
-macro_rules! vendors {
-    ($library:expr, $name:literal($($argument:ident),*) or $absent:expr) => {
-        Loaded::find($library)
-            .and_then(|library| library.function::<unsafe extern "C" fn($(vendors!(@any $argument)),*) -> _>($name))
-            .map_or($absent, |real| real($($argument),*))
-    };
-    (@any $argument:ident) => { _ };
+fn unsupported<T>() -> *mut T {
+    ops::set_errno(UNSUPPORTED);
+    ptr::null_mut()
 }
 
-/// `struct mlx5dv_context` starts with a version, flags and a mask of what else is valid: all are zero.
+/// `struct mlx5dv_context` starts with a version, flags and a mask of what else is valid. Ours are all zero.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mlx5dv_query_device(context: *mut ibv_context, answer: *mut [u64; 3]) -> c_int {
-    // SAFETY: the program passes an open context and room for the answer, as the vendor's function needs.
+    // SAFETY: the program passes an open context and room for the answer. The prototype is libmlx5's.
     unsafe {
-        if !is_ours(context) {
-            return vendors!(LIBMLX5, c"mlx5dv_query_device"(context, answer) or libc::EOPNOTSUPP);
+        if is_ours((*context).device) {
+            answer.write([0; 3]);
+            return 0;
         }
-        answer.write([0; 3]);
+        stock::<unsafe extern "C" fn(_, _) -> _>((*context).device, c"mlx5dv_query_device")
+            .map_or(EOPNOTSUPP, |real| real(context, answer))
     }
-    0
 }
 
-/// The way to a context with DEVX. libmlx5 would refuse our device too, but give no reason.
+/// Opens a context with DEVX. libmlx5 would refuse our device too, but give no reason.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn mlx5dv_open_device(device: *mut VerbsDevice, wanted: *mut c_void) -> *const c_void {
-    // SAFETY: the program passes a listed device, whose `ibv_device` starts a `verbs_device`.
+unsafe extern "C" fn mlx5dv_open_device(device: *mut ibv_device, attr: *mut c_void) -> *mut ibv_context {
+    // SAFETY: the program passes a listed device. The prototype is libmlx5's.
     unsafe {
-        if !register::is_ours((*device).ops) {
-            return vendors!(LIBMLX5, c"mlx5dv_open_device"(device, wanted) or std::ptr::null());
+        if is_ours(device) {
+            report(
+                Level::Info,
+                format_args!("mlx5dv_open_device: ferroce has no DEVX. Use ibv_open_device."),
+            );
+            return ops::pointer::<ibv_context>("open_device", Err(UNSUPPORTED)).cast_mut();
         }
+        stock::<unsafe extern "C" fn(_, _) -> _>(device, c"mlx5dv_open_device")
+            .map_or_else(unsupported, |real| real(device, attr))
     }
-    report(Level::Info, format_args!("mlx5dv_open_device: ferroce has no DEVX. Use ibv_open_device."));
-    ops::pointer("open_device", Err(UNSUPPORTED))
 }
 
-/// `struct mlx4dv_context` has a version, the size of inline receives and a mask: all are zero.
+/// `struct mlx4dv_context` has a version, the size of inline receives and a mask. Ours are all zero.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mlx4dv_query_device(context: *mut ibv_context, answer: *mut [u64; 2]) -> c_int {
-    // SAFETY: as above.
+    // SAFETY: the program passes an open context and room for the answer. The prototype is libmlx4's.
     unsafe {
-        if !is_ours(context) {
-            return vendors!(LIBMLX4, c"mlx4dv_query_device"(context, answer) or libc::EOPNOTSUPP);
+        if is_ours((*context).device) {
+            answer.write([0; 2]);
+            return 0;
         }
-        answer.write([0; 2]);
+        stock::<unsafe extern "C" fn(_, _) -> _>((*context).device, c"mlx4dv_query_device")
+            .map_or(EOPNOTSUPP, |real| real(context, answer))
     }
-    0
 }
 
 #[unsafe(no_mangle)]
@@ -79,39 +87,46 @@ unsafe extern "C" fn mlx4dv_set_context_attr(
     kind: c_int,
     value: *mut c_void,
 ) -> c_int {
-    // SAFETY: the program's own call, on an open context.
+    // SAFETY: the program passes an open context. The prototype is libmlx4's.
     unsafe {
-        if is_ours(context) {
-            return libc::EOPNOTSUPP;
-        }
-        vendors!(LIBMLX4, c"mlx4dv_set_context_attr"(context, kind, value) or libc::EOPNOTSUPP)
+        stock::<unsafe extern "C" fn(_, _, _) -> _>((*context).device, c"mlx4dv_set_context_attr")
+            .map_or(EOPNOTSUPP, |real| real(context, kind, value))
     }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mlx4dv_create_qp(
     context: *mut ibv_context,
-    common: *mut c_void,
-    own: *mut c_void,
+    attr: *mut c_void,
+    mlx4_attr: *mut c_void,
 ) -> *mut ibv_qp {
-    // SAFETY: as above, and errno is this thread's.
+    // SAFETY: the program passes an open context. The prototype is libmlx4's.
     unsafe {
-        if is_ours(context) {
-            *libc::__errno_location() = libc::EOPNOTSUPP;
-            return std::ptr::null_mut();
-        }
-        vendors!(LIBMLX4, c"mlx4dv_create_qp"(context, common, own) or std::ptr::null_mut())
+        stock::<unsafe extern "C" fn(_, _, _) -> _>((*context).device, c"mlx4dv_create_qp")
+            .map_or_else(unsupported, |real| real(context, attr, mlx4_attr))
     }
 }
 
-/// `struct mlx4dv_obj` has an object and a place for the answer, for each of the four bits of `kinds`.
+/// One member of `struct mlx4dv_obj`: a QP, CQ, SRQ or WQ, and where to describe it.
+#[repr(C)]
+struct Mlx4Object {
+    /// Each of those objects starts with its context.
+    object: *const *mut ibv_context,
+    description: *mut c_void,
+}
+
+/// Bit `n` of `kinds` asks about `objects[n]`.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn mlx4dv_init_obj(objects: *mut [[*mut *mut ibv_context; 2]; 4], kinds: u64) -> c_int {
-    // SAFETY: the objects that `kinds` names are live, and each starts with its context.
+unsafe extern "C" fn mlx4dv_init_obj(objects: *mut [Mlx4Object; 4], kinds: u64) -> c_int {
+    // SAFETY: the objects that `kinds` names are live. The prototype is libmlx4's.
     unsafe {
-        if (0..4).any(|kind| kinds >> kind & 1 != 0 && is_ours(*(*objects)[kind][0])) {
-            return libc::EOPNOTSUPP;
+        let mut devices =
+            (0..4).filter(|kind| kinds >> kind & 1 != 0).map(|kind| (**(*objects)[kind].object).device);
+        if devices.clone().any(|device| is_ours(device)) {
+            return EOPNOTSUPP;
         }
-        vendors!(LIBMLX4, c"mlx4dv_init_obj"(objects, kinds) or libc::EOPNOTSUPP)
+        let Some(device) = devices.next() else { return 0 };
+        stock::<unsafe extern "C" fn(_, _) -> _>(device, c"mlx4dv_init_obj")
+            .map_or(EOPNOTSUPP, |real| real(objects, kinds))
     }
 }

@@ -1,23 +1,27 @@
-//! The libibverbs that this process has loaded, and the layout of its private interface.
+//! One loaded libibverbs: its private functions, and the layout of its private structures.
+//!
+//! A process can hold several, of different releases, because Python wheels bundle their own.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::offset_of;
 use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
 
 use ferroce_provider::device::Library;
-use ferroce_provider::explain::{Level, log};
 use ferroce_provider::hw::ForkGuard;
 use ferroce_verbs_abi::{ibv_context, ibv_port_attr, ibv_qp, ibv_qp_ex, verbs_context};
 
-use crate::device::VerbsDevice;
+use crate::dynlink::{SharedObject, Symbol};
+use crate::private_abi::VerbsDevice;
 use crate::slots::{ROOM, Slot};
 
-/// One version of the private interface. The number alone does not fix the layout, so each has a list of
-/// releases, newest first, with the public symbol that each was the first to have.
+/// One version of the private interface.
 pub struct Interface {
+    /// The symbol version of its functions.
     pub version: &'static CStr,
+    /// The name of the function that providers register with.
     pub register: &'static CStr,
+    /// The version alone does not fix the layout. These are the releases that changed it, newest first, each with
+    /// a symbol that it was the first to export.
     releases: &'static [(u8, &'static CStr)],
 }
 
@@ -59,51 +63,14 @@ pub const INTERFACES: [Interface; 7] = {
     ]
 };
 
-/// A library that the process has loaded. The handle is never closed, as we keep pointers into it.
-#[derive(Clone, Copy)]
-pub struct Loaded(NonNull<c_void>);
-
-impl Loaded {
-    pub fn find(name: &CStr) -> Option<Self> {
-        // SAFETY: with RTLD_NOLOAD, no code runs.
-        NonNull::new(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }).map(Self)
-    }
-
-    pub fn libibverbs() -> Option<Self> {
-        Self::find(c"libibverbs.so.1")
-    }
-
-    /// # Safety
-    /// `F` must be the type of a pointer to the function.
-    pub unsafe fn function<F>(self, name: &CStr) -> Option<F> {
-        // SAFETY: the handle is open, and the caller vouches for the type.
-        unsafe {
-            NonNull::new(libc::dlsym(self.0.as_ptr(), name.as_ptr()))
-                .map(|address| std::mem::transmute_copy(&address))
-        }
-    }
-
-    /// The function as the dynamic linker would bind it for a provider that imports it.
-    ///
-    /// # Safety
-    /// As for [`Self::function`].
-    unsafe fn imported<F>(self, name: &CStr) -> Option<F> {
-        // SAFETY: a null name opens the program, which is loaded. The caller vouches for the type.
-        unsafe {
-            let program = NonNull::new(libc::dlopen(std::ptr::null(), libc::RTLD_LAZY)).map(Self);
-            program.and_then(|program| program.function(name)).or_else(|| self.function(name))
-        }
-    }
-
-    fn has(self, name: &CStr) -> bool {
-        // SAFETY: the address is not called.
-        unsafe { self.function::<NonNull<c_void>>(name) }.is_some()
-    }
-}
-
-/// `_verbs_init_and_alloc_context`: the device, its file, the size to allocate, the offset of the
-/// `verbs_context` in that, and the driver id. It closes the file if it fails.
-type AllocContext = unsafe extern "C" fn(*mut VerbsDevice, c_int, usize, usize, u32) -> *mut u8;
+/// `_verbs_init_and_alloc_context`. It closes `cmd_fd` if it fails.
+type AllocContext = unsafe extern "C" fn(
+    device: *mut VerbsDevice,
+    cmd_fd: c_int,
+    size: usize,
+    verbs_context_offset: usize,
+    driver_id: u32,
+) -> *mut u8;
 
 /// A libibverbs whose layout we know.
 pub struct Host {
@@ -123,63 +90,44 @@ pub struct Host {
 /// In `verbs_qp.comp_mask`: the QP has the functions of `ibv_wr_*`.
 pub const QP_IS_EXTENDED: u32 = 1 << 1;
 
-static HOST: OnceLock<Option<Host>> = OnceLock::new();
-
 impl Host {
-    /// Examines libibverbs, once it is loaded.
-    pub fn find() -> Option<&'static Self> {
-        let library = Loaded::libibverbs()?;
-        let complain = |why| {
-            log(
-                Level::Warn,
-                format_args!(
-                    "standing aside for the stock providers: {why}. ferroce knows rdma-core 28 to 65."
-                ),
-            )
-        };
-        HOST.get_or_init(|| Self::examine(library).map_err(complain).ok()).as_ref()
-    }
-
-    /// For code that libibverbs calls, which it does only after we have registered.
-    pub fn get() -> &'static Self {
-        HOST.get().and_then(Option::as_ref).expect("ferroce has registered")
-    }
-
-    fn examine(library: Loaded) -> Result<Self, &'static str> {
-        let versioned = |interface: &&Interface| {
-            // SAFETY: the handle is open.
-            !unsafe {
-                libc::dlvsym(library.0.as_ptr(), interface.register.as_ptr(), interface.version.as_ptr())
-            }
-            .is_null()
-        };
+    /// Learns the layout of a libibverbs, or says why it is not one that we know.
+    ///
+    /// # Safety
+    /// Whatever `library` exports under libibverbs' names must have libibverbs' prototypes.
+    pub unsafe fn examine(library: SharedObject) -> Result<Self, &'static str> {
         let interface = INTERFACES
             .iter()
-            .find(versioned)
+            .find(|interface| library.symbol_with_version(interface.register, interface.version).is_some())
             .ok_or("this libibverbs has another version of the provider interface")?;
-        let mut host =
-            Self::link(library, interface).ok_or("this libibverbs lacks a function that providers need")?;
-        host.context_prefix =
-            host.probe_context().ok_or("this libibverbs has another table of operations")?;
-        host.qp_mask_offset = probe_qp(library).ok_or("this libibverbs has another layout of QPs")?;
-        Ok(host)
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut host = Self::link(library, interface)
+                .ok_or("this libibverbs lacks a function that providers need")?;
+            host.context_prefix =
+                host.probe_context().ok_or("this libibverbs has another table of operations")?;
+            host.qp_mask_offset = probe_qp(library).ok_or("this libibverbs has another layout of QPs")?;
+            Ok(host)
+        }
     }
 
-    fn link(library: Loaded, interface: &Interface) -> Option<Self> {
+    /// # Safety
+    /// `library` must be a libibverbs.
+    unsafe fn link(library: SharedObject, interface: &Interface) -> Option<Self> {
         // SAFETY: none of these prototypes has changed in any release that we know.
         unsafe {
             Some(Self {
-                release: interface.releases.iter().find(|(_, marker)| library.has(marker))?.0,
-                register: library.function(interface.register)?,
-                alloc_context: library.function(c"_verbs_init_and_alloc_context")?,
-                set_ops: library.function(c"verbs_set_ops")?,
-                uninit_context: library.function(c"verbs_uninit_context")?,
+                release: interface.releases.iter().find(|(_, marker)| library.symbol(marker).is_some())?.0,
+                register: library.symbol(interface.register)?.function(),
+                alloc_context: library.symbol(c"_verbs_init_and_alloc_context")?.function(),
+                set_ops: library.symbol(c"verbs_set_ops")?.function(),
+                uninit_context: library.symbol(c"verbs_uninit_context")?.function(),
                 library: Library {
                     fork_guard: ForkGuard {
-                        keep: library.function(c"ibv_dontfork_range")?,
-                        release: library.function(c"ibv_dofork_range")?,
+                        keep: library.symbol(c"ibv_dontfork_range")?.function(),
+                        release: library.symbol(c"ibv_dofork_range")?.function(),
                     },
-                    resolve_neighbour: library.imported(c"ibv_resolve_eth_l2_from_gid")?,
+                    resolve_neighbour: interposable(library, c"ibv_resolve_eth_l2_from_gid")?.function(),
                 },
                 context_prefix: 0,
                 qp_mask_offset: 0,
@@ -188,12 +136,17 @@ impl Host {
     }
 
     /// Gives a scratch context a table of distinct tags, and checks that those which land in public fields
-    /// land where we expect. Returns the context's prefix.
-    fn probe_context(&self) -> Option<usize> {
+    /// land where we expect. Returns how many bytes come before the `ibv_context`.
+    ///
+    /// # Safety
+    /// The functions in `self` must be those of a libibverbs.
+    unsafe fn probe_context(&self) -> Option<usize> {
         const WORDS: usize = 512;
-        let mut device = VerbsDevice::scratch();
+        // The extra reference keeps libibverbs from freeing a device that is on our stack.
+        let mut device = VerbsDevice { refcount: 1, ..Default::default() };
         let tags: [*const (); ROOM] = std::array::from_fn(|index| ptr::without_provenance(index + 1));
-        // SAFETY: without a file the calls only fill in memory, of which there is plenty. Nothing calls a tag.
+        // SAFETY: without a file the calls only fill in memory. The context and the table are larger than any
+        // release's, and nothing calls a tag.
         let words = unsafe {
             let context =
                 NonNull::new((self.alloc_context)(&mut device, -1, WORDS * size_of::<usize>(), 0, 0))?;
@@ -224,6 +177,13 @@ impl Host {
     }
 }
 
+/// A public function of `library`, unless a preloaded library replaces it, as it could for a stock provider.
+fn interposable(library: SharedObject, name: &CStr) -> Option<Symbol> {
+    let is_replacement =
+        |global: &Symbol| SharedObject::all_libibverbs().all(|copy| copy.symbol(name) != Some(*global));
+    Symbol::global(name).filter(is_replacement).or_else(|| library.symbol(name))
+}
+
 /// Slots from all along the table, and the public field that `verbs_set_ops` copies each to.
 const PUBLIC_SLOTS: [(Slot, usize); 12] = [
     (Slot::alloc_dm, offset_of!(verbs_context, alloc_dm)),
@@ -240,11 +200,15 @@ const PUBLIC_SLOTS: [(Slot, usize); 12] = [
     (Slot::req_notify_cq, offset_of!(verbs_context, context.ops.req_notify_cq)),
 ];
 
-/// No symbol tells releases 43, 44 and 45 apart, but `ibv_qp_to_qp_ex` shows which word it reads.
-fn probe_qp(library: Loaded) -> Option<usize> {
+/// Finds `verbs_qp.comp_mask`, which moved in releases 44 and 45. No symbol tells those apart, so we set one word
+/// at a time until `ibv_qp_to_qp_ex` takes the QP for an extended one.
+///
+/// # Safety
+/// `library` must be a libibverbs.
+unsafe fn probe_qp(library: SharedObject) -> Option<usize> {
     // SAFETY: this is its prototype.
     let to_extended: unsafe extern "C" fn(*mut ibv_qp) -> *mut ibv_qp_ex =
-        unsafe { library.function(c"ibv_qp_to_qp_ex") }?;
+        unsafe { library.symbol(c"ibv_qp_to_qp_ex")?.function() };
     let known =
         [offset_of!(ibv_qp_ex, wr_atomic_write), offset_of!(ibv_qp_ex, wr_flush), size_of::<ibv_qp_ex>()];
     known.into_iter().find(|offset| {

@@ -1,7 +1,7 @@
 //! `struct verbs_context_ops`, in every release from 28 to 65.
 //!
-//! It has one pointer for each operation, in the byte order of their names. So a slot's place is its rank
-//! among the names that a release has.
+//! It has one pointer for each operation, sorted by name. So the list of names, with the releases that have each,
+//! gives every release's layout.
 
 use std::ops::RangeInclusive;
 
@@ -67,7 +67,7 @@ impl Operations {
 }
 
 impl Slot {
-    /// The slot's place in a release that has it.
+    /// The slot's index in the table of `release`, which must have it.
     pub fn index(self, release: u8) -> usize {
         RELEASES[..self as usize].iter().filter(|releases| releases.contains(&release)).count()
     }

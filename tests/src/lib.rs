@@ -16,6 +16,7 @@ mod process;
 mod pyverbs;
 mod rdma_core;
 mod scenario;
+mod scratch;
 mod setup;
 mod verbs_table;
 
@@ -27,4 +28,5 @@ pub use process::{Outcome, Running};
 pub use pyverbs::{Report, pyverbs_suite};
 pub use rdma_core::RdmaCore;
 pub use scenario::network_of;
+pub use scratch::{compile, scratch};
 pub use setup::{NOBODY, Provider, Setup};

@@ -17,12 +17,12 @@ use crate::host::{Host, QP_IS_EXTENDED};
 const CONNECTED: u8 = Transport::Connected as u8;
 
 /// Refuses operations whose pointer would lie on top of an older libibverbs' own field.
-pub fn check_room(device: &Device, declared: Opcodes) -> Result<()> {
+pub fn check_room(host: &Host, device: &Device, declared: Opcodes) -> Result<()> {
     let places = [
         (IBV_WR_ATOMIC_WRITE, offset_of!(ibv_qp_ex, wr_atomic_write)),
         (IBV_WR_FLUSH, offset_of!(ibv_qp_ex, wr_flush)),
     ];
-    if places.iter().any(|&(opcode, offset)| declared.has(opcode) && offset >= Host::get().qp_mask_offset) {
+    if places.iter().any(|&(opcode, offset)| declared.has(opcode) && offset >= host.qp_mask_offset) {
         return Err(decline!(
             device,
             libc::EOPNOTSUPP,
@@ -33,7 +33,7 @@ pub fn check_room(device: &Device, declared: Opcodes) -> Result<()> {
 }
 
 /// Makes a new QP an extended one.
-pub fn add<N: Nic>(qp: &Qp<N>, kind: ibv_qp_type) {
+pub fn add<N: Nic>(host: &Host, qp: &Qp<N>, kind: ibv_qp_type) {
     let public = qp.public.get();
     assign! { public:
         wr_start = start::<N>,
@@ -52,7 +52,7 @@ pub fn add<N: Nic>(qp: &Qp<N>, kind: ibv_qp_type) {
         _ => tune::<N, CONNECTED>(qp),
     }
     // SAFETY: the QP has room for `verbs_qp`'s mask in any release.
-    unsafe { public.byte_add(Host::get().qp_mask_offset).cast::<u64>().write(QP_IS_EXTENDED.into()) };
+    unsafe { public.byte_add(host.qp_mask_offset).cast::<u64>().write(QP_IS_EXTENDED.into()) };
 }
 
 fn tune<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>) {

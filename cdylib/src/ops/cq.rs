@@ -10,7 +10,7 @@ use ferroce_provider::verbs::Cq;
 use ferroce_verbs_abi::*;
 
 use super::{Doomed, assign, data_path, for_cpu, install, install_for_cpu, ours, pointer, status};
-use crate::device::Open;
+use crate::context::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
@@ -28,7 +28,7 @@ extern "C" fn create_cq<N: Nic>(
     pointer("create_cq", Cq::create(context, &wanted, channel.map(|channel| channel.fd), None, false))
 }
 
-unsafe extern "C" fn create_cq_ex<N: Nic>(
+pub(super) unsafe extern "C" fn create_cq_ex<N: Nic>(
     context: &'static Open<N>,
     wanted: &ibv_cq_init_attr_ex,
 ) -> *const Cq<N> {
@@ -48,7 +48,6 @@ unsafe extern "C" fn create_cq_ex<N: Nic>(
                 read_completion_wallclock_ns = read_completion_wallclock_ns::<N>,
             }
             add_readers::<N>(public);
-            super::traced::watch_cq(cq);
         }),
     )
 }

@@ -8,7 +8,7 @@ use ferroce_provider::verbs::{Ah, Pd, Td, Xrcd};
 use ferroce_verbs_abi::*;
 
 use super::{Doomed, install, ours, pointer};
-use crate::device::Open;
+use crate::context::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {

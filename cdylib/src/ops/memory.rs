@@ -9,7 +9,7 @@ use ferroce_provider::{Result, refuse};
 use ferroce_verbs_abi::*;
 
 use super::{Doomed, assign, install, pointer, status};
-use crate::device::Open;
+use crate::context::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {

@@ -10,16 +10,14 @@ mod memory;
 mod qp;
 mod query;
 mod srq;
+pub mod table;
 mod traced;
 mod unsupported;
 
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
-use ferroce_provider::nic::Nic;
 use ferroce_provider::{Error, Result, explain, heap};
-
-use crate::slots::Operations;
 
 /// Puts functions in the slots of their own names.
 macro_rules! install {
@@ -75,25 +73,6 @@ macro_rules! assign {
     };
 }
 use assign;
-
-/// All operations of a back end.
-pub fn of<N: Nic>() -> Operations {
-    use crate::device::free_context;
-    let mut operations = Operations::new();
-    install!(operations: free_context);
-    let parts = [
-        cq::add::<N>,
-        domain::add::<N>,
-        memory::add::<N>,
-        qp::add::<N>,
-        query::add::<N>,
-        srq::add::<N>,
-        unsupported::add::<N>,
-        traced::add::<N>,
-    ];
-    parts.iter().for_each(|add| add(&mut operations));
-    operations
-}
 
 #[cold]
 pub fn set_errno(error: Error) -> c_int {

@@ -11,7 +11,7 @@ use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
 use super::{Doomed, builder, data_path, install, install_for_cpu, ours, pointer, status, write_prefix};
-use crate::device::Open;
+use crate::context::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
@@ -61,7 +61,7 @@ unsafe extern "C" fn create_qp<N: Nic>(pd: &'static Pd<N>, wanted: &mut ibv_qp_i
     pointer("create_qp", create(pd.context, unsafe { basics(wanted, Some(pd)) }, &mut wanted.cap))
 }
 
-unsafe extern "C" fn create_qp_ex<N: Nic>(
+pub(super) unsafe extern "C" fn create_qp_ex<N: Nic>(
     context: &'static Open<N>,
     attributes: &mut ibv_qp_init_attr_ex,
 ) -> *const Qp<N> {
@@ -85,11 +85,10 @@ unsafe extern "C" fn create_qp_ex<N: Nic>(
         | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     let qp = context
         .only_known(EOPNOTSUPP, "ibv_qp_init_attr_ex.comp_mask", mask, known)
-        .and_then(|()| builder::check_room(context.device, declared.unwrap_or_default()))
+        .and_then(|()| builder::check_room(context.host, context.device, declared.unwrap_or_default()))
         .and_then(|()| create(context, wanted, &mut attributes.cap));
     if let (Ok(qp), Some(_)) = (qp, declared) {
-        builder::add(qp, kind);
-        super::traced::watch_qp(qp);
+        builder::add(context.host, qp, kind);
     }
     pointer("create_qp_ex", qp)
 }

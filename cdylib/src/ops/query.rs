@@ -7,8 +7,7 @@ use ferroce_provider::{explain, refuse};
 use ferroce_verbs_abi::*;
 
 use super::{install, status, write_prefix};
-use crate::device::Open;
-use crate::host::Host;
+use crate::context::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
@@ -50,7 +49,7 @@ unsafe extern "C" fn query_device_ex<N: Nic>(
 }
 
 unsafe extern "C" fn query_port<N: Nic>(context: &Open<N>, port: u8, answer: *mut ibv_port_attr) -> c_int {
-    let room = Host::get().port_attr_bytes();
+    let room = context.host.port_attr_bytes();
     // SAFETY: libibverbs passes a structure of its own release's size.
     status(
         "query_port",

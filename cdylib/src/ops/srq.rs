@@ -8,7 +8,7 @@ use ferroce_provider::{decline, refuse};
 use ferroce_verbs_abi::*;
 
 use super::{Doomed, data_path, install, install_for_cpu, ours, pointer, status};
-use crate::device::Open;
+use crate::context::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {

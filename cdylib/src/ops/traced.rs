@@ -1,7 +1,7 @@
 //! The data path under `FERROCE_LOG=debug`. These functions take the place of the plain ones, which so need no test.
 
 use std::ffi::c_int;
-use std::slice;
+use std::{ptr, slice};
 
 use ferroce_provider::device::Device;
 use ferroce_provider::explain::{Level, enabled, trace};
@@ -11,28 +11,41 @@ use ferroce_verbs_abi::*;
 
 use super::memory::c_array;
 use super::{assign, install};
+use crate::context::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
     if enabled(Level::Debug) {
-        install!(operations: post_send post_recv post_srq_recv poll_cq);
+        install!(operations: post_send post_recv post_srq_recv poll_cq create_qp_ex create_cq_ex);
     }
 }
 
-/// The same for a new QP that has `ibv_wr_*`.
-pub fn watch_qp<N: Nic>(qp: &Qp<N>) {
-    if enabled(Level::Debug) {
+/// Also traces `ibv_wr_complete`, on a QP that has it.
+unsafe extern "C" fn create_qp_ex<N: Nic>(
+    context: &'static Open<N>,
+    attributes: &mut ibv_qp_init_attr_ex,
+) -> *const Qp<N> {
+    // SAFETY: the program's own call, passed on. It gives a new QP or null.
+    let qp = unsafe { super::qp::create_qp_ex(context, attributes).as_ref() };
+    if let Some(qp) = qp.filter(|_| attributes.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0) {
         let public = qp.public.get();
         assign!(public: wr_complete = wr_complete::<N>,);
     }
+    qp.map_or(ptr::null(), ptr::from_ref)
 }
 
-/// The same for a new CQ that has `ibv_start_poll`.
-pub fn watch_cq<N: Nic>(cq: &Cq<N>) {
-    if enabled(Level::Debug) {
+/// Also traces `ibv_start_poll` and `ibv_next_poll`.
+unsafe extern "C" fn create_cq_ex<N: Nic>(
+    context: &'static Open<N>,
+    wanted: &ibv_cq_init_attr_ex,
+) -> *const Cq<N> {
+    // SAFETY: the program's own call, passed on. It gives a new CQ or null.
+    let cq = unsafe { super::cq::create_cq_ex(context, wanted).as_ref() };
+    if let Some(cq) = cq {
         let public = cq.public();
         assign!(public: start_poll = start_poll::<N>, next_poll = next_poll::<N>,);
     }
+    cq.map_or(ptr::null(), ptr::from_ref)
 }
 
 unsafe extern "C" fn post_send<N: Nic>(

@@ -7,7 +7,7 @@ use ferroce_provider::nic::Nic;
 use ferroce_provider::verbs::Qp;
 
 use super::{install, pointer};
-use crate::device::Open;
+use crate::context::Open;
 use crate::slots::Operations;
 
 macro_rules! unsupported {

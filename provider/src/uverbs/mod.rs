@@ -7,6 +7,7 @@ mod cq;
 mod device;
 mod ioctl;
 mod memory;
+mod probe;
 mod qp;
 mod srq;
 

@@ -183,7 +183,7 @@ fn a_provider_that_does_not_load_is_named_with_its_reason() {
     let suffix = parsed(&doctor("--emulate cx5 --json"))["libibverbs"]["provider_suffix"].clone();
     let wanted = root.join(format!("libmlx5{}", suffix.as_str().expect("a suffix")));
     let expect = |reason: &str| {
-        let outcome = with_driver_file(root, &format!("{line}driver rxe\n"));
+        let outcome = with_driver_file(root, &line);
         // ferroce needs no stock provider for this device.
         outcome.assert_success().assert_prints("start them with `ferroce run`, which does drive it");
         outcome.assert_prints("none: no provider that libibverbs has loaded recognises it");
@@ -192,7 +192,6 @@ fn a_provider_that_does_not_load_is_named_with_its_reason() {
         outcome.assert_prints(reason);
     };
     expect(" is missing.");
-    with_driver_file(root, &line).assert_failure().assert_prints("error: Programs cannot use mlx5_0");
     fs::write(root.join("libmlx5-rdmav22.so"), "").expect("a file");
     expect("libmlx5-rdmav22.so is for another version of libibverbs");
     if let Some(prefix) = RdmaCore::oracle().prefix() {

@@ -38,6 +38,7 @@ macro_rules! interpose {
 mod descriptors;
 mod directories;
 mod heap;
+mod libibverbs;
 mod locked_memory;
 mod paths;
 mod verbs;

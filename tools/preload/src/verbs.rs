@@ -5,9 +5,8 @@
 //! what the device does, it reads from the doorbells, records and rings.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::c_int;
 use std::mem::offset_of;
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
@@ -19,7 +18,11 @@ use ferroce_emulator::memory::Memory;
 use ferroce_emulator::probe::Marker;
 use ferroce_emulator::trace::report;
 use ferroce_emulator::uverbs::UverbsFile;
-use ferroce_verbs_abi::{ibv_ah_attr, ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_recv_wr, verbs_context};
+use ferroce_verbs_abi::{
+    ibv_ah_attr, ibv_context, ibv_cq_ex, ibv_device, ibv_qp, ibv_qp_ex, ibv_recv_wr, verbs_context,
+};
+
+use crate::libibverbs;
 
 /// A thread that finds this many empty CQs in a row lets others run, since it may be waiting for them.
 const EMPTY_POLLS_PER_YIELD: u32 = 32;
@@ -188,18 +191,6 @@ unsafe fn wrap_context(context: *mut ibv_context) {
     }
 }
 
-/// A function of libibverbs, which the program may have loaded out of the reach of `RTLD_NEXT`.
-fn libibverbs_function(name: &CStr) -> Option<Function> {
-    // SAFETY: the library stays loaded after our handle is closed, since the program has its own.
-    unsafe {
-        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        (!library.is_null()).then_some(())?;
-        let function = libc::dlsym(library, name.as_ptr());
-        libc::dlclose(library);
-        std::mem::transmute::<*mut c_void, Option<Function>>(function)
-    }
-}
-
 /// Wraps what a queue's `user_handle` leads to, if that is a libibverbs object.
 ///
 /// This is how we find the contexts that `mlx5dv_open_device`, `ibv_import_device` or a `dlsym` opened.
@@ -215,10 +206,11 @@ pub(crate) fn adopt(user: &Memory, subject: Subject, user_handle: u64) {
     let Some(context) = context_of(user_handle) else { return };
     // SAFETY: it has the marks of an open context of ours.
     unsafe { wrap_context(context) };
-    if let (Subject::Qp, Some(to_extended)) = (subject, libibverbs_function(c"ibv_qp_to_qp_ex")) {
+    // SAFETY: the context is open.
+    if let (Subject::Qp, Some(library)) = (subject, unsafe { libibverbs::of_context(context) }) {
         // SAFETY: libibverbs requires a QP's `user_handle` to be its `ibv_qp`.
         unsafe {
-            let qp = to_extended(user_handle as usize, 0, 0) as *mut ibv_qp_ex;
+            let qp = (library.qp_to_qp_ex)(user_handle as *mut ibv_qp);
             if !qp.is_null() {
                 wrap(&raw mut (*qp).wr_start, Verb::StartSend);
             }
@@ -227,13 +219,13 @@ pub(crate) fn adopt(user: &Memory, subject: Subject, user_handle: u64) {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_open_device(device: *mut c_void) -> *mut ibv_context {
-    let Some(real) = libibverbs_function(c"ibv_open_device") else {
+pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
+    let Some(real) = libibverbs::open_device(device) else {
         return crate::answer(Err(ferroce_emulator::Errno::NOSYS));
     };
     // SAFETY: the program's own call, passed on, and its result.
     unsafe {
-        let context = real(device as usize, 0, 0) as *mut ibv_context;
+        let context = real(device);
         if !context.is_null() && Kernel::current().is_some_and(|kernel| !kernel.null_nic) {
             wrap_context(context);
         }
@@ -251,27 +243,14 @@ pub unsafe extern "C" fn ibv_resolve_eth_l2_from_gid(
     mac: *mut [u8; 6],
     vlan: *mut u16,
 ) -> c_int {
-    type Resolve = unsafe extern "C" fn(*mut ibv_context, *mut ibv_ah_attr, *mut [u8; 6], *mut u16) -> c_int;
-    type QueryGid = unsafe extern "C" fn(*mut ibv_context, u8, c_int, *mut [u64; 2]) -> c_int;
     // SAFETY: the provider's own call, with an open context and an optional place for the VLAN.
     unsafe {
+        let Some(library) = libibverbs::of_context(context) else { return -libc::ENOSYS };
         let Some(file) = descriptors::get_as::<UverbsFile>((*context).cmd_fd) else {
-            let real = libibverbs_function(c"ibv_resolve_eth_l2_from_gid");
-            return real.map_or(-libc::ENOSYS, |real| {
-                std::mem::transmute::<Function, Resolve>(real)(context, address, mac, vlan)
-            });
+            return (library.resolve_eth_l2_from_gid)(context, address, mac, vlan);
         };
         let ibv_ah_attr { port_num, grh, .. } = *address;
-        static QUERY_GID: LazyLock<Option<Function>> =
-            LazyLock::new(|| libibverbs_function(c"ibv_query_gid"));
-        let failure = QUERY_GID.map_or(0, |query| {
-            std::mem::transmute::<Function, QueryGid>(query)(
-                context,
-                port_num,
-                grh.sgid_index.into(),
-                &mut [0; 2],
-            )
-        });
+        let failure = (library.query_gid)(context, port_num, grh.sgid_index.into(), &mut [0; 2]);
         if failure != 0 {
             return failure;
         }

@@ -153,6 +153,23 @@ impl Findings {
                     }
                 ),
             ),
+            _ if ours.name.is_none() => self.add(
+                Severity::Warning,
+                format!(
+                    "Under `ferroce run`, programs cannot use {name}: {}.",
+                    ours.why.trim_end_matches('.')
+                ),
+                "Start them without it, and please report this as a bug.",
+            ),
+            _ if ours.ferroce_stands_aside() => self.add(
+                Severity::Warning,
+                format!(
+                    "Under `ferroce run`, {} serves {name}: {}.",
+                    ours.name.as_deref().unwrap_or_default(),
+                    ours.why
+                ),
+                "Programs work as they do without ferroce, but get neither its speed nor its explanations.",
+            ),
             _ => {}
         }
         for port in &device.ports {

@@ -39,7 +39,7 @@ pub fn findings(survey: &Survey) -> Vec<Finding> {
         let cause = match &ours.fault {
             Some(fault) => fault,
             None if preloaded.is_ferroce() => "that one is loaded first, or FERROCE_PROVIDER says `stock`",
-            None if preloaded.why.starts_with("ferroce is standing aside") => &preloaded.why,
+            None if preloaded.ferroce_stands_aside() => &preloaded.why,
             None => continue,
         };
         findings.push(Finding {
@@ -48,10 +48,9 @@ pub fn findings(survey: &Survey) -> Vec<Finding> {
                 "ferroce is enabled for this machine, but {taker} serves {}: {cause}.",
                 device.name
             ),
-            remedy:
-                "As root, run `ferroce provider enable` again, with a ferroce that knows this libibverbs; or \
-                     `ferroce provider disable`."
-                    .into(),
+            remedy: "As root, run `ferroce provider enable` again, with a ferroce that supports this libibverbs and \
+                     this kernel; or `ferroce provider disable`."
+                .into(),
         });
     }
     if survey.devices.iter().any(|device| device.provider.is_ferroce()) {

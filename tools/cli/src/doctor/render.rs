@@ -151,10 +151,13 @@ impl Display for Report {
         survey.devices.iter().try_for_each(|device| device.fmt(out))?;
         self.recommended.iter().try_for_each(|recommended| recommended.fmt(out))?;
         self.findings.iter().try_for_each(|finding| finding.fmt(out))?;
-        writeln!(
-            out,
-            "\n{}",
-            if self.ok { styled(GOOD, "RDMA can work.") } else { styled(BAD, "RDMA cannot work as it is.") }
-        )
+        let ferroce_serves =
+            survey.devices.iter().any(|device| device.provider_under_ferroce_run.is_ferroce());
+        let verdict = match (self.ok, ferroce_serves) {
+            (true, true) => styled(GOOD, "RDMA can work."),
+            (true, false) => styled(DOUBTFUL, "RDMA can work, but not through ferroce."),
+            (false, _) => styled(BAD, "RDMA cannot work as it is."),
+        };
+        writeln!(out, "\n{verdict}")
     }
 }

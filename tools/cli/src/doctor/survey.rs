@@ -199,6 +199,11 @@ impl Choice {
         Self { name: Some(name), library: Some(library), why }
     }
 
+    /// Whether ferroce gave a reason to leave the device to the stock providers.
+    pub fn ferroce_stands_aside(&self) -> bool {
+        self.why.starts_with("ferroce is standing aside")
+    }
+
     pub fn is_ferroce(&self) -> bool {
         self.name.as_deref() == Some("ferroce")
     }
