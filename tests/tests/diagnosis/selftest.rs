@@ -118,3 +118,12 @@ fn it_finds_each_fault_of_a_provider() {
     spoil("libmlx5", "address").assert_success().assert_prints("only the stock provider fails");
     spoil("lib", "address").assert_failure().assert_prints("both fail");
 }
+
+#[test]
+fn a_card_without_atomics_passes_all_else() {
+    let directory = scratch();
+    let shim = compile("tests/tests/diagnosis/no_atomics.c", directory.path(), &["-shared", "-fPIC", "-ldl"]);
+    let setup = Setup::emulated("cx5").env("LD_PRELOAD", shim);
+    let outcome = setup.ferroce(&format!("{SELFTEST} --emulate cx5"));
+    outcome.assert_success().assert_prints("ferroce passed 24 of 24 cases.").assert_omits("FAILED");
+}

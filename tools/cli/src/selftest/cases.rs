@@ -197,7 +197,7 @@ fn atomic_write(traffic: &mut Traffic) -> Result<()> {
 }
 
 fn flush(traffic: &mut Traffic) -> Result<()> {
-    let (port, access) = (traffic.link.port, ALL_ACCESS | IBV_ACCESS_FLUSH_GLOBAL);
+    let (port, access) = (traffic.link.port, traffic.link.port.path.access | IBV_ACCESS_FLUSH_GLOBAL);
     let region = port.pd.register(&port.memory, access).context("ibv_reg_mr")?;
     let rights = ibv_qp_attr { qp_access_flags: access, ..Default::default() };
     traffic.link.receiver.modify(&rights, IBV_QP_ACCESS_FLAGS).context("ibv_modify_qp")?;

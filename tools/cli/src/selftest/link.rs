@@ -68,10 +68,23 @@ impl Loopback {
         let device = context.query_device_ex().context("ibv_query_device_ex")?;
         let (pd, path) = (context.alloc_pd().context("ibv_alloc_pd")?, context.path_by_gid(port, gid_index)?);
         let reads = device.orig_attr.max_qp_rd_atom.min(device.orig_attr.max_qp_init_rd_atom).min(4) as u8;
-        let memory = pd.register_new(2 * HALF, ALL_ACCESS).context("ibv_reg_mr")?;
+        // A card without atomics may refuse a region or a QP that asks for the right to them.
+        let access = match device.orig_attr.atomic_cap {
+            IBV_ATOMIC_NONE => ALL_ACCESS & !IBV_ACCESS_REMOTE_ATOMIC,
+            _ => ALL_ACCESS,
+        };
+        let memory = pd.register_new(2 * HALF, access).context("ibv_reg_mr")?;
         let (mut noise, mut generator) = (vec![0; 3 * HALF], fastrand::Rng::with_seed(1));
         generator.fill(&mut noise);
-        Ok(Self { context, device, pd, path: Path { reads, timeout: 18, ..path }, memory, noise, patience })
+        Ok(Self {
+            context,
+            device,
+            pd,
+            path: Path { reads, access, timeout: 18, ..path },
+            memory,
+            noise,
+            patience,
+        })
     }
 
     pub fn mtu(&self) -> usize {

@@ -6,6 +6,7 @@ mod cases;
 mod link;
 mod report;
 mod traffic;
+mod verdict;
 
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;

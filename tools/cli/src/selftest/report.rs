@@ -1,79 +1,25 @@
-//! The two providers' outcomes, compared.
+//! The report, as text and as JSON.
 //!
-//! People attach this to public bugs. It has no field for a name that a user or udev chose: that of a device or a
-//! netdev can hold a GUID or a MAC.
+//! People attach it to public bugs. So it leaves out the names of devices and netdevs, which can hold a GUID or a MAC.
 
 use std::fmt::{self, Display, Formatter};
 
 use serde::Serialize;
 
 use super::cases::{CASES, Outcome};
+use super::verdict::Verdict;
 use crate::doctor::render::{BAD, BOLD, GOOD, row, styled};
 use crate::doctor::survey::{Device, Port, Survey, attribute};
 
 const APIS: [&str; 2] = ["ibv_post_send", "ibv_wr_*"];
 
-#[derive(Serialize, Clone, Copy, PartialEq)]
-#[serde(rename_all = "snake_case")]
-enum Verdict {
-    Passed,
-    Unsupported,
-    /// ferroce passes.
-    StockFails,
-    FerroceFails,
-    BothFail,
-    /// Both pass, and their completions differ.
-    Differ,
-    /// Only the stock provider has it.
-    FerroceLacks,
-    /// ferroce's process had ended.
-    NotRun,
-}
-
-impl Verdict {
-    fn of(stock: &[Outcome], ferroce: &[Outcome]) -> Self {
-        let fails = |side: &[Outcome]| side.iter().any(|it| matches!(it, Outcome::Failed { .. }));
-        let passes = |outcome: &&Outcome| matches!(outcome, Outcome::Passed { .. });
-        // A provider without the newer APIs is still the reference for them.
-        let mut references = stock.iter().filter(passes).peekable();
-        let ours: Vec<_> = ferroce.iter().filter(passes).collect();
-        match (fails(stock), fails(ferroce)) {
-            (true, true) => Self::BothFail,
-            (_, true) => Self::FerroceFails,
-            _ if ferroce.contains(&Outcome::NotRun) => Self::NotRun,
-            _ if stock.iter().zip(ferroce).any(|(theirs, ours)| passes(&theirs) && !passes(&ours)) => {
-                Self::FerroceLacks
-            }
-            _ if references.peek().is_some_and(|theirs| ours.iter().any(|ours| ours != theirs)) => {
-                Self::Differ
-            }
-            (true, _) => Self::StockFails,
-            _ if ours.is_empty() => Self::Unsupported,
-            _ => Self::Passed,
-        }
-    }
-
-    fn is_good(self) -> bool {
-        matches!(self, Self::Passed | Self::Unsupported | Self::StockFails)
-    }
-
-    fn remark(self) -> &'static str {
-        match self {
-            Self::Passed | Self::Unsupported | Self::NotRun => "",
-            Self::StockFails => "only the stock provider fails",
-            Self::FerroceFails => "ferroce fails",
-            Self::BothFail => "both fail: suspect the device or its set-up",
-            Self::Differ => "the completions differ",
-            Self::FerroceLacks => "ferroce lacks it",
-        }
-    }
-}
-
 #[derive(Serialize)]
 struct Row {
     name: &'static str,
+    /// The worse of `verdicts`.
     verdict: Verdict,
-    /// Through `ibv_post_send` and `ibv_poll_cq`, then through `ibv_wr_*` and `ibv_start_poll`.
+    /// This and the outcomes have an entry for each of [`APIS`].
+    verdicts: [Verdict; 2],
     stock: Vec<Outcome>,
     ferroce: Vec<Outcome>,
 }
@@ -122,11 +68,10 @@ impl PortReport {
 
     pub fn with_outcomes(self, stock: &[Outcome], ferroce: &[Outcome]) -> Self {
         let rows = CASES.iter().zip(stock.chunks(APIS.len()).zip(ferroce.chunks(APIS.len())));
-        let cases = rows.map(|(case, (stock, ferroce))| Row {
-            name: case.name,
-            verdict: Verdict::of(stock, ferroce),
-            stock: stock.into(),
-            ferroce: ferroce.into(),
+        let cases = rows.map(|(case, (stock, ferroce))| {
+            let verdicts = Verdict::for_each_api(stock, ferroce);
+            let verdict = verdicts[0].max(verdicts[1]);
+            Row { name: case.name, verdict, verdicts, stock: stock.into(), ferroce: ferroce.into() }
         });
         Self { cases: cases.collect(), ..self }
     }
@@ -146,7 +91,7 @@ pub struct Report {
 impl Report {
     pub fn new(survey: &Survey, ports: Vec<PortReport>) -> Self {
         let verdicts = || ports.iter().flat_map(|port| &port.cases).map(|row| row.verdict);
-        // The rest of the release is whatever its builder chose.
+        // Only the numbers of the release are shown: its suffix is free text, and may name a host.
         let linux = attribute("/proc/sys/kernel/osrelease");
         Self {
             ok: verdicts().all(Verdict::is_good) && verdicts().any(|it| it != Verdict::Unsupported),
@@ -170,12 +115,18 @@ impl Display for Row {
                 Outcome::NotRun => "not run  ".into(),
             };
         }
-        writeln!(out, "{}", (line + self.verdict.remark()).trim_end())?;
+        line += &match self.verdicts.map(Verdict::remark) {
+            [post, wr] if post == wr => post.into(),
+            [post, ""] => format!("post: {post}"),
+            ["", wr] => format!("wr: {wr}"),
+            [post, wr] => format!("post: {post}; wr: {wr}"),
+        };
+        writeln!(out, "{}", line.trim_end())?;
         for (provider, outcomes) in [("stock", &self.stock), ("ferroce", &self.ferroce)] {
             for (api, outcome) in APIS.iter().zip(outcomes) {
                 match outcome {
                     Outcome::Failed { fault } => writeln!(out, "      {provider}, {api}: {fault}")?,
-                    Outcome::Passed { seen } if self.verdict == Verdict::Differ => {
+                    Outcome::Passed { seen } if self.verdicts.contains(&Verdict::Differ) => {
                         writeln!(
                             out,
                             "      {provider}, {api}: {}",
