@@ -11,7 +11,7 @@ use std::io;
 use std::sync::{Mutex, MutexGuard};
 
 pub use card::Card;
-pub use ferroce_emulator::kernel::hold;
+pub use ferroce_emulator::hold;
 use ferroce_emulator::probe::Layout;
 pub use ferroce_verbs::abi::*;
 pub use ferroce_verbs::*;
@@ -106,7 +106,7 @@ impl Turn {
 
     /// Has new contexts and CQs take this card's size of CQE.
     fn set_up(&self, card: Card) {
-        KERNEL.lock().unwrap().fabric.settings.cache_line = card.cqe_bytes.max(64);
+        KERNEL.lock().unwrap().settings_mut().cache_line = card.cqe_bytes.max(64);
         // SAFETY: outside the standard library, only code that has the turn reads the environment.
         unsafe { std::env::set_var("MLX5_CQE_SIZE", card.cqe_bytes.max(64).to_string()) };
     }

@@ -2,13 +2,13 @@
 
 use std::sync::{LazyLock, Mutex};
 
-use ferroce_emulator::engine::Posted;
 use ferroce_emulator::fabric::Settings;
-use ferroce_emulator::kernel::hold;
-use ferroce_emulator::memory::Memory;
-use ferroce_emulator::network::PortShape;
+use ferroce_emulator::fabric::network::PortShape;
+use ferroce_emulator::hold;
+use ferroce_emulator::linux::ProcessMemory;
+use ferroce_emulator::linux::Touched;
+use ferroce_emulator::linux::uverbs::Bundle;
 use ferroce_emulator::trace::{self, Observer};
-use ferroce_emulator::uverbs::Bundle;
 use ferroce_emulator::{Kernel, model};
 use ferroce_kernel_abi::uverbs::{UVERBS_METHOD_INVOKE_WRITE, UVERBS_OBJECT_DEVICE};
 
@@ -16,7 +16,8 @@ use ferroce_kernel_abi::uverbs::{UVERBS_METHOD_INVOKE_WRITE, UVERBS_OBJECT_DEVIC
 pub static KERNEL: LazyLock<&Kernel> = LazyLock::new(|| {
     let kernel = Kernel::create(Settings::default()).unwrap();
     kernel.install();
-    trace::observe(&*SPY);
+    // SAFETY: it leaves the outputs of commands where they are, and within their capacity.
+    unsafe { trace::observe(&*SPY) };
     kernel
 });
 
@@ -32,7 +33,7 @@ pub enum Link {
 /// Adds a device, unless there is one of this name.
 pub fn plug_in(name: &str, model: &str, link: Link) {
     let mut machine = KERNEL.lock().unwrap();
-    let fabric = &mut *machine.fabric;
+    let mut fabric = machine.topology();
     if fabric.device_named(name).is_ok() {
         return;
     }
@@ -44,7 +45,7 @@ pub fn plug_in(name: &str, model: &str, link: Link) {
     fabric.update_gids();
 }
 
-pub(crate) fn memory() -> Memory {
+pub(crate) fn memory() -> ProcessMemory {
     KERNEL.lock().unwrap().user_memory().unwrap()
 }
 
@@ -57,7 +58,8 @@ pub fn peek(address: u64, length: usize) -> Vec<u8> {
 
 /// Writes memory as the device does.
 pub fn poke(address: u64, bytes: &[u8]) {
-    memory().write(address, bytes).unwrap();
+    // SAFETY: tests name only rings, records and registers, which the device may write at any time.
+    unsafe { memory().write(address, bytes) }.unwrap();
 }
 
 /// A test's step between the kernel and the provider.
@@ -89,7 +91,7 @@ impl Observer for Spy {
         hold(&self.answers).iter_mut().for_each(|tamper| tamper(bundle));
     }
 
-    fn returned(&self, _: Posted) {
+    fn returned(&self, _: Touched) {
         let step = hold(&self.on_return).take();
         step.into_iter().for_each(|step| step());
     }

@@ -9,8 +9,9 @@ fn a_qp_beyond_the_limit_is_refused_with_the_reason() {
     let rig = Rig::new(Card::CX5);
     // Records stand in for all but the last QP, whose rings would take a gigabyte.
     let mut machine = KERNEL.lock().unwrap();
-    (1..261_888)
-        .for_each(|_| _ = machine.fabric.qps.insert(ProcessId::FABRIC, FromZeros::new_zeroed()).unwrap());
+    // SAFETY: the records name no memory.
+    let fabric = unsafe { machine.fabric_mut() };
+    (1..261_888).for_each(|_| _ = fabric.qps.insert(ProcessId::FABRIC, FromZeros::new_zeroed()).unwrap());
     drop(machine);
     let create = || errno(rig.pd.create_qp(&rig.spec(IBV_QPT_RC)));
     let last = create().unwrap();

@@ -75,7 +75,7 @@ impl WorkerProcess {
         command.arg(std::env::current_exe()?).args(["bench", "--worker", name.get_name()]);
         command.args(args.device.iter().flat_map(|device| ["--device", device]));
         if let Some(model) = model {
-            command.args(["--emulate", model]).env(ferroce_emulator::kernel::NULL_NIC_VARIABLE, "1");
+            command.args(["--emulate", model]).env(ferroce_emulator::linux::NULL_NIC_VARIABLE, "1");
         }
         command.env("MLX5_SINGLE_THREADED", if role == Role::StockBest { "1" } else { "0" });
         // Failures are timed as they are under default settings.

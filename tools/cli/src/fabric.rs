@@ -7,10 +7,10 @@ use std::net::Ipv6Addr;
 use std::process::ExitCode;
 
 use anyhow::{anyhow, bail};
-use ferroce_emulator::fabric::keeper::{self, ADDRESS_VARIABLE};
+use ferroce_emulator::fabric::daemon::{self, ADDRESS_VARIABLE};
+use ferroce_emulator::fabric::network::{Address, Refusal};
 use ferroce_emulator::fabric::{GidKind, State, mtu_bytes};
-use ferroce_emulator::kernel::explain_refusal;
-use ferroce_emulator::network::{Address, Refusal};
+use ferroce_emulator::linux::explain_refusal;
 use ferroce_emulator::{Errno, Kernel, Machine};
 use macaddr::MacAddr6;
 use serde::Serialize;
@@ -75,8 +75,8 @@ enum Edit {
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let address = match (&args.fabric, env::var(ADDRESS_VARIABLE)) {
-        (Some(name), _) => keeper::Address::named(name),
-        (None, Ok(inherited)) => keeper::Address(inherited),
+        (Some(name), _) => daemon::Address::named(name),
+        (None, Ok(inherited)) => daemon::Address(inherited),
         (None, Err(_)) => {
             bail!("name the fabric with --fabric NAME, or run this under `ferroce run --emulate`")
         }
@@ -88,7 +88,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     })?;
     match args.action.unwrap_or(Action::Show) {
         Action::Show => {
-            let view = View::of(&machine.fabric);
+            let view = View::of(machine.fabric());
             // A pager at the other end of the pipe must not hold up the fabric.
             drop(machine);
             let text = if args.json { serde_json::to_string_pretty(&view)? + "\n" } else { view.text()? };
@@ -103,32 +103,38 @@ fn apply(machine: &mut Machine, action: Action) -> Result<(), Refusal> {
     match action {
         Action::Show => {}
         Action::Link { netdev, state } => {
-            machine.set_link(machine.fabric.netdev_named(&netdev)?, state == Link::Up)?
+            let netdev = machine.fabric().netdev_named(&netdev)?;
+            machine.hotplug().set_link(netdev, state == Link::Up)?;
         }
         Action::Address { edit, netdev, address } => {
-            let netdev = machine.fabric.netdev_named(&netdev)?;
+            let netdev = machine.fabric().netdev_named(&netdev)?;
             match edit {
-                Edit::Add => machine.fabric.add_address(netdev, address)?,
-                Edit::Remove => machine.fabric.remove_address(netdev, address.ip())?,
+                Edit::Add => machine.hotplug().add_address(netdev, address)?,
+                Edit::Remove => machine.hotplug().remove_address(netdev, address.ip())?,
             }
-            machine.announce_gids();
         }
         Action::Mtu { netdev, bytes } => {
-            let netdev = machine.fabric.netdev_named(&netdev)?;
-            machine.fabric.set_mtu(netdev, bytes)?;
+            let netdev = machine.fabric().netdev_named(&netdev)?;
+            machine.topology().set_mtu(netdev, bytes)?;
         }
         Action::Failover { bond: name, slave } => {
-            let bond = machine.fabric.netdev_named(&name)?;
+            let bond = machine.fabric().netdev_named(&name)?;
             let slave = match slave {
                 Some(slave) if slave.eq_ignore_ascii_case("none") => None,
-                Some(slave) => Some(machine.fabric.netdev_named(&slave)?),
+                Some(slave) => Some(machine.fabric().netdev_named(&slave)?),
                 None => Some(
-                    machine.standby_slave(bond).ok_or(format!("{name} has no other slave with a link"))?,
+                    machine
+                        .hotplug()
+                        .standby_slave(bond)
+                        .ok_or(format!("{name} has no other slave with a link"))?,
                 ),
             };
-            machine.fail_over(bond, slave)?;
+            machine.hotplug().fail_over(bond, slave)?;
         }
-        Action::Remove { device } => machine.remove_device(machine.fabric.device_named(&device)?),
+        Action::Remove { device } => {
+            let device = machine.fabric().device_named(&device)?;
+            machine.hotplug().remove_device(device);
+        }
     }
     Ok(())
 }

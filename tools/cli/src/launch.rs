@@ -7,9 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use ferroce_emulator::fabric::keeper::{self, ADDRESS_VARIABLE, Address, Lifetime, Link, MAX_NAME};
+use ferroce_emulator::fabric::daemon::{ADDRESS_VARIABLE, Address, Lifetime, Link, MAX_NAME};
 use ferroce_emulator::fabric::{Linux, Settings};
-use ferroce_emulator::kernel::{explain_refusal, spawn};
+use ferroce_emulator::linux::{explain_refusal, spawn};
 use ferroce_emulator::model::{self, MODELS};
 use ferroce_emulator::{Errno, Kernel};
 
@@ -91,7 +91,7 @@ impl Options {
         let kernel =
             Kernel::create(self.settings(Settings::default())).context("cannot create the fabric")?;
         let model = model::find(model).with_context(|| format!("there is no model {model}"))?;
-        self.shape.read()?.build(&mut kernel.lock()?.fabric, model)?;
+        self.shape.read()?.build(&mut kernel.lock()?.topology(), model)?;
         Ok(kernel)
     }
 
@@ -99,15 +99,16 @@ impl Options {
     fn check_fabric(&self, name: &str, kernel: &'static Kernel) -> Result<()> {
         let shape = self.shape.are_given().then(|| self.shape.read()).transpose()?;
         let machine = kernel.lock()?;
-        let same_shape = shape.is_none_or(|shape| shape.fingerprint() == machine.fabric.network.fingerprint);
+        let same_shape =
+            shape.is_none_or(|shape| shape.fingerprint() == machine.fabric().network.fingerprint);
         ensure!(same_shape, "fabric {name} is running with another shape; to join it as it is, give none");
         let models: Vec<_> =
-            machine.fabric.devices().map(|(_, device)| device.model().identity().name).collect();
+            machine.fabric().devices().map(|(_, device)| device.model().identity().name).collect();
         if let Some(wanted) = &self.emulate {
             let has_it = models.iter().any(|model| model.eq_ignore_ascii_case(wanted));
             ensure!(has_it, "fabric {name} is running with {}, not {wanted}", models.join(" and "));
         }
-        let running = machine.fabric.settings;
+        let running = machine.fabric().settings;
         ensure!(
             self.settings(running) == running,
             "fabric {name} is running with another --kernel, --memlock, --cache-line or --read-ahead"
@@ -137,8 +138,8 @@ impl Session {
             (None, Some(model)) => {
                 let (address, kernel) = (Address::private()?, options.create_fabric(model)?);
                 let listener = address.listen().context("cannot listen for the fabric's processes")?;
-                spawn("ferroce-keeper", move || {
-                    if let Err(error) = keeper::serve(kernel, &listener, Lifetime::Process) {
+                spawn("ferroce-fabric", move || {
+                    if let Err(error) = kernel.serve(&listener, Lifetime::Process) {
                         eprintln!("ferroce: the fabric takes no more processes: {error}");
                     }
                 })?;
@@ -180,7 +181,7 @@ impl Session {
 }
 
 fn join_or_create(name: &str, options: &Options) -> Result<Option<Link>> {
-    /// Another `ferroce run` may be creating the fabric just now, or its keeper may be leaving.
+    /// Another `ferroce run` may be creating the fabric just now, or its daemon may be leaving.
     const ATTEMPTS: u32 = 50;
     let (address, mut refusal) = (Address::named(name), Errno::CONNREFUSED);
     for _ in 0..ATTEMPTS {
@@ -194,7 +195,7 @@ fn join_or_create(name: &str, options: &Options) -> Result<Option<Link>> {
         };
         if let Ok(listener) = address.listen() {
             let link = address.connect()?;
-            return crate::keep::spawn(listener, options.create_fabric(model)?).map(|()| Some(link));
+            return crate::fabric_daemon::spawn(listener, options.create_fabric(model)?).map(|()| Some(link));
         }
         std::thread::sleep(std::time::Duration::from_millis(20));
     }

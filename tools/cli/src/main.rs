@@ -2,8 +2,8 @@
 
 mod doctor;
 mod fabric;
+mod fabric_daemon;
 mod held_back;
-mod keep;
 mod launch;
 mod libraries;
 mod manual;
@@ -48,7 +48,7 @@ enum Command {
     Man(manual::Pages),
     /// Serve a named fabric until its last user leaves
     #[command(hide = true)]
-    Keep,
+    FabricDaemon,
 }
 
 fn bench(args: ferroce_bench::Args) -> anyhow::Result<ExitCode> {
@@ -68,7 +68,7 @@ fn main() -> ExitCode {
         Command::Provider(args) => provider::main(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::pages(args, Cli::command()),
-        Command::Keep => keep::main(),
+        Command::FabricDaemon => fabric_daemon::main(),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("ferroce: {error:#}");

@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
-use ferroce_emulator::fabric::{MAX_DEVICES, MAX_PORTS, State};
+use ferroce_emulator::fabric::network::{Address, NetdevId, PortShape, Refusal, TopologyEditor};
+use ferroce_emulator::fabric::{MAX_DEVICES, MAX_PORTS};
 use ferroce_emulator::model::{self, MODELS, Model};
-use ferroce_emulator::network::{Address, NetdevId, PortShape, Refusal};
 use ipnet::IpNet;
 use macaddr::MacAddr6;
 use serde::Deserialize;
@@ -230,21 +230,21 @@ impl Topology {
         anyhow!("{}:{line}: {}{shown}", path.display(), cause.trim_end())
     }
 
-    /// The same for the same shape, so that a second terminal can tell whether it asks for another.
+    /// A hash of the shape, by which a command that joins a fabric can tell whether it asks for another.
     pub fn fingerprint(&self) -> u64 {
         BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.description, &self.further_addresses))
     }
 
     /// Builds it in an empty fabric. A device that names no model is a `usual`.
-    pub fn build(&self, fabric: &mut State, usual: &'static dyn Model) -> anyhow::Result<()> {
+    pub fn build(&self, fabric: &mut TopologyEditor, usual: &'static dyn Model) -> anyhow::Result<()> {
         self.build_located(fabric, usual).map_err(|(span, cause)| self.blame(span, &cause))?;
-        fabric.network.bind_v6_only = self.description.bindv6only;
-        fabric.network.fingerprint = self.fingerprint();
+        fabric.set_bind_v6_only(self.description.bindv6only);
+        fabric.set_fingerprint(self.fingerprint());
         fabric.update_gids();
         Ok(())
     }
 
-    fn build_located(&self, fabric: &mut State, usual: &'static dyn Model) -> Located<()> {
+    fn build_located(&self, fabric: &mut TopologyEditor, usual: &'static dyn Model) -> Located<()> {
         // Netdevs that were given no list of addresses.
         let mut unlisted = Vec::new();
         let only_device = [nowhere(Device::default())];
@@ -277,7 +277,11 @@ impl Topology {
     }
 }
 
-fn add_device(fabric: &mut State, device: &Spanned<Device>, usual: &'static dyn Model) -> Located<u8> {
+fn add_device(
+    fabric: &mut TopologyEditor,
+    device: &Spanned<Device>,
+    usual: &'static dyn Model,
+) -> Located<u8> {
     let Device { model, name, .. } = device.get_ref();
     let known = |name: &String| {
         let names: Vec<_> = MODELS.iter().map(|model| model.identity().name).collect();
@@ -291,7 +295,7 @@ fn add_device(fabric: &mut State, device: &Spanned<Device>, usual: &'static dyn 
     Ok(index)
 }
 
-fn add_port(fabric: &mut State, device: u8, port: &Spanned<Port>) -> Located<NetdevId> {
+fn add_port(fabric: &mut TopologyEditor, device: u8, port: &Spanned<Port>) -> Located<NetdevId> {
     let Port { netdev, mac, link_layer, grh_required, addresses, mtu, first_gid, gid_holes } = port.get_ref();
     let parse_mac = |text: &String| {
         let mac = text.trim().parse::<MacAddr6>();
@@ -314,7 +318,7 @@ fn add_port(fabric: &mut State, device: u8, port: &Spanned<Port>) -> Located<Net
 }
 
 fn configure(
-    fabric: &mut State,
+    fabric: &mut TopologyEditor,
     netdev: NetdevId,
     addresses: &Option<Vec<Spanned<String>>>,
     mtu: &Option<Spanned<Number>>,

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 
 use ferroce_emulator::fabric::State;
+use ferroce_emulator::fabric::network::TopologyEditor;
 use ferroce_emulator::model::MODELS;
 use zerocopy::FromZeros;
 
@@ -18,7 +19,9 @@ pub fn check(text: &str) -> bool {
         fabric.devices.zero();
         fabric.network.zero();
         let topology = Topology::parse("lab.toml".into(), text.into());
-        if let Err(error) = topology.and_then(|topology| topology.build(fabric, MODELS[0])) {
+        if let Err(error) =
+            topology.and_then(|topology| topology.build(&mut TopologyEditor::of(fabric), MODELS[0]))
+        {
             let message = error.to_string();
             let line: usize = message.split(':').nth(1).and_then(|line| line.parse().ok()).expect(&message);
             assert!(line <= text.split('\n').count(), "{message}");

@@ -1,23 +1,21 @@
 //! Emulated RoCE NICs, with the part of Linux that drives them.
 //!
-//! Every process runs its own [`kernel`], which answers the [`uverbs`] commands. What the processes
-//! have in common is the [`fabric`], in shared memory. The process that rings a doorbell runs the
-//! [`engine`], which plays both ends of the link. A [`model`] holds all that is particular to one NIC.
-//! The [`network`] gives ports their addresses, and [`cm`] connects programs by them.
+//! The crate has three layers, and each uses only those above it in this list:
+//!
+//! - [`fabric`]: the state that processes share, and the network's shape.
+//! - [`device`]: the card. It reaches memory, doorbells and interrupts through traits.
+//! - [`linux`]: the kernel's part in one process, which implements those traits.
 
-pub mod cm;
-pub mod engine;
+pub mod device;
 pub mod fabric;
-pub mod kernel;
-pub mod memory;
-pub mod model;
-pub mod network;
-pub mod probe;
-mod stack;
-pub mod trace;
-pub mod uverbs;
+pub mod linux;
+mod report;
 
-pub use kernel::{Kernel, Machine};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use device::model;
+pub use linux::{Kernel, Machine, probe, trace};
+pub use report::report;
 pub use rustix::io::Errno;
 
 /// Most things fail as Linux does, with an errno.
@@ -38,4 +36,9 @@ pub fn require(condition: bool, error: Errno) -> Result<()> {
 pub fn now() -> u64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Locks a mutex. Poison means nothing here, since a panic in a preloaded library ends the process.
+pub fn hold<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -13,6 +13,9 @@ static HEAP: Counted = Counted;
 struct Counted;
 
 /// Adds what a block takes of the heap, with its header, or takes that away.
+///
+/// # Safety
+/// `block` must be null or from `malloc`.
 unsafe fn count(block: *mut u8, sign: isize) -> *mut u8 {
     if COUNTING.load(Relaxed) && !block.is_null() {
         // SAFETY: the callers' blocks are from `malloc`.
@@ -30,17 +33,17 @@ unsafe impl GlobalAlloc for Counted {
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: as above.
+        // SAFETY: the caller's own call.
         unsafe { count(System.alloc_zeroed(layout), 1) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: the caller's own call.
         unsafe { System.dealloc(count(block, -1), layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
-        // SAFETY: as above. After a failure the old block is still there.
+        // SAFETY: the caller's own call. After a failure the old block is still there.
         unsafe {
             let moved = System.realloc(count(block, -1), layout, bytes);
             count(if moved.is_null() { block } else { moved }, 1);

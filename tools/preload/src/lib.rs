@@ -15,6 +15,7 @@ macro_rules! real {
 }
 
 /// Exports functions that offer each call to `$emulate`, which gives `None` for what is not emulated.
+/// `$emulate` may rely on the contract of the C function.
 macro_rules! interpose {
     ($(fn [$($name:ident),+] $arguments:tt -> $result:ty $emulate:block)*) => {
         $($(interpose!(@one $name $arguments -> $result $emulate);)+)*
@@ -35,6 +36,7 @@ macro_rules! interpose {
     };
 }
 
+mod arguments;
 mod descriptors;
 mod directories;
 mod heap;
@@ -103,7 +105,8 @@ fn answer<T: Failure>(outcome: Result<T>) -> T {
 fn kernel() -> Result<&'static Kernel> {
     let kernel = Kernel::current().ok_or(Errno::NOENT)?;
     if !kernel.null_nic {
-        ferroce_emulator::uverbs::set_queue_hook(verbs::adopt);
+        // SAFETY: `adopt` follows a handle only if it leads to an open context of an emulated device.
+        unsafe { ferroce_emulator::linux::uverbs::set_queue_hook(verbs::adopt) };
     }
     Ok(kernel)
 }
@@ -115,7 +118,8 @@ pub extern "C" fn ferroce_emulator_complete_sends(qpn: u32) -> c_long {
     kernel().and_then(|kernel| kernel.complete_sends(qpn)).map_or(-1, |count| count as c_long)
 }
 
-/// The same for posted receives, each with a message of `length` bytes.
+/// With `FERROCE_NULL_NIC=1`: completes the posted receives of a QP, or with 0 of all QPs of the process, each with a
+/// message of `length` bytes. Gives their number, or -1 if one was wrong.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferroce_emulator_complete_receives(qpn: u32, length: u32) -> c_long {
     kernel().and_then(|kernel| kernel.complete_receives(qpn, length)).map_or(-1, |count| count as c_long)

@@ -13,19 +13,17 @@ const CAP_IPC_LOCK: u32 = 14;
 // A sanitizer asks for its limits before instrumented code can run.
 #[cfg(not(fuzzing))]
 interpose! {
-    fn [getrlimit, getrlimit64](resource: libc::c_uint, out: *mut libc::rlimit) -> c_int {
-        (resource == libc::RLIMIT_MEMLOCK && !out.is_null()).then_some(())?;
-        let limit = Kernel::current()?.lock().ok()?.fabric.settings.memlock;
-        // SAFETY: the program passes room for the answer.
-        unsafe { out.write(libc::rlimit { rlim_cur: limit, rlim_max: limit }) };
-        Some(Ok(0))
+    fn [getrlimit, getrlimit64](resource: libc::c_uint, out: crate::arguments::Out<libc::rlimit>) -> c_int {
+        (resource == libc::RLIMIT_MEMLOCK && !out.as_ptr().is_null()).then_some(())?;
+        let limit = Kernel::current()?.lock().ok()?.fabric().settings.memlock;
+        Some(out.write(libc::rlimit { rlim_cur: limit, rlim_max: limit }).map(|()| 0))
     }
 }
 
 /// `/proc/self/status`, if there is a limit. No capability lifts this one.
 pub(crate) fn open_status(flags: c_int) -> Option<Result<c_int>> {
     let machine = Kernel::joined()?.lock().ok()?;
-    let pinned = (machine.fabric.settings.memlock != u64::MAX).then(|| machine.local.pinned_bytes())?;
+    let pinned = (machine.fabric().settings.memlock != u64::MAX).then(|| machine.pinned_bytes())?;
     drop(machine);
     let rewrite = |line: &str| match line.split_once(":\t") {
         Some(("VmPin", _)) => format!("VmPin:\t{:8} kB\n", pinned >> 10),

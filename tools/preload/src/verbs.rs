@@ -11,13 +11,13 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use ferroce_emulator::Kernel;
-use ferroce_emulator::engine::{Overlap, Posted};
 use ferroce_emulator::fabric::Subject;
-use ferroce_emulator::kernel::descriptors;
-use ferroce_emulator::memory::Memory;
+use ferroce_emulator::linux::ProcessMemory;
+use ferroce_emulator::linux::descriptors;
+use ferroce_emulator::linux::uverbs::UverbsFile;
+use ferroce_emulator::linux::{ProviderCall, Touched};
 use ferroce_emulator::probe::Marker;
-use ferroce_emulator::trace::report;
-use ferroce_emulator::uverbs::UverbsFile;
+use ferroce_emulator::report;
 use ferroce_verbs_abi::{
     ibv_ah_attr, ibv_context, ibv_cq_ex, ibv_device, ibv_qp, ibv_qp_ex, ibv_recv_wr, verbs_context,
 };
@@ -112,16 +112,16 @@ unsafe fn call(first: usize, second: usize, third: usize, verb: Verb, variant: u
             std::mem::transmute::<usize, Function>(ORIGINALS[verb as usize][variant].load(Acquire));
         let run = || original(first, second, third);
         match verb {
-            Verb::Send => ringing(Posted::Send((*(first as *const ibv_qp)).qp_num), run, |_| 0),
-            Verb::Receive => ringing(Posted::Receive((*(first as *const ibv_qp)).qp_num), run, |_| 0),
-            Verb::SharedReceive => ringing(Posted::SharedReceive(first as u64), run, |result| {
+            Verb::Send => ringing(Touched::Send((*(first as *const ibv_qp)).qp_num), run, |_| 0),
+            Verb::Receive => ringing(Touched::Receive((*(first as *const ibv_qp)).qp_num), run, |_| 0),
+            Verb::SharedReceive => ringing(Touched::SharedReceive(first as u64), run, |result| {
                 let refused =
                     if result == 0 { None } else { (third as *const *const ibv_recv_wr).as_ref().copied() };
                 let list =
                     std::iter::successors((second as *const ibv_recv_wr).as_ref(), |wr| wr.next.as_ref());
                 list.take_while(|&wr| Some(std::ptr::from_ref(wr)) != refused).count() as u32
             }),
-            Verb::Arm => ringing(Posted::Arm(first as u64), run, |_| second as u32),
+            Verb::Arm => ringing(Touched::Arm(first as u64), run, |_| second as u32),
             // Providers change `wr_complete` with the state of the QP.
             Verb::StartSend => {
                 let result = run();
@@ -146,12 +146,12 @@ unsafe fn call(first: usize, second: usize, third: usize, verb: Verb, variant: u
     }
 }
 
-/// `argument` gives [`Overlap::argument`] from the call's result.
-fn ringing(posted: Posted, run: impl FnOnce() -> usize, argument: impl FnOnce(c_int) -> u32) -> usize {
-    let mut overlap = Overlap::begin();
+/// `argument` gives [`ProviderCall::argument`] from the call's result.
+fn ringing(touched: Touched, run: impl FnOnce() -> usize, argument: impl FnOnce(c_int) -> u32) -> usize {
+    let mut call = ProviderCall::begin();
     let (result, errno) = (run(), crate::errno().get());
-    overlap.argument = argument(result as c_int);
-    Kernel::current().inspect(|kernel| kernel.notice(posted, &overlap));
+    call.argument = argument(result as c_int);
+    Kernel::current().inspect(|kernel| kernel.after_call(touched, &call));
     crate::errno().set(errno);
     result
 }
@@ -194,7 +194,10 @@ unsafe fn wrap_context(context: *mut ibv_context) {
 /// Wraps what a queue's `user_handle` leads to, if that is a libibverbs object.
 ///
 /// This is how we find the contexts that `mlx5dv_open_device`, `ibv_import_device` or a `dlsym` opened.
-pub(crate) fn adopt(user: &Memory, subject: Subject, user_handle: u64) {
+///
+/// # Safety
+/// If the handle leads to an open context, it must be the address of that kind of queue.
+pub(crate) unsafe fn adopt(user: &ProcessMemory, subject: Subject, user_handle: u64) {
     // A CQ, a QP and an SRQ each start with their context, which a provider may not have filled in yet.
     let context_of = |object: u64| {
         let context: u64 = user.get(object).ok()?;

@@ -3,7 +3,7 @@
 use crate::model::Family;
 use crate::transcript::cover;
 use ferroce_emulator::Errno;
-use ferroce_emulator::uverbs::{Bundle, Value};
+use ferroce_emulator::linux::uverbs::{Bundle, Value};
 use ferroce_kernel_abi::uverbs::*;
 use ferroce_kernel_abi::{hns, mlx4, mlx5};
 use std::collections::HashMap;

@@ -12,13 +12,13 @@ use crate::Args;
 use crate::model::Family;
 use crate::transcript::{cover, note};
 use anyhow::{Context, Result};
-use ferroce_emulator::engine::Posted;
+use ferroce_emulator::fabric::network::PortShape;
 use ferroce_emulator::fabric::{QpState, Settings};
-use ferroce_emulator::kernel::hold;
-use ferroce_emulator::network::PortShape;
+use ferroce_emulator::hold;
+use ferroce_emulator::linux::Touched;
+use ferroce_emulator::linux::uverbs::Bundle;
 use ferroce_emulator::probe::{LENT_COMMAND, Layout, RingLayout};
 use ferroce_emulator::trace::{self, Observer};
-use ferroce_emulator::uverbs::Bundle;
 use ferroce_emulator::{Errno, Kernel};
 use ferroce_kernel_abi::uverbs::{IB_USER_VERBS_CMD_FLAG_EXTENDED, IB_USER_VERBS_EX_CMD_MODIFY_QP};
 use ferroce_verbs::Qp;
@@ -71,13 +71,13 @@ fn add_nic(kernel: &'static Kernel, args: &Args) -> Result<()> {
     let model = ferroce_emulator::model::find(args.model.name).context("the emulator lacks the model")?;
     let mut machine = kernel.lock()?;
     if args.infiniband {
-        let device = machine.fabric.add_bare_device(model)?;
+        let device = machine.topology().add_bare_device(model)?;
         machine
-            .fabric
+            .topology()
             .add_port(device, &PortShape { infiniband: true, ..Default::default() })
             .map_err(anyhow::Error::msg)?;
     } else {
-        machine.fabric.add_device(model)?;
+        machine.topology().add_device(model)?;
     }
     Ok(())
 }
@@ -103,7 +103,8 @@ impl Device {
             state: Mutex::new(State { fault: args.fault.filter(|_| ferroce), ..Default::default() }),
         }));
         hold(&device.state).stores.writer = writer;
-        trace::observe(device);
+        // SAFETY: it leaves the outputs of commands where they are, and within their capacity.
+        unsafe { trace::observe(device) };
         trap::install(device)?;
         Ok(device)
     }
@@ -123,7 +124,7 @@ impl Device {
         let layouts: Vec<_> = qps.map(|qp| (self.layout(qp), qp.kind())).collect();
         for (layout, kind) in layouts {
             let shared =
-                self.kernel.lock().is_ok_and(|machine| machine.fabric.qps[layout.send.number].srq != 0);
+                self.kernel.lock().is_ok_and(|machine| machine.fabric().qps[layout.send.number].srq != 0);
             let mut state = hold(&self.state);
             state.stores.datagrams = kind == ferroce_verbs::abi::IBV_QPT_UD;
             state.stores.follow(self.family, &layout);
@@ -156,7 +157,7 @@ impl Device {
     pub fn reset(&self, qp: &Qp) -> std::io::Result<()> {
         let Layout { send, receive, srq_indexes, .. } = self.layout(qp);
         // hns_roce refuses to do it twice.
-        if self.kernel.lock()?.fabric.qps[send.number].state != QpState::Reset {
+        if self.kernel.lock()?.fabric().qps[send.number].state != QpState::Reset {
             qp.set_state(ferroce_verbs::abi::IBV_QPS_RESET)?;
         }
         if self.family == Family::Hns && hold(&self.state).stores.writer.is_stock {
@@ -198,7 +199,7 @@ impl Device {
         let result = call();
         self.call_ends();
         // A request that nobody answers fails on the device's own thread, after a few microseconds.
-        while self.kernel.lock().is_ok_and(|machine| machine.fabric.qps[qp.number()].retries.due != 0) {
+        while self.kernel.lock().is_ok_and(|machine| machine.fabric().qps[qp.number()].retries.due != 0) {
             std::thread::yield_now();
         }
         result
@@ -243,7 +244,7 @@ impl Observer for Device {
         hold(&self.state).stores.add_bar(address as usize..address as usize + length);
     }
 
-    fn returned(&self, _: Posted) {
+    fn returned(&self, _: Touched) {
         self.call_ends();
     }
 

@@ -1,6 +1,6 @@
 //! Whatever the kernel answers, the provider neither crashes nor leaves its buffers.
 
-use ferroce_emulator::uverbs::{Bundle, Value};
+use ferroce_emulator::linux::uverbs::{Bundle, Value};
 use ferroce_kernel_abi::uverbs::*;
 
 use super::{Step, Tally, session};

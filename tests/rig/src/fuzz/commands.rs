@@ -6,9 +6,9 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::sync::mpsc;
 
-use ferroce_emulator::kernel::descriptors;
-use ferroce_emulator::kernel::events::EventFile;
-use ferroce_emulator::uverbs::{Bundle, Value};
+use ferroce_emulator::linux::descriptors;
+use ferroce_emulator::linux::events::EventFile;
+use ferroce_emulator::linux::uverbs::{Bundle, Value};
 use ferroce_kernel_abi::uverbs::*;
 use zerocopy::IntoBytes;
 
@@ -63,7 +63,8 @@ fn event_files() -> Vec<i32> {
 /// The fabric's objects, and the memory that is pinned.
 fn holdings() -> [usize; 7] {
     let pinned = KERNEL.pinned_bytes().unwrap() as usize;
-    let fabric = &*KERNEL.lock().unwrap().fabric;
+    let machine = KERNEL.lock().unwrap();
+    let fabric = machine.fabric();
     let (pds, keys, domains) = (&fabric.pds, &fabric.keys, &fabric.xrc_domains);
     let (qps, cqs, srqs) = (&fabric.qps, &fabric.cqs, &fabric.srqs);
     [
@@ -104,8 +105,8 @@ impl Script {
             }
         }
         let machine = KERNEL.lock().unwrap();
-        let index = machine.fabric.device_named(rig.card.model).unwrap();
-        let driver_id = machine.fabric.device(index).model().identity().driver_id;
+        let index = machine.fabric().device_named(rig.card.model).unwrap();
+        let driver_id = machine.fabric().device(index).model().identity().driver_id;
         Self { commands, device: format!("/dev/infiniband/uverbs{index}"), driver_id, arena }
     }
 

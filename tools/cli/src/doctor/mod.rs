@@ -14,7 +14,7 @@ use std::io::Write;
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use ferroce_emulator::fabric::keeper::ADDRESS_VARIABLE;
+use ferroce_emulator::fabric::daemon::ADDRESS_VARIABLE;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

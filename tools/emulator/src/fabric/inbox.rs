@@ -10,34 +10,35 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use crossbeam_utils::CachePadded;
 
-use crate::engine::Cqe;
+use super::Cqe;
 
 /// How long an inbox stays open.
 pub const LEASE_NANOSECONDS: u64 = 5_000_000;
-const LETTERS: u32 = 64;
+const CAPACITY: u32 = 64;
 
 /// A CQE, and its place in the owner's memory.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub struct Letter {
+#[allow(missing_docs)]
+pub struct QueuedCqe {
     pub address: u64,
     pub size: usize,
     pub cqe: Cqe,
 }
 
-/// The holder of the fabric's lock puts letters in, and the owner takes them out without that lock.
+/// The holder of the fabric's lock puts entries in, and the owner takes them out without that lock.
 #[repr(C)]
-pub struct Inbox {
+pub(crate) struct Inbox {
     is_open: CachePadded<AtomicBool>,
     put: CachePadded<AtomicU32>,
     taken: CachePadded<AtomicU32>,
-    /// One of the owner's threads is taking letters.
+    /// One of the owner's threads is taking entries.
     is_busy: CachePadded<AtomicBool>,
-    letters: [UnsafeCell<Letter>; LETTERS as usize],
+    entries: [UnsafeCell<QueuedCqe>; CAPACITY as usize],
 }
 
 impl Inbox {
-    /// Says whether it was closed. The device thread must then be woken.
+    /// Opens it, and says whether it was closed. If so, the caller must wake the device thread.
     pub fn open(&self) -> bool {
         !self.is_open() && !self.is_open.swap(true, Relaxed)
     }
@@ -58,29 +59,29 @@ impl Inbox {
         self.is_busy.store(false, Relaxed);
     }
 
-    /// The number of the next letter, if it is open and has room. The fabric must be locked.
+    /// The number of the next entry, if it is open and has room. The fabric must be locked.
     pub fn next_number(&self) -> Option<u32> {
         let number = self.is_open().then(|| self.put.load(Relaxed))?;
-        // Acquire: the owner has finished with the letter that this one replaces.
-        (number.wrapping_sub(self.taken.load(Acquire)) < LETTERS).then_some(number)
+        // Acquire: the owner has finished with the entry that this one replaces.
+        (number.wrapping_sub(self.taken.load(Acquire)) < CAPACITY).then_some(number)
     }
 
-    /// Puts a letter in, unless that has been done.
+    /// Puts an entry in, unless that has been done.
     ///
     /// # Safety
     /// `number` must be from [`Self::next_number`], and nobody else may have used the fabric since.
-    pub unsafe fn put(&self, number: u32, letter: Letter) {
+    pub unsafe fn put(&self, number: u32, entry: QueuedCqe) {
         if self.put.load(Relaxed) == number {
             // SAFETY: the place is free, and the fabric's lock keeps other writers away.
-            unsafe { *self.letters[(number % LETTERS) as usize].get() = letter };
+            unsafe { *self.entries[(number % CAPACITY) as usize].get() = entry };
             self.put.store(number.wrapping_add(1), Release);
         }
     }
 
-    /// Hands each letter to `store`. On return, all that came before the call are stored, by this thread or another.
-    pub fn empty(&self, mut store: impl FnMut(&Letter)) {
+    /// Hands each entry to `store`. On return, all that came before the call are stored, by this thread or another.
+    pub fn empty(&self, mut store: impl FnMut(&QueuedCqe)) {
         let put = self.put.load(Acquire);
-        // Acquire: what another thread took is in the rings.
+        // Acquire: the CQEs that another thread has taken are in their rings.
         if self.taken.load(Acquire) == put {
             return;
         }
@@ -89,8 +90,8 @@ impl Inbox {
         }
         let (mut number, end) = (self.taken.load(Relaxed), self.put.load(Acquire));
         while number != end {
-            // SAFETY: nobody writes a letter between its `put` and the store to `taken`.
-            store(unsafe { &*self.letters[(number % LETTERS) as usize].get() });
+            // SAFETY: nobody writes an entry between its `put` and the store to `taken`.
+            store(unsafe { &*self.entries[(number % CAPACITY) as usize].get() });
             number = number.wrapping_add(1);
         }
         self.taken.store(end, Release);
@@ -111,30 +112,30 @@ mod tests {
 
     fn put(inbox: &Inbox, number: u32, address: u64) {
         // SAFETY: the test has the inbox to itself.
-        unsafe { inbox.put(number, Letter { address, size: 0, cqe: Cqe::new_zeroed() }) }
+        unsafe { inbox.put(number, QueuedCqe { address, size: 0, cqe: Cqe::new_zeroed() }) }
     }
 
     fn addresses(inbox: &Inbox) -> Vec<u64> {
         let mut found = Vec::new();
-        inbox.empty(|letter| found.push(letter.address));
+        inbox.empty(|entry| found.push(entry.address));
         found
     }
 
     #[test]
-    fn it_takes_letters_in_order_while_it_is_open_and_has_room() {
+    fn it_takes_cqes_in_order_while_it_is_open_and_has_room() {
         let inbox = inbox();
         assert_eq!((inbox.next_number(), inbox.open(), inbox.open()), (None, true, false));
         for _lap in 0..3 {
-            (0..LETTERS).for_each(|index| put(&inbox, inbox.next_number().unwrap(), index.into()));
+            (0..CAPACITY).for_each(|index| put(&inbox, inbox.next_number().unwrap(), index.into()));
             assert_eq!(inbox.next_number(), None);
-            assert_eq!(addresses(&inbox), Vec::from_iter(0..LETTERS.into()));
+            assert_eq!(addresses(&inbox), Vec::from_iter(0..CAPACITY.into()));
         }
         inbox.close();
         assert_eq!(inbox.next_number(), None);
     }
 
     #[test]
-    fn a_letter_that_is_put_again_for_a_dead_peer_arrives_once() {
+    fn a_cqe_that_is_put_again_for_a_dead_peer_arrives_once() {
         let inbox = inbox();
         inbox.open();
         let number = inbox.next_number().unwrap();

@@ -1,4 +1,4 @@
-//! The fabric's lock, which outlives a holder that is killed, and the lanes in which copies go on without it.
+//! The fabric's lock, which outlives a holder that is killed, and the copy locks under which data moves without it.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -14,7 +14,7 @@ pub(super) const WAITING: u32 = 1 << 31;
 const SPIN_NANOSECONDS: u64 = 20_000;
 const HOLDER_CHECK: Duration = Duration::from_millis(20);
 
-/// Its holder, or zero. One thread of a process may use it at a time.
+/// A futex lock that stores its holder, or zero. One thread of a process may use it at a time.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Word(AtomicU32);
@@ -40,7 +40,7 @@ impl Word {
                 }
                 std::hint::spin_loop();
             }
-            // Others may sleep too, and whoever is woken must pass that on.
+            // Others may be asleep too, so our own unlock must wake the next.
             mine |= WAITING;
             let held = self.0.load(Relaxed);
             if held == 0 {
@@ -62,36 +62,36 @@ impl Word {
         }
     }
 
-    /// Acquire: if so, all that its last holder did is done.
+    /// Acquire: if it is free, the last holder's copy is complete.
     fn is_free(&self) -> bool {
         self.0.load(Acquire) == 0
     }
 }
 
-/// One cache line, so that a lane costs no further miss.
+/// One cache line, so that a copy lock costs no further miss.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct Lock {
     pub word: Word,
     /// Only the holder of `word` takes one.
-    lanes: [Word; 15],
+    copy_locks: [Word; 15],
 }
 
 impl Lock {
-    /// Trades the lock for a lane, which the caller must unlock. If none is free, it keeps the lock.
+    /// Trades the lock for a copy lock, which the caller must unlock. If none is free, it keeps the lock.
     #[inline]
-    pub fn step_aside(&self, me: ProcessId) -> Option<&Word> {
-        let lane = self.lanes.iter().find(|lane| lane.is_free())?;
-        lane.0.store(me.0, Relaxed);
+    pub fn downgrade(&self, me: ProcessId) -> Option<&Word> {
+        let copy_lock = self.copy_locks.iter().find(|copy_lock| copy_lock.is_free())?;
+        copy_lock.0.store(me.0, Relaxed);
         self.word.unlock();
-        Some(lane)
+        Some(copy_lock)
     }
 
-    /// For the holder: waits until no lane is in use.
-    pub fn await_lanes(&self, me: ProcessId, is_alive: impl Fn(ProcessId) -> bool) {
-        for lane in self.lanes.iter().filter(|lane| !lane.is_free()) {
-            lane.lock(me, &is_alive);
-            lane.unlock();
+    /// For the holder: waits until no copy lock is in use.
+    pub fn await_copy_locks(&self, me: ProcessId, is_alive: impl Fn(ProcessId) -> bool) {
+        for copy_lock in self.copy_locks.iter().filter(|copy_lock| !copy_lock.is_free()) {
+            copy_lock.lock(me, &is_alive);
+            copy_lock.unlock();
         }
     }
 }
@@ -117,30 +117,30 @@ mod tests {
         let (lock, copied, (waiting, is_waiting)) =
             (Lock::default(), AtomicBool::new(false), mpsc::channel());
         lock.word.lock(COPIER, |_| true);
-        let lane = lock.step_aside(COPIER).unwrap();
+        let copy_lock = lock.downgrade(COPIER).unwrap();
         std::thread::scope(|scope| {
             let other = scope.spawn(|| {
                 lock.word.lock(OTHER, |_| true);
-                lock.await_lanes(OTHER, |_| waiting.send(()).is_ok());
+                lock.await_copy_locks(OTHER, |_| waiting.send(()).is_ok());
                 copied.load(Relaxed)
             });
             is_waiting.recv_timeout(Duration::from_secs(60)).unwrap();
             copied.store(true, Relaxed);
-            lane.unlock();
+            copy_lock.unlock();
             assert!(other.join().unwrap());
         });
     }
 
     #[test]
-    fn the_lanes_of_the_dead_come_free() {
+    fn the_copy_locks_of_the_dead_come_free() {
         let lock = Lock::default();
         let copies = std::iter::from_fn(|| {
             lock.word.lock(COPIER, |_| true);
-            lock.step_aside(COPIER)
+            lock.downgrade(COPIER)
         });
-        assert_eq!(copies.count(), lock.lanes.len());
-        assert!(lock.word.lock(OTHER, |_| false), "without a lane, the copier kept the lock");
-        lock.await_lanes(OTHER, |_| false);
-        assert!(lock.lanes.iter().all(Word::is_free));
+        assert_eq!(copies.count(), lock.copy_locks.len());
+        assert!(lock.word.lock(OTHER, |_| false), "without a copy lock, the copier kept the lock");
+        lock.await_copy_locks(OTHER, |_| false);
+        assert!(lock.copy_locks.iter().all(Word::is_free));
     }
 }

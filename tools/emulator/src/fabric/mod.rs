@@ -3,29 +3,33 @@
 //! All of it is valid when zero, so an untouched page costs nothing. A process can be killed between
 //! any two stores, so there are no linked structures, and a record is filled before it gets an owner.
 
-mod device;
+pub mod cm;
+pub mod daemon;
 pub(crate) mod inbox;
-pub mod keeper;
+mod journal;
+mod liveness;
 mod lock;
-mod pulse;
+pub mod network;
+mod ports;
 mod records;
 mod shared;
 mod table;
 
-pub use device::*;
+pub use inbox::QueuedCqe;
+pub use journal::Cqe;
+pub(crate) use journal::{CqeJournal, QueueKind};
+pub use ports::*;
 pub use records::*;
+pub(crate) use shared::{Locked, Shared, Slot, out_of_the_way};
 pub use shared::{MAX_PROCESSES, ProcessId};
-pub(crate) use shared::{Shared, out_of_the_way};
 pub use table::Table;
 use zerocopy::FromZeros;
-
-use crate::engine::Delivery;
 
 /// How many QPs, CQs and SRQs a fabric holds, of each.
 pub const MAX_QUEUES: usize = 1 << 18;
 /// How many memory regions and windows a fabric holds.
 pub const MAX_KEYS: usize = 1 << 20;
-const MAX_NOTICES: usize = 1 << 15;
+const MAX_INTERRUPTS: usize = 1 << 15;
 
 /// The release of Linux whose answers the emulator gives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, FromZeros)]
@@ -79,7 +83,7 @@ impl Default for Settings {
     }
 }
 
-/// What a [`Notice`] is about.
+/// What a [`Interrupt`] is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromZeros)]
 #[repr(u8)]
 #[allow(missing_docs)]
@@ -125,7 +129,7 @@ pub enum Event {
 /// An interrupt, on its way to the process that has the descriptor for it.
 #[derive(Clone, Copy, Debug, FromZeros)]
 #[allow(missing_docs)]
-pub struct Notice {
+pub struct Interrupt {
     pub subject: Subject,
     pub event: Event,
     /// For an event of a port, its number.
@@ -134,7 +138,7 @@ pub struct Notice {
     pub number: u32,
 }
 
-impl Notice {
+impl Interrupt {
     /// An event of a queue.
     pub fn new(subject: Subject, number: u32, event: Event) -> Self {
         Self { subject, event, port: 0, number }
@@ -144,15 +148,15 @@ impl Notice {
 /// A process on the fabric.
 #[derive(FromZeros)]
 pub struct Process {
-    /// Who has this seat, or had it and has not been cleared away.
+    /// The process in this slot. It stays after the process dies, until its records are released.
     pub id: ProcessId,
-    /// It has opened a device, so it may own records and it serves its notices.
+    /// It has opened a device, so it may own records and it serves its interrupts.
     pub active: bool,
-    /// The CPU, plus one, from which a peer last wrote to its memory, or 0 once it has yielded to that peer.
+    /// The CPU, plus one, from which a peer last wrote to this process. It is 0 once this process has yielded that CPU.
     pub(crate) written_from: u32,
-    pub(crate) delivery: Delivery,
-    pub(crate) notice_count: u32,
-    pub(crate) notices: [Notice; MAX_NOTICES],
+    pub(crate) journal: CqeJournal,
+    pub(crate) interrupt_count: u32,
+    pub(crate) interrupts: [Interrupt; MAX_INTERRUPTS],
 }
 
 /// The whole fabric.
@@ -161,8 +165,8 @@ pub struct Process {
 pub struct State {
     pub settings: Settings,
     pub devices: [Device; MAX_DEVICES],
-    pub network: crate::network::Network,
-    pub cm: crate::cm::Manager,
+    pub network: network::Network,
+    pub cm: cm::Manager,
     /// Changes with each memory key, so that a stale key does not name a new region.
     pub(crate) key_tag: u8,
     pub pds: Table<Pd, MAX_KEYS>,

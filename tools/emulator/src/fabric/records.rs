@@ -8,11 +8,11 @@ use super::Path;
 /// A packet sequence number has 24 bits.
 pub const PSN_MASK: u32 = 0xff_ffff;
 
-/// What one model keeps of a queue, beyond the fields that all have.
+/// The model-specific part of a queue's context.
 #[derive(Clone, Copy, FromZeros)]
-pub struct Private([u8; 64]);
+pub struct NicContext([u8; 64]);
 
-impl Private {
+impl NicContext {
     /// What [`Self::set`] stored, or zeros.
     pub fn get<T: FromBytes>(&self) -> T {
         const { assert!(size_of::<T>() <= size_of::<Self>()) };
@@ -140,7 +140,7 @@ pub struct Qp {
     /// `IB_UVERBS_QP_CREATE_*`.
     pub create_flags: u32,
     pub capacity: ib_uverbs_qp_cap,
-    /// All but the sequence numbers, which its queues have.
+    /// The attributes, except the PSNs, which are in `send` and `receive`.
     pub attributes: ib_uverbs_query_qp_resp,
     pub path: Path,
     /// When it last left the reset state, which tells it from every QP that had its number before.
@@ -150,14 +150,14 @@ pub struct Qp {
     pub retries: Retries,
     pub send: WorkQueue,
     pub receive: WorkQueue,
-    pub nic: Private,
+    pub nic: NicContext,
 }
 
 impl super::State {
     /// The number by which programs know a QP.
     pub fn public_qpn(&self, number: u32) -> u32 {
         let target = self.qps.get(number).filter(|qp| qp.transport == Transport::XrcReceive);
-        number | target.map_or(0, |qp| self.device(qp.device).model().xrc_target_mark())
+        number | target.map_or(0, |qp| self.device(qp.device).model.xrc_target_mark)
     }
 
     /// The number of the record that a program's QP number stands for.
@@ -199,7 +199,7 @@ pub struct Cq {
     /// Completion events raised so far.
     pub events: u32,
     pub overrun: bool,
-    pub nic: Private,
+    pub nic: NicContext,
 }
 
 /// A shared receive queue.
@@ -215,7 +215,7 @@ pub struct Srq {
     pub max_pieces: u32,
     pub limit: u32,
     pub queue: WorkQueue,
-    pub nic: Private,
+    pub nic: NicContext,
 }
 
 /// A protection domain. Only its number matters.
@@ -280,7 +280,7 @@ pub struct Key {
     pub tag: u8,
     pub pd: u32,
     pub access: Access,
-    /// The rights that it had when it got its pages needed them writable.
+    /// Its pages were pinned writable.
     pub pinned_for_writing: bool,
     /// The address by which requests name the first byte.
     pub start: u64,
@@ -321,7 +321,7 @@ pub struct XrcDomain {
     pub shares: u32,
 }
 
-/// One process's hold on an XRC domain, or on an XRC receive QP.
+/// One process's reference to an XRC domain, or to an XRC receive QP.
 #[derive(Clone, Copy, FromZeros)]
 #[allow(missing_docs)]
 pub struct Share {
@@ -336,4 +336,23 @@ pub struct Membership {
     pub group: [u8; 16],
     pub lid: u16,
     pub qpn: u32,
+}
+
+impl super::State {
+    /// Drops a reference, and with the last one destroys the domain or QP.
+    pub(crate) fn release_share(&mut self, share: u32) {
+        let Share { is_qp, number } = self.shares[share];
+        self.shares.remove(share);
+        let holders = self.holders(is_qp, number);
+        *holders = holders.saturating_sub(1);
+        match (*holders, is_qp) {
+            (0, true) => self.qps.remove(number),
+            (0, false) => self.xrc_domains.remove(number),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn holders(&mut self, is_qp: bool, number: u32) -> &mut u32 {
+        if is_qp { &mut self.qps[number].shares } else { &mut self.xrc_domains[number].shares }
+    }
 }

@@ -1,10 +1,12 @@
 //! The fabric's memory, and who is alive.
 //!
-//! Each process holds a POSIX lock on one byte of the file, its seat. Linux drops that lock at exit
-//! and at exec, however they come about, so the seat tells whether the process is still there.
+//! Each process holds a POSIX lock on one byte of the file, its slot. Linux drops that lock at exit
+//! and at exec, however they come about, so the slot tells whether the process is still there.
 
 use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
@@ -17,16 +19,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::State;
 use super::inbox::Inbox;
-use super::lock::{Lock, WAITING, Word, wait};
-use super::pulse::Pulse;
-use crate::{Errno, Result, require};
+use super::liveness::LivenessFutex;
+use super::lock::{Lock, WAITING, wait};
+use crate::{Errno, Result, hold, require};
 
-/// How many processes can be on one fabric. Its keeper has two descriptors for each.
+/// How many processes can be on one fabric. The fabric daemon has two descriptors for each.
 pub const MAX_PROCESSES: usize = 500;
-const SEAT_BITS: u32 = 9;
+const SLOT_BITS: u32 = 9;
 const GENERATIONS: u32 = (1 << 22) - 2;
 
-/// A process's seat, and how many have had that seat. It is never a Linux process id.
+/// A process's slot and that slot's generation. It is never a Linux process id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct ProcessId(pub(super) u32);
@@ -38,24 +40,24 @@ impl ProcessId {
     pub const FABRIC: Self = Self(!WAITING);
 
     /// The index into [`State::processes`].
-    pub fn seat(self) -> usize {
-        (self.0 % (1 << SEAT_BITS)) as usize
+    pub fn slot(self) -> usize {
+        (self.0 % (1 << SLOT_BITS)) as usize
     }
 }
 
-/// What is used without the lock.
+/// The part of a process's record that is used without the fabric's lock.
 #[repr(C)]
-pub(crate) struct Seat {
+pub(crate) struct Slot {
     occupant: AtomicU32,
     /// The occupant's device thread holds it.
-    pub pulse: Pulse,
+    pub liveness: LivenessFutex,
     /// Changes when the device thread has work.
     pub wakeups: AtomicU32,
     /// A QP of this process has failed, so a posted receive may need flushing.
     pub has_failed_qp: AtomicBool,
 }
 
-impl Seat {
+impl Slot {
     pub fn wake(&self) {
         self.wakeups.fetch_add(1, SeqCst);
         let _ = futex::wake(&self.wakeups, futex::Flags::empty(), 1);
@@ -71,7 +73,7 @@ impl Seat {
 struct Region {
     layout: AtomicU64,
     lock: CachePadded<Lock>,
-    seats: [Seat; MAX_PROCESSES],
+    slots: [Slot; MAX_PROCESSES],
     inboxes: [Inbox; MAX_PROCESSES],
     state: UnsafeCell<State>,
 }
@@ -101,11 +103,23 @@ impl Shared {
         rustix::fs::ftruncate(&file, size_of::<Region>() as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
         rustix::io::pwrite(&file, LAYOUT.as_bytes(), 0)?;
-        Self::open(file)
+        // SAFETY: it is a new fabric.
+        unsafe { Self::open(file) }
     }
 
-    /// Fails with EPROTO on the fabric of another build.
-    pub fn open(file: OwnedFd) -> Result<Self> {
+    /// Fails with EPROTO on the fabric of another build, and with EBUSY if this process is on it already.
+    ///
+    /// # Safety
+    /// `file` must be from [`Self::create`], in some process.
+    pub unsafe fn open(file: OwnedFd) -> Result<Self> {
+        static OPENED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+        let (inode, mut opened) = (rustix::fs::fstat(&file)?.st_ino, hold(&OPENED));
+        if opened.contains(&inode) {
+            // Closing any descriptor of the file would drop the lock on our slot.
+            std::mem::forget(file);
+            return Err(Errno::BUSY);
+        }
+        opened.push(inode);
         let file = out_of_the_way(file);
         let map = MmapRaw::map_raw(&file).map_err(|_| Errno::NOMEM)?;
         require(map.len() == size_of::<Region>(), Errno::PROTO)?;
@@ -124,74 +138,112 @@ impl Shared {
         unsafe { &*self.map.as_ptr().cast() }
     }
 
-    pub fn seat(&self, index: usize) -> &Seat {
-        &self.region().seats[index]
+    pub fn slot(&self, index: usize) -> &Slot {
+        &self.region().slots[index]
     }
 
-    /// The inbox of a seat, if there is such a seat.
-    pub fn inbox(&self, seat: usize) -> Option<&Inbox> {
-        self.region().inboxes.get(seat)
+    /// The inbox of a slot, if there is such a slot.
+    pub fn inbox(&self, slot: usize) -> Option<&Inbox> {
+        self.region().inboxes.get(slot)
     }
 
-    /// Only the holder of the lock may use it.
-    pub fn state(&self) -> *mut State {
-        self.region().state.get()
-    }
-
-    fn seat_lock(&self, command: libc::c_int, seat: usize) -> Option<libc::flock> {
+    fn slot_lock(&self, command: libc::c_int, slot: usize) -> Option<libc::flock> {
         let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
-        let mut lock = libc::flock { l_type, l_whence, l_start: seat as _, l_len: 1, l_pid: 0 };
+        let mut lock = libc::flock { l_type, l_whence, l_start: slot as _, l_len: 1, l_pid: 0 };
         // SAFETY: both commands take a pointer to a `flock`.
         (unsafe { libc::fcntl(self.file.as_raw_fd(), command, &mut lock) } == 0).then_some(lock)
     }
 
     /// Fails with EUSERS on a full fabric.
-    pub fn take_seat(&self) -> Result<ProcessId> {
-        let index = (0..MAX_PROCESSES).find(|&seat| self.seat_lock(libc::F_SETLK, seat).is_some());
+    pub fn take_slot(&self) -> Result<ProcessId> {
+        let index = (0..MAX_PROCESSES).find(|&slot| self.slot_lock(libc::F_SETLK, slot).is_some());
         let index = index.ok_or(Errno::USERS)?;
-        let seat = self.seat(index);
-        let generation = (seat.occupant.load(SeqCst) >> SEAT_BITS) % GENERATIONS + 1;
-        let id = generation << SEAT_BITS | index as u32;
-        seat.has_failed_qp.store(false, SeqCst);
-        seat.pulse.clear();
-        seat.occupant.store(id, SeqCst);
+        let slot = self.slot(index);
+        let generation = (slot.occupant.load(SeqCst) >> SLOT_BITS) % GENERATIONS + 1;
+        let id = generation << SLOT_BITS | index as u32;
+        slot.has_failed_qp.store(false, SeqCst);
+        slot.liveness.clear();
+        slot.occupant.store(id, SeqCst);
         Ok(ProcessId(id))
     }
 
     /// The Linux id of another process, if it lives. It is 0 outside our PID namespace.
     pub fn pid_of(&self, process: ProcessId) -> Option<libc::pid_t> {
-        let lock = self.seat_lock(libc::F_GETLK, process.seat())?;
-        let occupant = self.region().seats.get(process.seat())?.occupant.load(SeqCst);
+        let lock = self.slot_lock(libc::F_GETLK, process.slot())?;
+        let occupant = self.region().slots.get(process.slot())?.occupant.load(SeqCst);
         (lock.l_type != libc::F_UNLCK as _ && occupant == process.0).then_some(lock.l_pid)
     }
 
     /// Whether another process lives. For one that has a device thread, this takes no system call.
     #[inline]
     pub fn is_alive(&self, process: ProcessId) -> bool {
-        let is_there = |seat: &Seat| seat.pulse.beats() && seat.occupant.load(SeqCst) == process.0;
-        self.region().seats.get(process.seat()).is_some_and(is_there) || self.pid_of(process).is_some()
+        let is_there = |slot: &Slot| slot.liveness.is_held() && slot.occupant.load(SeqCst) == process.0;
+        self.region().slots.get(process.slot()).is_some_and(is_there) || self.pid_of(process).is_some()
     }
 
-    /// Takes the lock, and says whether its last holder died with it. One thread of a process at a time.
+    /// Takes the lock, and says whether its last holder died with it.
+    ///
+    /// # Safety
+    /// No other thread of this process may hold the lock or wait for it. It would look dead, since Linux does not
+    /// show a process its own POSIX locks.
     #[inline]
-    pub fn lock(&self, me: ProcessId) -> bool {
+    pub unsafe fn lock(&'static self, me: ProcessId) -> (Locked, bool) {
+        let abandoned = self.acquire(me);
+        (Locked { shared: self, me }, abandoned)
+    }
+
+    #[inline]
+    fn acquire(&self, me: ProcessId) -> bool {
         self.region().lock.word.lock(me, |holder| self.pid_of(holder).is_some())
     }
+}
 
-    #[inline]
-    pub fn unlock(&self) {
-        self.region().lock.word.unlock();
+/// The guard of the fabric's lock.
+pub(crate) struct Locked {
+    shared: &'static Shared,
+    me: ProcessId,
+}
+
+impl Locked {
+    /// Runs `copy` under a copy lock in place of the fabric's, if one is free. Also says whether a process died with
+    /// the fabric's lock meanwhile.
+    #[inline(always)]
+    pub fn unlocked<T>(&mut self, copy: impl FnOnce() -> T) -> (T, bool) {
+        let copy_lock = self.shared.region().lock.downgrade(self.me);
+        let outcome = copy();
+        let Some(copy_lock) = copy_lock else { return (outcome, false) };
+        copy_lock.unlock();
+        (outcome, self.shared.acquire(self.me))
     }
 
-    /// See [`Lock::step_aside`].
-    #[inline]
-    pub fn step_aside(&self, me: ProcessId) -> Option<&Word> {
-        self.region().lock.step_aside(me)
+    /// Waits until no process is in [`Self::unlocked`].
+    pub fn await_copies(&self) {
+        self.shared.region().lock.await_copy_locks(self.me, |holder| self.shared.pid_of(holder).is_some());
     }
+}
 
-    /// See [`Lock::await_lanes`].
-    pub fn await_lanes(&self, me: ProcessId) {
-        self.region().lock.await_lanes(me, |holder| self.pid_of(holder).is_some());
+impl Deref for Locked {
+    type Target = State;
+
+    #[inline(always)]
+    fn deref(&self) -> &State {
+        // SAFETY: this guard holds the lock, which `unlocked` releases only while nothing borrows the guard.
+        unsafe { &*self.shared.region().state.get() }
+    }
+}
+
+impl DerefMut for Locked {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut State {
+        // SAFETY: this guard holds the lock, and is borrowed exclusively.
+        unsafe { &mut *self.shared.region().state.get() }
+    }
+}
+
+impl Drop for Locked {
+    #[inline]
+    fn drop(&mut self) {
+        self.shared.region().lock.word.unlock();
     }
 }
 

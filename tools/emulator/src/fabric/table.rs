@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use zerocopy::FromZeros;
 
 use super::ProcessId;
-use crate::trace::report;
+use crate::report;
 use crate::{Errno, Result};
 
 /// Cards keep the lowest numbers for themselves.
@@ -18,7 +18,7 @@ const ROTATION: u32 = 4096;
 #[derive(FromZeros)]
 pub struct Table<T, const N: usize> {
     cursor: u32,
-    /// Only a guide: a kill can leave it off by one.
+    /// How many records are in use. It is approximate, since a process can be killed while it changes.
     live: u32,
     end: u32,
     owners: [ProcessId; N],

@@ -34,7 +34,7 @@ impl Raw {
         self.write(command, &[pointer.as_bytes(), rest].concat(), response_bytes).map(|()| response)
     }
 
-    /// The same for a `core` request, which starts with that pointer, and the driver's part.
+    /// Gives a `write` command from a `core` request, which starts with the response pointer, and the driver's part.
     pub fn create(
         &self,
         command: u32,

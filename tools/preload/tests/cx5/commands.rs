@@ -85,7 +85,7 @@ fn ioctl_attributes_are_checked() {
 fn an_old_kernel_lacks_the_newer_methods() {
     let (_bench, raw) = (Bench::new(), Raw::with_context());
     let answers = [Linux::V5_10, Linux::V6_12].map(|linux| {
-        KERNEL.lock().unwrap().fabric.settings.linux = linux;
+        KERNEL.lock().unwrap().settings_mut().linux = linux;
         raw.method(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, RDMA_DRIVER_MLX5, &[])
     });
     assert_eq!(answers, [Err(EPROTONOSUPPORT), Err(EINVAL)]);
@@ -221,7 +221,7 @@ fn a_transition_takes_exactly_its_attributes() {
 #[test]
 fn locked_memory_is_limited_and_given_back() {
     let bench = Bench::new();
-    let limit = |bytes| KERNEL.lock().unwrap().fabric.settings.memlock = bytes;
+    let limit = |bytes| KERNEL.lock().unwrap().settings_mut().memlock = bytes;
     let register = || errno(bench.pd.register_new(3 << 20, ALL_ACCESS));
     limit(4 << 20);
     let first = register();
@@ -235,7 +235,7 @@ fn locked_memory_is_limited_and_given_back() {
 #[test]
 fn closing_the_device_destroys_what_is_left() {
     let _bench = Bench::new();
-    let pds = || KERNEL.lock().unwrap().fabric.pds.iter().count();
+    let pds = || KERNEL.lock().unwrap().fabric().pds.iter().count();
     let (before, raw) = (pds(), Raw::with_context());
     raw.ask(IB_USER_VERBS_CMD_ALLOC_PD, &[], 8).unwrap();
     let copy = raw.0.try_clone().unwrap();

@@ -10,9 +10,9 @@ mod transport;
 
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
-use ferroce_emulator::engine::Posted;
 use ferroce_emulator::fabric::Settings;
-use ferroce_emulator::kernel::hold;
+use ferroce_emulator::hold;
+use ferroce_emulator::linux::Touched;
 use ferroce_emulator::trace::{self, Observer};
 use ferroce_emulator::{Kernel, model};
 use ferroce_preload as _;
@@ -21,9 +21,10 @@ use ferroce_verbs::*;
 
 static KERNEL: LazyLock<&Kernel> = LazyLock::new(|| {
     let kernel = Kernel::create(Settings::default()).unwrap();
-    kernel.lock().unwrap().fabric.add_device(model::find("cx5").unwrap()).unwrap();
+    kernel.lock().unwrap().topology().add_device(model::find("cx5").unwrap()).unwrap();
     kernel.install();
-    trace::observe(&SPY);
+    // SAFETY: it leaves the outputs of commands where they are, and within their capacity.
+    unsafe { trace::observe(&SPY) };
     kernel
 });
 
@@ -38,7 +39,7 @@ struct Spy {
 static SPY: Spy = Spy { faults: Mutex::new(Vec::new()), sabotage: Mutex::new(None) };
 
 impl Observer for Spy {
-    fn returned(&self, _: Posted) {
+    fn returned(&self, _: Touched) {
         let sabotage = hold(&self.sabotage).take();
         sabotage.into_iter().for_each(|sabotage| sabotage());
     }

@@ -6,11 +6,12 @@ use ferroce_kernel_abi::mlx5::{UAR_BLUEFLAME, UAR_BYTES, UAR_CQ_DOORBELL};
 use super::*;
 
 pub fn record_of(qp: &Qp) -> Record {
-    KERNEL.lock().unwrap().fabric.qps[qp.number()]
+    KERNEL.lock().unwrap().fabric().qps[qp.number()]
 }
 
 pub fn poke(address: u64, bytes: &[u8]) {
-    KERNEL.lock().unwrap().user_memory().unwrap().write(address, bytes).unwrap();
+    // SAFETY: tests name only rings, records and registers, which the device may write at any time.
+    unsafe { KERNEL.lock().unwrap().user_memory().unwrap().write(address, bytes) }.unwrap();
 }
 
 pub fn on_return(sabotage: impl FnOnce() + Send + 'static) {
@@ -99,7 +100,7 @@ fn a_cq_is_armed_only_by_its_doorbell() {
     bench.send_cq = bench.context.create_cq(7, Some(&channel)).unwrap();
     let (qp, _peer) = bench.pair(IBV_QPT_RC);
     let cq = record_of(&qp).send_cq;
-    let doorbell = KERNEL.lock().unwrap().fabric.cqs[cq].doorbell + UAR_CQ_DOORBELL as u64;
+    let doorbell = KERNEL.lock().unwrap().fabric().cqs[cq].doorbell + UAR_CQ_DOORBELL as u64;
     on_return(move || poke(doorbell, &[0; 8]));
     bench.send_cq.arm(false).unwrap();
     bench.assert_reported("CQ doorbell is missing");

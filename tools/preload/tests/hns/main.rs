@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use ferroce_emulator::fabric::{Linux, Settings};
-use ferroce_emulator::kernel::hold;
+use ferroce_emulator::hold;
 use ferroce_emulator::{Kernel, model};
 use ferroce_kernel_abi::hns::*;
 use ferroce_kernel_abi::uverbs::*;
@@ -26,9 +26,11 @@ const ALL_CONFIG: u32 = HNS_ROCE_EXSGE_FLAGS | HNS_ROCE_RQ_INLINE_FLAGS | HNS_RO
 static KERNEL: LazyLock<&Kernel> = LazyLock::new(|| {
     let kernel = Kernel::create(Settings { direct_wqe: true, ..Default::default() }).unwrap();
     for name in ["hip08", "hip09"] {
-        let fabric = &mut kernel.lock().unwrap().fabric;
+        let mut machine = kernel.lock().unwrap();
+        let mut fabric = machine.topology();
         let device = fabric.add_bare_device(model::find(name).unwrap()).unwrap();
-        let shape = ferroce_emulator::network::PortShape { netdev: Some(name.into()), ..Default::default() };
+        let shape =
+            ferroce_emulator::fabric::network::PortShape { netdev: Some(name.into()), ..Default::default() };
         fabric.add_port(device, &shape).unwrap();
         fabric.update_gids();
     }
@@ -50,7 +52,7 @@ impl Bench {
     fn new(device: u32, linux: Linux) -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = hold(&TURN);
-        KERNEL.lock().unwrap().fabric.settings.linux = linux;
+        KERNEL.lock().unwrap().settings_mut().linux = linux;
         let (raw, request) =
             (Raw::open(device), hns_roce_ib_alloc_ucontext { config: ALL_CONFIG, reserved: 0 });
         let agreed = raw.ask(IB_USER_VERBS_CMD_GET_CONTEXT, request.as_bytes(), 40).unwrap().split_off(2);

@@ -1,0 +1,93 @@
+//! How the card reads and writes memory.
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Cqe;
+use crate::Result;
+
+/// A run of bytes in some address space.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Span {
+    pub address: u64,
+    pub length: usize,
+}
+
+impl Span {
+    /// The address of the null memory region, which reads as zeros and discards what is written.
+    pub const NOWHERE: u64 = u64::MAX;
+
+    /// The card's own bytes, to be read.
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { address: bytes.as_ptr() as u64, length: bytes.len() }
+    }
+
+    /// The card's own bytes, to be written.
+    pub fn of_mut(bytes: &mut [u8]) -> Self {
+        Self { address: bytes.as_mut_ptr() as u64, length: bytes.len() }
+    }
+}
+
+/// Reads the rings and doorbell records of one address space. The codecs need no more than this.
+pub trait DmaRead {
+    /// Fills `bytes` from `address`.
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Reads each part after the one before it.
+    fn read_in_order(&self, parts: &mut [(u64, &mut [u8])]) -> Result<()> {
+        parts.iter_mut().try_for_each(|(address, bytes)| self.read(*address, bytes))
+    }
+}
+
+impl dyn DmaRead + '_ {
+    /// Reads one value.
+    #[inline(always)]
+    pub fn get<T: FromBytes + IntoBytes>(&self, address: u64) -> Result<T> {
+        let mut value = T::new_zeroed();
+        self.read(address, value.as_mut_bytes())?;
+        Ok(value)
+    }
+}
+
+/// One address space. A span of "this side" is in the address space that runs the card.
+///
+/// Whatever is written must be the card's own buffer, or memory that its owner has given to the card for writing: a
+/// CQ's ring, a consumed receive WQE, or a range that a key with that right covers.
+pub trait Dma: DmaRead + Copy {
+    /// Writes each part of a ring after the one before it.
+    ///
+    /// # Safety
+    /// The card must have the right to write each part.
+    unsafe fn write_in_order(&self, parts: &[(u64, &[u8])]) -> Result<()>;
+
+    /// Copies a message from `source`, on this side, to `sink`. Its last aligned word lands last, since programs poll
+    /// that word or its last byte. Memory that is gone gives EFAULT.
+    ///
+    /// # Safety
+    /// The card must have the right to write `sink`.
+    unsafe fn push(&self, source: &[Span], sink: &[Span]) -> Result<()>;
+
+    /// Copies a message from `source` to `sink`, on this side. Memory that is gone gives EFAULT.
+    ///
+    /// # Safety
+    /// The card must have the right to write `sink`.
+    unsafe fn pull(&self, source: &[Span], sink: &[Span]) -> Result<()>;
+
+    /// Whether a span of this side can be read, or written. It tells which side made a copy fail.
+    fn is_accessible(&self, span: Span, writing: bool) -> bool;
+}
+
+impl Cqe {
+    /// Writes an entry of `size` bytes, its owner byte last.
+    ///
+    /// # Safety
+    /// `address` must be an entry of a CQ of that size, in `memory`.
+    #[inline]
+    pub unsafe fn write(&self, memory: &impl Dma, address: u64, size: usize) -> Result<()> {
+        let owner = usize::from(self.owner);
+        let part = |range: std::ops::Range<usize>| (address + range.start as u64, &self.bytes[range]);
+        let parts = [part(self.first.into()..owner), part(owner + 1..size), part(owner..owner + 1)];
+        // SAFETY: the parts are within the entry.
+        unsafe { memory.write_in_order(&parts) }
+    }
+}

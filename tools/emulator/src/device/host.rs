@@ -1,0 +1,109 @@
+//! What the card needs of the machine that it is plugged into.
+
+use std::ops::DerefMut;
+use std::sync::atomic::AtomicU64;
+
+use super::{Dma, Prefetched};
+use crate::Result;
+use crate::fabric::{Interrupt, ProcessId, QueuedCqe, State};
+
+/// The doorbell registers of the queues' owner, at the time when the card looks at them.
+///
+/// The defaults suit a host that shows the card every store to a register, as a PCI bus does.
+pub trait Doorbells {
+    /// `words` registers, at or after the `doorbell` address of a queue's record.
+    fn registers(&self, address: u64, words: usize) -> &[AtomicU64];
+
+    /// Whether another thread's store may have replaced the doorbell. Ask after reading the registers.
+    fn may_be_overwritten(&self) -> bool {
+        false
+    }
+
+    /// Whether the registers may hold parts of several doorbells.
+    fn may_be_mixed(&self) -> bool {
+        false
+    }
+
+    /// Whether the card looks on its own account, so that no doorbell need have been rung.
+    fn is_unprompted(&self) -> bool {
+        false
+    }
+
+    /// Stands in for an overwritten doorbell that no record repeats: how many receives an SRQ was given, or whether
+    /// a CQ was armed for solicited completions only.
+    fn argument(&self) -> u32 {
+        0
+    }
+}
+
+/// How the card gets attention.
+pub trait Interrupts {
+    /// Raises a completion event or an asynchronous event in a process.
+    fn interrupt(&mut self, fabric: &mut State, process: ProcessId, interrupt: Interrupt);
+
+    /// Asks for a call to [`super::Engine::run_send_queue`] at `due`, on the clock of [`crate::now`].
+    fn set_timer(&mut self, due: u64, qpn: u32);
+}
+
+/// The machine around the card.
+///
+/// The methods that have defaults serve a fabric of several processes. A host with one address space needs none.
+#[allow(unused_variables)]
+pub trait Host: Interrupts {
+    /// The fabric's state, or a guard of it.
+    type Fabric: DerefMut<Target = State>;
+    /// One address space.
+    type Memory: Dma;
+
+    /// The memory of a process. Fails if it has died, or cannot be reached.
+    fn memory(&mut self, process: ProcessId) -> Result<Self::Memory>;
+
+    /// Whether the card runs send queues. A null NIC leaves them to [`super::Engine::discard_sends`].
+    fn runs_sends(&self) -> bool {
+        true
+    }
+
+    /// A quicker way to read up to a page of pinned memory, of a process that [`Self::memory`] has just found.
+    fn memory_for_short_read(&self, process: ProcessId) -> Option<Self::Memory> {
+        None
+    }
+
+    /// Where the card may keep receive WQEs that it has read ahead.
+    fn prefetched(&mut self) -> Option<&mut Option<Prefetched>> {
+        None
+    }
+
+    /// Runs `copy`, with the fabric unlocked if it can. Afterwards anything that other processes can change may have
+    /// changed. Also says whether [`super::Engine::recover`] is needed.
+    fn copy_unlocked<T>(&mut self, fabric: &mut Self::Fabric, copy: impl FnOnce() -> T) -> (T, bool) {
+        (copy(), false)
+    }
+
+    /// Waits until no process is in [`Self::copy_unlocked`], and keeps the fabric locked from then on. The card calls
+    /// it before it takes away a right that a copy may rest on, or gives back the copy's buffers.
+    fn await_copies(&mut self, fabric: &Self::Fabric) {}
+
+    /// The index at which another process's inbox takes its next CQE, if it takes one.
+    fn inbox_index(&self, process: ProcessId) -> Option<u32> {
+        None
+    }
+
+    /// Leaves a CQE for a process to store in its own ring, unless that has been done.
+    ///
+    /// # Safety
+    /// `index` must be from [`Self::inbox_index`], with nothing else done on the fabric since. The CQE's address must
+    /// be an entry of one of that process's CQs.
+    unsafe fn put_in_inbox(&self, process: ProcessId, index: u32, cqe: QueuedCqe) {}
+
+    /// A QP of this process has entered the error state, so receives that it posts from now on need flushing.
+    fn qp_failed(&self, process: ProcessId) {}
+
+    /// An RDMA write is landing in another process.
+    fn writing_to(&self, fabric: &mut State, process: ProcessId) {}
+
+    /// The card has finished with a send WQE.
+    fn send_wqe_done(&mut self, qpn: u32, index: u32, bytes: &[u8]) {}
+
+    /// The card has consumed a receive WQE on behalf of this QP.
+    fn receive_wqe_done(&mut self, qpn: u32, index: u32, bytes: &[u8]) {}
+}

@@ -1,0 +1,214 @@
+//! The fabric daemon hands a fabric to its user's processes, and clears away those that die.
+//!
+//! It listens on an abstract Unix socket, which leaves no file behind. Each end checks that the other
+//! runs as the same user.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::{MAX_PROCESSES, ProcessId};
+use crate::{Errno, Result, require};
+
+/// The variable that gives a process the [`Address`] of its fabric.
+pub const ADDRESS_VARIABLE: &str = "FERROCE_FABRIC";
+/// The longest name of a fabric, in bytes.
+pub const MAX_NAME: usize = 64;
+
+/// Where a daemon listens.
+#[derive(Clone, Debug)]
+pub struct Address(pub String);
+
+impl Address {
+    /// The user's fabric of this name.
+    pub fn named(name: &str) -> Self {
+        Self(format!("ferroce/{}/{name}", rustix::process::geteuid().as_raw()))
+    }
+
+    /// A new address, for one command and its descendants.
+    pub fn private() -> Result<Self> {
+        let mut random = [0; 16];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+        Ok(Self(format!("ferroce/private/{:032x}", u128::from_ne_bytes(random))))
+    }
+
+    fn is_private(&self) -> bool {
+        self.0.starts_with("ferroce/private/")
+    }
+
+    fn socket(&self) -> Result<(OwnedFd, SocketAddrUnix)> {
+        let socket =
+            rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        Ok((socket, SocketAddrUnix::new_abstract_name(self.0.as_bytes())?))
+    }
+
+    /// Fails with EADDRINUSE if the fabric has a daemon.
+    pub fn listen(&self) -> Result<OwnedFd> {
+        let (socket, address) = self.socket()?;
+        rustix::net::bind(&socket, &address)?;
+        rustix::net::listen(&socket, MAX_PROCESSES as i32)?;
+        Ok(socket)
+    }
+
+    /// Fails with ECONNREFUSED if there is no such fabric, and with EACCES if it is another user's.
+    pub fn connect(&self) -> Result<Link> {
+        let (socket, address) = self.socket()?;
+        retry_on_intr(|| rustix::net::connect(&socket, &address))?;
+        let daemon = same_user(&socket)?;
+        Ok(Link {
+            socket: super::shared::out_of_the_way(socket),
+            ancestor: daemon.filter(|_| self.is_private()),
+        })
+    }
+}
+
+/// Checks the other end's user, and gives its process if that is in our PID namespace.
+fn same_user(socket: &OwnedFd) -> Result<Option<rustix::process::Pid>> {
+    // rustix's own call cannot represent a peer outside our PID namespace, whose id reads as 0.
+    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
+    let mut length = size_of_val(&peer) as libc::socklen_t;
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(socket);
+    // SAFETY: the option fills at most `length` bytes of a `ucred`.
+    unsafe {
+        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+    };
+    require(peer.uid == rustix::process::geteuid().as_raw(), Errno::ACCESS)?;
+    Ok(rustix::process::Pid::from_raw(peer.pid))
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Message {
+    request: u32,
+    process: ProcessId,
+}
+
+const GET_FABRIC: u32 = 0;
+const PUT_MEMORY: u32 = 1;
+const GET_MEMORY: u32 = 2;
+
+fn send(socket: &OwnedFd, message: Message, file: Option<BorrowedFd>) -> Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if file.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    let data = [IoSlice::new(message.as_bytes())];
+    retry_on_intr(|| rustix::net::sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL)).map(drop)
+}
+
+fn receive(socket: &OwnedFd) -> Result<(Message, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut message = Message::new_zeroed();
+    let mut data = [IoSliceMut::new(message.as_mut_bytes())];
+    let received =
+        retry_on_intr(|| rustix::net::recvmsg(socket, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC))?;
+    require(received.bytes == size_of::<Message>(), Errno::CONNRESET)?;
+    let file = control.drain().find_map(|part| match part {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    Ok((message, file))
+}
+
+/// A connection to a daemon. A named fabric lasts while anyone has one.
+pub struct Link {
+    socket: OwnedFd,
+    /// The daemon, if every process of the fabric descends from it.
+    pub(crate) ancestor: Option<rustix::process::Pid>,
+}
+
+impl Link {
+    fn ask(&self, request: u32, process: ProcessId, file: Option<BorrowedFd>) -> Result<Option<OwnedFd>> {
+        send(&self.socket, Message { request, process }, file)?;
+        Ok(receive(&self.socket)?.1)
+    }
+
+    pub(crate) fn fabric(&self) -> Result<OwnedFd> {
+        self.ask(GET_FABRIC, ProcessId::NONE, None)?.ok_or(Errno::MFILE)
+    }
+
+    /// Offers our memory to the peers that Yama or seccomp keep from reaching it directly.
+    pub(crate) fn offer_memory(&self, me: ProcessId, memory: BorrowedFd) -> Result<()> {
+        self.ask(PUT_MEMORY, me, Some(memory)).map(drop)
+    }
+
+    pub(crate) fn memory_of(&self, process: ProcessId) -> Result<OwnedFd> {
+        self.ask(GET_MEMORY, process, None)?.ok_or(Errno::PERM)
+    }
+}
+
+struct Client {
+    socket: OwnedFd,
+    memory: Option<(ProcessId, OwnedFd)>,
+}
+
+/// How long a daemon serves.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    /// Until its process ends.
+    Process,
+    /// Until the last [`Link`] closes.
+    Links,
+}
+
+/// Serves a fabric's file on a socket from [`Address::listen`]. `on_disconnect` must not wait for the fabric's lock,
+/// which a client may hold while it waits for an answer.
+pub(crate) fn serve(
+    fabric: BorrowedFd,
+    listener: &OwnedFd,
+    lifetime: Lifetime,
+    on_disconnect: impl Fn(),
+) -> Result<()> {
+    let mut clients: Vec<Client> = Vec::new();
+    loop {
+        let sockets = clients.iter().map(|client| &client.socket).chain([listener]);
+        let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+        retry_on_intr(|| poll(&mut polled, None))?;
+        let mut ready: Vec<bool> = polled.iter().map(|socket| !socket.revents().is_empty()).collect();
+        let connecting = ready.pop() == Some(true);
+        for index in (0..ready.len()).rev().filter(|&index| ready[index]) {
+            if answer(fabric, &mut clients, index).is_err() {
+                clients.swap_remove(index);
+                on_disconnect();
+            }
+        }
+        if connecting {
+            match rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+                Ok(socket) if same_user(&socket).is_ok() => clients.push(Client { socket, memory: None }),
+                Ok(_) => {}
+                // Out of descriptors: the caller stays queued until a client leaves.
+                Err(_) => std::thread::sleep(std::time::Duration::from_millis(50)),
+            }
+        }
+        if lifetime == Lifetime::Links && clients.is_empty() {
+            return Ok(());
+        }
+    }
+}
+
+fn answer(fabric: BorrowedFd, clients: &mut [Client], index: usize) -> Result<()> {
+    let (message, file) = receive(&clients[index].socket)?;
+    let reply = match message.request {
+        GET_FABRIC => Some(fabric),
+        PUT_MEMORY => {
+            clients[index].memory = file.map(|file| (message.process, file));
+            None
+        }
+        GET_MEMORY => {
+            let mut offers = clients.iter().filter_map(|client| client.memory.as_ref());
+            offers.find(|(process, _)| *process == message.process).map(|(_, file)| file.as_fd())
+        }
+        _ => return Err(Errno::INVAL),
+    };
+    send(&clients[index].socket, message, reply)
+}

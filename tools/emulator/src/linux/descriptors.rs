@@ -1,0 +1,154 @@
+//! The program's descriptors that stand for something emulated.
+//!
+//! Each is a real descriptor, so its number is unique and it can be polled, duplicated and closed.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::{Pid, getpid};
+
+use crate::hold;
+use crate::{Errno, Result};
+
+/// The arguments of `mmap`.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct MapRequest {
+    pub address: u64,
+    pub length: usize,
+    pub protection: ProtFlags,
+    pub flags: MapFlags,
+    pub offset: u64,
+}
+
+/// What `stat` says of an emulated file.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Status {
+    pub mode: libc::mode_t,
+    pub device: libc::dev_t,
+    pub inode: u64,
+}
+
+/// An open file of the emulated kernel. It is dropped when its last descriptor is closed.
+#[allow(unused_variables)]
+pub trait File: Any + Send + Sync {
+    /// `write`, with the address of the program's buffer.
+    ///
+    /// # Safety
+    /// As for the system call: what the command names as an output may be written, and what it gives to the device
+    /// is the device's until its object is destroyed.
+    unsafe fn write(&self, buffer: u64, length: usize) -> Result<usize> {
+        Err(Errno::INVAL)
+    }
+
+    /// `ioctl`, or `None` to leave the request to the real descriptor.
+    ///
+    /// # Safety
+    /// The request must meet the terms of [`Self::write`].
+    unsafe fn ioctl(&self, request: u32, argument: u64) -> Option<Result<()>> {
+        None
+    }
+
+    /// `mmap`. Gives the address.
+    ///
+    /// # Safety
+    /// With `MAP_FIXED`, nothing may be using what is mapped at the address.
+    unsafe fn mmap(&self, request: MapRequest) -> Result<u64> {
+        Err(Errno::NODEV)
+    }
+
+    /// `fstat`, or `None` to leave it to the real descriptor.
+    fn status(&self) -> Option<Status> {
+        None
+    }
+}
+
+struct Descriptors {
+    /// A child of `vfork` shares this memory but not the descriptors, so it must not change the table.
+    process: Option<Pid>,
+    files: BTreeMap<RawFd, Arc<dyn File>>,
+}
+
+static TABLE: Mutex<Descriptors> = Mutex::new(Descriptors { process: None, files: BTreeMap::new() });
+
+/// One bit for each descriptor in the table, up to Linux's default `nr_open`. Calls on all other
+/// descriptors take no lock, so they stay safe in signal handlers and allocators.
+static EMULATED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+
+fn bit(descriptor: RawFd) -> Option<(&'static AtomicU64, u64)> {
+    let index = usize::try_from(descriptor).ok()?;
+    Some((EMULATED.get(index / 64)?, 1 << (index % 64)))
+}
+
+/// Whether a descriptor stands for an emulated file.
+pub fn is_emulated(descriptor: RawFd) -> bool {
+    bit(descriptor).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
+}
+
+/// The file behind a descriptor.
+pub fn get(descriptor: RawFd) -> Option<Arc<dyn File>> {
+    is_emulated(descriptor).then(|| hold(&TABLE).files.get(&descriptor).cloned())?
+}
+
+/// The file behind a descriptor, if it is a `T`.
+pub fn get_as<T: File>(descriptor: RawFd) -> Option<Arc<T>> {
+    let table = is_emulated(descriptor).then(|| hold(&TABLE))?;
+    let file = table.files.get(&descriptor)?;
+    (&**file as &dyn Any).is::<T>().then(|| (file.clone() as Arc<dyn Any + Send + Sync>).downcast().ok())?
+}
+
+/// Gives the program `descriptor`, standing for `file`.
+pub(super) fn install(descriptor: OwnedFd, file: Arc<dyn File>) -> RawFd {
+    let descriptor = descriptor.into_raw_fd();
+    // An entry that is still here was closed behind our back, and the fabric may be locked now.
+    std::mem::forget(assign(descriptor, Some(file)));
+    descriptor
+}
+
+/// Records what a descriptor now stands for, after `dup` or `close`. Gives what it stood for.
+pub fn assign(descriptor: RawFd, file: Option<Arc<dyn File>>) -> Option<Arc<dyn File>> {
+    if file.is_none() && !is_emulated(descriptor) {
+        return None;
+    }
+    let (word, bit) = bit(descriptor)?;
+    let (mut table, process) = (hold(&TABLE), getpid());
+    if *table.process.get_or_insert(process) != process {
+        return None;
+    }
+    if let Some(file) = file {
+        word.fetch_or(bit, Relaxed);
+        table.files.insert(descriptor, file)
+    } else {
+        word.fetch_and(!bit, Relaxed);
+        table.files.remove(&descriptor)
+    }
+}
+
+/// Records that all descriptors from `first` to `last` are closed.
+pub fn forget_range(first: u32, last: u32) {
+    let words = (0..).step_by(64).zip(&EMULATED).filter(|(_, word)| word.load(Relaxed) != 0);
+    for descriptor in
+        words.flat_map(|(base, _)| base..base + 64).filter(|descriptor| (first..=last).contains(descriptor))
+    {
+        assign(descriptor as RawFd, None);
+    }
+}
+
+/// The table, locked across a fork.
+pub(super) struct Frozen(MutexGuard<'static, Descriptors>);
+
+pub(super) fn freeze() -> Frozen {
+    Frozen(hold(&TABLE))
+}
+
+impl Frozen {
+    pub fn inherit(&mut self) {
+        self.0.process = Some(getpid());
+    }
+}

@@ -1,0 +1,29 @@
+//! The kernel's part of the emulator, inside one process: uverbs, rdma_cm, sysfs and the NICs' drivers.
+//!
+//! It is also the [`crate::device::Host`] of the card. [`Kernel`] is the process's place on a fabric, and a
+//! [`Machine`] is that fabric while it is locked.
+
+mod cm;
+pub mod descriptors;
+mod doorbells;
+mod driver;
+pub mod events;
+mod host;
+mod hotplug;
+mod kernel;
+mod machine;
+mod memory;
+mod pages;
+mod peers;
+pub mod probe;
+mod stack;
+pub mod sysfs;
+mod timers;
+pub mod trace;
+pub mod uverbs;
+
+pub use doorbells::{ProviderCall, Touched};
+pub use hotplug::Hotplug;
+pub use kernel::{Kernel, NULL_NIC_VARIABLE, explain_refusal, spawn};
+pub use machine::Machine;
+pub use memory::ProcessMemory;
