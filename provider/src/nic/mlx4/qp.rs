@@ -18,6 +18,8 @@ use crate::uverbs::{DriverData, ModifyQp};
 
 const SEGMENT: u32 = SEGMENT_BYTES as u32;
 const BLOCK: u32 = BLOCK_BYTES as u32;
+/// The kernel takes no larger slots for sends.
+const LARGEST_STRIDE: u32 = 1024;
 /// Where a CQE has the service level. On Ethernet it is the three bits of a VLAN tag's priority.
 pub const INFINIBAND_LEVEL_SHIFT: u8 = 12;
 const ETHERNET_LEVEL_SHIFT: u8 = 13;
@@ -63,9 +65,8 @@ impl Shape {
     }
 }
 
-/// How many SGEs, and how many inline bytes, a slot of `stride` bytes holds behind `header`.
-fn room(stride: u32, header: u32) -> (u32, u32) {
-    let bytes = stride.min(MOST_SEGMENTS * SEGMENT);
+/// How many SGEs, and how many inline bytes, a WQE of `bytes` holds behind `header`.
+fn room(bytes: u32, header: u32) -> (u32, u32) {
     let blocks = bytes.div_ceil(BLOCK) - header / BLOCK;
     ((bytes - header) / SEGMENT, bytes - header - blocks * INLINE_HEADER as u32)
 }
@@ -76,7 +77,7 @@ fn shape_sends(nic: &Mlx4, sizes: &ibv_qp_cap, transport: Transport) -> Result<(
     // A CQE's index has 16 bits, and must tell two laps apart.
     let most_requests = (nic.limits.max_qp_wr as u32).min((1 << 15) - headroom(BLOCK));
     check_size(nic.device, "a QP's max_send_wr", sizes.max_send_wr, most_requests)?;
-    let (most_sges, most_inline) = room(u32::MAX, header);
+    let (most_sges, most_inline) = room(LARGEST_STRIDE, header);
     check_size(
         nic.device,
         "a QP's max_send_sge",
@@ -87,9 +88,15 @@ fn shape_sends(nic: &Mlx4, sizes: &ibv_qp_cap, transport: Transport) -> Result<(
     let inline = inline_end(header as usize, sizes.max_inline_data as usize) as u32;
     let stride = inline.max(header + sizes.max_send_sge * SEGMENT).max(BLOCK).next_power_of_two();
     let slots = (sizes.max_send_wr + headroom(stride)).next_power_of_two();
-    let (max_send_sge, max_inline_data) = room(stride, header);
-    let granted =
-        ibv_qp_cap { max_send_wr: slots - headroom(stride), max_send_sge, max_inline_data, ..*sizes };
+    // A WQE's header cannot count the last segment of the largest slot, so posting refuses a WQE that needs it.
+    // Only a program that asks for that segment is granted it.
+    let (sges, inline) = room(stride.min(MOST_SEGMENTS * SEGMENT), header);
+    let granted = ibv_qp_cap {
+        max_send_wr: slots - headroom(stride),
+        max_send_sge: sges.max(sizes.max_send_sge),
+        max_inline_data: inline.max(sizes.max_inline_data),
+        ..*sizes
+    };
     Ok((Shape { slots, stride }, granted))
 }
 
@@ -167,8 +174,8 @@ mod tests {
     #[test]
     fn the_advertised_inline_size_is_the_most_that_fits() {
         for (stride, header) in (7..=10).flat_map(|shift| [(1 << shift, 2 * SEGMENT), (1 << shift, BLOCK)]) {
-            let (inline, limit) =
-                (room(stride, header).1 as usize, stride.min(MOST_SEGMENTS * SEGMENT) as usize);
+            let limit = stride.min(MOST_SEGMENTS * SEGMENT) as usize;
+            let inline = room(limit as u32, header).1 as usize;
             assert_eq!(inline_end(header as usize, inline), limit);
             assert!(inline_end(header as usize, inline + 1) > limit);
         }

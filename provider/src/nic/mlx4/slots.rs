@@ -219,6 +219,9 @@ impl Slots {
     /// Checks that a slot holds a WQE of `bytes`, which are more than a block, and returns where its last block is.
     #[inline(always)]
     fn reserve(&mut self, bytes: usize) -> Result<usize, Refusal> {
+        if bytes > MOST_SEGMENTS as usize * SEGMENT_BYTES {
+            return Err(Refusal::LargerThanWqe);
+        }
         let last = (bytes - 1) & !(BLOCK_BYTES - 1);
         if last > self.reach as usize {
             std::hint::cold_path();

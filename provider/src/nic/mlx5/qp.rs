@@ -129,9 +129,8 @@ fn shape_sends(nic: &Mlx5, sizes: &mut ibv_qp_cap, header: u32) -> Result<Shape>
     if sizes.max_send_wr == 0 {
         return Ok(Shape::default());
     }
-    // A bind has the largest header but no data, and no WQE with data has more than a block of header.
-    let countable = MOST_SEGMENTS * SEGMENT - header.min(BLOCK);
-    let room = u32::from(nic.limits.max_sq_desc_sz).saturating_sub(header).min(countable);
+    // The very largest sizes allow a WQE of 64 segments. Its header cannot count them, so posting refuses it.
+    let room = u32::from(nic.limits.max_sq_desc_sz).saturating_sub(header);
     check_size(nic.device, "a QP's max_send_sge", sizes.max_send_sge, room / SEGMENT)?;
     check_size(nic.device, "a QP's max_inline_data", sizes.max_inline_data, room.saturating_sub(4))?;
     let inline = if sizes.max_inline_data == 0 { 0 } else { sizes.max_inline_data + 4 };
@@ -144,7 +143,7 @@ fn shape_sends(nic: &Mlx5, sizes: &mut ibv_qp_cap, header: u32) -> Result<Shape>
         most_blocks * BLOCK / wqe_bytes,
     )?;
     let bytes = (sizes.max_send_wr * wqe_bytes).next_power_of_two();
-    sizes.max_inline_data = (wqe_bytes - header).min(room).saturating_sub(4);
+    sizes.max_inline_data = (wqe_bytes - header).saturating_sub(4);
     Ok(Shape { bytes, wqe_bytes, requests: bytes / wqe_bytes })
 }
 
