@@ -41,7 +41,7 @@ extern "C" fn reg_dmabuf_mr<N: Nic>(
 extern "C" fn reg_mr_ex<N: Nic>(pd: &'static Pd<N>, wanted: &ibv_mr_init_attr) -> *const Mr<N> {
     const FROM_FILE: u32 = IBV_REG_MR_MASK_FD | IBV_REG_MR_MASK_FD_OFFSET | IBV_REG_MR_MASK_IOVA;
     const RENAMED: u32 = IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA;
-    let (context, length, access) = (pd.context, wanted.length, wanted.access as u32);
+    let (context, length, access) = (pd.context(), wanted.length, wanted.access as u32);
     let known = context.only_known(
         libc::EOPNOTSUPP,
         "ibv_mr_init_attr.comp_mask",

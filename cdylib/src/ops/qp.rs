@@ -58,7 +58,7 @@ fn create<N: Nic>(
 
 unsafe extern "C" fn create_qp<N: Nic>(pd: &'static Pd<N>, wanted: &mut ibv_qp_init_attr) -> *const Qp<N> {
     // SAFETY: the program names objects of this context.
-    pointer("create_qp", create(pd.context, unsafe { basics(wanted, Some(pd)) }, &mut wanted.cap))
+    pointer("create_qp", create(pd.context(), unsafe { basics(wanted, Some(pd)) }, &mut wanted.cap))
 }
 
 pub(super) unsafe extern "C" fn create_qp_ex<N: Nic>(

@@ -38,7 +38,6 @@ pub struct State<N: Nic> {
     /// The context that it belongs to.
     pub context: &'static Context<N>,
     parent: Option<Use<Pd<N>>>,
-    pub(super) handle: u32,
 }
 
 /// The allocation of a plain CQ.
@@ -176,7 +175,7 @@ impl<N: Nic> Cq<N> {
         let handle = object.keep();
         let polling =
             Polling { thread: AtomicUsize::new(0), poller: QueueLock::new(Poller { sources, queue }) };
-        let state = State { polling, nic: cq, context, parent: parent.and_then(Pd::hold), handle };
+        let state = State { polling, nic: cq, context, parent: parent.and_then(Pd::hold) };
         let public = ibv_cq { context: context.as_ptr(), handle, cqe: entries as i32, ..Default::default() };
         let this = &place.fill(Plain { state, cq: Self(Public::new(public), PhantomData) }).cq;
         // SAFETY: the place has these bytes, and all of them are integers, flags or optional functions.
@@ -186,6 +185,16 @@ impl<N: Nic> Cq<N> {
             unsafe { this.session() }.is_stamped = fields & TIMESTAMPS != 0;
         }
         Ok(this)
+    }
+
+    pub(super) fn handle(&self) -> u32 {
+        self.0.handle()
+    }
+
+    /// The context that the program's structure names, which gets the kernel commands.
+    fn named_context(&self) -> &'static Context<N> {
+        // SAFETY: libibverbs reaches this back end only through that field.
+        unsafe { self.0.context() }
     }
 
     fn check_size(context: &Context<N>, entries: i32) -> Result<u32> {
@@ -210,11 +219,13 @@ impl<N: Nic> Cq<N> {
         self.with_poller(|Poller { queue, .. }| {
             let memory =
                 self.parent.as_ref().map_or(self.context.device.memory(), |parent| parent.0.memory());
-            let resize = ResizeCq { handle: self.handle, cq: &self.nic, queue, entries, memory };
-            let entries =
-                self.context.if_supported("resizing of CQs", self.context.nic.resize_cq(resize)).map_err(
-                    |error| explain::limits::refused(self.context.device, Queue::Resized(entries), error),
-                )?;
+            let resize = ResizeCq { handle: self.handle(), cq: &self.nic, queue, entries, memory };
+            let entries = self
+                .context
+                .if_supported("resizing of CQs", self.named_context().nic.resize_cq(resize))
+                .map_err(|error| {
+                    explain::limits::refused(self.context.device, Queue::Resized(entries), error)
+                })?;
             // SAFETY: the field is the provider's to set, and the lock keeps two resizes apart.
             unsafe { (*self.0.get()).cqe = entries as i32 };
             Ok(())
@@ -229,7 +240,10 @@ impl<N: Nic> Cq<N> {
             change.attr_mask,
             IBV_CQ_ATTR_MODERATE,
         )?;
-        self.context.if_supported("CQ moderation", self.context.device.kernel.modify_cq(self.handle, change))
+        self.context.if_supported(
+            "CQ moderation",
+            self.named_context().device.kernel.modify_cq(self.handle(), change),
+        )
     }
 
     /// `ibv_req_notify_cq`.
@@ -245,9 +259,9 @@ impl<N: Nic> Cq<N> {
 
     /// `ibv_destroy_cq`.
     pub fn destroy(&self) -> Result<()> {
-        let device = self.context.device;
-        let in_use = |error| explain::in_use(device, Kind::CQ, self.handle, error);
-        if let Some(given) = device.kernel.destroy_cq(self.handle).map_err(in_use)? {
+        let device = self.named_context().device;
+        let in_use = |error| explain::in_use(device, Kind::CQ, self.handle(), error);
+        if let Some(given) = device.kernel.destroy_cq(self.handle()).map_err(in_use)? {
             let cq = self.0.get();
             // SAFETY: these are the fields of a live CQ.
             unsafe {

@@ -1,5 +1,6 @@
 //! Protection, parent, thread and XRC domains.
 
+use std::marker::PhantomData;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -66,9 +67,6 @@ impl<N: Nic> Counted for Td<N> {
 #[repr(C)]
 pub struct Pd<N: Nic> {
     public: Public<ibv_pd>,
-    /// The context that it belongs to.
-    pub context: &'static Context<N>,
-    pub(super) handle: u32,
     pub(super) nic: N::Pd,
     parent: Option<Parent<N>>,
     users: Users,
@@ -84,7 +82,17 @@ impl<N: Nic> Pd<N> {
     fn new(context: &'static Context<N>, handle: u32, nic: N::Pd, parent: Option<Parent<N>>) -> Self {
         context.device.first_gids();
         let public = Public::new(ibv_pd { context: context.as_ptr(), handle });
-        Self { public, context, handle, nic, parent, users: Users::default() }
+        Self { public, nic, parent, users: Users::default() }
+    }
+
+    /// The context that the program's structure names.
+    pub fn context(&self) -> &'static Context<N> {
+        // SAFETY: libibverbs reaches this back end only through that field.
+        unsafe { self.public.context() }
+    }
+
+    pub(super) fn handle(&self) -> u32 {
+        self.public.handle()
     }
 
     /// `ibv_alloc_pd`.
@@ -106,7 +114,7 @@ impl<N: Nic> Pd<N> {
         thread: Option<&'static Td<N>>,
         wanted: &ibv_parent_domain_init_attr,
     ) -> Result<&'static Self> {
-        let (context, mask) = (self.context, wanted.comp_mask);
+        let (context, mask) = (self.context(), wanted.comp_mask);
         let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
         context.only_known(EINVAL, "ibv_parent_domain_init_attr.comp_mask", mask, known)?;
         let place = Place::new()?;
@@ -124,7 +132,7 @@ impl<N: Nic> Pd<N> {
             allocator = Some(Allocator { domain: place.address() as _, argument, alloc, free });
         }
         let parent = Parent { _protection: Use::of(self), thread: thread.map(Use::of), allocator };
-        Ok(place.fill(Self::new(context, self.handle, self.nic, Some(parent))))
+        Ok(place.fill(Self::new(context, self.handle(), self.nic, Some(parent))))
     }
 
     /// `ibv_dealloc_pd`.
@@ -133,16 +141,16 @@ impl<N: Nic> Pd<N> {
         if self.is_parent() {
             return Ok(());
         }
-        let device = self.context.device;
+        let device = self.context().device;
         device
             .kernel
-            .destroy(Kind::PD, self.handle)
-            .map_err(|error| explain::in_use(device, Kind::PD, self.handle, error))
+            .destroy(Kind::PD, self.handle())
+            .map_err(|error| explain::in_use(device, Kind::PD, self.handle(), error))
     }
 
     /// `ibv_unimport_pd`.
     pub fn unimport(&self) -> Result<()> {
-        self.users.none(self.context, if self.is_parent() { "parent domain" } else { "protection domain" })
+        self.users.none(self.context(), if self.is_parent() { "parent domain" } else { "protection domain" })
     }
 
     pub(super) fn as_ptr(&self) -> *mut ibv_pd {
@@ -160,7 +168,7 @@ impl<N: Nic> Pd<N> {
 
     pub(super) fn memory(&'static self) -> DmaSource {
         let allocator = self.parent.as_ref().and_then(|parent| parent.allocator.as_ref());
-        DmaSource { allocator, ..self.context.device.memory() }
+        DmaSource { allocator, ..self.context().device.memory() }
     }
 
     pub(super) fn thread_domain(&self) -> Option<&'static N::ThreadDomain> {
@@ -172,7 +180,6 @@ impl<N: Nic> Pd<N> {
 #[repr(C)]
 pub struct Td<N: Nic> {
     public: Public<ibv_td>,
-    context: &'static Context<N>,
     nic: N::ThreadDomain,
     users: Users,
 }
@@ -184,15 +191,20 @@ impl<N: Nic> Td<N> {
         let public = Public::new(ibv_td { context: context.as_ptr() });
         Ok(Place::new()?.fill(Self {
             public,
-            context,
             nic: context.nic.alloc_thread_domain()?,
             users: Users::default(),
         }))
     }
 
+    /// The context that the program's structure names.
+    fn context(&self) -> &'static Context<N> {
+        // SAFETY: libibverbs reaches this back end only through that field.
+        unsafe { self.public.context() }
+    }
+
     /// `ibv_dealloc_td`.
     pub fn destroy(&self) -> Result<()> {
-        self.users.none(self.context, "thread domain")
+        self.users.none(self.context(), "thread domain")
     }
 }
 
@@ -200,8 +212,8 @@ impl<N: Nic> Td<N> {
 #[repr(C)]
 pub struct Xrcd<N: 'static> {
     public: Public<ibv_xrcd>,
-    context: &'static Context<N>,
     pub(super) handle: u32,
+    nic: PhantomData<N>,
 }
 
 impl<N: Nic> Xrcd<N> {
@@ -219,11 +231,21 @@ impl<N: Nic> Xrcd<N> {
         let place = Place::new()?;
         let handle =
             context.if_supported("XRC", context.device.kernel.open_xrcd(wanted.fd, wanted.oflags))?;
-        Ok(place.fill(Self { public: Public::new(ibv_xrcd { context: context.as_ptr() }), context, handle }))
+        Ok(place.fill(Self {
+            public: Public::new(ibv_xrcd { context: context.as_ptr() }),
+            handle,
+            nic: PhantomData,
+        }))
+    }
+
+    /// The context that the program's structure names.
+    fn context(&self) -> &'static Context<N> {
+        // SAFETY: libibverbs reaches this back end only through that field.
+        unsafe { self.public.context() }
     }
 
     /// `ibv_close_xrcd`.
     pub fn destroy(&self) -> Result<()> {
-        self.context.device.kernel.destroy(Kind::XRCD, self.handle)
+        self.context().device.kernel.destroy(Kind::XRCD, self.handle)
     }
 }

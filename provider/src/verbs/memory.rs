@@ -1,5 +1,6 @@
 //! Memory regions, memory windows and the NIC's own memory.
 
+use std::marker::PhantomData;
 use std::os::fd::RawFd;
 
 use ferroce_kernel_abi::uverbs::ib_uverbs_rereg_mr;
@@ -29,9 +30,8 @@ pub struct Mr<N: 'static> {
     public: Public<ibv_mr>,
     kind: RegionKind,
     access: Public<u32>,
-    context: &'static Context<N>,
-    handle: u32,
     listed: Listed,
+    nic: PhantomData<N>,
 }
 
 impl<N: Nic> Mr<N> {
@@ -43,7 +43,7 @@ impl<N: Nic> Mr<N> {
         iova: Option<u64>,
         register: impl FnOnce() -> Result<(Keys, usize)>,
     ) -> Result<&'static Self> {
-        let (place, context) = (Place::new()?, pd.context);
+        let (place, context) = (Place::new()?, pd.context());
         let (Keys { handle, lkey, rkey }, length) = register()?;
         let region = Region {
             start: iova.unwrap_or(0),
@@ -51,7 +51,7 @@ impl<N: Nic> Mr<N> {
             lkey,
             rkey,
             access,
-            pd: iova.and(Some(pd.handle)),
+            pd: iova.and(Some(pd.handle())),
         };
         explain::trace::region(context.device, &region);
         let public = ibv_mr {
@@ -67,10 +67,15 @@ impl<N: Nic> Mr<N> {
             public: Public::new(public),
             kind,
             access: Public::new(access),
-            context,
-            handle,
             listed: context.device.census.add(Object::Region(region)),
+            nic: PhantomData,
         }))
+    }
+
+    /// The context that the program's structure names.
+    fn context(&self) -> &'static Context<N> {
+        // SAFETY: libibverbs reaches this back end only through that field.
+        unsafe { self.public.context() }
     }
 
     /// `ibv_reg_mr` and `ibv_reg_mr_iova2`.
@@ -81,7 +86,7 @@ impl<N: Nic> Mr<N> {
         iova: u64,
         access: u32,
     ) -> Result<&'static Self> {
-        let device = pd.context.device;
+        let device = pd.context().device;
         if access & IBV_ACCESS_ON_DEMAND != 0 && length == usize::MAX && start != 0 {
             return Err(refuse!(
                 device,
@@ -92,7 +97,7 @@ impl<N: Nic> Mr<N> {
         Self::new(pd, RegionKind::Ordinary, access, Some(iova), || {
             let refused = |error| explain::memory::refused(device, start, length as u64, access, error);
             Ok((
-                device.kernel.reg_mr(pd.handle, start, length as u64, iova, access).map_err(refused)?,
+                device.kernel.reg_mr(pd.handle(), start, length as u64, iova, access).map_err(refused)?,
                 length,
             ))
         })
@@ -107,9 +112,15 @@ impl<N: Nic> Mr<N> {
         access: u32,
     ) -> Result<&'static Self> {
         Self::new(pd, RegionKind::DmaBuf, access, Some(iova), || {
-            let keys =
-                pd.context.device.kernel.reg_dmabuf_mr(pd.handle, file, offset, length as u64, iova, access);
-            Ok((pd.context.if_supported("dma-buf regions", keys)?, length))
+            let keys = pd.context().device.kernel.reg_dmabuf_mr(
+                pd.handle(),
+                file,
+                offset,
+                length as u64,
+                iova,
+                access,
+            );
+            Ok((pd.context().if_supported("dma-buf regions", keys)?, length))
         })
     }
 
@@ -121,25 +132,26 @@ impl<N: Nic> Mr<N> {
         length: usize,
         access: u32,
     ) -> Result<&'static Self> {
-        let device = pd.context.device;
+        let device = pd.context().device;
         if access & IBV_ACCESS_ZERO_BASED == 0 {
             return Err(refuse!(device, EINVAL, "a region of device memory needs IBV_ACCESS_ZERO_BASED."));
         }
         Self::new(pd, RegionKind::Ordinary, access, Some(0), || {
-            Ok((device.kernel.reg_dm_mr(pd.handle, memory.handle, offset, length as u64, access)?, length))
+            Ok((device.kernel.reg_dm_mr(pd.handle(), memory.handle, offset, length as u64, access)?, length))
         })
     }
 
     /// `ibv_alloc_null_mr`.
     pub fn null(pd: &'static Pd<N>) -> Result<&'static Self> {
-        let lkey = pd.context.if_supported("null region", pd.context.nic.null_lkey().ok_or(UNSUPPORTED))?;
+        let lkey =
+            pd.context().if_supported("null region", pd.context().nic.null_lkey().ok_or(UNSUPPORTED))?;
         Self::new(pd, RegionKind::Null, 0, None, || Ok((Keys { lkey, ..Default::default() }, usize::MAX)))
     }
 
     /// `ibv_import_mr`.
     pub fn import(pd: &'static Pd<N>, handle: u32) -> Result<&'static Self> {
         Self::new(pd, RegionKind::Imported, 0, None, || {
-            pd.context.device.kernel.query_mr(handle).map(|(keys, length)| (keys, length as usize))
+            pd.context().device.kernel.query_mr(handle).map(|(keys, length)| (keys, length as usize))
         })
     }
 
@@ -154,11 +166,11 @@ impl<N: Nic> Mr<N> {
     ) -> Result<()> {
         let pd_handle = match pd {
             _ if flags & IBV_REREG_MR_CHANGE_PD == 0 => 0,
-            Some(pd) => pd.handle,
-            None => return Err(refuse!(self.context.device, EINVAL, "IBV_REREG_MR_CHANGE_PD needs a PD.")),
+            Some(pd) => pd.handle(),
+            None => return Err(refuse!(self.context().device, EINVAL, "IBV_REREG_MR_CHANGE_PD needs a PD.")),
         };
         let request = ib_uverbs_rereg_mr {
-            mr_handle: self.handle,
+            mr_handle: self.public.handle(),
             flags,
             start,
             length: length as u64,
@@ -167,8 +179,8 @@ impl<N: Nic> Mr<N> {
             access_flags: access,
             ..Default::default()
         };
-        let (device, changes) = (self.context.device, |what: u32| flags & what != 0);
-        let keys = self.context.if_supported("re-registration", device.kernel.rereg_mr(&request)).map_err(
+        let (device, changes) = (self.context().device, |what: u32| flags & what != 0);
+        let keys = self.context().if_supported("re-registration", device.kernel.rereg_mr(&request)).map_err(
             |error| {
                 // SAFETY: as below.
                 let (old, old_access) = unsafe { (&*self.public.get(), *self.access.get()) };
@@ -204,13 +216,13 @@ impl<N: Nic> Mr<N> {
     pub fn destroy(&self) -> Result<()> {
         match self.kind {
             RegionKind::Null => Ok(()),
-            _ => self.context.device.kernel.destroy(Kind::MR, self.handle),
+            _ => self.context().device.kernel.destroy(Kind::MR, self.public.handle()),
         }
     }
 
     /// Checks that a window of type 1 can be bound to this region.
     pub fn check_bindable(&self) -> Result<()> {
-        let device = self.context.device;
+        let device = self.context().device;
         if self.kind != RegionKind::Ordinary {
             return Err(refuse!(
                 device,
@@ -229,9 +241,9 @@ impl<N: Nic> Mr<N> {
 impl<N: Nic> Pd<N> {
     /// `ibv_advise_mr`.
     pub fn advise(&self, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
-        self.context.if_supported(
+        self.context().if_supported(
             "on-demand paging",
-            self.context.device.kernel.advise_mr(self.handle, advice, flags, ranges),
+            self.context().device.kernel.advise_mr(self.handle(), advice, flags, ranges),
         )
     }
 }
@@ -240,14 +252,13 @@ impl<N: Nic> Pd<N> {
 #[repr(C)]
 pub struct Mw<N: 'static> {
     public: Public<ibv_mw>,
-    context: &'static Context<N>,
-    handle: u32,
+    nic: PhantomData<N>,
 }
 
 impl<N: Nic> Mw<N> {
     /// `ibv_alloc_mw`.
     pub fn alloc(pd: &'static Pd<N>, kind: ibv_mw_type) -> Result<&'static Self> {
-        let context = pd.context;
+        let context = pd.context();
         if !matches!(kind, IBV_MW_TYPE_1 | IBV_MW_TYPE_2) {
             return Err(refuse!(context.device, EINVAL, "a memory window is of type 1 or 2, not {kind}."));
         }
@@ -255,19 +266,25 @@ impl<N: Nic> Mw<N> {
         // A kernel driver may make windows that no request of ours can bind.
         let made = match context.nic.missing_operations().has(IBV_WR_BIND_MW) {
             true => Err(crate::nic::UNSUPPORTED),
-            false => context.device.kernel.alloc_mw(pd.handle, kind as u8),
+            false => context.device.kernel.alloc_mw(pd.handle(), kind as u8),
         };
         let made = context.if_supported("memory windows", made)?;
         let handle = made.mw_handle;
         context.device.census.add_window();
         let public =
             ibv_mw { context: context.as_ptr(), pd: pd.as_ptr(), rkey: made.rkey, handle, type_: kind };
-        Ok(place.fill(Self { public: Public::new(public), context, handle }))
+        Ok(place.fill(Self { public: Public::new(public), nic: PhantomData }))
+    }
+
+    /// The context that the program's structure names.
+    fn context(&self) -> &'static Context<N> {
+        // SAFETY: libibverbs reaches this back end only through that field.
+        unsafe { self.public.context() }
     }
 
     /// `ibv_dealloc_mw`.
     pub fn destroy(&self) -> Result<()> {
-        self.context.device.kernel.destroy(Kind::MW, self.handle)
+        self.context().device.kernel.destroy(Kind::MW, self.public.handle())
     }
 }
 
@@ -276,16 +293,23 @@ impl<N: Nic> Mw<N> {
 pub struct Dm<N: 'static> {
     /// The boundary adds the two copying functions.
     pub public: Public<ibv_dm>,
-    context: &'static Context<N>,
+    /// libibverbs, too, keeps the handle of device memory to itself: the public one is only a copy.
     handle: u32,
     memory: DeviceMemory,
+    nic: PhantomData<N>,
 }
 
 impl<N: Nic> Dm<N> {
     fn new(context: &'static Context<N>, handle: u32, memory: DeviceMemory) -> Self {
         let public =
             ibv_dm { context: context.as_ptr(), comp_mask: IBV_DM_MASK_HANDLE, handle, ..Default::default() };
-        Self { public: Public::new(public), context, handle, memory }
+        Self { public: Public::new(public), handle, memory, nic: PhantomData }
+    }
+
+    /// The context that the program's structure names.
+    fn context(&self) -> &'static Context<N> {
+        // SAFETY: libibverbs reaches this back end only through that field.
+        unsafe { self.public.context() }
     }
 
     /// `ibv_alloc_dm`.
@@ -306,12 +330,12 @@ impl<N: Nic> Dm<N> {
 
     /// `ibv_free_dm`.
     pub fn destroy(&self) -> Result<()> {
-        self.context.device.kernel.destroy(Kind::DM, self.handle)
+        self.context().device.kernel.destroy(Kind::DM, self.handle)
     }
 
     /// Where each word of a copy lies in the mapping. The NIC takes 32-bit accesses only.
     fn words(&self, offset: u64, length: usize) -> Result<impl Iterator<Item = usize>> {
-        let (device, bytes, offset) = (self.context.device, self.memory.bytes, offset as usize);
+        let (device, bytes, offset) = (self.context().device, self.memory.bytes, offset as usize);
         if offset.checked_add(length).is_none_or(|end| end > bytes) {
             return Err(refuse!(
                 device,

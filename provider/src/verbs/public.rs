@@ -2,9 +2,13 @@
 
 use std::cell::UnsafeCell;
 
+use ferroce_verbs_abi::*;
 use libc::{pthread_cond_t, pthread_mutex_t};
 
-/// A structure from `verbs.h`. C may change it at any time, so we keep our own copy of what we rely on.
+use super::Context;
+
+/// A structure from `verbs.h`. C may change it at any time, so we keep our own copy of what memory safety rests on.
+/// As in libibverbs, kernel commands take an object's `context` and `handle` from here.
 ///
 /// A zeroed mutex or condition variable in it is an initialised one, in glibc and in musl.
 #[repr(transparent)]
@@ -25,6 +29,40 @@ impl<T> Public<T> {
     #[inline(always)]
     pub fn get(&self) -> *mut T {
         self.0.get()
+    }
+}
+
+macro_rules! handles {
+    ($($public:ty => $($field:ident).+,)*) => {$(
+        impl Public<$public> {
+            /// The kernel's name for the object, as the program has left it.
+            pub(super) fn handle(&self) -> u32 {
+                // SAFETY: verbs lets nothing write the field during a call on the object.
+                unsafe { (*self.get()).$($field).+ }
+            }
+        }
+    )*};
+}
+
+handles! {
+    ibv_pd => handle,
+    ibv_mr => handle,
+    ibv_mw => handle,
+    ibv_ah => handle,
+    ibv_cq => handle,
+    ibv_srq => handle,
+    ibv_qp_ex => qp_base.handle,
+}
+
+impl<T> Public<T> {
+    /// The context that the object's `context` field names. It is the first field of every object.
+    ///
+    /// # Safety
+    /// `T` must be such an object, and the context one of back end `N`. It is if libibverbs has dispatched a call
+    /// on this object to that back end, because it finds the back end through the same field.
+    pub(super) unsafe fn context<N>(&self) -> &'static Context<N> {
+        // SAFETY: the C boundary keeps a reference to our context right behind each `ibv_context` that it opens.
+        unsafe { self.get().cast::<*mut ibv_context>().read().add(1).cast::<&Context<N>>().read() }
     }
 }
 

@@ -23,7 +23,6 @@ pub struct Qp<N: Nic> {
     pub(super) tail: Public<u64>,
     /// The context that it belongs to.
     pub context: &'static Context<N>,
-    pub(super) handle: u32,
     pub(super) number: u32,
     /// A QP that was only opened, in an XRC domain, has none.
     pub(super) queues: Option<Queues<N>>,
@@ -88,19 +87,25 @@ impl<N: Nic> Queues<N> {
 }
 
 impl<N: Nic> Qp<N> {
+    /// The context that the program's structure names, which gets the kernel commands.
+    fn named_context(&self) -> &'static Context<N> {
+        // SAFETY: libibverbs reaches this back end only through that field.
+        unsafe { self.public.context() }
+    }
+
     /// `ibv_modify_qp`.
     pub fn modify(&self, attributes: &ibv_qp_attr, mask: u32) -> Result<()> {
-        let device = self.context.device;
+        let device = self.named_context().device;
         explain::trace::change(device, self.number, attributes, mask);
         address::check_paths(device, self.number, attributes, mask)?;
-        let change = ModifyQp { kernel: &device.kernel, handle: self.handle, attributes, mask };
+        let change = ModifyQp { kernel: &device.kernel, handle: self.public.handle(), attributes, mask };
         let refused = |error| {
             // SAFETY: libibverbs writes the state only after this call, and the rest does not change.
             explain::transition::refused(device, unsafe { &(*self.public.get()).qp_base }, &change, error)
         };
         let Some(queues) = &self.queues else { return change.submit(Default::default()).map_err(refused) };
         queues.origin.facts.follow(attributes, mask);
-        self.context.nic.modify_qp(queues, &change).map_err(refused)?;
+        self.named_context().nic.modify_qp(queues, &change).map_err(refused)?;
         if let Some(state) = change.new_state() {
             queues.enter(state);
         }
@@ -109,7 +114,8 @@ impl<N: Nic> Qp<N> {
 
     /// `ibv_query_qp`.
     pub fn query(&self, mask: u32) -> Result<(ibv_qp_attr, ibv_qp_init_attr)> {
-        let (mut attributes, signal_all) = self.context.device.kernel.query_qp(self.handle, mask)?;
+        let (mut attributes, signal_all) =
+            self.named_context().device.kernel.query_qp(self.public.handle(), mask)?;
         // The kernel knows the rings, but not how we divide them.
         if let Some(queues) = &self.queues {
             attributes.cap = queues.sizes;
@@ -126,24 +132,32 @@ impl<N: Nic> Qp<N> {
 
     /// `ibv_attach_mcast` and `ibv_detach_mcast`.
     pub fn set_multicast(&self, gid: [u8; 16], lid: u16, member: bool) -> Result<()> {
-        self.context.if_supported(
+        self.named_context().if_supported(
             "multicast",
-            self.context.device.kernel.set_multicast(self.handle, gid, lid, member),
+            self.named_context().device.kernel.set_multicast(self.public.handle(), gid, lid, member),
         )
     }
 
     /// `ibv_modify_qp_rate_limit`.
     pub fn limit_rate(&self, limit: &ibv_qp_rate_limit_attr) -> Result<()> {
-        self.context.only_known(libc::EINVAL, "ibv_qp_rate_limit_attr.comp_mask", limit.comp_mask, 0)?;
-        self.context.if_supported("rate limit for this QP", self.context.nic.limit_rate(self.handle, limit))
+        self.named_context().only_known(
+            libc::EINVAL,
+            "ibv_qp_rate_limit_attr.comp_mask",
+            limit.comp_mask,
+            0,
+        )?;
+        self.named_context().if_supported(
+            "rate limit for this QP",
+            self.named_context().nic.limit_rate(self.public.handle(), limit),
+        )
     }
 
     fn with_ece<T>(&self, work: impl FnOnce(&N, &N::Qp) -> Result<T>) -> Result<T> {
         let outcome = self
             .queues
             .as_ref()
-            .map_or(Err(UNSUPPORTED), |queues| work(&self.context.nic, &queues.origin.nic));
-        self.context.if_supported("enhanced connection establishment", outcome)
+            .map_or(Err(UNSUPPORTED), |queues| work(&self.named_context().nic, &queues.origin.nic));
+        self.named_context().if_supported("enhanced connection establishment", outcome)
     }
 
     /// `ibv_query_ece`.
@@ -153,7 +167,7 @@ impl<N: Nic> Qp<N> {
 
     /// `ibv_set_ece`.
     pub fn set_ece(&self, options: &ibv_ece) -> Result<()> {
-        self.context.only_known(libc::EINVAL, "ibv_ece.comp_mask", options.comp_mask, 0)?;
+        self.named_context().only_known(libc::EINVAL, "ibv_ece.comp_mask", options.comp_mask, 0)?;
         self.with_ece(|nic, qp| nic.set_ece(qp, options))
     }
 
@@ -165,7 +179,7 @@ impl<N: Nic> Qp<N> {
 
     /// `ibv_destroy_qp`.
     pub fn destroy(&self) -> Result<()> {
-        let given = self.context.device.kernel.destroy_queue(Kind::QP, self.handle)?;
+        let given = self.named_context().device.kernel.destroy_queue(Kind::QP, self.public.handle())?;
         self.detach();
         if let (Some(given), qp) = (given, self.public.get().cast::<ibv_qp>()) {
             // SAFETY: these are the fields of a live QP.

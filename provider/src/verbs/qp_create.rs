@@ -110,11 +110,11 @@ impl<N: Nic> Qp<N> {
             kernel: &context.device.kernel,
             user_handle: place.address(),
             kind,
-            pd: pd.map(|pd| pd.handle),
+            pd: pd.map(|pd| pd.handle()),
             xrcd: wanted.xrcd.map(|xrcd| xrcd.handle),
-            send_cq: send_cq.map(|cq| cq.handle),
-            receive_cq: receive_cq.map(|cq| cq.handle),
-            srq: srq.map(|srq| srq.handle),
+            send_cq: send_cq.map(|cq| cq.handle()),
+            receive_cq: receive_cq.map(|cq| cq.handle()),
+            srq: srq.map(|srq| srq.handle()),
             flags: wanted.flags | if signal_all { IB_UVERBS_QP_CREATE_SQ_SIG_ALL } else { 0 },
             events: context.events(),
         };
@@ -217,7 +217,6 @@ impl<N: Nic> Qp<N> {
             public: Public::new(ibv_qp_ex { qp_base, ..Default::default() }),
             tail: Public::new(0),
             context,
-            handle: public.handle,
             number: public.qp_num,
             queues,
         }

@@ -20,7 +20,6 @@ pub struct Srq<N: Nic> {
     public: Public<ibv_srq>,
     /// The context that it belongs to.
     pub context: &'static Context<N>,
-    pub(super) handle: u32,
     pub(super) most_sges: u32,
     xrc: Option<Xrc<N>>,
     pub(super) shared: Shared<N>,
@@ -41,12 +40,12 @@ impl<N: Nic> Srq<N> {
         sizes: &mut ibv_srq_attr,
         xrc: Option<(&Xrcd<N>, &'static Cq<N>)>,
     ) -> Result<&'static Self> {
-        let (context, place) = (pd.context, Place::new()?.in_context(0, pd.context.as_ptr()));
+        let (context, place) = (pd.context(), Place::new()?.in_context(0, pd.context().as_ptr()));
         let command = CreateSrq {
             kernel: &context.device.kernel,
             user_handle: place.address(),
-            pd: pd.handle,
-            xrc: xrc.map(|(domain, cq)| (domain.handle, cq.handle)),
+            pd: pd.handle(),
+            xrc: xrc.map(|(domain, cq)| (domain.handle, cq.handle())),
             events: context.events(),
         };
         let new: NewSrq<N> = context
@@ -61,15 +60,14 @@ impl<N: Nic> Srq<N> {
         let this = place.fill(Self {
             public: Public::new(public),
             context,
-            handle,
             most_sges: created.sizes.max_sge,
             xrc: xrc.map(|(_, cq)| Xrc { cq, number: created.number }),
             shared: Shared { key, slots, nic: srq, queue: CachePadded::new(QueueLock::new(queue)) },
             _parent: pd.hold(),
             _listed: context.device.census.add(Object::Srq {
                 handle,
-                pd: pd.handle,
-                cq: xrc.map(|(_, cq)| cq.handle),
+                pd: pd.handle(),
+                cq: xrc.map(|(_, cq)| cq.handle()),
             }),
         });
         if let Some(Err(error)) = xrc.map(|(_, cq)| cq.attach_xrc(&this.shared)) {
@@ -87,6 +85,16 @@ impl<N: Nic> Srq<N> {
         self.public.get()
     }
 
+    pub(super) fn handle(&self) -> u32 {
+        self.public.handle()
+    }
+
+    /// The context that the program's structure names, which gets the kernel commands.
+    fn named_context(&self) -> &'static Context<N> {
+        // SAFETY: libibverbs reaches this back end only through that field.
+        unsafe { self.public.context() }
+    }
+
     /// `ibv_get_srq_num`.
     pub fn number(&self) -> Result<u32> {
         let basic = || refuse!(self.context.device, libc::EOPNOTSUPP, "only an XRC SRQ has a number.");
@@ -95,22 +103,22 @@ impl<N: Nic> Srq<N> {
 
     /// `ibv_modify_srq`.
     pub fn modify(&self, change: &ibv_srq_attr, mask: u32) -> Result<()> {
-        let (kernel, handle) = (&self.context.device.kernel, self.handle);
-        self.context.nic.modify_srq(ModifySrq { kernel, handle, shared: &self.shared, change, mask })
+        let (kernel, handle) = (&self.named_context().device.kernel, self.handle());
+        self.named_context().nic.modify_srq(ModifySrq { kernel, handle, shared: &self.shared, change, mask })
     }
 
     /// `ibv_query_srq`.
     pub fn query(&self) -> Result<ibv_srq_attr> {
-        let sizes = self.context.device.kernel.query_srq(self.handle)?;
+        let sizes = self.named_context().device.kernel.query_srq(self.handle())?;
         // The kernel counts an SGE that the back end keeps for itself.
         Ok(ibv_srq_attr { max_sge: sizes.max_sge.min(self.most_sges), ..sizes })
     }
 
     /// `ibv_destroy_srq`.
     pub fn destroy(&self) -> Result<()> {
-        let device = self.context.device;
-        let in_use = |error| explain::in_use(device, Kind::SRQ, self.handle, error);
-        let given = device.kernel.destroy_queue(Kind::SRQ, self.handle).map_err(in_use)?;
+        let device = self.named_context().device;
+        let in_use = |error| explain::in_use(device, Kind::SRQ, self.handle(), error);
+        let given = device.kernel.destroy_queue(Kind::SRQ, self.handle()).map_err(in_use)?;
         if let Some(Xrc { cq, .. }) = self.xrc {
             cq.detach_xrc(&self.shared);
         }
