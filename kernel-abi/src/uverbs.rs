@@ -57,3 +57,38 @@ layouts! {
         pub wqe_size: u32,
     }
 }
+
+/// Objects, methods and attributes that are newer than Linux 6.12, from which the bindings are made.
+#[allow(missing_docs)]
+mod newer {
+    pub const UVERBS_METHOD_QUERY_PORT_SPEED: u32 = 7;
+    pub const UVERBS_ATTR_QUERY_PORT_SPEED_PORT_NUM: u32 = 0;
+    pub const UVERBS_ATTR_QUERY_PORT_SPEED_RESP: u32 = 1;
+
+    pub const UVERBS_METHOD_REG_MR: u32 = 5;
+    pub const UVERBS_ATTR_REG_MR_HANDLE: u32 = 0;
+    pub const UVERBS_ATTR_REG_MR_PD_HANDLE: u32 = 1;
+    pub const UVERBS_ATTR_REG_MR_DMA_HANDLE: u32 = 2;
+    pub const UVERBS_ATTR_REG_MR_IOVA: u32 = 3;
+    pub const UVERBS_ATTR_REG_MR_ADDR: u32 = 4;
+    pub const UVERBS_ATTR_REG_MR_LENGTH: u32 = 5;
+    pub const UVERBS_ATTR_REG_MR_ACCESS_FLAGS: u32 = 6;
+    pub const UVERBS_ATTR_REG_MR_FD: u32 = 7;
+    pub const UVERBS_ATTR_REG_MR_FD_OFFSET: u32 = 8;
+    pub const UVERBS_ATTR_REG_MR_RESP_LKEY: u32 = 9;
+    pub const UVERBS_ATTR_REG_MR_RESP_RKEY: u32 = 10;
+
+    pub const UVERBS_OBJECT_DMAH: u32 = super::UVERBS_OBJECT_ASYNC_EVENT + 1;
+    pub const UVERBS_METHOD_DMAH_ALLOC: u32 = 0;
+    pub const UVERBS_METHOD_DMAH_FREE: u32 = 1;
+    pub const UVERBS_ATTR_ALLOC_DMAH_HANDLE: u32 = 0;
+    pub const UVERBS_ATTR_ALLOC_DMAH_CPU_ID: u32 = 1;
+    pub const UVERBS_ATTR_ALLOC_DMAH_TPH_MEM_TYPE: u32 = 2;
+    pub const UVERBS_ATTR_ALLOC_DMAH_PH: u32 = 3;
+
+    pub const UVERBS_OBJECT_DMABUF: u32 = UVERBS_OBJECT_DMAH + 1;
+    pub const UVERBS_METHOD_DMABUF_ALLOC: u32 = 0;
+    pub const UVERBS_ATTR_ALLOC_DMABUF_HANDLE: u32 = 0;
+    pub const UVERBS_ATTR_ALLOC_DMABUF_PGOFF: u32 = 1;
+}
+pub use newer::*;

@@ -4,17 +4,23 @@ use std::ffi::c_int;
 use std::ptr;
 
 use ferroce_provider::nic::Nic;
-use ferroce_provider::verbs::{Dm, Mr, Mw, Pd, Qp};
+use ferroce_provider::uverbs::Backing;
+use ferroce_provider::verbs::{Buffer, Dm, Dmah, Mr, Mw, Pd, Qp};
 use ferroce_provider::{Result, refuse};
 use ferroce_verbs_abi::*;
 
-use super::{Doomed, assign, install, pointer, status};
+use super::{Doomed, assign, install, ours, pointer, status};
 use crate::context::Open;
-use crate::slots::Operations;
+use crate::slots::{Operations, Slot};
 
 pub fn add<N: Nic>(operations: &mut Operations) {
     install!(operations: reg_mr reg_mr_ex reg_dmabuf_mr reg_dm_mr alloc_null_mr rereg_mr dereg_mr advise_mr);
     install!(operations: import_mr unimport_mr alloc_mw bind_mw dealloc_mw alloc_dm free_dm import_dm unimport_dm);
+    install!(operations: dm_export_dmabuf_fd alloc_dmah dealloc_dmah);
+    if N::ALLOCATES_BUFFERS {
+        install!(operations: alloc_buf);
+        operations.set(Slot::free_buf, free_buf as *const ());
+    }
 }
 
 extern "C" fn reg_mr<N: Nic>(
@@ -24,7 +30,7 @@ extern "C" fn reg_mr<N: Nic>(
     iova: u64,
     access: u32,
 ) -> *const Mr<N> {
-    pointer("reg_mr", Mr::register(pd, start, length, iova, access))
+    pointer("reg_mr", Mr::register(pd, Backing::Address(start), length, iova, access, None))
 }
 
 extern "C" fn reg_dmabuf_mr<N: Nic>(
@@ -35,25 +41,29 @@ extern "C" fn reg_dmabuf_mr<N: Nic>(
     file: c_int,
     access: u32,
 ) -> *const Mr<N> {
-    pointer("reg_dmabuf_mr", Mr::register_dmabuf(pd, (file, offset), length, iova, access))
+    pointer("reg_dmabuf_mr", Mr::register(pd, Backing::DmaBuf(file, offset), length, iova, access, None))
 }
 
-extern "C" fn reg_mr_ex<N: Nic>(pd: &'static Pd<N>, wanted: &ibv_mr_init_attr) -> *const Mr<N> {
+unsafe extern "C" fn reg_mr_ex<N: Nic>(pd: &'static Pd<N>, wanted: &ibv_mr_init_attr) -> *const Mr<N> {
     const FROM_FILE: u32 = IBV_REG_MR_MASK_FD | IBV_REG_MR_MASK_FD_OFFSET | IBV_REG_MR_MASK_IOVA;
     const RENAMED: u32 = IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA;
-    let (context, length, access) = (pd.context(), wanted.length, wanted.access as u32);
+    let (context, mask, start) = (pd.context(), wanted.comp_mask as u32, wanted.addr as u64);
+    // SAFETY: the program names a DMA handle of this context.
+    let dmah = (mask & IBV_REG_MR_MASK_DMAH != 0).then(|| unsafe { ours(wanted.dmah) }).flatten();
+    let register = |backing, iova| Mr::register(pd, backing, wanted.length, iova, wanted.access as u32, dmah);
+    // libibverbs has turned `IBV_REG_MR_MASK_BUF` into these.
     let known = context.only_known(
         libc::EOPNOTSUPP,
         "ibv_mr_init_attr.comp_mask",
         wanted.comp_mask,
-        FROM_FILE | RENAMED,
+        FROM_FILE | RENAMED | IBV_REG_MR_MASK_DMAH,
     );
     pointer(
         "reg_mr_ex",
-        known.and_then(|()| match wanted.comp_mask as u32 {
-            IBV_REG_MR_MASK_ADDR => Mr::register(pd, wanted.addr as u64, length, wanted.addr as u64, access),
-            RENAMED => Mr::register(pd, wanted.addr as u64, length, wanted.iova, access),
-            FROM_FILE => Mr::register_dmabuf(pd, (wanted.fd, wanted.fd_offset), length, wanted.iova, access),
+        known.and_then(|()| match mask & !IBV_REG_MR_MASK_DMAH {
+            IBV_REG_MR_MASK_ADDR => register(Backing::Address(start), start),
+            RENAMED => register(Backing::Address(start), wanted.iova),
+            FROM_FILE => register(Backing::DmaBuf(wanted.fd, wanted.fd_offset), wanted.iova),
             _ => Err(refuse!(
                 context.device,
                 libc::EINVAL,
@@ -61,6 +71,24 @@ extern "C" fn reg_mr_ex<N: Nic>(pd: &'static Pd<N>, wanted: &ibv_mr_init_attr) -
             )),
         }),
     )
+}
+
+extern "C" fn alloc_dmah<N: Nic>(context: &'static Open<N>, wanted: &ibv_dmah_init_attr) -> *const Dmah<N> {
+    pointer("alloc_dmah", Dmah::alloc(context, wanted))
+}
+
+extern "C" fn dealloc_dmah<N: Nic>(dmah: Doomed<Dmah<N>>) -> c_int {
+    dmah.after("dealloc_dmah", Dmah::destroy)
+}
+
+extern "C" fn alloc_buf<N: Nic>(pd: &'static Pd<N>, bytes: usize, answer: &mut *const Buffer) -> u64 {
+    let buffer = Buffer::alloc(pd, bytes).inspect(|&buffer| *answer = buffer);
+    pointer("alloc_buf", buffer);
+    buffer.map_or(0, Buffer::address)
+}
+
+extern "C" fn free_buf(buffer: Doomed<Buffer>) {
+    buffer.after("free_buf", |_| Ok(()));
 }
 
 extern "C" fn reg_dm_mr<N: Nic>(
@@ -141,6 +169,12 @@ extern "C" fn alloc_dm<N: Nic>(context: &'static Open<N>, wanted: &ibv_alloc_dm_
 
 extern "C" fn import_dm<N: Nic>(context: &'static Open<N>, handle: u32) -> *const Dm<N> {
     with_copying("import_dm", Dm::import(context, handle))
+}
+
+extern "C" fn dm_export_dmabuf_fd<N: Nic>(memory: &Dm<N>) -> c_int {
+    let file = memory.export();
+    status("dm_export_dmabuf_fd", file.map(drop));
+    file.unwrap_or(-1)
 }
 
 extern "C" fn free_dm<N: Nic>(memory: Doomed<Dm<N>>) -> c_int {

@@ -11,7 +11,7 @@ use crate::context::Open;
 use crate::slots::Operations;
 
 pub fn add<N: Nic>(operations: &mut Operations) {
-    install!(operations: query_device query_device_ex query_port query_rt_values async_event);
+    install!(operations: query_device query_device_ex query_port query_port_speed query_rt_values async_event);
 }
 
 /// libibverbs shows us each event on its way to the program.
@@ -59,6 +59,11 @@ unsafe extern "C" fn query_port<N: Nic>(context: &Open<N>, port: u8, answer: *mu
             .query_port(port)
             .map(|attributes| unsafe { write_prefix(answer, room, &attributes) }),
     )
+}
+
+extern "C" fn query_port_speed<N: Nic>(context: &Open<N>, port: u32, answer: &mut u64) -> c_int {
+    let speed = context.if_supported("query of a port's speed", context.device.kernel.query_port_speed(port));
+    status("query_port_speed", speed.map(|speed| *answer = speed))
 }
 
 extern "C" fn query_rt_values<N: Nic>(context: &Open<N>, values: &mut ibv_values_ex) -> c_int {

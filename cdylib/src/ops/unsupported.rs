@@ -29,5 +29,4 @@ unsupported! {
     create_rwq_ind_table(context: Open) on context.device, "receive-side scaling, which serves raw Ethernet";
     create_counters(context: Open) on context.device, "flow counters";
     create_comp_cntr(context: Open) on context.device, "completion counters";
-    alloc_dmah(context: Open) on context.device, "DMA handles";
 }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use ferroce_verbs_abi::ibv_pd;
 
-use super::pool::{Shape, SlabName};
+use super::pool::{Pages, Shape, SlabName};
 use super::{PagePool, Record, Ring, page_size};
 use crate::heap::{self, Spare};
 use crate::{Error, Result};
@@ -96,26 +96,55 @@ impl DmaSource {
         self.buffer(RECORD_BYTES, RECORD_BYTES, shape, purpose)
     }
 
+    /// Whole pages for the program's own data. They are not written: registering them does that.
+    pub fn data(self, bytes: usize, purpose: Purpose) -> Result<DataBuffer> {
+        Ok(DataBuffer(match self.ask_allocator(bytes, page_size(), purpose)? {
+            Some(buffer) => Data::Given(buffer),
+            None => Data::Mapped(self.pool.map(bytes)?),
+        }))
+    }
+
     #[inline(never)]
     fn buffer(self, bytes: usize, alignment: usize, shape: Shape, purpose: Purpose) -> Result<DmaBuffer> {
-        if let Some(allocator) = self.allocator {
-            let lender = heap::boxed(Lender { bytes, owner: Owner::Program(allocator, purpose) })?;
-            // SAFETY: the program gave us this callback for this use.
-            let given = unsafe {
-                (allocator.alloc)(allocator.domain, allocator.argument, bytes, alignment, purpose.0)
-            };
-            if given.addr() != USE_DEFAULT {
-                let start = NonNull::new(given.cast::<u8>()).ok_or(Error::NO_MEMORY)?;
-                let buffer = DmaBuffer { start, lender: Box::leak(lender).into() };
-                if !given.addr().is_multiple_of(alignment) {
-                    return Err(Error(libc::EINVAL));
-                }
-                // SAFETY: the callback returned `bytes` of memory.
-                unsafe { start.write_bytes(0, bytes) };
-                return Ok(buffer);
-            }
+        let Some(buffer) = self.ask_allocator(bytes, alignment, purpose)? else {
+            return self.pool.take(shape).map(|(start, lender)| DmaBuffer { start, lender });
+        };
+        // SAFETY: the allocator returned `bytes` of memory.
+        unsafe { buffer.start.write_bytes(0, bytes) };
+        Ok(buffer)
+    }
+
+    /// Memory from the program's allocator, unless there is none or it leaves this buffer to us.
+    fn ask_allocator(self, bytes: usize, alignment: usize, purpose: Purpose) -> Result<Option<DmaBuffer>> {
+        let Some(allocator) = self.allocator else { return Ok(None) };
+        let lender = heap::boxed(Lender { bytes, owner: Owner::Program(allocator, purpose) })?;
+        // SAFETY: the program gave us this callback for this use.
+        let given =
+            unsafe { (allocator.alloc)(allocator.domain, allocator.argument, bytes, alignment, purpose.0) };
+        if given.addr() == USE_DEFAULT {
+            return Ok(None);
         }
-        self.pool.take(shape).map(|(start, lender)| DmaBuffer { start, lender })
+        let start = NonNull::new(given.cast::<u8>()).ok_or(Error::NO_MEMORY)?;
+        let buffer = DmaBuffer { start, lender: Box::leak(lender).into() };
+        if given.addr().is_multiple_of(alignment) { Ok(Some(buffer)) } else { Err(Error(libc::EINVAL)) }
+    }
+}
+
+/// Memory that the provider hands to the program, and never touches.
+pub struct DataBuffer(Data);
+
+enum Data {
+    Given(DmaBuffer),
+    Mapped(Pages),
+}
+
+impl DataBuffer {
+    /// Where it starts.
+    pub fn address(&self) -> u64 {
+        match &self.0 {
+            Data::Given(buffer) => buffer.address(),
+            Data::Mapped(pages) => pages.address(),
+        }
     }
 }
 
@@ -171,7 +200,7 @@ impl Drop for DmaBuffer {
     fn drop(&mut self) {
         match self.lender().owner {
             Owner::Pool(slab) => slab.give_back(self.start),
-            // SAFETY: the buffer came from this allocator, for this purpose, and `buffer` leaked its lender.
+            // SAFETY: the buffer came from this allocator, for this purpose, and `ask_allocator` leaked its lender.
             Owner::Program(allocator, purpose) => unsafe {
                 (allocator.free)(allocator.domain, allocator.argument, self.start.as_ptr().cast(), purpose.0);
                 drop(Box::from_raw(self.lender.as_ptr()));

@@ -15,7 +15,7 @@ mod segment;
 pub use all_threads::{enable_bias, fence_all_threads, this_thread};
 pub use bar::{Access, Mapping, Register};
 pub use cpu::{Aside, align_function, by_now, opaque, prefetch, rarely, runs_tuned_code, settled};
-pub use dma::{Allocator, DmaBuffer, DmaSource, Purpose, RecordKind};
+pub use dma::{Allocator, DataBuffer, DmaBuffer, DmaSource, Purpose, RecordKind};
 pub use lock::{Guard, Held, QueueLock};
 pub use pool::{ForkGuard, PagePool};
 pub use ring::{Block, Cursor, Record, Ring};

@@ -97,7 +97,8 @@ struct Slab {
     dirty: u64,
 }
 
-struct Pages {
+/// An anonymous mapping that is kept from `fork`.
+pub(super) struct Pages {
     map: MmapRaw,
     fork_guard: ForkGuard,
 }
@@ -110,6 +111,10 @@ impl Pages {
             return Err(Error::NO_MEMORY);
         }
         Ok(Self { map, fork_guard })
+    }
+
+    pub(super) fn address(&self) -> u64 {
+        self.map.as_ptr() as u64
     }
 }
 
@@ -142,6 +147,11 @@ impl PagePool {
     /// An empty pool.
     pub fn new(fork_guard: ForkGuard) -> Self {
         Self { fork_guard, classes: Mutex::default(), last_ring: Mutex::default() }
+    }
+
+    /// Pages that are in no slab.
+    pub(super) fn map(&self, bytes: usize) -> Result<Pages> {
+        Pages::new(bytes, self.fork_guard)
     }
 
     pub(super) fn note_ring(&self, bytes: usize) {

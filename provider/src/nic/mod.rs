@@ -44,6 +44,8 @@ pub struct Driver {
 pub struct DeviceMemory {
     /// The pages that hold it.
     pub mapping: Mapping,
+    /// Where `mmap` finds those pages in the device's file.
+    pub file_offset: u64,
     /// Where it starts in them.
     pub start: usize,
     /// Its length.
@@ -61,6 +63,8 @@ pub trait Nic: Recall + Send + Sync + 'static {
     const COMPLETION_FIELDS: u32 = IBV_WC_STANDARD_FLAGS;
     /// Whether a send is posted without a system call. If not, tuned paths would only take room, and none is called.
     const POSTS_DIRECTLY: bool = true;
+    /// Whether it serves `ibv_alloc_buf`. If not, libibverbs takes such buffers from the heap.
+    const ALLOCATES_BUFFERS: bool = false;
 
     /// What it keeps of a protection domain.
     type Pd: Copy + Default + Send + Sync;

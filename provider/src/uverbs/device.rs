@@ -89,6 +89,16 @@ impl Kernel {
         }))
     }
 
+    /// A port's speed, in units of 100 Mb/s.
+    pub fn query_port_speed(&self, port: u32) -> Result<u64> {
+        let mut speed = 0u64;
+        self.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT_SPEED)
+            .value(UVERBS_ATTR_QUERY_PORT_SPEED_PORT_NUM, u64::from(port))
+            .output(UVERBS_ATTR_QUERY_PORT_SPEED_RESP, &mut speed)
+            .call()?;
+        Ok(speed)
+    }
+
     /// One entry of a port's GID table.
     pub fn query_gid(&self, port: u8, index: u32) -> Result<ib_uverbs_gid_entry> {
         let mut entry = ib_uverbs_gid_entry::default();

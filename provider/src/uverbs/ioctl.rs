@@ -75,6 +75,15 @@ impl<'a> Method<'a> {
         self.push(id, size_of::<T>(), value.into())
     }
 
+    /// One alternative of an attribute that has several, none of which carries data.
+    pub fn choice(&mut self, id: u32, alternative: u8) -> &mut Self {
+        let index = usize::from(self.header.num_attrs);
+        self.push(id, 0, 0);
+        // SAFETY: `push` has filled it in.
+        unsafe { self.attributes[index].assume_init_mut() }.elem_id = alternative;
+        self
+    }
+
     /// A structure for the kernel to read. An empty one is left out.
     pub fn input(&mut self, id: u32, input: &'a (impl IntoBytes + Immutable + ?Sized)) -> &mut Self {
         let bytes = input.as_bytes();

@@ -17,6 +17,15 @@ pub struct Keys {
     pub rkey: u32,
 }
 
+/// Where the bytes of a region are.
+#[derive(Clone, Copy)]
+pub enum Backing {
+    /// At this address of the process.
+    Address(u64),
+    /// In this dma-buf, from this offset on.
+    DmaBuf(RawFd, u64),
+}
+
 impl Kernel {
     /// Registers `length` bytes at `start`, which requests will address from `iova`.
     pub fn reg_mr(&self, pd: u32, start: u64, length: u64, iova: u64, access: u32) -> Result<Keys> {
@@ -63,6 +72,55 @@ impl Kernel {
             .output(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, &mut keys.rkey)
             .create(UVERBS_ATTR_REG_DMABUF_MR_HANDLE)?;
         Ok(keys)
+    }
+
+    /// Registers a region that the device is to access with the hints of the DMA handle `dmah`.
+    pub fn reg_mr_with_dmah(
+        &self,
+        pd: u32,
+        backing: Backing,
+        length: u64,
+        iova: u64,
+        access: u32,
+        dmah: u32,
+    ) -> Result<Keys> {
+        let mut keys = Keys::default();
+        let mut method = self.method(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_MR);
+        match backing {
+            Backing::Address(start) => method.value(UVERBS_ATTR_REG_MR_ADDR, start),
+            Backing::DmaBuf(file, offset) => {
+                method.value(UVERBS_ATTR_REG_MR_FD_OFFSET, offset).file(UVERBS_ATTR_REG_MR_FD, file)
+            }
+        };
+        keys.handle = method
+            .object(UVERBS_ATTR_REG_MR_PD_HANDLE, pd)
+            .object(UVERBS_ATTR_REG_MR_DMA_HANDLE, dmah)
+            .value(UVERBS_ATTR_REG_MR_IOVA, iova)
+            .value(UVERBS_ATTR_REG_MR_LENGTH, length)
+            .value(UVERBS_ATTR_REG_MR_ACCESS_FLAGS, access)
+            .output(UVERBS_ATTR_REG_MR_RESP_LKEY, &mut keys.lkey)
+            .output(UVERBS_ATTR_REG_MR_RESP_RKEY, &mut keys.rkey)
+            .create(UVERBS_ATTR_REG_MR_HANDLE)?;
+        Ok(keys)
+    }
+
+    /// Makes a DMA handle of a PCIe processing hint and, for a steering tag, a CPU and a type of memory.
+    pub fn alloc_dmah(&self, hint: u8, steering: Option<(u32, u8)>) -> Result<u32> {
+        let mut method = self.method(UVERBS_OBJECT_DMAH, UVERBS_METHOD_DMAH_ALLOC);
+        if let Some((cpu, memory_type)) = steering {
+            method
+                .value(UVERBS_ATTR_ALLOC_DMAH_CPU_ID, cpu)
+                .choice(UVERBS_ATTR_ALLOC_DMAH_TPH_MEM_TYPE, memory_type);
+        }
+        method.value(UVERBS_ATTR_ALLOC_DMAH_PH, hint).create(UVERBS_ATTR_ALLOC_DMAH_HANDLE)
+    }
+
+    /// Makes a dma-buf of the device memory that `mmap` finds at `offset`.
+    pub fn export_dmabuf(&self, offset: u64) -> Result<RawFd> {
+        self.method(UVERBS_OBJECT_DMABUF, UVERBS_METHOD_DMABUF_ALLOC)
+            .value(UVERBS_ATTR_ALLOC_DMABUF_PGOFF, offset)
+            .create(UVERBS_ATTR_ALLOC_DMABUF_HANDLE)
+            .map(|file| file as RawFd)
     }
 
     /// Registers part of the device's own memory.

@@ -18,7 +18,7 @@ pub use cq::{CreateCq, EventCounts};
 pub use device::Session;
 use ferroce_kernel_abi::uverbs::*;
 pub use ioctl::{DriverData, Method};
-pub use memory::Keys;
+pub use memory::{Backing, Keys};
 pub use qp::{CreateQp, CreatedQp, ModifyQp};
 pub use srq::{CreateSrq, CreatedSrq};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -47,6 +47,7 @@ impl Kind {
     pub const MR: Self = Self { object: UVERBS_OBJECT_MR, destroy: UVERBS_METHOD_MR_DESTROY };
     pub const MW: Self = Self { object: UVERBS_OBJECT_MW, destroy: UVERBS_METHOD_MW_DESTROY };
     pub const DM: Self = Self { object: UVERBS_OBJECT_DM, destroy: UVERBS_METHOD_DM_FREE };
+    pub const DMAH: Self = Self { object: UVERBS_OBJECT_DMAH, destroy: UVERBS_METHOD_DMAH_FREE };
     pub const AH: Self = Self { object: UVERBS_OBJECT_AH, destroy: UVERBS_METHOD_AH_DESTROY };
     pub const XRCD: Self = Self { object: UVERBS_OBJECT_XRCD, destroy: UVERBS_METHOD_XRCD_DESTROY };
     pub const CQ: Self = Self { object: UVERBS_OBJECT_CQ, destroy: UVERBS_METHOD_CQ_DESTROY };

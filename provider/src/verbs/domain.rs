@@ -115,7 +115,10 @@ impl<N: Nic> Pd<N> {
         wanted: &ibv_parent_domain_init_attr,
     ) -> Result<&'static Self> {
         let (context, mask) = (self.context(), wanted.comp_mask);
-        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        // Unprotected memory is only allowed, and only a device that bounces its DMA has a use for it.
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+            | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+            | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
         context.only_known(EINVAL, "ibv_parent_domain_init_attr.comp_mask", mask, known)?;
         let place = Place::new()?;
         let mut allocator = None;

@@ -7,11 +7,11 @@ use ferroce_kernel_abi::uverbs::ib_uverbs_rereg_mr;
 use ferroce_verbs_abi::*;
 use libc::{EFAULT, EINVAL};
 
-use super::{Context, Pd, Public};
+use super::{Context, Dmah, Pd, Public};
 use crate::explain::{self, Listed, Object, Region};
 use crate::heap::Place;
 use crate::nic::{DeviceMemory, Nic, UNSUPPORTED};
-use crate::uverbs::{Keys, Kind};
+use crate::uverbs::{Backing, Keys, Kind};
 use crate::{Result, refuse};
 
 /// libibverbs' `enum ibv_mr_type`. Only ordinary regions are kept from `fork`, or can be registered anew.
@@ -78,49 +78,49 @@ impl<N: Nic> Mr<N> {
         unsafe { self.public.context() }
     }
 
-    /// `ibv_reg_mr` and `ibv_reg_mr_iova2`.
+    /// `ibv_reg_mr`, `ibv_reg_mr_iova2`, `ibv_reg_dmabuf_mr` and `ibv_reg_mr_ex`.
     pub fn register(
         pd: &'static Pd<N>,
-        start: u64,
+        backing: Backing,
         length: usize,
         iova: u64,
         access: u32,
+        dmah: Option<&Dmah<N>>,
     ) -> Result<&'static Self> {
-        let device = pd.context().device;
-        if access & IBV_ACCESS_ON_DEMAND != 0 && length == usize::MAX && start != 0 {
+        let (context, bytes) = (pd.context(), length as u64);
+        let (device, kernel) = (context.device, &context.device.kernel);
+        if access & IBV_ACCESS_ON_DEMAND != 0
+            && length == usize::MAX
+            && matches!(backing, Backing::Address(1..))
+        {
             return Err(refuse!(
                 device,
                 EINVAL,
                 "an on-demand region of the whole address space must start at NULL."
             ));
         }
-        Self::new(pd, RegionKind::Ordinary, access, Some(iova), || {
-            let refused = |error| explain::memory::refused(device, start, length as u64, access, error);
-            Ok((
-                device.kernel.reg_mr(pd.handle(), start, length as u64, iova, access).map_err(refused)?,
-                length,
-            ))
-        })
-    }
-
-    /// `ibv_reg_dmabuf_mr`.
-    pub fn register_dmabuf(
-        pd: &'static Pd<N>,
-        (file, offset): (RawFd, u64),
-        length: usize,
-        iova: u64,
-        access: u32,
-    ) -> Result<&'static Self> {
-        Self::new(pd, RegionKind::DmaBuf, access, Some(iova), || {
-            let keys = pd.context().device.kernel.reg_dmabuf_mr(
-                pd.handle(),
-                file,
-                offset,
-                length as u64,
-                iova,
-                access,
-            );
-            Ok((pd.context().if_supported("dma-buf regions", keys)?, length))
+        let kind = match backing {
+            Backing::Address(_) => RegionKind::Ordinary,
+            Backing::DmaBuf(..) => RegionKind::DmaBuf,
+        };
+        Self::new(pd, kind, access, Some(iova), || {
+            // Only a DMA handle needs the newest command, which few kernels have.
+            let keys = match (dmah, backing) {
+                (Some(dmah), _) => {
+                    kernel.reg_mr_with_dmah(pd.handle(), backing, bytes, iova, access, dmah.handle)
+                }
+                (None, Backing::Address(start)) => kernel.reg_mr(pd.handle(), start, bytes, iova, access),
+                (None, Backing::DmaBuf(file, offset)) => {
+                    kernel.reg_dmabuf_mr(pd.handle(), file, offset, bytes, iova, access)
+                }
+            };
+            let keys = match backing {
+                Backing::Address(start) => {
+                    keys.map_err(|error| explain::memory::refused(device, start, bytes, access, error))
+                }
+                Backing::DmaBuf(..) => context.if_supported("dma-buf regions", keys),
+            };
+            Ok((keys?, length))
         })
     }
 
@@ -326,6 +326,15 @@ impl<N: Nic> Dm<N> {
         let memory =
             context.if_supported("import of device memory", context.nic.import_device_memory(handle))?;
         Ok(Place::new()?.fill(Self::new(context, handle, memory)))
+    }
+
+    /// `ibv_dm_export_dmabuf_fd`.
+    pub fn export(&self) -> Result<RawFd> {
+        let context = self.context();
+        context.if_supported(
+            "export of device memory",
+            context.device.kernel.export_dmabuf(self.memory.file_offset),
+        )
     }
 
     /// `ibv_free_dm`.

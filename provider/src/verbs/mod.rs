@@ -4,10 +4,12 @@
 //! succeeds leaves the object for the boundary to free.
 
 mod ah;
+mod buffer;
 mod builder;
 mod capabilities;
 mod context;
 mod cq;
+mod dma_handle;
 mod domain;
 mod memory;
 mod poll;
@@ -21,9 +23,11 @@ mod session;
 mod srq;
 
 pub use ah::Ah;
+pub use buffer::Buffer;
 pub use builder::Builder;
 pub use context::Context;
 pub use cq::Cq;
+pub use dma_handle::Dmah;
 pub use domain::{Pd, Td, Xrcd};
 pub use memory::{Dm, Mr, Mw};
 pub use public::Public;

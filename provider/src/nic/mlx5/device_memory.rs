@@ -50,5 +50,5 @@ pub fn import(device: &Device, handle: u32) -> Result<DeviceMemory> {
 fn map(device: &Device, page: u16, start: usize, bytes: usize) -> Result<DeviceMemory> {
     let offset = Mlx5::page_offset(MLX5_IB_MMAP_DEVICE_MEM, page.into());
     let mapping = device.kernel.map(offset, bytes.next_multiple_of(page_size()), Access::Write)?;
-    Ok(DeviceMemory { mapping, start: start % page_size(), bytes })
+    Ok(DeviceMemory { mapping, file_offset: offset, start: start % page_size(), bytes })
 }

@@ -106,6 +106,7 @@ impl Nic for Mlx5 {
     const COMPLETION_FIELDS: u32 = IBV_WC_STANDARD_FLAGS
         | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
         | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+    const ALLOCATES_BUFFERS: bool = true;
 
     type Pd = ();
     type ThreadDomain = doorbell::Lease;
