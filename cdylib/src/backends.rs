@@ -1,6 +1,7 @@
 //! The back ends.
 
 use std::ffi::c_void;
+use std::os::fd::OwnedFd;
 
 use ferroce_provider::Result;
 use ferroce_provider::nic::hns::Hns;
@@ -20,13 +21,15 @@ pub static BACKENDS: &[Backend] =
 /// One [`Nic`], chosen at run time.
 pub struct Backend {
     pub driver: Driver,
+    /// See [`Nic::objection`].
+    pub objection: fn(&dyn Fn() -> Option<OwnedFd>) -> Option<&'static str>,
     operations: fn() -> Operations,
     open: unsafe fn(OpenRequest, &Operations) -> Result<*mut c_void>,
 }
 
 impl Backend {
     const fn of<N: Nic>() -> Self {
-        Self { driver: N::DRIVER, operations: ops::table::of::<N>, open: context::open::<N> }
+        Self { driver: N::DRIVER, objection: N::objection, operations: ops::table::of::<N>, open: context::open::<N> }
     }
 
     /// Returns the new `verbs_context`.

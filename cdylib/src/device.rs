@@ -1,7 +1,9 @@
 //! ferroce's `verbs_device_ops`: which devices it takes, and what libibverbs calls to open one.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::fs::File;
 use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -133,7 +135,19 @@ unsafe extern "C" fn match_device(found: *const SysfsDevice) -> bool {
         );
         return false;
     }
-    !kernel_is_too_old(found, driver)
+    if kernel_is_too_old(found, driver) {
+        return false;
+    }
+    (backend.objection)(&|| open_node(found))
+        .inspect(|why| log(Level::Warn, format_args!("{}: standing aside: {why}.", text(&found.ibdev_name))))
+        .is_none()
+}
+
+fn open_node(found: &SysfsDevice) -> Option<OwnedFd> {
+    let mut path = [0; 96];
+    // The longest name leaves room for the closing zero.
+    let _ = write!(&mut path[..], "/dev/infiniband/{}", text(&found.sysfs_name));
+    File::options().read(true).write(true).open(text(&path)).ok().map(OwnedFd::from)
 }
 
 fn text(field: &[u8]) -> &str {
@@ -146,18 +160,9 @@ fn kernel_is_too_old(found: &SysfsDevice, driver: &Driver) -> bool {
     if let Some(&too_old) = TOO_OLD.get() {
         return too_old;
     }
-    let mut path = [0; 96];
-    // The longest name leaves room for the closing zero.
-    let _ = write!(&mut path[..], "/dev/infiniband/{}", text(&found.sysfs_name));
-    // SAFETY: the path is a C string.
-    let file = unsafe { libc::open(path.as_ptr().cast(), libc::O_RDWR | libc::O_CLOEXEC) };
-    if file < 0 {
-        // No provider can open this device. It stays in the list, so that `ibv_open_device` gives the reason.
-        return false;
-    }
-    let too_old = !Kernel::new(file, driver.id).has_required_methods();
-    // SAFETY: we opened the descriptor.
-    unsafe { libc::close(file) };
+    // No provider can open such a device. It stays in the list, so that `ibv_open_device` gives the reason.
+    let Some(node) = open_node(found) else { return false };
+    let too_old = !Kernel::new(node.as_raw_fd(), driver.id).has_required_methods();
     if TOO_OLD.set(too_old).is_ok() && too_old {
         log(
             Level::Warn,

@@ -237,3 +237,16 @@ impl DatagramWqe {
         }
     }
 }
+
+layouts! {
+    /// openEuler's longer `hns_roce_ib_alloc_ucontext_resp`, which has the same ABI version as Linux's.
+    pub struct OpenEulerContext: 56 {
+        /// What Linux answers too.
+        pub common: [u32; 8],
+        pub dca_qps: u32 = 32,
+        pub dca_mmap_size: u32,
+        pub dca_mmap_key: u64,
+        /// Where `mmap` finds the page that says whether the NIC is being reset. It is never 0.
+        pub reset_mmap_key: u64 = 48,
+    }
+}

@@ -10,6 +10,7 @@ pub mod rxe;
 mod spec;
 
 use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
 
 use ferroce_verbs_abi::*;
 pub use queues::*;
@@ -90,6 +91,12 @@ pub trait Nic: Recall + Send + Sync + 'static {
     type Srq: Send + Sync;
     /// The state behind an SRQ's lock.
     type SharedQueue: SharedQueue;
+
+    /// Why a device that matches is to be left to the stock provider, if it is. `open` gives a new file of the
+    /// device, on which a context may be made to find out.
+    fn objection(_open: &dyn Fn() -> Option<OwnedFd>) -> Option<&'static str> {
+        None
+    }
 
     /// Makes a context of the device's file.
     fn open(device: &'static Device) -> Result<(Self, Session)>;

@@ -27,6 +27,7 @@ pub fn create(
     let is_v2 = Gid::query(device, wanted.port_num, route.sgid_index.into())?.kind == GidKind::RoceV2;
     let mut answer = hns_roce_ib_create_ah_resp::default();
     let created = device.kernel.create_ah(pd, wanted, DriverData::new(&(), &mut answer));
+    let answer = in_linux_layout(answer);
     let level = if answer.tc_mode == LEVEL_FROM_DSCP { answer.priority } else { wanted.sl };
     let checked = check_level(nic, level);
     let object = device.kernel.own(Kind::AH, created?);
@@ -45,6 +46,17 @@ pub fn create(
         ..Default::default()
     };
     Ok((Some(object.keep()), Address { wqe: template, level: Level::new(level.into()) }))
+}
+
+/// Before it had a reset page, openEuler's driver answered with `priority` and `tc_mode` first, and no MAC.
+/// No NIC's address ends in four zero bytes, so that tells the two layouts apart.
+fn in_linux_layout(answer: hns_roce_ib_create_ah_resp) -> hns_roce_ib_create_ah_resp {
+    match answer {
+        hns_roce_ib_create_ah_resp { dmac: [priority, tc_mode, 0, 0, 0, 0], priority: 0, tc_mode: 0 } => {
+            hns_roce_ib_create_ah_resp { dmac: [0; 6], priority, tc_mode }
+        }
+        _ => answer,
+    }
 }
 
 /// Refuses a service level that a doorbell has no room for.

@@ -10,6 +10,8 @@ mod qp;
 mod recall;
 mod receive;
 
+use std::os::fd::{AsRawFd, OwnedFd};
+
 use ferroce_kernel_abi::hns::*;
 use ferroce_kernel_abi::uverbs::{RDMA_DRIVER_HNS, ib_uverbs_query_device_resp};
 use ferroce_verbs_abi::*;
@@ -17,6 +19,7 @@ use ferroce_verbs_abi::*;
 use super::*;
 use crate::hw::{Access, Purpose, RecordKind, Register, Segment, page_size};
 use crate::queue::Transport;
+use crate::uverbs::Kernel;
 use crate::verbs::Queues;
 
 /// The driver names no kinds of buffer to a parent domain's allocator.
@@ -74,6 +77,18 @@ impl Nic for Hns {
     type ReceiveQueue = receive::Receives;
     type Srq = receive::Srq;
     type SharedQueue = receive::SharedReceives;
+
+    fn objection(open: &dyn Fn() -> Option<OwnedFd>) -> Option<&'static str> {
+        let (file, mut answer) = (open()?, OpenEulerContext::default());
+        let request = hns_roce_ib_alloc_ucontext::default();
+        Kernel::new(file.as_raw_fd(), RDMA_DRIVER_HNS)
+            .get_context(DriverData::new(&request, &mut answer))
+            .ok()?;
+        (answer.reset_mmap_key != 0).then_some(
+            "its kernel driver is openEuler's, which wants a reset page checked before each doorbell, \
+             and lays out some of its answers differently",
+        )
+    }
 
     fn open(device: &'static Device) -> Result<(Self, Session)> {
         let config = HNS_ROCE_EXSGE_FLAGS | HNS_ROCE_RQ_INLINE_FLAGS | HNS_ROCE_CQE_INLINE_FLAGS;

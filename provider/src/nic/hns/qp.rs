@@ -200,8 +200,13 @@ pub fn submit(
     mask: u32,
 ) -> Result<hns_roce_ib_modify_qp_resp> {
     let mut answer = hns_roce_ib_modify_qp_resp::default();
-    let driver = if nic.has_old_kernel() { DriverData::default() } else { DriverData::new(&(), &mut answer) };
-    ModifyQp { kernel: &nic.device.kernel, handle, attributes, mask }.submit(driver)?;
+    let change = ModifyQp { kernel: &nic.device.kernel, handle, attributes, mask };
+    let extended = (!nic.has_old_kernel()).then(|| change.submit(DriverData::new(&(), &mut answer)));
+    match extended {
+        // openEuler's first 5.10 kernels have Linux 5.13's driver, but withhold the extended command from it.
+        None | Some(Err(Error(EOPNOTSUPP))) => change.submit(DriverData::default())?,
+        Some(outcome) => outcome?,
+    }
     Ok(answer)
 }
 

@@ -13,6 +13,8 @@ mod recall;
 mod receive;
 mod window;
 
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
 use std::sync::atomic::AtomicU32;
 
 use ferroce_kernel_abi::mlx5::*;
@@ -23,6 +25,7 @@ use libc::{EINVAL, ENOMEM, EOPNOTSUPP};
 use super::connectx::{self, MELLANOX};
 use super::*;
 use crate::hw::Purpose;
+use crate::uverbs::Kernel;
 use crate::verbs::Queues;
 use crate::{refuse, settings};
 
@@ -87,6 +90,19 @@ impl Mlx5 {
     }
 }
 
+fn get_context(kernel: &Kernel) -> Result<(mlx5_ib_alloc_ucontext_resp, Session)> {
+    let request = mlx5_ib_alloc_ucontext_req_v2 {
+        total_num_bfregs: doorbell::DEDICATED + doorbell::SHARED,
+        num_low_latency_bfregs: doorbell::DEDICATED,
+        max_cqe_version: 1,
+        lib_caps: (MLX5_LIB_CAP_4K_UAR | MLX5_LIB_CAP_DYN_UAR).into(),
+        ..Default::default()
+    };
+    let mut limits = mlx5_ib_alloc_ucontext_resp::default();
+    let session = kernel.get_context(DriverData::new(&request, &mut limits))?;
+    Ok((limits, session))
+}
+
 impl Nic for Mlx5 {
     const DRIVER: Driver = Driver {
         name: "mlx5",
@@ -120,16 +136,19 @@ impl Nic for Mlx5 {
     type Srq = receive::Srq;
     type SharedQueue = connectx::SharedReceives;
 
+    fn objection(open: &dyn Fn() -> Option<OwnedFd>) -> Option<&'static str> {
+        // A context costs firmware commands, and only a confidential guest has this heap.
+        let file = Path::new("/dev/dma_heap/system_cc_shared").exists().then(open)??;
+        let kernel = Kernel::new(file.as_raw_fd(), RDMA_DRIVER_MLX5);
+        get_context(&kernel).ok()?;
+        let flags = kernel.query_device(DriverData::default()).ok()?.device_cap_flags_ex;
+        (flags & IBV_DEVICE_CC_DMA_BOUNCE != 0).then_some(
+            "it cannot reach this confidential guest's memory, and ferroce puts no queues in shared memory",
+        )
+    }
+
     fn open(device: &'static Device) -> Result<(Self, Session)> {
-        let request = mlx5_ib_alloc_ucontext_req_v2 {
-            total_num_bfregs: doorbell::DEDICATED + doorbell::SHARED,
-            num_low_latency_bfregs: doorbell::DEDICATED,
-            max_cqe_version: 1,
-            lib_caps: (MLX5_LIB_CAP_4K_UAR | MLX5_LIB_CAP_DYN_UAR).into(),
-            ..Default::default()
-        };
-        let mut limits = mlx5_ib_alloc_ucontext_resp::default();
-        let session = device.kernel.get_context(DriverData::new(&request, &mut limits))?;
+        let (limits, session) = get_context(&device.kernel)?;
         Ok((Self::new(device, limits)?, session))
     }
 

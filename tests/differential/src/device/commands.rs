@@ -223,6 +223,10 @@ pub fn describe(
         *handles = Handles::default();
         // Stock mlx5 first asks for DEVX, in several ways, which the emulated card does not have.
         result.ok()?;
+        // ferroce first makes an hns context that asks for nothing, to learn whose kernel driver this is.
+        if family == Family::Hns && bundle.get::<u64>(UVERBS_ATTR_UHW_IN) == 0 {
+            return None;
+        }
     }
     let ((pointers, descriptors), mut arguments) = (special_attributes(bundle), Vec::new());
     for (id, value) in &bundle.attributes {
