@@ -5,12 +5,15 @@
 //!
 //! A slab has up to 64 rows. A ring fills its row. Records share theirs, which is a cache line of a page, and are dealt
 //! to the rows in turn: the first 64 have a line each.
+//!
+//! A freed buffer keeps its pages for the next one, until the pool has more than [`MOST_IDLE_BYTES`] of such pages.
+//! Then it returns them all to the system, so one system call serves many buffers.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::dma::Lender;
 use super::page_size;
@@ -19,6 +22,8 @@ use crate::{Error, Result, heap};
 /// A slab holds no more than this, unless one buffer does.
 const SLAB_BYTES: usize = 4 << 20;
 const SLAB_ROWS: usize = u64::BITS as usize;
+/// How much memory of freed buffers is kept, for programs that create and destroy queues in a loop.
+const MOST_IDLE_BYTES: usize = 8 << 20;
 
 /// libibverbs' `ibv_dontfork_range` and `ibv_dofork_range`. They do nothing unless fork safety is on.
 #[derive(Clone, Copy)]
@@ -32,7 +37,7 @@ pub struct ForkGuard {
 /// The pages of one context.
 pub struct PagePool {
     fork_guard: ForkGuard,
-    classes: Mutex<Vec<SizeClass>>,
+    slabs: Mutex<Slabs>,
     /// A thread, and the bytes of rings that it asked for: what the kernel may refuse to pin.
     last_ring: Mutex<(usize, u64)>,
 }
@@ -74,6 +79,13 @@ pub(super) struct SlabName {
     slab: u32,
 }
 
+#[derive(Default)]
+struct Slabs {
+    classes: Vec<SizeClass>,
+    /// The sum of [`Slab::idle_bytes`].
+    idle_bytes: usize,
+}
+
 struct SizeClass {
     shape: Shape,
     /// How many buffers a slab holds.
@@ -82,8 +94,6 @@ struct SizeClass {
     slabs: Vec<Option<Slab>>,
     /// The slabs that have a free slot. It has room for all, so that freeing never allocates.
     open: Vec<u32>,
-    /// The slab that fell empty last. It stays mapped for programs that create and destroy in a loop.
-    spare: Option<u32>,
 }
 
 struct Slab {
@@ -93,8 +103,38 @@ struct Slab {
     /// A word for each column, with a bit for each row.
     taken: Box<[u64]>,
     count: u32,
-    /// The rows that have ever been used. The others are still zero.
-    dirty: u64,
+    /// The rows that have been written since the system last took their pages.
+    resident: u64,
+}
+
+impl Slab {
+    /// The rows whose pages hold no buffer, but still take memory. Records share one page, which goes with the slab.
+    fn idle_rows(&self, shape: Shape) -> u64 {
+        if shape.bytes < page_size() && self.count != 0 { 0 } else { self.resident & !self.taken[0] }
+    }
+
+    fn idle_bytes(&self, shape: Shape) -> usize {
+        (self.idle_rows(shape).count_ones() as usize * shape.row_bytes()).next_multiple_of(page_size())
+    }
+
+    /// Returns the pages of freed rings to the system, each run of neighbours at once.
+    fn release_idle_rows(&mut self, shape: Shape) {
+        let mut idle = self.idle_rows(shape);
+        self.resident &= !idle;
+        while idle != 0 {
+            let first = idle.trailing_zeros();
+            let rows = (idle >> first).trailing_ones();
+            idle &= u64::MAX.checked_shl(first + rows).unwrap_or(0);
+            let [offset, bytes] = [first, rows].map(|rows| rows as usize * shape.bytes);
+            // SAFETY: no buffer lies in these pages.
+            unsafe {
+                // It fails under `mlockall`, and `take` counts on the rows being zero.
+                if self.pages.map.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, bytes).is_err() {
+                    self.pages.map.as_mut_ptr().add(offset).write_bytes(0, bytes);
+                }
+            }
+        }
+    }
 }
 
 /// An anonymous mapping that is kept from `fork`.
@@ -138,15 +178,21 @@ impl SizeClass {
         Ok(slab)
     }
 
-    fn unmap_if_empty(&mut self, slab: u32) {
-        self.slabs[slab as usize].take_if(|slab| slab.count == 0);
+    /// Returns all idle memory to the system. Only a slab with a free slot has any.
+    fn trim(&mut self) {
+        for &index in &self.open {
+            match &mut self.slabs[index as usize] {
+                Some(slab) if slab.count != 0 => slab.release_idle_rows(self.shape),
+                empty => *empty = None,
+            }
+        }
     }
 }
 
 impl PagePool {
     /// An empty pool.
     pub fn new(fork_guard: ForkGuard) -> Self {
-        Self { fork_guard, classes: Mutex::default(), last_ring: Mutex::default() }
+        Self { fork_guard, slabs: Mutex::default(), last_ring: Mutex::default() }
     }
 
     /// Pages that are in no slab.
@@ -164,18 +210,19 @@ impl PagePool {
         (thread == super::this_thread()).then_some(bytes)
     }
 
-    fn classes(&self) -> MutexGuard<'_, Vec<SizeClass>> {
-        self.classes.lock().unwrap_or_else(PoisonError::into_inner)
+    fn slabs(&self) -> MutexGuard<'_, Slabs> {
+        self.slabs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A zeroed buffer, and its lender, which lives until the buffer is given back.
     pub(super) fn take(&'static self, shape: Shape) -> Result<(NonNull<u8>, NonNull<Lender>)> {
-        let mut classes = self.classes();
+        let mut slabs = self.slabs();
+        let Slabs { classes, idle_bytes } = &mut *slabs;
         let class_index = classes.iter().position(|class| class.shape == shape).unwrap_or(classes.len());
         if class_index == classes.len() {
             classes.try_reserve(1)?;
             let slots = (shape.rows() * shape.columns()) as u32;
-            classes.push(SizeClass { shape, slots, slabs: Vec::new(), open: Vec::new(), spare: None });
+            classes.push(SizeClass { shape, slots, slabs: Vec::new(), open: Vec::new() });
         }
         let class = &mut classes[class_index];
         let name = SlabName { pool: self, class: class_index as u32, slab: class.open_slab()? };
@@ -186,7 +233,7 @@ impl PagePool {
                 taken: heap::zeroed(shape.columns())?,
                 pages: Pages::new(shape.row_bytes() * shape.rows(), self.fork_guard)?,
                 count: 0,
-                dirty: 0,
+                resident: 0,
             }),
         };
         let column = slab.taken.iter().take_while(|&&rows| rows == u64::MAX).count();
@@ -194,24 +241,37 @@ impl PagePool {
         let offset = (row + shape.first_row()) % SLAB_ROWS * shape.row_bytes() + column * shape.bytes;
         // SAFETY: an open slab has a free slot, which lies inside its pages.
         let buffer = unsafe { NonNull::new_unchecked(slab.pages.map.as_mut_ptr().add(offset)) };
-        if slab.dirty & 1 << row != 0 {
-            // SAFETY: the slot is free, so nothing else uses it.
-            unsafe { buffer.write_bytes(0, shape.bytes) };
-        }
+        let is_untouched = slab.resident & 1 << row == 0;
+        *idle_bytes -= slab.idle_bytes(shape);
         slab.taken[column] |= 1 << row;
-        slab.dirty |= 1 << row;
+        slab.resident |= 1 << row;
         slab.count += 1;
+        *idle_bytes += slab.idle_bytes(shape);
         if slab.count == class.slots {
             class.open.pop();
         }
-        Ok((buffer, NonNull::from(&*slab.lender)))
+        let lender = NonNull::from(&*slab.lender);
+        drop(slabs);
+        // Untouched pages are zero already, but must take a write fault too. Linux pins a ring without asking for
+        // write access, and some of its builds then give the NIC the shared zero page, which our first store would
+        // replace. From Linux 5.14, one call takes all the faults.
+        // SAFETY: the slot is the caller's from now on.
+        unsafe {
+            let populate =
+                || libc::madvise(buffer.as_ptr().cast(), shape.bytes, libc::MADV_POPULATE_WRITE) == 0;
+            if !(is_untouched && shape.bytes > page_size() && populate()) {
+                buffer.write_bytes(0, shape.bytes);
+            }
+        }
+        Ok((buffer, lender))
     }
 }
 
 impl SlabName {
     /// Frees a buffer of this slab.
     pub(super) fn give_back(self, buffer: NonNull<u8>) {
-        let class = &mut self.pool.classes()[self.class as usize];
+        let Slabs { classes, idle_bytes } = &mut *self.pool.slabs();
+        let class = &mut classes[self.class as usize];
         let Some(slab) = &mut class.slabs[self.slab as usize] else { return };
         if slab.count == class.slots {
             class.open.push(self.slab);
@@ -219,15 +279,13 @@ impl SlabName {
         let (offset, row_bytes) =
             (buffer.addr().get() - slab.pages.map.as_ptr().addr(), class.shape.row_bytes());
         let row = (offset / row_bytes + SLAB_ROWS - class.shape.first_row()) % SLAB_ROWS;
+        *idle_bytes -= slab.idle_bytes(class.shape);
         slab.taken[offset % row_bytes / class.shape.bytes] &= !(1 << row);
         slab.count -= 1;
-        if slab.count != 0 {
-            return;
-        }
-        if row_bytes > SLAB_BYTES {
-            class.unmap_if_empty(self.slab);
-        } else if let Some(former) = class.spare.replace(self.slab).filter(|&former| former != self.slab) {
-            class.unmap_if_empty(former);
+        *idle_bytes += slab.idle_bytes(class.shape);
+        if *idle_bytes > MOST_IDLE_BYTES {
+            classes.iter_mut().for_each(SizeClass::trim);
+            *idle_bytes = 0;
         }
     }
 }
@@ -259,14 +317,39 @@ mod tests {
         }
     }
 
+    /// How many of the `bytes` at `address` take memory. Unmapped ones do not.
+    fn resident_bytes(address: u64, bytes: usize) -> usize {
+        let mut pages = vec![0u8; bytes / page_size()];
+        // SAFETY: the vector has a byte for each page, and the range is only looked at.
+        unsafe { libc::mincore(address as *mut c_void, bytes, pages.as_mut_ptr()) };
+        pages.iter().filter(|&&page| page & 1 != 0).count() * page_size()
+    }
+
     #[test]
-    fn buffers_are_distinct_and_zero_and_their_slabs_go_back_to_the_system() {
+    fn rings_are_written_before_use_and_freed_ones_go_back_to_the_system() {
+        const RING: usize = 64 << 10;
         let source = source();
+        let mut kept = Vec::new();
         for _ in 0..2 {
-            let buffers: Vec<_> = (0..3 * SLAB_ROWS).map(|_| source.pages(1, Purpose(0)).unwrap()).collect();
-            soil(&buffers, page_size());
-            drop(buffers);
-            assert_eq!(source.pool.classes()[0].slabs.iter().flatten().count(), 1);
+            let mut rings: Vec<_> = (0..512).map(|_| source.pages(RING, Purpose(0)).unwrap()).collect();
+            assert!(rings.iter().all(|ring| resident_bytes(ring.address(), RING) == RING));
+            soil(&rings, page_size());
+            // One ring in each slab stays, so that no slab can be unmapped.
+            kept.extend((0..8).map(|slab| rings.remove(slab * (SLAB_ROWS - 1))));
+            let freed: Vec<_> = rings.into_iter().map(|ring| ring.address()).collect();
+            assert!(freed.iter().map(|&ring| resident_bytes(ring, RING)).sum::<usize>() <= MOST_IDLE_BYTES);
+        }
+        // SAFETY: the rings are ours, and `soil` has filled their first pages.
+        assert!(kept.iter().all(|ring| unsafe { *(ring.address() as *const u8) } == 0xff));
+    }
+
+    #[test]
+    fn a_ring_that_is_freed_and_made_again_keeps_its_pages() {
+        let source = source();
+        let address = source.pages(1 << 20, Purpose(0)).unwrap().address();
+        for _ in 0..20 {
+            assert_eq!(resident_bytes(address, 1 << 20), 1 << 20);
+            assert_eq!(source.pages(1 << 20, Purpose(0)).unwrap().address(), address);
         }
     }
 
