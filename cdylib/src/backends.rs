@@ -29,7 +29,12 @@ pub struct Backend {
 
 impl Backend {
     const fn of<N: Nic>() -> Self {
-        Self { driver: N::DRIVER, objection: N::objection, operations: ops::table::of::<N>, open: context::open::<N> }
+        Self {
+            driver: N::DRIVER,
+            objection: N::objection,
+            operations: ops::table::of::<N>,
+            open: context::open::<N>,
+        }
     }
 
     /// Returns the new `verbs_context`.

@@ -29,7 +29,17 @@ fn build(scratch: &Path) -> io::Result<PathBuf> {
         println!("cargo::rerun-if-changed={}", workspace.join(source).display());
     }
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--locked", "--release", "-p", "ferroce-cdylib", "-p", "ferroce-preload", "-p", "ferroce-floor"])
+        .args([
+            "build",
+            "--locked",
+            "--release",
+            "-p",
+            "ferroce-cdylib",
+            "-p",
+            "ferroce-preload",
+            "-p",
+            "ferroce-floor",
+        ])
         .args(["--target", &variable("TARGET")])
         .current_dir(workspace)
         // The outer cargo has its own directories locked.
