@@ -175,6 +175,10 @@ impl Session {
             // ferroce may be the machine's provider, or preloaded already.
             command.env(PROVIDER_VARIABLE, "stock");
         }
+        // AddressSanitizer refuses to start after a preloaded library, although ours pass on the calls that it takes.
+        let mut sanitizer = std::ffi::OsString::from("verify_asan_link_order=0:");
+        sanitizer.extend(std::env::var_os("ASAN_OPTIONS"));
+        command.env("ASAN_OPTIONS", sanitizer);
         command.env("LD_PRELOAD", preloads.join(OsStr::new(":")));
         Ok(command)
     }

@@ -8,12 +8,14 @@
 
 pub mod device;
 pub mod fabric;
+mod fd;
 pub mod linux;
 mod report;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use device::model;
+pub use fd::PRIVATE_FDS;
 pub use linux::{Kernel, Machine, probe, trace};
 pub use report::report;
 pub use rustix::io::Errno;

@@ -1,8 +1,11 @@
-//! Counts the emulator's share of the program's heap, so that the benchmark can leave it out.
+//! Counts the emulator's share of the program's heap, so that the benchmark can leave it out. It also hides that share
+//! from ThreadSanitizer, which cannot see the locks that order its use.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicIsize};
+
+use ferroce_emulator::linux::checkers::Unchecked;
 
 static COUNTING: AtomicBool = AtomicBool::new(false);
 static BYTES: AtomicIsize = AtomicIsize::new(0);
@@ -28,21 +31,25 @@ unsafe fn count(block: *mut u8, sign: isize) -> *mut u8 {
 // SAFETY: every call is passed on to the system's allocator.
 unsafe impl GlobalAlloc for Counted {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let _unchecked = Unchecked::begin();
         // SAFETY: the caller's own call.
         unsafe { count(System.alloc(layout), 1) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        let _unchecked = Unchecked::begin();
         // SAFETY: the caller's own call.
         unsafe { count(System.alloc_zeroed(layout), 1) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        let _unchecked = Unchecked::begin();
         // SAFETY: the caller's own call.
         unsafe { System.dealloc(count(block, -1), layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
+        let _unchecked = Unchecked::begin();
         // SAFETY: the caller's own call. After a failure the old block is still there.
         unsafe {
             let moved = System.realloc(count(block, -1), layout, bytes);

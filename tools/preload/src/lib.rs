@@ -37,12 +37,14 @@ macro_rules! interpose {
 }
 
 mod arguments;
+mod closing;
 mod descriptors;
 mod directories;
 mod heap;
 mod libibverbs;
 mod locked_memory;
 mod paths;
+mod syscall;
 mod verbs;
 
 use std::ffi::{c_int, c_long, c_void};
@@ -50,6 +52,22 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_emulator::{Errno, Kernel, Result};
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn constructor() {
+        Kernel::prepare_process();
+    }
+    constructor
+};
+
+/// AddressSanitizer's runtime insists on being the first library, lest another take its calls. This one passes them on.
+/// `ferroce run` says so in `ASAN_OPTIONS` too, which a script may replace.
+#[unsafe(no_mangle)]
+pub extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
 
 /// The next definition of a symbol, looked up on first use.
 struct Symbol {

@@ -74,7 +74,7 @@ pub fn open_device(device: *mut ibv_device) -> Option<OpenDevice> {
 }
 
 fn loaded_copies() -> Vec<CString> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let maps = std::fs::read_to_string("/proc/thread-self/maps").unwrap_or_default();
     let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
     let mut copies: Vec<_> = paths
         .filter(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with("libibverbs")))

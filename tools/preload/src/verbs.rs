@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use ferroce_emulator::Kernel;
 use ferroce_emulator::fabric::Subject;
 use ferroce_emulator::linux::ProcessMemory;
+use ferroce_emulator::linux::checkers::data_path_call;
 use ferroce_emulator::linux::descriptors;
 use ferroce_emulator::linux::uverbs::UverbsFile;
 use ferroce_emulator::linux::{ProviderCall, Touched};
@@ -149,7 +150,7 @@ unsafe fn call(first: usize, second: usize, third: usize, verb: Verb, variant: u
 /// `argument` gives [`ProviderCall::argument`] from the call's result.
 fn ringing(touched: Touched, run: impl FnOnce() -> usize, argument: impl FnOnce(c_int) -> u32) -> usize {
     let mut call = ProviderCall::begin();
-    let (result, errno) = (run(), crate::errno().get());
+    let (result, errno) = (data_path_call(run), crate::errno().get());
     call.argument = argument(result as c_int);
     Kernel::current().inspect(|kernel| kernel.after_call(touched, &call));
     crate::errno().set(errno);
@@ -166,7 +167,7 @@ fn polling(poll: impl FnOnce() -> usize, empty: c_int) -> usize {
         rustix::thread::sched_yield();
     }
     kernel.inspect(|kernel| kernel.collect_cqes());
-    let result = poll();
+    let result = data_path_call(poll);
     kernel.inspect(|kernel| kernel.read_ahead());
     EMPTY_POLLS.set(if result as c_int == empty { EMPTY_POLLS.get() + 1 } else { 0 });
     result

@@ -16,6 +16,7 @@ use rustix::net::{
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{MAX_PROCESSES, ProcessId};
+use crate::fd::PrivateFd;
 use crate::{Errno, Result, require};
 
 /// The variable that gives a process the [`Address`] of its fabric.
@@ -63,10 +64,7 @@ impl Address {
         let (socket, address) = self.socket()?;
         retry_on_intr(|| rustix::net::connect(&socket, &address))?;
         let daemon = same_user(&socket)?;
-        Ok(Link {
-            socket: super::shared::out_of_the_way(socket),
-            ancestor: daemon.filter(|_| self.is_private()),
-        })
+        Ok(Link { socket: PrivateFd::new(socket), ancestor: daemon.filter(|_| self.is_private()) })
     }
 }
 
@@ -95,7 +93,7 @@ const GET_FABRIC: u32 = 0;
 const PUT_MEMORY: u32 = 1;
 const GET_MEMORY: u32 = 2;
 
-fn send(socket: &OwnedFd, message: Message, file: Option<BorrowedFd>) -> Result<()> {
+fn send(socket: &impl AsFd, message: Message, file: Option<BorrowedFd>) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if file.is_some() {
@@ -105,7 +103,7 @@ fn send(socket: &OwnedFd, message: Message, file: Option<BorrowedFd>) -> Result<
     retry_on_intr(|| rustix::net::sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL)).map(drop)
 }
 
-fn receive(socket: &OwnedFd) -> Result<(Message, Option<OwnedFd>)> {
+fn receive(socket: &impl AsFd) -> Result<(Message, Option<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut message = Message::new_zeroed();
@@ -122,7 +120,7 @@ fn receive(socket: &OwnedFd) -> Result<(Message, Option<OwnedFd>)> {
 
 /// A connection to a daemon. A named fabric lasts while anyone has one.
 pub struct Link {
-    socket: OwnedFd,
+    socket: PrivateFd,
     /// The daemon, if every process of the fabric descends from it.
     pub(crate) ancestor: Option<rustix::process::Pid>,
 }

@@ -20,7 +20,7 @@ pub use journal::Cqe;
 pub(crate) use journal::{CqeJournal, QueueKind};
 pub use ports::*;
 pub use records::*;
-pub(crate) use shared::{Locked, Shared, Slot, out_of_the_way};
+pub(crate) use shared::{Locked, Shared, Slot};
 pub use shared::{MAX_PROCESSES, ProcessId};
 pub use table::Table;
 use zerocopy::FromZeros;

@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -21,6 +21,7 @@ use super::State;
 use super::inbox::Inbox;
 use super::liveness::LivenessFutex;
 use super::lock::{Lock, WAITING, wait};
+use crate::fd::PrivateFd;
 use crate::{Errno, Result, hold, require};
 
 /// How many processes can be on one fabric. The fabric daemon has two descriptors for each.
@@ -51,6 +52,8 @@ pub(crate) struct Slot {
     occupant: AtomicU32,
     /// The occupant's device thread holds it.
     pub liveness: LivenessFutex,
+    /// The id of that thread in the occupant's PID namespace, or 0.
+    pub device_thread: AtomicI32,
     /// Changes when the device thread has work.
     pub wakeups: AtomicU32,
     /// A QP of this process has failed, so a posted receive may need flushing.
@@ -91,7 +94,7 @@ const LAYOUT: u64 = {
 
 /// This process's mapping of a fabric.
 pub(crate) struct Shared {
-    file: OwnedFd,
+    file: PrivateFd,
     map: MmapRaw,
 }
 
@@ -120,7 +123,7 @@ impl Shared {
             return Err(Errno::BUSY);
         }
         opened.push(inode);
-        let file = out_of_the_way(file);
+        let file = PrivateFd::new(file);
         let map = MmapRaw::map_raw(&file).map_err(|_| Errno::NOMEM)?;
         require(map.len() == size_of::<Region>(), Errno::PROTO)?;
         let _ = map.advise(Advice::DontDump);
@@ -163,6 +166,7 @@ impl Shared {
         let id = generation << SLOT_BITS | index as u32;
         slot.has_failed_qp.store(false, SeqCst);
         slot.liveness.clear();
+        slot.device_thread.store(0, SeqCst);
         slot.occupant.store(id, SeqCst);
         Ok(ProcessId(id))
     }
@@ -245,9 +249,4 @@ impl Drop for Locked {
     fn drop(&mut self) {
         self.shared.region().lock.word.unlock();
     }
-}
-
-/// Moves a descriptor of ours above those that shell scripts redirect by number, if the limit allows.
-pub(crate) fn out_of_the_way(file: OwnedFd) -> OwnedFd {
-    rustix::io::fcntl_dupfd_cloexec(&file, 100).unwrap_or(file)
 }

@@ -5,13 +5,13 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::{Pid, getpid};
 
+use super::checkers::Unchecked;
+use crate::fd::FdSet;
 use crate::hold;
 use crate::{Errno, Result};
 
@@ -77,18 +77,12 @@ struct Descriptors {
 
 static TABLE: Mutex<Descriptors> = Mutex::new(Descriptors { process: None, files: BTreeMap::new() });
 
-/// One bit for each descriptor in the table, up to Linux's default `nr_open`. Calls on all other
-/// descriptors take no lock, so they stay safe in signal handlers and allocators.
-static EMULATED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
-
-fn bit(descriptor: RawFd) -> Option<(&'static AtomicU64, u64)> {
-    let index = usize::try_from(descriptor).ok()?;
-    Some((EMULATED.get(index / 64)?, 1 << (index % 64)))
-}
+/// The descriptors in the table. Calls on all others take no lock, so they stay safe in signal handlers and allocators.
+static EMULATED: FdSet = FdSet::new();
 
 /// Whether a descriptor stands for an emulated file.
 pub fn is_emulated(descriptor: RawFd) -> bool {
-    bit(descriptor).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
+    EMULATED.contains(descriptor)
 }
 
 /// The file behind a descriptor.
@@ -116,26 +110,23 @@ pub fn assign(descriptor: RawFd, file: Option<Arc<dyn File>>) -> Option<Arc<dyn 
     if file.is_none() && !is_emulated(descriptor) {
         return None;
     }
-    let (word, bit) = bit(descriptor)?;
+    let _unchecked = Unchecked::begin();
     let (mut table, process) = (hold(&TABLE), getpid());
     if *table.process.get_or_insert(process) != process {
         return None;
     }
     if let Some(file) = file {
-        word.fetch_or(bit, Relaxed);
+        EMULATED.insert(descriptor);
         table.files.insert(descriptor, file)
     } else {
-        word.fetch_and(!bit, Relaxed);
+        EMULATED.remove(descriptor);
         table.files.remove(&descriptor)
     }
 }
 
 /// Records that all descriptors from `first` to `last` are closed.
 pub fn forget_range(first: u32, last: u32) {
-    let words = (0..).step_by(64).zip(&EMULATED).filter(|(_, word)| word.load(Relaxed) != 0);
-    for descriptor in
-        words.flat_map(|(base, _)| base..base + 64).filter(|descriptor| (first..=last).contains(descriptor))
-    {
+    for descriptor in EMULATED.within(first..=last) {
         assign(descriptor as RawFd, None);
     }
 }

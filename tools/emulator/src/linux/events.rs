@@ -3,7 +3,7 @@
 //! Each is a real socket that the program reads and polls with no help from us.
 
 use std::collections::HashMap;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, Weak};
 
 use ferroce_kernel_abi::uverbs::ib_uverbs_async_event_desc;
@@ -13,6 +13,7 @@ use zerocopy::IntoBytes;
 use super::descriptors::{self, File};
 use crate::Result;
 use crate::fabric::{Interrupt, Subject};
+use crate::fd::PrivateFd;
 use crate::hold;
 
 /// A socket takes a write of this size whole or not at all, so a reader never gets half an event.
@@ -22,8 +23,8 @@ const WRITE_BYTES: usize = 2048;
 pub struct EventFile {
     /// It is a completion channel.
     pub for_completions: bool,
-    writer: OwnedFd,
-    reader: OwnedFd,
+    writer: PrivateFd,
+    reader: PrivateFd,
     /// Events that the socket had no room for.
     backlog: Mutex<Vec<u8>>,
 }
@@ -33,9 +34,9 @@ impl File for EventFile {}
 impl EventFile {
     /// Makes one, and gives the program its descriptor.
     pub(super) fn open(for_completions: bool) -> Result<(Arc<Self>, RawFd)> {
-        let (writer, reader) =
+        let (writer, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        let theirs = rustix::io::fcntl_dupfd_cloexec(&reader, 0)?;
+        let (writer, reader) = (PrivateFd::new(writer), PrivateFd::duplicate(&theirs)?);
         let file = Arc::new(Self { for_completions, writer, reader, backlog: Mutex::default() });
         Ok((file.clone(), descriptors::install(theirs, file)))
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::host::Local;
 use super::memory::Route;
-use super::{Machine, ProcessMemory, descriptors};
+use super::{Machine, ProcessMemory, checkers, descriptors, spawn, threads};
 use crate::fabric::daemon::{self, ADDRESS_VARIABLE, Address, Lifetime, Link};
 use crate::fabric::inbox::Inbox;
 use crate::fabric::{MAX_PROCESSES, Settings, Shared, Slot, State};
@@ -20,6 +20,8 @@ use crate::{Errno, Result, hold, report};
 pub const NULL_NIC_VARIABLE: &str = "FERROCE_NULL_NIC";
 
 static CURRENT: OnceLock<Option<&'static Kernel>> = OnceLock::new();
+/// The fabric that the environment named at the start, for a program that then clears its environment.
+static INHERITED_ADDRESS: OnceLock<Option<String>> = OnceLock::new();
 
 /// The emulated kernel of this process. It lasts as long as the process does.
 pub struct Kernel {
@@ -51,6 +53,13 @@ impl Kernel {
             reads_ahead: AtomicBool::new(false),
             null_nic: std::env::var_os(NULL_NIC_VARIABLE).is_some_and(|value| value == "1"),
         }))
+    }
+
+    /// Call this on the main thread, before the program runs.
+    pub fn prepare_process() {
+        checkers::detect();
+        threads::follow_main_thread();
+        INHERITED_ADDRESS.get_or_init(|| std::env::var(ADDRESS_VARIABLE).ok());
     }
 
     /// Makes a fabric that has no devices yet.
@@ -102,7 +111,8 @@ impl Kernel {
     #[inline]
     pub fn current() -> Option<&'static Self> {
         *CURRENT.get_or_init(|| {
-            let address = Address(std::env::var(ADDRESS_VARIABLE).ok()?);
+            let address =
+                Address(std::env::var(ADDRESS_VARIABLE).ok().or_else(|| INHERITED_ADDRESS.get()?.clone())?);
             let kernel = Self::join(address).inspect_err(|&error| report(explain_refusal(error)));
             Some(kernel.ok()?.follow_forks())
         })
@@ -156,6 +166,7 @@ impl Kernel {
             // SAFETY: an inbox holds only entries of this process's CQs, and is emptied before a CQ is destroyed. No system
             // call is made, so the route is to no process.
             inbox.empty(|queued| unsafe {
+                let _unchecked = checkers::Unchecked::begin();
                 let _ = queued.cqe.write(
                     &ProcessMemory::own_rings(Route::Process(0)),
                     queued.address,
@@ -214,28 +225,4 @@ pub fn explain_refusal(error: Errno) -> String {
         other => other.to_string(),
     };
     format!("cannot join the fabric: {reason}")
-}
-
-/// Starts a thread that takes none of the program's signals, and waits until it runs.
-///
-/// A new thread maps its heap, and libfabric and UCX go on to rewrite `mmap` and `munmap` under it.
-pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    /// In a library's constructor, the thread may need the loader's lock, which the caller has.
-    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
-    let (starting, started) = std::sync::mpsc::sync_channel::<()>(0);
-    let body = move || {
-        drop(starting);
-        body();
-    };
-    // SAFETY: the sets are plain data, and the caller's mask is put back.
-    unsafe {
-        let (mut all, mut old) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &old, std::ptr::null_mut());
-        thread.map_err(|_| Errno::AGAIN)?;
-    }
-    let _ = started.recv_timeout(PATIENCE);
-    Ok(())
 }

@@ -3,8 +3,9 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use rustix::process::{PTracer, set_ptracer};
+use rustix::process::{PTracer, Pid, set_ptracer};
 
+use super::checkers::Unchecked;
 use super::cm::ConnectionManager;
 use super::host::ProcessHost;
 use super::peers::own_memory_file;
@@ -46,6 +47,7 @@ pub struct Machine {
     pub(super) fabric: Locked,
     pub(super) host: ProcessHost,
     pub(super) me: ProcessId,
+    _unchecked: Unchecked,
     _cancellation: NoCancellation,
 }
 
@@ -58,11 +60,11 @@ impl Machine {
             Some(me) => (me, false),
             None => (*local.me.insert(kernel.shared.take_slot()?), true),
         };
-        let _cancellation = NoCancellation::new();
+        let (_cancellation, _unchecked) = (NoCancellation::new(), Unchecked::begin());
         // SAFETY: `local` keeps this process's other threads out for as long as the guard lasts.
         let (fabric, abandoned) = unsafe { kernel.shared.lock(me) };
         let host = ProcessHost { kernel, me, local, beside_copies: true };
-        let mut machine = Self { fabric, host, me, _cancellation };
+        let mut machine = Self { fabric, host, me, _unchecked, _cancellation };
         if arriving {
             kernel.slot.store(me.slot(), Relaxed);
         }
@@ -156,7 +158,9 @@ impl Machine {
             }
         }
         if !kernel.null_nic {
-            super::spawn("ferroce-device", move || kernel.run_device_thread())?;
+            let thread = super::spawn("ferroce-device", move || kernel.run_device_thread())?;
+            kernel.own_slot().device_thread.store(thread.map_or(0, Pid::as_raw_pid), Release);
+            self.host.local.peers.forget(me);
         }
         self.fabric.processes[me.slot()].active = true;
         Ok(())

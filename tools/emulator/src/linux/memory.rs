@@ -142,6 +142,9 @@ impl ProcessMemory {
         // Most commands have their arguments on the caller's stack, which needs no system call to reach.
         let stack = if let Access::Own = self.access { stack::in_use() } else { 0..0 };
         let pieces: Few<_> = pieces.filter(|piece| piece.length > 0).collect();
+        if let (Access::Own, Direction::Push) = (self.access, direction) {
+            pieces.iter().for_each(|piece| super::checkers::mark_written(piece.there, piece.length as u64));
+        }
         // SAFETY: the caller vouches for what is written, and this thread's stack is mapped.
         unsafe {
             if !pieces.iter().all(|piece| piece.is_within(stack.start, stack.end - stack.start)) {

@@ -3,6 +3,7 @@
 //! It is also the [`crate::device::Host`] of the card. [`Kernel`] is the process's place on a fabric, and a
 //! [`Machine`] is that fabric while it is locked.
 
+pub mod checkers;
 mod cm;
 pub mod descriptors;
 mod doorbells;
@@ -18,12 +19,14 @@ mod peers;
 pub mod probe;
 mod stack;
 pub mod sysfs;
+mod threads;
 mod timers;
 pub mod trace;
 pub mod uverbs;
 
 pub use doorbells::{ProviderCall, Touched};
 pub use hotplug::Hotplug;
-pub use kernel::{Kernel, NULL_NIC_VARIABLE, explain_refusal, spawn};
+pub use kernel::{Kernel, NULL_NIC_VARIABLE, explain_refusal};
 pub use machine::Machine;
 pub use memory::ProcessMemory;
+pub use threads::spawn;

@@ -1,6 +1,5 @@
 //! Memory that belongs to a device and that programs map: BAR pages, clocks, device memory.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -9,12 +8,13 @@ use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::process::{Pid, getpid};
 
 use super::descriptors::MapRequest;
+use crate::fd::PrivateFd;
 use crate::{Errno, Result, require};
 
 /// One sparse file, so that pages cost no descriptors.
 #[derive(Default)]
 pub struct PagePool {
-    file: Option<Arc<OwnedFd>>,
+    file: Option<Arc<PrivateFd>>,
     end: u64,
 }
 
@@ -23,7 +23,10 @@ impl PagePool {
     pub fn allocate(&mut self, length: usize) -> Result<Arc<Pages>> {
         let file = match &self.file {
             Some(file) => file,
-            None => self.file.insert(Arc::new(rustix::fs::memfd_create("ferroce-bar", MemfdFlags::CLOEXEC)?)),
+            None => self.file.insert(Arc::new(PrivateFd::new(rustix::fs::memfd_create(
+                "ferroce-bar",
+                MemfdFlags::CLOEXEC,
+            )?))),
         };
         let (offset, length) = (self.end, length.next_multiple_of(rustix::param::page_size()));
         rustix::fs::ftruncate(file, offset + length as u64)?;
@@ -36,7 +39,7 @@ impl PagePool {
 
 /// Pages of a device.
 pub struct Pages {
-    file: Arc<OwnedFd>,
+    file: Arc<PrivateFd>,
     offset: u64,
     view: MmapRaw,
     creator: Pid,

@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Acquire;
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags};
@@ -9,7 +10,8 @@ use rustix::process::getpid;
 
 use super::memory::{ProcessMemory, Route};
 use crate::fabric::daemon::Link;
-use crate::fabric::{ProcessId, Shared, out_of_the_way};
+use crate::fabric::{ProcessId, Shared};
+use crate::fd::PrivateFd;
 use crate::{Errno, Result, report};
 
 /// How many descriptors may be spent on [`Peers::file_route`].
@@ -19,7 +21,7 @@ struct Peer {
     id: ProcessId,
     route: Route,
     /// Its `/proc/PID/mem`, once that has been asked for.
-    file: OnceCell<Option<OwnedFd>>,
+    file: OnceCell<Option<PrivateFd>>,
 }
 
 /// The processes whose memory this one has reached, itself included, by slot.
@@ -59,7 +61,8 @@ impl Peers {
         }
         let pid =
             if process == me { getpid().as_raw_pid() } else { shared.pid_of(process).ok_or(Errno::SRCH)? };
-        let file = if pid != 0 && ProcessMemory::may_reach(pid) {
+        let thread = lasting_thread(shared, process, pid).filter(|&thread| ProcessMemory::may_reach(thread));
+        let file = if thread.is_some() {
             None
         } else {
             let file = if process == me {
@@ -67,7 +70,7 @@ impl Peers {
             } else {
                 link.ok_or(Errno::PERM).and_then(|link| link.memory_of(process))
             };
-            Some(file.inspect_err(|error| {
+            Some(file.map(PrivateFd::new).inspect_err(|error| {
                 if process == me || shared.pid_of(process).is_some() {
                     report(format!(
                         "neither process_vm_writev nor /proc/{pid}/mem reaches process {pid}: {error}"
@@ -75,7 +78,8 @@ impl Peers {
                 }
             })?)
         };
-        let route = file.as_ref().map_or(Route::Process(pid), |file| Route::File(file.as_raw_fd()));
+        let route =
+            file.as_ref().map_or(Route::Process(thread.unwrap_or(pid)), |file| Route::File(file.as_raw_fd()));
         self.0.resize_with(self.0.len().max(process.slot() + 1), || None);
         self.0[process.slot()] = Some(Peer {
             id: process,
@@ -83,6 +87,11 @@ impl Peers {
             file: file.map(Some).map_or_else(OnceCell::new, OnceCell::from),
         });
         Ok(route)
+    }
+
+    /// Has the way to a process's memory found anew.
+    pub fn forget(&mut self, process: ProcessId) {
+        self.0.get_mut(process.slot()).map(Option::take);
     }
 
     /// A quicker way to read up to a page of a process that [`Self::route`] has found: Linux checks the right to
@@ -97,25 +106,43 @@ impl Peers {
             (open < READ_FILES && proc_has_our_ids()).then_some(())?;
             let file = open_in_proc(&format!("{pid}/mem"), OFlags::RDONLY).ok()?;
             // If the peer still lives after the opening, the id had not been reused.
-            (peer.id == me || shared.is_alive(peer.id)).then(|| out_of_the_way(file))
+            (peer.id == me || shared.is_alive(peer.id)).then(|| PrivateFd::new(file))
         });
         Some(Route::File(file.as_ref()?.as_raw_fd()))
     }
 }
 
+/// The id by which to reach the memory of the process with the Linux id `pid`, if our PID namespace has one.
+///
+/// `pid` itself names the main thread, and has no memory once that has ended. The device thread stays to the end.
+fn lasting_thread(shared: &Shared, process: ProcessId, pid: libc::pid_t) -> Option<libc::pid_t> {
+    let thread = shared.slot(process.slot()).device_thread.load(Acquire);
+    // SAFETY: signal 0 is not sent. The call fails if the id is from another namespace, and is no thread of `pid` here.
+    let is_its_own = || unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, 0) } == 0;
+    match thread {
+        0 => (pid != 0).then_some(pid),
+        _ => is_its_own().then_some(thread),
+    }
+}
+
 pub(super) fn own_memory_file() -> Result<OwnedFd> {
-    open_in_proc("self/mem", OFlags::RDWR)
+    open_in_proc("thread-self/mem", OFlags::RDWR)
 }
 
 fn open_in_proc(path: &str, access: OFlags) -> Result<OwnedFd> {
     rustix::fs::open(format!("/proc/{path}"), access | OFlags::CLOEXEC, Mode::empty())
 }
 
+/// The text of a short file of `/proc`, or none.
+pub(super) fn read_in_proc(path: &str) -> String {
+    let mut bytes = Vec::with_capacity(4096);
+    let _ = open_in_proc(path, OFlags::RDONLY)
+        .and_then(|file| rustix::io::read(file, spare_capacity(&mut bytes)));
+    String::from_utf8_lossy(&bytes).into()
+}
+
 /// Whether `/proc` is that of our PID namespace. In that of an outer one, we have more than one id.
 fn proc_has_our_ids() -> bool {
-    let mut status = Vec::with_capacity(4096);
-    let _ = open_in_proc("self/status", OFlags::RDONLY)
-        .and_then(|file| rustix::io::read(file, spare_capacity(&mut status)));
     let only_ours = format!("NSpid:\t{}", getpid().as_raw_pid());
-    String::from_utf8_lossy(&status).lines().any(|line| line == only_ours)
+    read_in_proc("self/status").lines().any(|line| line == only_ours)
 }

@@ -247,8 +247,11 @@ impl Kernel {
             Node::Directory(names) => {
                 require(reading, Errno::ISDIR)?;
                 // It must be a real directory, and one in which a call that we do not see can do no harm.
-                let real =
-                    rustix::fs::open("/proc/self/fdinfo", inherited | OFlags::DIRECTORY, Mode::empty())?;
+                let real = rustix::fs::open(
+                    "/proc/thread-self/fdinfo",
+                    inherited | OFlags::DIRECTORY,
+                    Mode::empty(),
+                )?;
                 let directory = Directory { path: path.into(), names, position: AtomicUsize::new(0), status };
                 Ok(descriptors::install(real, Arc::new(directory)))
             }

@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, VecDeque};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -18,14 +18,15 @@ use super::ConnectionManager;
 use crate::device::Interrupts;
 use crate::fabric::cm::{Kind, Report};
 use crate::fabric::{Event, Interrupt, ProcessId, Subject};
+use crate::fd::PrivateFd;
 use crate::linux::descriptors::{self, File, Status};
 use crate::report;
 use crate::{Errno, Kernel, Machine, Result, require};
 
 struct Queue {
     reports: VecDeque<Report>,
-    writer: OwnedFd,
-    reader: Arc<OwnedFd>,
+    writer: PrivateFd,
+    reader: Arc<PrivateFd>,
 }
 
 impl Queue {
@@ -65,7 +66,7 @@ pub struct ChannelFile {
     pub(super) kernel: &'static Kernel,
     pub(super) number: u32,
     owner: ProcessId,
-    reader: Arc<OwnedFd>,
+    reader: Arc<PrivateFd>,
     /// The thread that asked for an event last, or 0.
     event_thread: AtomicI32,
     status: Status,
@@ -74,10 +75,10 @@ pub struct ChannelFile {
 impl ChannelFile {
     /// Opens one, and gives the program its descriptor.
     pub fn open(kernel: &'static Kernel, flags: OFlags, status: Status) -> Result<RawFd> {
-        let (writer, reader) =
+        let (writer, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        rustix::fs::fcntl_setfl(&reader, flags & OFlags::NONBLOCK)?;
-        let theirs = rustix::io::fcntl_dupfd_cloexec(&reader, 0)?;
+        rustix::fs::fcntl_setfl(&theirs, flags & OFlags::NONBLOCK)?;
+        let (writer, reader) = (PrivateFd::new(writer), PrivateFd::duplicate(&theirs)?);
         if !flags.contains(OFlags::CLOEXEC) {
             rustix::io::fcntl_setfd(&theirs, rustix::io::FdFlags::empty())?;
         }

@@ -49,6 +49,9 @@ fn same_page_offset(address: u64, start: u64) -> Result<()> {
 
 /// Checks the memory of a region, as `ib_umem_get` or `ib_umem_odp_get` would.
 fn back(call: &mut Call, driver: &dyn Driver, key: &mut Key) -> Result<()> {
+    if key.access.needs_writable_pages() && key.length != u64::MAX {
+        crate::linux::checkers::mark_written(key.target, key.length);
+    }
     if !key.access.contains(Access::ON_DEMAND) {
         key.pinned_for_writing = key.access.needs_writable_pages();
         call.pin_region(key.target, key.length, key.pinned_for_writing)
