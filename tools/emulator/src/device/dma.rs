@@ -4,6 +4,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Cqe;
 use crate::Result;
+use crate::fabric::{Extent, ProcessId};
 
 /// A run of bytes in some address space.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +26,19 @@ impl Span {
     /// The card's own bytes, to be written.
     pub fn of_mut(bytes: &mut [u8]) -> Self {
         Self { address: bytes.as_mut_ptr() as u64, length: bytes.len() }
+    }
+}
+
+impl Extent {
+    /// The shortest that covers these spans of a process's memory.
+    #[inline(always)]
+    pub fn covering(process: ProcessId, spans: &[Span]) -> Self {
+        let (mut start, mut end) = (u64::MAX, 0);
+        for span in spans.iter().filter(|span| span.address != Span::NOWHERE) {
+            (start, end) =
+                (start.min(span.address), end.max(span.address.saturating_add(span.length as u64)));
+        }
+        Self { process, start, end }
     }
 }
 
@@ -67,7 +81,8 @@ pub trait Dma: DmaRead + Copy {
     /// The card must have the right to write `sink`.
     unsafe fn push(&self, source: &[Span], sink: &[Span]) -> Result<()>;
 
-    /// Copies a message from `source` to `sink`, on this side. Memory that is gone gives EFAULT.
+    /// Copies a message from `source` to `sink`, on this side. What comes from its last cache line lands last. Memory
+    /// that is gone gives EFAULT.
     ///
     /// # Safety
     /// The card must have the right to write `sink`.

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use super::{Dma, Prefetched};
 use crate::Result;
-use crate::fabric::{Interrupt, ProcessId, QueuedCqe, State};
+use crate::fabric::{Footprint, Interrupt, ProcessId, QueuedCqe, State};
 
 /// The doorbell registers of the queues' owner, at the time when the card looks at them.
 ///
@@ -82,6 +82,10 @@ pub trait Host: Interrupts {
     /// Waits until no process is in [`Self::copy_unlocked`], and keeps the fabric locked from then on. The card calls
     /// it before it takes away a right that a copy may rest on, or gives back the copy's buffers.
     fn await_copies(&mut self, fabric: &Self::Fabric) {}
+
+    /// Announces the transfer that comes next. If one in [`Self::copy_unlocked`] conflicts with it, this does what
+    /// [`Self::await_copies`] does, so that the two cannot mix their bytes.
+    fn order_transfer(&mut self, fabric: &mut Self::Fabric, transfer: Footprint) {}
 
     /// The index at which another process's inbox takes its next CQE, if it takes one.
     fn inbox_index(&self, process: ProcessId) -> Option<u32> {

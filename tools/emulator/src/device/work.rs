@@ -118,6 +118,14 @@ pub enum Operation {
     Invalidate(u32),
 }
 
+impl Operation {
+    /// Whether data comes back, so that the request's own buffers are written and not read.
+    #[inline(always)]
+    pub fn has_response(&self) -> bool {
+        matches!(self, Self::Read(_) | Self::Atomic(..))
+    }
+}
+
 /// The destination of a UD request. The engine sets the path's port.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]

@@ -87,6 +87,14 @@ impl Lock {
         Some(copy_lock)
     }
 
+    /// For the holder: the processes that have a copy lock.
+    #[inline]
+    pub fn copiers(&self) -> impl Iterator<Item = ProcessId> {
+        // Acquire: the copy of a process that is left out is complete.
+        let holders = self.copy_locks.iter().map(|copy_lock| copy_lock.0.load(Acquire) & !WAITING);
+        holders.filter(|&holder| holder != 0).map(ProcessId)
+    }
+
     /// For the holder: waits until no copy lock is in use.
     pub fn await_copy_locks(&self, me: ProcessId, is_alive: impl Fn(ProcessId) -> bool) {
         for copy_lock in self.copy_locks.iter().filter(|copy_lock| !copy_lock.is_free()) {

@@ -5,6 +5,7 @@
 
 pub mod cm;
 pub mod daemon;
+mod footprint;
 pub(crate) mod inbox;
 mod journal;
 mod liveness;
@@ -15,6 +16,7 @@ mod records;
 mod shared;
 mod table;
 
+pub use footprint::{CACHE_LINE_BYTES, Extent, Footprint};
 pub use inbox::QueuedCqe;
 pub use journal::Cqe;
 pub(crate) use journal::{CqeJournal, QueueKind};
@@ -155,6 +157,8 @@ pub struct Process {
     /// The CPU, plus one, from which a peer last wrote to this process. It is 0 once this process has yielded that CPU.
     pub(crate) written_from: u32,
     pub(crate) journal: CqeJournal,
+    /// Its latest transfer, which is still running if the process holds a copy lock.
+    pub(crate) transfer: Footprint,
     pub(crate) interrupt_count: u32,
     pub(crate) interrupts: [Interrupt; MAX_INTERRUPTS],
 }
@@ -169,6 +173,8 @@ pub struct State {
     pub cm: cm::Manager,
     /// Changes with each memory key, so that a stale key does not name a new region.
     pub(crate) key_tag: u8,
+    /// For each device and kind of object with an advertised limit, no fewer than there are.
+    pub object_counts: [[u32; 5]; MAX_DEVICES],
     pub pds: Table<Pd, MAX_KEYS>,
     pub qps: Table<Qp, MAX_QUEUES>,
     pub cqs: Table<Cq, MAX_QUEUES>,

@@ -218,9 +218,12 @@ pub struct Srq {
     pub nic: NicContext,
 }
 
-/// A protection domain. Only its number matters.
+/// A protection domain.
 #[derive(Clone, Copy, FromZeros)]
-pub struct Pd;
+#[allow(missing_docs)]
+pub struct Pd {
+    pub device: u8,
+}
 
 /// `enum ib_access_flags`.
 #[derive(Clone, Copy, Debug, PartialEq, FromZeros)]

@@ -220,6 +220,12 @@ impl Locked {
         (outcome, self.shared.acquire(self.me))
     }
 
+    /// The processes that are in [`Self::unlocked`].
+    #[inline]
+    pub fn copiers(&self) -> impl Iterator<Item = ProcessId> {
+        self.shared.region().lock.copiers()
+    }
+
     /// Waits until no process is in [`Self::unlocked`].
     pub fn await_copies(&self) {
         self.shared.region().lock.await_copy_locks(self.me, |holder| self.shared.pid_of(holder).is_some());

@@ -26,6 +26,9 @@ pub struct Table<T, const N: usize> {
 }
 
 impl<T, const N: usize> Table<T, N> {
+    /// How many records it holds.
+    pub const CAPACITY: u32 = N as u32 - FIRST;
+
     /// A number that is free, and stays so until [`Self::put`] or the fabric's unlocking.
     pub fn vacant(&mut self) -> Result<u32> {
         let window = (FIRST + ROTATION + 2 * self.live).min(N as u32);
@@ -33,10 +36,7 @@ impl<T, const N: usize> Table<T, N> {
         let mut candidates = (start..window).chain(FIRST..start).chain(window..N as u32);
         let number = candidates.find(|&number| self.owner(number).is_none()).ok_or_else(|| {
             let kind = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
-            report(format!(
-                "the fabric is full: it holds at most {} records of kind {kind}",
-                N as u32 - FIRST
-            ));
+            report(format!("the fabric is full: it holds at most {} records of kind {kind}", Self::CAPACITY));
             Errno::NOMEM
         })?;
         self.cursor = number + 1;

@@ -12,7 +12,7 @@ use super::timers::Timers;
 use super::{Kernel, ProcessMemory, trace};
 use crate::device::{Host, Interrupts, Prefetched};
 use crate::fabric::daemon::Link;
-use crate::fabric::{Interrupt, Locked, ProcessId, QueuedCqe, State};
+use crate::fabric::{Footprint, Interrupt, Locked, ProcessId, QueuedCqe, State};
 use crate::{Result, report};
 
 /// What one process keeps for itself. A forked child starts afresh.
@@ -135,6 +135,14 @@ impl Host for ProcessHost {
     fn await_copies(&mut self, fabric: &Locked) {
         if std::mem::take(&mut self.beside_copies) {
             fabric.await_copies();
+        }
+    }
+
+    #[inline(always)]
+    fn order_transfer(&mut self, fabric: &mut Locked, transfer: Footprint) {
+        fabric.processes[self.me.slot()].transfer = transfer;
+        if fabric.copiers().any(|copier| fabric.processes[copier.slot()].transfer.conflicts_with(&transfer)) {
+            self.await_copies(fabric);
         }
     }
 

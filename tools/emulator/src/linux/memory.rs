@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::stack;
 use crate::device::{Dma, DmaRead, Span};
+use crate::fabric::CACHE_LINE_BYTES;
 use crate::{Errno, Few, Result, require};
 
 /// One system call takes at most 1024 pieces and moves less than 2 GiB.
@@ -227,16 +228,9 @@ impl Dma for ProcessMemory {
 
     #[inline]
     unsafe fn push(&self, source: &[Span], sink: &[Span]) -> Result<()> {
-        const WORD: usize = size_of::<u64>();
         let mut pieces = Few::new();
         pair(source, sink, Direction::Push, &mut pieces);
-        if let Some(last) = pieces.last_mut().filter(|last| last.length > WORD) {
-            let length = (last.there as usize).wrapping_add(last.length - 1) % WORD + 1;
-            last.length -= length;
-            let offset = last.length as u64;
-            let tail = Piece { here: last.here + offset, there: last.there + offset, length };
-            pieces.push(tail);
-        }
+        split_off_tail(&mut pieces, size_of::<u64>());
         // SAFETY: the caller vouches for `sink`.
         unsafe { self.copy(&pieces, Direction::Push) }
     }
@@ -245,6 +239,8 @@ impl Dma for ProcessMemory {
     unsafe fn pull(&self, source: &[Span], sink: &[Span]) -> Result<()> {
         let mut pieces = Few::new();
         pair(source, sink, Direction::Pull, &mut pieces);
+        // A cut within a line of the source could tear it, if its owner is storing to it.
+        split_off_tail(&mut pieces, CACHE_LINE_BYTES as usize);
         // SAFETY: the caller vouches for `sink`.
         unsafe { self.copy(&pieces, Direction::Pull) }
     }
@@ -295,6 +291,18 @@ fn take(span: &mut Span, length: usize) -> u64 {
     span.address = address.saturating_add(length as u64);
     span.length -= length;
     address
+}
+
+/// Gives the last aligned `unit` of the far side a piece of its own. The stores of one long copy have no order.
+#[inline(always)]
+fn split_off_tail(pieces: &mut Few<Piece>, unit: usize) {
+    if let Some(last) = pieces.last_mut().filter(|last| last.length > unit) {
+        let length = (last.there as usize).wrapping_add(last.length - 1) % unit + 1;
+        last.length -= length;
+        let offset = last.length as u64;
+        let tail = Piece { here: last.here + offset, there: last.there + offset, length };
+        pieces.push(tail);
+    }
 }
 
 /// Cuts two scatter lists into pieces that are contiguous on both sides, up to the shorter's end.

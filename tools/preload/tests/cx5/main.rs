@@ -2,6 +2,7 @@
 
 mod commands;
 mod events;
+mod limits;
 mod protection;
 #[path = "../common/raw.rs"]
 mod raw;

@@ -18,7 +18,6 @@ fn a_remote_request_needs_key_bounds_rights_and_domain() {
         ("another tag", with_key(open.rkey() ^ 1)),
         ("a key beyond the table", with_key(u32::MAX)),
         ("key 0", with_key(0)),
-        ("the null key", with_key(0x700)),
         ("an unbound window", with_key(unbound.rkey())),
         ("a deregistered region", gone),
         ("no rights", local_only.remote(0)),
@@ -74,6 +73,56 @@ fn local_keys_are_checked_too() {
     peer.post_recv(&mut RecvWr::new(1, &[read_only.sge(0, 64)])).unwrap();
     assert_eq!(bench.status(&qp, Op::Send, &[bench.memory.sge(0, 64)]), IBV_WC_REM_OP_ERR);
     assert_eq!(bench.receive_cq.wait(1).unwrap()[0].status, IBV_WC_LOC_PROT_ERR);
+}
+
+#[test]
+fn the_responder_acts_or_refuses_before_the_lkey_of_a_read_or_atomic_is_needed() {
+    let bench = Bench::new();
+    let (pieces, word) = ([bench.memory.sge(0, 8).with_key(0x5500)], bench.memory.remote(64));
+    let (qp, peer) = bench.pair(IBV_QPT_RC);
+    assert_eq!(bench.status(&qp, Op::FetchAdd(word, 5), &pieces), IBV_WC_LOC_PROT_ERR);
+    assert_eq!((bench.memory.read(64, 8), state(&peer)), (5u64.to_ne_bytes().to_vec(), IBV_QPS_RTS));
+    let bad = Remote { rkey: 0x5500, ..word };
+    for (op, status) in [
+        (Op::Read(bad), IBV_WC_REM_ACCESS_ERR),
+        (Op::FetchAdd(bad, 1), IBV_WC_REM_ACCESS_ERR),
+        (Op::Write(bad), IBV_WC_LOC_PROT_ERR),
+    ] {
+        let (qp, _peer) = bench.pair(IBV_QPT_RC);
+        assert_eq!(bench.status(&qp, op, &pieces), status, "{op:?}");
+    }
+}
+
+#[test]
+fn a_write_with_immediate_data_and_a_bad_rkey_fails_its_receive() {
+    let bench = Bench::new();
+    let write = Op::WriteImmediate(Remote { rkey: 0x5500, ..bench.memory.remote(64) }, 7);
+    let (pieces, (qp, peer)) = ([bench.memory.sge(0, 8)], bench.pair(IBV_QPT_RC));
+    (1..=2).for_each(|id| peer.post_recv(&mut RecvWr::new(id, &[])).unwrap());
+    assert_eq!(bench.status(&qp, write, &pieces), IBV_WC_REM_ACCESS_ERR);
+    let received: Vec<_> = bench.receive_cq.wait(2).unwrap().iter().map(|wc| (wc.wr_id, wc.status)).collect();
+    assert_eq!((received, bench.event()), (vec![(1, IBV_WC_LOC_ACCESS_ERR), (2, IBV_WC_WR_FLUSH_ERR)], None));
+
+    let (qp, _peer_without_a_receive) = bench.pair(IBV_QPT_RC);
+    assert_eq!(bench.status(&qp, write, &pieces), IBV_WC_REM_ACCESS_ERR);
+    assert_eq!(bench.event(), Some(IBV_EVENT_QP_ACCESS_ERR));
+
+    let (qp, unreliable_peer) = bench.pair(IBV_QPT_UC);
+    unreliable_peer.post_recv(&mut RecvWr::new(1, &[])).unwrap();
+    assert_eq!(bench.status(&qp, write, &pieces), IBV_WC_SUCCESS);
+    assert!(is_empty(&bench.receive_cq));
+}
+
+#[test]
+fn as_an_rkey_the_null_key_discards_writes_and_reads_as_zeros() {
+    let bench = Bench::new();
+    let (target, (qp, _peer)) = (Remote { rkey: 0x700, ..bench.memory.remote(0) }, bench.pair(IBV_QPT_RC));
+    let (contents, pieces) = (pattern(40_000, 1), [bench.memory.sge(20_000, 20_000)]);
+    bench.memory.write(0, &contents);
+    assert_eq!(bench.status(&qp, Op::Write(target), &pieces), IBV_WC_SUCCESS);
+    assert_eq!(bench.status(&qp, Op::Read(target), &pieces), IBV_WC_SUCCESS);
+    assert_eq!(bench.memory.read(0, 40_000), [&contents[..20_000], &[0; 20_000]].concat());
+    assert_eq!(bench.status(&qp, Op::FetchAdd(target, 1), &[bench.memory.sge(0, 8)]), IBV_WC_REM_ACCESS_ERR);
 }
 
 #[test]

@@ -26,14 +26,19 @@ impl State {
         self.keys.owner(value >> 8)
     }
 
+    /// Whose memory a QP receives into, from its own queue or from an SRQ.
+    #[inline(always)]
+    pub(super) fn receive_owner(&self, qpn: u32, srq: u32) -> ProcessId {
+        if srq == 0 { self.qps.owner(qpn) } else { self.srqs.owner(srq) }.unwrap_or(ProcessId::NONE)
+    }
+
     /// The domain of a QP, or for a receive from an SRQ, of that SRQ.
     #[inline(always)]
     pub(super) fn domain(&self, qpn: u32, srq: u32) -> Domain {
         let qp = &self.qps[qpn];
-        let (owner, pd) =
-            if srq == 0 { (self.qps.owner(qpn), qp.pd) } else { (self.srqs.owner(srq), self.srqs[srq].pd) };
+        let pd = if srq == 0 { qp.pd } else { self.srqs[srq].pd };
         let null_key = self.device(qp.device).model().identity().null_key;
-        Domain { owner: owner.unwrap_or(ProcessId::NONE), pd, qpn, null_key }
+        Domain { owner: self.receive_owner(qpn, srq), pd, qpn, null_key }
     }
 
     fn key_in(&self, domain: Domain, value: u32) -> Option<&Key> {
@@ -54,6 +59,10 @@ impl State {
     /// The memory that a peer's request names.
     #[inline]
     pub(super) fn remote_span(&self, domain: Domain, sge: Sge, right: Access) -> Option<Span> {
+        // perftest gives its peer the null region's lkey as an rkey.
+        if Some(sge.key) == domain.null_key && right != Access::REMOTE_ATOMIC {
+            return Some(Span { address: Span::NOWHERE, length: sge.length as usize });
+        }
         let key = self.key_in(domain, sge.key).filter(|key| key.access.contains(right))?;
         let address = key.translate(sge.address, sge.length)?;
         match key.kind {
@@ -75,10 +84,14 @@ impl State {
         if list.iter().map(|sge| sge.length).sum::<u64>() < length {
             return Err(Failure::LocalLength);
         }
+        let checks_whole = self.device(self.qps[domain.qpn].device).model().identity().checks_whole_sges;
         let used = list.iter().map(|sge| {
-            let sge = Sge { length: sge.length.min(length), ..*sge };
-            length -= sge.length;
-            self.local_span(domain, sge, true).ok_or(Failure::LocalProtection)
+            let filled = sge.length.min(length);
+            length -= filled;
+            let checked =
+                Sge { length: if checks_whole && filled > 0 { sge.length } else { filled }, ..*sge };
+            let span = self.local_span(domain, checked, true).ok_or(Failure::LocalProtection)?;
+            Ok(Span { length: filled as usize, ..span })
         });
         used.collect()
     }

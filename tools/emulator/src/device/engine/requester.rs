@@ -129,7 +129,7 @@ impl<H: Host> Engine<'_, H> {
         if length > limit.into() || matches!(request.operation, Operation::Atomic(..)) && length != 8 {
             return Err(Failure::LocalLength);
         }
-        let writing = matches!(request.operation, Operation::Read(_) | Operation::Atomic(..));
+        let writing = request.operation.has_response();
         let mut message = Message { qpn, request, local: Few::new(), length, wqe_bytes };
         for piece in &request.data {
             message.local.push(match piece {
@@ -146,7 +146,7 @@ impl<H: Host> Engine<'_, H> {
     #[inline]
     pub(super) fn answers_in_cqe(&self, message: &Message) -> bool {
         let qp = &self.fabric.qps[message.qpn];
-        let answered = matches!(message.request.operation, Operation::Read(_) | Operation::Atomic(..));
+        let answered = message.request.operation.has_response();
         let room = || self.model(qp.device).room_in_cqe(qp, &self.fabric.cqs[qp.send_cq], false);
         answered && message.request.signaled && message.length <= room() as u64
     }
@@ -174,7 +174,12 @@ impl<H: Host> Engine<'_, H> {
             }
             _ => {}
         }
-        let mut message = self.locate(qpn, (request, wqe_bytes))?;
+        let mut message = match self.locate(qpn, (request, wqe_bytes)) {
+            Err(Failure::LocalProtection) if request.operation.has_response() => {
+                return Err(self.execute_without_sink(qpn, request));
+            }
+            located => located?,
+        };
         if self.answers_in_cqe(&message) {
             answer.resize(message.length as usize, 0);
             message.local = smallvec![Span::of_mut(answer)];
@@ -188,6 +193,16 @@ impl<H: Host> Engine<'_, H> {
             },
             _ => self.respond(&message),
         }
+    }
+
+    /// A read or an atomic with a bad lkey. A card needs that key only for the response, so the responder acts, or
+    /// refuses, first.
+    #[cold]
+    fn execute_without_sink(&mut self, qpn: u32, request: &Request) -> Nak {
+        let length = request.length();
+        let local = smallvec![Span { address: Span::NOWHERE, length: length as usize }];
+        let outcome = self.respond(&Message { qpn, request, local, length, wqe_bytes: &[] });
+        outcome.err().unwrap_or(Failure::LocalProtection.into())
     }
 
     /// Schedules the next try of the request at the head of the queue, unless its tries are used up.

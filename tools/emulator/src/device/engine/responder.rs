@@ -7,7 +7,7 @@ use super::requester::Message;
 use crate::device::{
     Atomic, Completion, Dma, Extra, Failure, Host, Operation, Origin, Receive, Remote, Sge, Span, Work,
 };
-use crate::fabric::{Access, Event, PSN_MASK, ProcessId, QpState, Transport, mtu_bytes};
+use crate::fabric::{Access, Event, Extent, Footprint, PSN_MASK, ProcessId, QpState, Transport, mtu_bytes};
 use crate::{Errno, Few, WqeBytes};
 
 /// Beyond this, the copy that `/proc/PID/mem` adds costs more than it saves.
@@ -124,7 +124,7 @@ impl<H: Host> Engine<'_, H> {
             return Some(Nak::Silence);
         }
         let Ok(own) = self.host.memory(self.me) else { return Some(Nak::Silence) };
-        let writing = matches!(message.request.operation, Operation::Read(_) | Operation::Atomic(..));
+        let writing = message.request.operation.has_response();
         let faults = |span: &Span| span.address != Span::NOWHERE && !own.is_accessible(*span, writing);
         message.local.iter().any(faults).then_some(Failure::LocalProtection.into())
     }
@@ -141,7 +141,7 @@ impl<H: Host> Engine<'_, H> {
         target: Target,
         remote: Remote,
         right: Access,
-    ) -> Result<(H::Memory, Span), Nak> {
+    ) -> Result<(ProcessId, H::Memory, Span), Nak> {
         let peer = &self.fabric.qps[target.qpn];
         let domain = self.fabric.domain(target.qpn, if peer.xrc_domain == 0 { 0 } else { target.srq });
         let enabled = Access::from_bits_retain(peer.attributes.qp_access_flags).contains(right)
@@ -152,11 +152,61 @@ impl<H: Host> Engine<'_, H> {
         }
         let sge = Sge { address: remote.address, length: message.length, key: remote.rkey };
         match self.fabric.remote_span(domain, sge, right) {
-            Some(span) => Ok((memory, span)),
+            Some(span) => Ok((domain.owner, memory, span)),
             // A request of no length names no memory.
-            None if message.length == 0 => Ok((memory, Span { address: 0, length: 0 })),
-            None => Err(self.reject(target, Failure::RemoteAccess)),
+            None if message.length == 0 => Ok((domain.owner, memory, Span { address: 0, length: 0 })),
+            None => Err(self.reject_access(message, target)),
         }
+    }
+
+    /// Refuses a request for its rkey. A reliable write with immediate data fails the receive that it would have
+    /// consumed, which then stands in for the asynchronous event.
+    #[cold]
+    fn reject_access(&mut self, message: &Message, target: Target) -> Nak {
+        if let Operation::Write(_, extra @ Extra::Immediate(_)) = message.request.operation
+            && self.fabric.qps[target.qpn].transport.is_reliable()
+            && let Ok((receive, _)) = self.take_receive(target)
+        {
+            let work = Work::Received { written: true, extra, origin: target.origin, srq: target.srq };
+            let completion = Completion { work, ..Completion::of_receive(target.qpn, target.srq, &receive) };
+            return self.fail_receive(target, &receive, completion, Failure::LocalAccess);
+        }
+        self.reject(target, Failure::RemoteAccess)
+    }
+
+    /// Completes a receive in error, fails its QP, and gives what the requester sees of that.
+    #[cold]
+    fn fail_receive(
+        &mut self,
+        target: Target,
+        receive: &Receive,
+        completion: Completion,
+        failure: Failure,
+    ) -> Nak {
+        self.set_state(target.qpn, QpState::Error);
+        self.complete_receive(
+            target.srq,
+            receive,
+            &Completion { failure: Some(failure), data: &[], ..completion },
+        );
+        // A QP that is its own peer is flushed after its send has failed.
+        if target.qpn != target.origin.qpn {
+            self.fail(target.qpn, None);
+        }
+        Nak::Failed(match failure {
+            Failure::LocalLength => Failure::RemoteInvalidRequest,
+            Failure::LocalAccess => Failure::RemoteAccess,
+            _ => Failure::RemoteOperation,
+        })
+    }
+
+    /// Lets any copy of another process finish that conflicts with one between a message's buffers and `remote`.
+    #[inline(always)]
+    fn order_transfer(&mut self, message: &Message, owner: ProcessId, remote: &[Span]) {
+        let (local, remote) = (Extent::covering(self.me, &message.local), Extent::covering(owner, remote));
+        let (source, sink) =
+            if message.request.operation.has_response() { (remote, local) } else { (local, remote) };
+        self.host.order_transfer(self.fabric, Footprint { source, sink });
     }
 
     /// A read or a write that consumes no receive. The target's part is over before the copy, as it may be gone after.
@@ -168,18 +218,22 @@ impl<H: Host> Engine<'_, H> {
         remote: Remote,
         right: Access,
     ) -> Result<(), Nak> {
-        let (mut memory, span) = self.check_remote(message, target, remote, right)?;
+        let (owner, mut memory, span) = self.check_remote(message, target, remote, right)?;
         let (peer, writes) = (&self.fabric.qps[target.qpn], right == Access::REMOTE_WRITE);
         let (started, psns) = (peer.started, (self.fabric.qps[message.qpn].send.psn, peer.receive.psn));
         self.count_packets(message, target);
         if writes {
             self.note_writer(target);
+        } else if span.address == Span::NOWHERE {
+            // The zeros come from this side.
+            memory = self.host.memory(self.me).map_err(|_| Nak::Silence)?;
         } else if span.length <= SHORT_READ_BYTES {
-            // Programs count on a card not to tear a small record.
+            // It is over sooner than the lock could be released and taken again.
             self.await_copies();
             let owner = self.fabric.owner_of_pinned(remote.rkey).filter(|_| message.local.len() == 1);
             memory = owner.and_then(|owner| self.host.memory_for_short_read(owner)).unwrap_or(memory);
         }
+        self.order_transfer(message, owner, &[span]);
         let (copied, abandoned) = self.host.copy_unlocked(
             self.fabric,
             #[inline(always)]
@@ -224,8 +278,9 @@ impl<H: Host> Engine<'_, H> {
         remote: Remote,
         extra: Extra,
     ) -> Result<(), Nak> {
-        let (memory, sink) = self.check_remote(message, target, remote, Access::REMOTE_WRITE)?;
+        let (owner, memory, sink) = self.check_remote(message, target, remote, Access::REMOTE_WRITE)?;
         let (receive, _) = self.take_receive(target)?;
+        self.order_transfer(message, owner, &[sink]);
         // SAFETY: the rkey allows writing.
         unsafe { memory.push(&message.local, &[sink]) }
             .map_err(|error| self.nak_for_failed_copy(message, target, error))?;
@@ -251,7 +306,7 @@ impl<H: Host> Engine<'_, H> {
         atomic: Atomic,
     ) -> Result<(), Nak> {
         self.await_copies();
-        let (memory, word) = self.check_remote(message, target, remote, Access::REMOTE_ATOMIC)?;
+        let (_, memory, word) = self.check_remote(message, target, remote, Access::REMOTE_ATOMIC)?;
         let mut old = 0u64;
         // SAFETY: the sink is `old`.
         let exchanged = unsafe { memory.pull(&[word], &[Span::of_mut(old.as_mut_bytes())]) }.and_then(|()| {
@@ -317,6 +372,7 @@ impl<H: Host> Engine<'_, H> {
         match self.buffers(qpn, srq, &receive, length) {
             Err(fault) => failure = Some(fault),
             Ok(sink) => {
+                self.order_transfer(message, self.fabric.receive_owner(qpn, srq), &sink);
                 let qp = &self.fabric.qps[qpn];
                 let copied = if self.arrives_in_cqe(qpn, srq, length) {
                     // Only a program's own buffers need a system call, in case they are gone.
@@ -346,10 +402,6 @@ impl<H: Host> Engine<'_, H> {
             let domain = self.fabric.domain(qpn, if self.fabric.qps[qpn].xrc_domain == 0 { 0 } else { srq });
             failure = self.keys_mut().invalidate(domain, key).map_or(Some(Failure::LocalAccess), |()| None);
         }
-        if failure.is_some() {
-            in_cqe.clear();
-            self.set_state(qpn, QpState::Error);
-        }
         let (work, solicited) =
             (Work::Received { written: false, extra, origin, srq }, message.request.solicited);
         let completion = Completion {
@@ -361,16 +413,10 @@ impl<H: Host> Engine<'_, H> {
             solicited,
             data: &in_cqe,
         };
-        self.complete_receive(srq, &receive, &completion);
-        let Some(failure) = failure else { return Ok(()) };
-        // A QP that is its own peer is flushed after its send has failed.
-        if qpn != message.qpn {
-            self.fail(qpn, None);
+        if let Some(failure) = failure {
+            return Err(self.fail_receive(target, &receive, completion, failure));
         }
-        Err(Nak::Failed(match failure {
-            Failure::LocalLength => Failure::RemoteInvalidRequest,
-            Failure::LocalAccess => Failure::RemoteAccess,
-            _ => Failure::RemoteOperation,
-        }))
+        self.complete_receive(srq, &receive, &completion);
+        Ok(())
     }
 }

@@ -9,8 +9,11 @@ use ferroce_kernel_abi::uverbs::ib_uverbs_ex_query_device_resp;
 
 use super::{Completion, Cqe, DmaRead, Doorbells, Layout, Malformed, Receive, Wqe};
 use crate::fabric::network::TopologyEditor;
-use crate::fabric::{Cq, Device, ModelFacts, Name, Qp, Srq};
+use crate::fabric::{Cq, Device, Key, MAX_KEYS, ModelFacts, Name, Qp, Srq, Table};
 use crate::{Errno, Result};
+
+/// `max_mr` and `max_mw`: a fabric has room for this many regions and as many windows.
+const MAX_KEYS_OF_A_KIND: u32 = Table::<Key, MAX_KEYS>::CAPACITY / 2;
 
 /// Every model.
 pub static MODELS: &[&dyn Model] = &[
@@ -95,8 +98,10 @@ pub struct Identity {
     pub rate: Rate,
     /// Its driver has `reg_user_mr_dmabuf`.
     pub has_dma_buffers: bool,
-    /// The lkey that reads as zeros and discards writes.
+    /// The key that reads as zeros and discards writes.
     pub null_key: Option<u32>,
+    /// It checks all of a receive's SGE against its region, and not only the part that the message fills.
+    pub checks_whole_sges: bool,
     /// After an error the NIC flushes a QP unasked. Otherwise only a command to enter the error state does.
     pub flushes_by_itself: bool,
 }

@@ -5,6 +5,7 @@ use zerocopy::FromZeros;
 
 use super::Call;
 use super::device::COMPLETION_VECTORS;
+use super::limits::Limited;
 use super::objects::{Events, event_file};
 use crate::fabric::{Cq, Subject};
 use crate::linux::driver::Driver;
@@ -28,6 +29,7 @@ fn create(
     let channel =
         u32::try_from(request.comp_channel).ok().map(|channel| event_file(channel, true)).transpose()?;
     require(request.flags & !FLAGS == 0, Errno::OPNOTSUPP)?;
+    call.reserve(Limited::Cq)?;
     let (number, me) = (call.machine.fabric.cqs.vacant()?, call.machine.me);
     let mut cq = Cq { device: call.device, flags: request.flags, ..Cq::new_zeroed() };
     let cqe = driver.create_cq(call, number, &mut cq, request.cqe)?;

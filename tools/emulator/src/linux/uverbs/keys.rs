@@ -7,6 +7,7 @@ use memmap2::MmapOptions;
 use zerocopy::{FromBytes, FromZeros};
 
 use super::Call;
+use super::limits::Limited;
 use crate::fabric::{Access, Key, KeyKind, Linux, Pd};
 use crate::linux::driver::Driver;
 use crate::linux::memory::{check_mapped, pages_of};
@@ -24,9 +25,10 @@ struct DeviceMemory {
 
 pub(super) fn alloc_pd(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     call.arguments.request::<ib_uverbs_alloc_pd>()?;
+    call.reserve(Limited::Pd)?;
     let (number, me) = (call.machine.fabric.pds.vacant()?, call.machine.me);
     driver.alloc_pd(call, number)?;
-    call.machine.fabric.pds.put(number, me, Pd);
+    call.machine.fabric.pds.put(number, me, Pd { device: call.device });
     let pd_handle = call.insert(UVERBS_OBJECT_PD, number);
     call.arguments.respond(ib_uverbs_alloc_pd_resp { pd_handle, driver_data: [] })
 }
@@ -66,6 +68,7 @@ fn back(call: &mut Call, driver: &dyn Driver, key: &mut Key) -> Result<()> {
 
 /// Stores a key, and gives its handle and its value.
 fn insert(call: &mut Call, driver: &mut dyn Driver, mut key: Key) -> Result<(u32, u32)> {
+    call.reserve(if key.is_window() { Limited::Mw } else { Limited::Mr })?;
     let (me, fabric) = (call.machine.me, &mut *call.machine.fabric);
     fabric.key_tag = fabric.key_tag.wrapping_add(1);
     key.tag = fabric.key_tag;

@@ -8,6 +8,7 @@ mod cq;
 mod device;
 mod ioctl;
 mod keys;
+mod limits;
 mod methods;
 mod modify_qp;
 mod objects;

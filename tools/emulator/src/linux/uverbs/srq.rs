@@ -3,6 +3,7 @@
 use ferroce_kernel_abi::uverbs::*;
 use zerocopy::FromZeros;
 
+use super::limits::Limited;
 use super::objects::Events;
 use super::{Call, xrc};
 use crate::fabric::Srq;
@@ -31,6 +32,7 @@ fn create(
         _ => return Err(Errno::OPNOTSUPP),
     }
     srq.pd = call.parent(UVERBS_OBJECT_PD, request.pd_handle)?;
+    call.reserve(Limited::Srq)?;
     let (number, me) = (call.machine.fabric.srqs.vacant()?, call.machine.me);
     driver.create_srq(call, number, &mut srq)?;
     call.machine.fabric.srqs.put(number, me, srq);

@@ -69,6 +69,7 @@ impl Model for ConnectX3 {
             rate: Rate { width: 2, speed: 4, text: "40 Gb/sec (4X QDR)" },
             has_dma_buffers: false,
             null_key: None,
+            checks_whole_sges: false,
             flushes_by_itself: true,
         }
     }

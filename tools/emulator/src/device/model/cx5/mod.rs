@@ -9,11 +9,11 @@ use ferroce_kernel_abi::uverbs::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::connectx::{self, NANOSECONDS_PER_CYCLE};
-use super::{Identity, Model, Rate, ReceiveQueue};
+use super::{Identity, MAX_KEYS_OF_A_KIND, Model, Rate, ReceiveQueue};
 use crate::Result;
 use crate::device::DmaRead;
 use crate::device::{Completion, Cqe, Doorbells, Malformed, Receive, Wqe};
-use crate::fabric::{Cq, MAX_KEYS, MAX_QUEUES, Qp, Srq};
+use crate::fabric::{Cq, MAX_QUEUES, Qp, Srq};
 
 // The firmware's capabilities, from which `mlx5_ib_query_device` in main.c derives the limits.
 /// `log_max_qp_sz` and `log_max_srq_sz`.
@@ -57,6 +57,7 @@ impl Model for ConnectX5 {
             rate: Rate { width: 2, speed: 32, text: "100 Gb/sec (4X EDR)" },
             has_dma_buffers: true,
             null_key: Some(NULL_KEY),
+            checks_whole_sges: false,
             flushes_by_itself: true,
         }
     }
@@ -66,7 +67,7 @@ impl Model for ConnectX5 {
         const PAGED_SENDS: u32 = 0b10_0001;
         const PAGED_RELIABLE: u32 = 0b11_1111;
         const ATOMIC_HCA: u32 = 1;
-        let (queues, keys, read_depth) = (MAX_QUEUES as u32 / 2, MAX_KEYS as u32 / 2, 16);
+        let (queues, keys, read_depth) = (MAX_QUEUES as u32 / 2, MAX_KEYS_OF_A_KIND, 16);
         ib_uverbs_ex_query_device_resp {
             base: ib_uverbs_query_device_resp {
                 fw_ver: 16 << 32 | 35 << 16 | 4030,

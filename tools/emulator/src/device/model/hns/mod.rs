@@ -8,12 +8,12 @@ use ferroce_kernel_abi::hns::*;
 use ferroce_kernel_abi::uverbs::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Identity, Model, Rate, ReceiveQueue};
+use super::{Identity, MAX_KEYS_OF_A_KIND, Model, Rate, ReceiveQueue};
 use crate::Result;
 use crate::device::DmaRead;
 use crate::device::{Completion, Cqe, Doorbells, Malformed, Receive, Wqe};
 use crate::device::{Layout, RingLayout};
-use crate::fabric::{Cq, MAX_KEYS, MAX_QUEUES, Qp, Ring, Srq};
+use crate::fabric::{Cq, MAX_QUEUES, Qp, Ring, Srq};
 
 // The firmware reports its limits. These are the ones that `set_default_caps` in Linux 6.1's hns_roce_hw_v2.c
 // assumes where it does not.
@@ -84,6 +84,7 @@ pub(crate) const COMMON: Identity = Identity {
     rate: Rate { width: 1, speed: 32, text: "25 Gb/sec (1X EDR)" },
     has_dma_buffers: false,
     null_key: None,
+    checks_whole_sges: true,
     flushes_by_itself: false,
 };
 
@@ -122,7 +123,7 @@ impl Model for Hip {
     /// `hns_roce_query_device` in hns_roce_main.c.
     fn attributes(&self) -> ib_uverbs_ex_query_device_resp {
         const ATOMIC_HCA: u32 = 1;
-        let (queues, keys) = (MAX_QUEUES as u32 / 2, MAX_KEYS as u32 / 2);
+        let (queues, keys) = (MAX_QUEUES as u32 / 2, MAX_KEYS_OF_A_KIND);
         let newer = IB_UVERBS_DEVICE_XRC | IB_UVERBS_DEVICE_MEM_MGT_EXTENSIONS;
         ib_uverbs_ex_query_device_resp {
             base: ib_uverbs_query_device_resp {
