@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{anyhow, bail};
 use ferroce_emulator::fabric::daemon::{self, ADDRESS_VARIABLE};
 use ferroce_emulator::fabric::network::{Address, Refusal};
-use ferroce_emulator::fabric::{GidKind, State, mtu_bytes};
+use ferroce_emulator::fabric::{Counter, GidKind, State, mtu_bytes};
 use ferroce_emulator::linux::explain_refusal;
 use ferroce_emulator::{Errno, Kernel, Machine};
 use macaddr::MacAddr6;
@@ -211,7 +211,7 @@ impl View {
                 up: port.up,
                 mtu: mtu_bytes(port.mtu),
                 lid: port.lid,
-                carried_bytes: port.carried(),
+                carried_bytes: port.counter(Counter::CarriedBytes),
                 gids: gids.collect(),
             })
         });

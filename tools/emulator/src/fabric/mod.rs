@@ -4,6 +4,7 @@
 //! any two stores, so there are no linked structures, and a record is filled before it gets an owner.
 
 pub mod cm;
+mod counters;
 pub mod daemon;
 mod footprint;
 pub(crate) mod inbox;
@@ -16,6 +17,7 @@ mod records;
 mod shared;
 mod table;
 
+pub use counters::Counter;
 pub use footprint::{CACHE_LINE_BYTES, Extent, Footprint};
 pub use inbox::QueuedCqe;
 pub use journal::Cqe;

@@ -4,7 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use zerocopy::FromZeros;
 
-use super::{ProcessId, State};
+use super::State;
+use super::counters::Counters;
 use crate::{Errno, Result};
 
 /// How many devices a fabric can have.
@@ -77,13 +78,8 @@ pub struct Port {
     pub lid: u16,
     pub mac: [u8; 6],
     pub gids: [Gid; MAX_GIDS],
-    /// Processes count apart, so that they seldom share a cache line.
-    carried: [PaddedCounter; 8],
+    pub(super) counters: Counters,
 }
-
-#[derive(Clone, Copy, FromZeros)]
-#[repr(align(64))]
-struct PaddedCounter(u64);
 
 /// The bytes in an `enum ib_mtu`.
 pub fn mtu_bytes(mtu: u8) -> u64 {
@@ -91,15 +87,6 @@ pub fn mtu_bytes(mtu: u8) -> u64 {
 }
 
 impl Port {
-    /// The bytes of data in the requests that its QPs have carried out.
-    pub fn carried(&self) -> u64 {
-        self.carried.iter().map(|counter| counter.0).sum()
-    }
-
-    pub(crate) fn count_carried(&mut self, by: ProcessId, bytes: u64) {
-        self.carried[by.slot() % self.carried.len()].0 += bytes;
-    }
-
     /// The entry at `index`, unless it is empty.
     pub fn gid(&self, index: u8) -> Option<&Gid> {
         Some(&self.gids[usize::from(index)]).filter(|gid| gid.kind != GidKind::Empty)

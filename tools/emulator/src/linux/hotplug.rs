@@ -6,7 +6,7 @@ use super::cm::ConnectionManager;
 use super::host::ProcessHost;
 use crate::device::Interrupts;
 use crate::fabric::network::{Address, NetdevId, Refusal, TopologyEditor};
-use crate::fabric::{Event, Interrupt, State, Subject};
+use crate::fabric::{Counter, Event, Interrupt, State, Subject};
 
 /// A locked fabric, for changing its links, addresses and devices.
 pub struct Hotplug<'a> {
@@ -54,6 +54,7 @@ impl Hotplug<'_> {
         }
         let place = self.fabric.port_behind(id).ok_or_else(|| format!("the device of {name} was removed"))?;
         if std::mem::replace(&mut self.fabric.port_at_mut(place).up, up) != up {
+            self.fabric.port_at_mut(place).count(self.host.me, Counter::LinkDowned, (!up).into());
             self.broadcast(place.0, place.1, if up { Event::PortActive } else { Event::PortError });
             self.monitor(bond);
         }

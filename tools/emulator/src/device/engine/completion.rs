@@ -114,6 +114,9 @@ impl<H: Host> Engine<'_, H> {
         (source, queue, cursor): (QueueKind, u32, Cursor),
         completion: &Completion,
     ) {
+        if let Some(failure) = completion.failure {
+            self.count_error(completion, failure);
+        }
         if !self.has_room(cqn) {
             self.advance(source, queue, cursor);
             if self.fabric.qps[completion.qpn].state != QpState::Error {

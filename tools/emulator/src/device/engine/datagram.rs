@@ -91,6 +91,7 @@ impl<H: Host> Engine<'_, H> {
         let header =
             network_header(origin.header, port.gids[usize::from(path.source_index)].address, &path, payload);
         for qpn in receivers {
+            self.count_arrival(message, qpn);
             let target = Target { qpn, srq: self.fabric.qps[qpn].srq, origin };
             if let Err(Nak::Failed(Failure::LocalProtection)) =
                 self.receive(message, target, extra, &[Span::of(&header)])

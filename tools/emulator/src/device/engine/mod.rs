@@ -5,6 +5,7 @@
 //! a long read or a plain write.
 
 mod completion;
+mod counters;
 mod datagram;
 mod doorbell;
 mod keys;

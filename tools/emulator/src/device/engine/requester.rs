@@ -5,7 +5,7 @@ use smallvec::smallvec;
 use super::Engine;
 use super::responder::Nak;
 use crate::device::{Failure, Host, Operation, Piece, Request, Span, Wqe};
-use crate::fabric::{QpState, State, Transport};
+use crate::fabric::{Counter, QpState, State, Transport};
 use crate::{Few, WqeBytes};
 
 /// The delay that each value of the RNR timer stands for, in units of 10 µs.
@@ -63,9 +63,7 @@ impl<H: Host> Engine<'_, H> {
             }
             let failure = match outcome {
                 Ok(length) => {
-                    let qp = &self.fabric.qps[qpn];
-                    let place = (qp.device, qp.attributes.port_num);
-                    self.fabric.port_at_mut(place).count_carried(self.me, length);
+                    self.count(qpn, Counter::CarriedBytes, length);
                     None
                 }
                 Err(Nak::Failed(failure)) => Some(failure),
@@ -184,6 +182,7 @@ impl<H: Host> Engine<'_, H> {
             answer.resize(message.length as usize, 0);
             message.local = smallvec![Span::of_mut(answer)];
         }
+        self.count_departure(&message);
         match (request.datagram, self.fabric.qps[qpn].transport) {
             (Some(datagram), _) => Ok(self.send_datagram(&message, datagram)?),
             // Nothing tells an unreliable sender of the other end's troubles.
@@ -207,6 +206,11 @@ impl<H: Host> Engine<'_, H> {
 
     /// Schedules the next try of the request at the head of the queue, unless its tries are used up.
     fn retry(&mut self, qpn: u32, nak: Nak) -> Result<(), Failure> {
+        match nak {
+            Nak::NotReady { .. } => self.count(qpn, Counter::RnrNaksReceived, 1),
+            // The first try that is not answered has yet to time out.
+            _ => self.count(qpn, Counter::AckTimeouts, self.fabric.qps[qpn].retries.unanswered.min(1).into()),
+        }
         let qp = &mut self.fabric.qps[qpn];
         let (attributes, retries) = (&qp.attributes, &mut qp.retries);
         let delay = match nak {

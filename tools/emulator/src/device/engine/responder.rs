@@ -7,7 +7,9 @@ use super::requester::Message;
 use crate::device::{
     Atomic, Completion, Dma, Extra, Failure, Host, Operation, Origin, Receive, Remote, Sge, Span, Work,
 };
-use crate::fabric::{Access, Event, Extent, Footprint, PSN_MASK, ProcessId, QpState, Transport, mtu_bytes};
+use crate::fabric::{
+    Access, Counter, Event, Extent, Footprint, PSN_MASK, ProcessId, QpState, Transport, mtu_bytes,
+};
 use crate::{Errno, Few, WqeBytes};
 
 /// Beyond this, the copy that `/proc/PID/mem` adds costs more than it saves.
@@ -49,6 +51,7 @@ impl<H: Host> Engine<'_, H> {
     /// Carries a request of a connected QP to its peer, and acts on it there.
     pub(super) fn respond(&mut self, message: &Message) -> Result<(), Nak> {
         let target = self.find_peer(message).ok_or(Nak::Silence)?;
+        self.count_arrival(message, target.qpn);
         let peer = &mut self.fabric.qps[target.qpn];
         let (peer_mtu, domain, device) = (mtu_bytes(peer.attributes.path_mtu), peer.xrc_domain, peer.device);
         if !peer.established {
@@ -330,6 +333,9 @@ impl<H: Host> Engine<'_, H> {
             return Ok(found);
         }
         let (receive, memory) = self.next_receive(target.qpn, target.srq).map_err(|_| Nak::Silence)?;
+        if receive.is_none() {
+            self.count(target.qpn, Counter::OutOfBuffer, 1);
+        }
         let timer = self.fabric.qps[target.qpn].attributes.min_rnr_timer;
         Ok((receive.ok_or(Nak::NotReady { timer })?, memory))
     }
