@@ -1,6 +1,10 @@
 //! Link options of `libferroce.so`.
 
+#[path = "../tools/lib/sysroot.rs"]
+mod sysroot;
+
 fn main() {
+    sysroot::main();
     // libibverbs keeps pointers into a provider for good, so `dlclose` must leave it mapped.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     // Whichever name it was loaded under, `dlopen` then finds it by this one.

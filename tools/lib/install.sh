@@ -63,6 +63,26 @@ install_rdma_core() {
     echo "$notice" >&2
 }
 
+# Has release builds link the command and its libraries against glibc 2.28, as RHEL 8 and Kylin 10 have it.
+# See tools/lib/sysroot.rs. A FERROCE_SYSROOT that is already set is kept, and an empty one means this machine's glibc.
+use_old_glibc() {
+    [[ ! -v FERROCE_SYSROOT ]] || return 0
+    local machine prefix=$cache/glibc-2.28
+    machine=$(uname -m)
+    if ! compgen -G "$prefix/conda-meta/sysroot_*.json" >/dev/null; then
+        if ! command -v micromamba >/dev/null; then
+            local notice="micromamba is not installed, so the build needs this machine's glibc or a later one"
+            [[ ${CI:-} != true ]] || fail "$notice"
+            echo "$notice" >&2
+            return 0
+        fi
+        step "Installing glibc 2.28 from conda-forge"
+        (umask 022 && micromamba create -qy -p "$prefix" --override-channels -c conda-forge \
+            "sysroot_linux-${machine/x86_64/64}=2.28" >&2)
+    fi
+    export FERROCE_SYSROOT=$prefix/$machine-conda-linux-gnu/sysroot
+}
+
 # private_apt ARCHITECTURE apt-get|apt-cache ARGUMENT...: apt with package lists of our own, which needs
 # no root and leaves the system's packages and architectures as they are.
 private_apt() {

@@ -51,14 +51,18 @@ pub(crate) unsafe fn close_all(mut first: c_uint, last: c_uint, flags: c_uint) -
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn closefrom(first: c_int) {
-    let (real, first) = (real!(closefrom: fn(c_int) -> ()), first.max(0));
+    let first = first.max(0);
     descriptors::forget_range(first as c_uint, c_uint::MAX);
     let above_ours =
         PRIVATE_FDS.within(first as c_uint..=c_uint::MAX).last().map_or(first, |last| last as c_int + 1);
     // SAFETY: the program gives these descriptors up, and our `close` passes over the emulator's.
     unsafe {
         (first..above_ours).for_each(|descriptor| _ = close(descriptor));
-        real(above_ours);
+        // glibc has no `closefrom` before 2.34, nor Linux `close_range` before 5.9.
+        if close_all(above_ours as c_uint, c_uint::MAX, 0).is_err() {
+            let limit = libc::sysconf(libc::_SC_OPEN_MAX) as c_int;
+            (above_ours..limit).for_each(|descriptor| _ = close(descriptor));
+        }
     }
 }
 

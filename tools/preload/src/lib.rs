@@ -76,13 +76,17 @@ struct Symbol {
 }
 
 impl Symbol {
+    const NOT_LOOKED_UP: *mut c_void = std::ptr::dangling_mut();
+
     const fn new(name: &'static str) -> Self {
-        Self { name, address: AtomicPtr::new(std::ptr::null_mut()) }
+        assert!(matches!(name.as_bytes().last(), Some(0)));
+        Self { name, address: AtomicPtr::new(Self::NOT_LOOKED_UP) }
     }
 
+    /// Null if the C library has no such symbol.
     fn get(&self) -> *mut c_void {
-        if self.address.load(Relaxed).is_null() {
-            // SAFETY: `real!` ends the name with a zero.
+        if self.address.load(Relaxed) == Self::NOT_LOOKED_UP {
+            // SAFETY: the name ends with a zero.
             self.address.store(unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast()) }, Relaxed);
         }
         self.address.load(Relaxed)

@@ -62,9 +62,10 @@ pub unsafe fn of_context(context: *mut ibv_context) -> Option<Functions> {
 
 /// The `ibv_open_device` that the program would have reached without the emulator.
 pub fn open_device(device: *mut ibv_device) -> Option<OpenDevice> {
-    // SAFETY: the name is a C string, and the type is the function's prototype.
+    // SAFETY: the name and the version are C strings, and the type is the function's prototype.
     unsafe {
-        let global = libc::dlsym(libc::RTLD_NEXT, c"ibv_open_device".as_ptr());
+        // Before glibc 2.36, `dlsym` with RTLD_NEXT gives the oldest version, which takes another structure.
+        let global = libc::dlvsym(libc::RTLD_NEXT, c"ibv_open_device".as_ptr(), c"IBVERBS_1.1".as_ptr());
         transmute_copy::<_, Option<OpenDevice>>(&global).or_else(|| {
             let copies = loaded_copies();
             let owner = copies.iter().find(|path| copies.len() == 1 || lists(path, device))?;

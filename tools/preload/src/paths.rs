@@ -9,7 +9,8 @@ use libc::{AT_FDCWD, FILE};
 use rustix::fs::OFlags;
 
 use crate::arguments::{Out, Text};
-use crate::kernel;
+use crate::syscall::raw_syscall;
+use crate::{Symbol, kernel};
 
 /// The absolute path, if it is in an emulated tree.
 fn emulated(directory: c_int, path: Text) -> Option<String> {
@@ -51,6 +52,23 @@ fn stat_at(directory: c_int, path: Text, out: &Out<libc::stat>) -> Option<Result
     }))
 }
 
+fn stat_by_kernel(directory: c_int, path: Text, out: &Out<libc::stat>, flags: c_int) -> Result<c_int> {
+    let arguments = [directory as usize, path.as_ptr() as usize, out.as_ptr() as usize, flags as usize, 0, 0];
+    // SAFETY: the program's own call. On a 64-bit machine the kernel has the same structure.
+    unsafe { raw_syscall(libc::SYS_newfstatat, arguments) }.map(|_| 0)
+}
+
+/// Before 2.33, glibc exports no `stat` to pass a call on to.
+fn stat_on_old_glibc(
+    directory: c_int,
+    path: Text,
+    out: &Out<libc::stat>,
+    flags: c_int,
+) -> Option<Result<c_int>> {
+    static STAT: Symbol = Symbol::new("stat\0");
+    STAT.get().is_null().then(|| stat_by_kernel(directory, path, out, flags))
+}
+
 fn access_at(directory: c_int, path: Text, wanted: c_int) -> Option<Result<c_int>> {
     let allows = |status: Status| require(wanted as libc::mode_t & !status.mode & 0o7 == 0, Errno::ACCESS);
     Some(status_at(directory, path)?.and_then(allows).map(|()| 0))
@@ -85,16 +103,20 @@ interpose! {
         Some(opened.map(|descriptor| unsafe { libc::fdopen(descriptor, mode.as_ptr()) }))
     }
 
-    fn [stat, stat64, lstat, lstat64](path: Text, out: Out<libc::stat>) -> c_int {
-        stat_at(AT_FDCWD, path, &out)
+    fn [stat, stat64](path: Text, out: Out<libc::stat>) -> c_int {
+        stat_at(AT_FDCWD, path, &out).or_else(|| stat_on_old_glibc(AT_FDCWD, path, &out, 0))
+    }
+
+    fn [lstat, lstat64](path: Text, out: Out<libc::stat>) -> c_int {
+        stat_at(AT_FDCWD, path, &out).or_else(|| stat_on_old_glibc(AT_FDCWD, path, &out, libc::AT_SYMLINK_NOFOLLOW))
     }
 
     fn [fstat, fstat64](descriptor: c_int, out: Out<libc::stat>) -> c_int {
-        stat_at(descriptor, Text::EMPTY, &out)
+        stat_at(descriptor, Text::EMPTY, &out).or_else(|| stat_on_old_glibc(descriptor, Text::EMPTY, &out, libc::AT_EMPTY_PATH))
     }
 
-    fn [fstatat, fstatat64](directory: c_int, path: Text, out: Out<libc::stat>, _flags: c_int) -> c_int {
-        stat_at(directory, path, &out)
+    fn [fstatat, fstatat64](directory: c_int, path: Text, out: Out<libc::stat>, flags: c_int) -> c_int {
+        stat_at(directory, path, &out).or_else(|| stat_on_old_glibc(directory, path, &out, flags))
     }
 
     fn [statx](directory: c_int, path: Text, _flags: c_int, _mask: c_uint, out: Out<libc::statx>) -> c_int {
@@ -129,11 +151,7 @@ macro_rules! versioned_stat {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(_version: c_int, $($argument: $type),*) -> c_int {
             let (directory, path, out, flags) = ($directory, $path, $out, $flags);
-            match stat_at(directory, path, &out) {
-                Some(outcome) => crate::answer(outcome),
-                // SAFETY: the program's own call. On a 64-bit machine the kernel has the same structure.
-                None => unsafe { libc::syscall(libc::SYS_newfstatat, directory, path.as_ptr(), out.as_ptr(), flags) as c_int },
-            }
+            crate::answer(stat_at(directory, path, &out).unwrap_or_else(|| stat_by_kernel(directory, path, &out, flags)))
         }
     };
 }

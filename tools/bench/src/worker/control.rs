@@ -64,8 +64,8 @@ fn memory_in_use() -> Result<f64> {
     // The heap must not grow between the two readings.
     let (mut file, mut text) = (File::open("/proc/self/status")?, [0; 8192]);
     let length = file.read(&mut text)?;
-    // SAFETY: mallinfo2 has no preconditions.
-    let free = unsafe { libc::mallinfo2() }.fordblks;
+    // SAFETY: mallinfo has no preconditions. It counts up to 4 GiB; mallinfo2 would need glibc 2.33.
+    let free = unsafe { libc::mallinfo() }.fordblks.cast_unsigned();
     let status = String::from_utf8_lossy(&text[..length]);
     let field = status.lines().find_map(|line| line.strip_prefix("VmData:")?.trim().strip_suffix(" kB"));
     Ok(field.context("no VmData")?.parse::<f64>()? * 1024.0 - free as f64)
