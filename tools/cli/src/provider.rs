@@ -20,9 +20,9 @@ use crate::libraries::{Library, PROVIDER, write_library};
 /// The stock providers whose devices ferroce drives.
 const REPLACED: [&str; 4] = ["mlx5", "mlx4", "hns", "rxe"];
 const OWN_FILE: &str = "ferroce.driver";
-/// How a comment in that file starts, which names a directory that we made.
+/// Starts a comment in `ferroce.driver` that names a directory which `enable` made, so that `disable` removes it.
 const CREATED: &str = "# Created for ferroce: ";
-/// It starts with a line end, in case the file lacks its last one.
+/// What `enable` appends to a stock `.driver` file. It starts with a newline, in case the file ends without one.
 const ADDITION: &str = "\n# `ferroce provider disable` takes out this line and the next.\ndriver ferroce\n";
 
 #[derive(clap::Args)]
@@ -97,7 +97,7 @@ fn enable(libibverbs: &Libibverbs) -> Result<Changes> {
             own_text += &format!("{CREATED}{}\n", missing.display());
         }
         let target = match &library {
-            Library::File(path) if is_the_machine_s(path) => path.clone(),
+            Library::File(path) if is_system_file(path) => path.clone(),
             _ => {
                 let copy = directory.join(PROVIDER);
                 changes.note("create", &copy, write_library(&copy, &contents)).map(|()| copy)?
@@ -169,13 +169,13 @@ fn overwrite(path: &Path, text: &str) -> io::Result<()> {
 }
 
 /// Whether only root can change the file and everyone can read it, as a package's. A link to it then follows upgrades.
-fn is_the_machine_s(path: &Path) -> bool {
+fn is_system_file(path: &Path) -> bool {
     let is_installed = path.parent().is_some_and(|directory| directory.ends_with("lib/ferroce"));
     let guarded = |place: &Path| place.metadata().is_ok_and(|it| it.uid() == 0 && it.mode() & 0o026 == 0o004);
     is_installed && path.ancestors().all(guarded)
 }
 
-/// The endings of the file names that the provider answers to. It exports a function for each.
+/// The `-rdmavN.so` suffixes that the provider serves: one for each `verbs_register_driver_N` that it exports.
 fn suffixes(provider: &[u8]) -> BTreeSet<String> {
     let symbols = provider.split(|&byte| byte == 0).filter_map(|text| str::from_utf8(text).ok());
     let versions =

@@ -9,7 +9,7 @@ use super::network::{Network, Peer, is_link_local};
 use super::render::size;
 use super::survey::{Device, Gid, Node, Port, Survey};
 
-/// The default of older systems. A few small queues use it up.
+/// The default RLIMIT_MEMLOCK of older systems. A few small queues use it up.
 const USELESS_LOCKED_MEMORY: u64 = 64 << 10;
 
 #[derive(Serialize, Clone, Copy, PartialEq)]
@@ -40,7 +40,7 @@ pub struct Recommendation {
     pub port: u8,
     pub gid: Gid,
     pub to: Option<IpAddr>,
-    /// What to give each kind of program.
+    /// The options and variables that select this GID in common programs.
     pub settings: Vec<Setting>,
 }
 
@@ -266,9 +266,9 @@ pub fn judge(
     network: &Network,
     peer: Option<&Peer>,
 ) -> (Option<Recommendation>, Vec<Finding>) {
-    // Of equals, the first device wins.
+    // `max_by_key` keeps the last of equal GIDs, so reversing makes the first device win.
     let best = candidates(survey).rev().max_by_key(|it| it.2.rank());
-    // One port that works is enough.
+    // An unusable port is an error only if no other port works.
     let (mut findings, if_unusable) =
         (Findings::default(), best.map_or(Severity::Error, |_| Severity::Warning));
     findings.machine(survey, if_unusable);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub struct Libibverbs {
     pub path: PathBuf,
-    /// Of rdma-core, such as `44.0`.
+    /// The release of rdma-core, such as `44.0`.
     pub release: String,
     /// How the file names of its providers end, such as `-rdmav34.so`.
     pub provider_suffix: String,
@@ -28,7 +28,7 @@ pub struct Driver {
     pub fault: Option<String>,
 }
 
-/// The entries of a directory in order, or none.
+/// The sorted entries of a directory. There are none if it cannot be read.
 pub fn entries(directory: impl AsRef<Path>) -> Vec<PathBuf> {
     let mut paths: Vec<_> =
         fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
@@ -40,7 +40,7 @@ pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// What the lines of a `.driver` file name.
+/// The drivers that the text of a `.driver` file names.
 pub fn driver_names(text: &str) -> impl Iterator<Item = &str> {
     text.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
         ["driver", name, ..] => Some(name),
@@ -49,7 +49,7 @@ pub fn driver_names(text: &str) -> impl Iterator<Item = &str> {
 }
 
 impl Libibverbs {
-    /// Its directories are fixed when it is built, and it has no call that tells them. Its file has them as text.
+    /// libibverbs has no call that tells its directories, so this searches its file for the compiled-in strings.
     pub fn find() -> Result<Self> {
         let path = ferroce_verbs::library_path()?;
         let bytes = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -1,4 +1,4 @@
-//! What has come of `ferroce provider enable`.
+//! Checks whether `ferroce provider enable` has taken effect.
 
 use std::{env, fs};
 

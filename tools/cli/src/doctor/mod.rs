@@ -49,7 +49,7 @@ struct Report {
     findings: Vec<Finding>,
 }
 
-/// Runs one of our own commands. Gives its JSON, and what it said besides.
+/// Runs one of our own commands. Returns its parsed JSON and its standard error.
 fn ask<T: DeserializeOwned>(mut command: Command, arguments: [&str; 2]) -> Result<(T, String)> {
     let output = command.args(arguments).env("FERROCE_LOG", "warn").stdin(Stdio::null()).output()?;
     let remarks = String::from_utf8_lossy(&output.stderr).trim().to_owned();
@@ -100,7 +100,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     }
     let report = examine(&args)?;
     let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
-    // It keeps the colours only for a terminal that wants them.
+    // anstream keeps the colours only for a terminal that wants them.
     anstream::stdout().write_all(text.as_bytes())?;
     Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

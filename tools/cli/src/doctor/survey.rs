@@ -17,12 +17,12 @@ const CAP_IPC_LOCK: u32 = 14;
 #[derive(Serialize, Deserialize)]
 pub struct Survey {
     pub libibverbs: Option<Libibverbs>,
-    /// Why that is missing.
+    /// Why libibverbs could not be loaded.
     pub libibverbs_fault: Option<String>,
     pub drivers: Vec<Driver>,
-    /// None is unlimited.
+    /// RLIMIT_MEMLOCK, or None if it is unlimited.
     pub locked_memory_bytes: Option<u64>,
-    /// CAP_IPC_LOCK lifts that limit.
+    /// The process has CAP_IPC_LOCK, which lifts RLIMIT_MEMLOCK.
     pub may_lock_any_amount: bool,
     pub rdma_cm: Node,
     pub devices: Vec<Device>,
@@ -31,7 +31,7 @@ pub struct Survey {
 #[derive(Serialize, Deserialize)]
 pub struct Node {
     pub path: PathBuf,
-    /// In octal, if the node exists.
+    /// The node's permissions in octal, or None if it does not exist.
     pub mode: Option<String>,
     /// Whether this user may read and write it.
     pub usable: bool,
@@ -42,9 +42,9 @@ pub struct Device {
     pub name: String,
     pub board: String,
     pub firmware: String,
-    /// None without the kernel's `ib_uverbs`.
+    /// The device's `uverbs` node. None if the kernel's `ib_uverbs` is not loaded.
     pub node: Option<Node>,
-    /// For a program that is started as usual.
+    /// The provider that a program gets without `ferroce run`.
     pub provider: Choice,
     pub provider_under_ferroce_run: Choice,
     pub ports: Vec<Port>,
@@ -81,7 +81,7 @@ pub struct Gid {
     pub netdev: Option<String>,
 }
 
-/// The text of a file in sysfs, or none.
+/// The text of a file in sysfs. It is empty if the file cannot be read.
 pub fn attribute(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().into()
 }
@@ -106,7 +106,7 @@ impl Gid {
         kinds.into_iter().find(|kind| Some(kind.to_string()) == self.version)
     }
 
-    /// The greater, the better.
+    /// Orders GIDs for the recommendation: the greatest is the best.
     pub fn rank(&self) -> Option<impl Ord + use<>> {
         Some(preference(self.kind()?, self.address, self.index))
     }
@@ -140,7 +140,7 @@ impl Port {
         let best = gids.iter().filter(|gid| gid.kind().is_some()).max_by_key(|gid| gid.rank());
         Some(Self {
             number,
-            // It reads "4: ACTIVE".
+            // The file reads "4: ACTIVE".
             state: attribute(path.join("state")).rsplit(' ').next()?.to_lowercase(),
             rate: attribute(path.join("rate")),
             mtu: context
@@ -162,7 +162,7 @@ impl Port {
         self.gids.iter().find(|gid| Some(gid.index) == self.recommended_gid_index)
     }
 
-    /// Those that its GIDs name, each once.
+    /// The netdevs that the port's GIDs belong to.
     pub fn netdev_names(&self) -> std::collections::BTreeSet<String> {
         self.gids.iter().filter_map(|gid| gid.netdev.clone()).collect()
     }
@@ -280,7 +280,7 @@ impl Survey {
     }
 }
 
-/// The capability counts only in the machine's first user namespace, which maps every id.
+/// CAP_IPC_LOCK counts only in the machine's first user namespace, which maps every id.
 fn may_lock_any_amount() -> bool {
     let status = attribute("/proc/self/status");
     let effective =

@@ -1,4 +1,4 @@
-//! What is tried.
+//! The cases, one for each transport and operation.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::link::Transport::{Rc, RcWithSrq, Uc, Ud, Xrc};
 use super::link::{Api, HALF, Link, Loopback, Request, Transport, Unsupported, optional};
 use super::traffic::Transfer::*;
-use super::traffic::{Shape, Traffic, Transfer};
+use super::traffic::{ListSpec, Traffic, Transfer};
 
 /// Bits of `device_cap_flags_ex`, from Linux's `ib_user_verbs.h`.
 const HAS_FLUSH: u64 = 1 << 38;
@@ -18,10 +18,10 @@ const HAS_ATOMIC_WRITE: u64 = 1 << 40;
 
 #[derive(Clone, Copy)]
 enum Work {
-    /// In every shape.
+    /// A transfer in every size and layout.
     Data(Transfer),
     WindowOfType1,
-    /// It is invalidated by its owner, or else by the peer.
+    /// The window is invalidated by a local request, or by a send from the peer.
     WindowOfType2 {
         locally: bool,
     },
@@ -75,7 +75,7 @@ pub const CASES: &[Case] = &[
     case("flushing a stopped QP", Rc, Work::Stop),
 ];
 
-/// A fault is made of fixed words, numbers and errno values, and so names no host.
+/// The result of one case. A fault's text has only fixed words, numbers and errno values, so it names no host.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "result", rename_all = "snake_case")]
 pub enum Outcome {
@@ -105,7 +105,7 @@ impl Case {
                     != 0,
                 windows | IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_SEND_WITH_INV,
             ),
-            // Only `ibv_wr_*` has these two.
+            // Only `ibv_wr_*` has atomic write and flush.
             Work::AtomicWrite => {
                 (newer & HAS_ATOMIC_WRITE != 0 && api == Api::Extended, IBV_QP_EX_WITH_ATOMIC_WRITE)
             }
@@ -116,9 +116,9 @@ impl Case {
         let mut traffic = Traffic::new(Link::new(port, self.transport, api, operations)?);
         match self.work {
             Work::Data(transfer) => traffic
-                .shapes(transfer)
+                .list_specs(transfer)
                 .into_iter()
-                .try_for_each(|shape| traffic.exchange(transfer, shape).context(shape)),
+                .try_for_each(|spec| traffic.exchange(transfer, spec).context(spec)),
             Work::WindowOfType1 => window(&mut traffic, IBV_MW_TYPE_1, false),
             Work::WindowOfType2 { locally } => window(&mut traffic, IBV_MW_TYPE_2, locally),
             Work::AtomicWrite => atomic_write(&mut traffic),
@@ -140,7 +140,7 @@ fn window(traffic: &mut Traffic, kind: ibv_mw_type, locally: bool) -> Result<()>
     let access = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
     let mut binding = Binding { rkey: window.rkey(), window, region, offset: HALF, length: 4096, access };
     let post = |traffic: &mut Traffic, op: Op<'_>| {
-        let request = Request { id: traffic.ids.start, op, pieces: Vec::new(), flags: IBV_SEND_SIGNALED };
+        let request = Request { id: traffic.ids.start, op, sges: Vec::new(), flags: IBV_SEND_SIGNALED };
         traffic.link.post(&owner, &[request])
     };
     for _ in 0..2 {
@@ -157,21 +157,21 @@ fn window(traffic: &mut Traffic, kind: ibv_mw_type, locally: bool) -> Result<()>
         }
         traffic.sent(&owner, IBV_WC_BIND_MW).context("binding")?;
         traffic.rkey = binding.rkey;
-        traffic.exchange(Write, Shape::SMALL)?;
-        traffic.exchange(Read, Shape::SMALL)?;
+        traffic.exchange(Write, ListSpec::SMALL)?;
+        traffic.exchange(Read, ListSpec::SMALL)?;
         if locally {
             traffic.begin(1);
             post(traffic, Op::LocalInvalidate(binding.rkey))?;
             traffic.sent(&owner, IBV_WC_LOCAL_INV).context("invalidating")?;
         } else if kind == IBV_MW_TYPE_2 {
-            traffic.exchange(SendInvalidate, Shape::SMALL)?;
+            traffic.exchange(SendInvalidate, ListSpec::SMALL)?;
         }
     }
     Ok(())
 }
 
 /// Posts one request, which `build` begins, and waits for it.
-fn post_newer(
+fn post_extended(
     traffic: &mut Traffic,
     opcode: ibv_wc_opcode,
     build: impl FnOnce(*mut ibv_qp_ex) -> Option<()>,
@@ -191,7 +191,7 @@ fn atomic_write(traffic: &mut Traffic) -> Result<()> {
     traffic.begin(1);
     traffic.expected[HALF..][..8].copy_from_slice(&value);
     // SAFETY: the QP was created with this operation, which reads 8 bytes.
-    post_newer(traffic, IBV_WC_ATOMIC_WRITE, |qp| unsafe {
+    post_extended(traffic, IBV_WC_ATOMIC_WRITE, |qp| unsafe {
         (*qp).wr_atomic_write.map(|write| write(qp, rkey, address, value.as_ptr().cast()))
     })
 }
@@ -201,26 +201,26 @@ fn flush(traffic: &mut Traffic) -> Result<()> {
     let region = port.pd.register(&port.memory, access).context("ibv_reg_mr")?;
     let rights = ibv_qp_attr { qp_access_flags: access, ..Default::default() };
     traffic.link.receiver.modify(&rights, IBV_QP_ACCESS_FLAGS).context("ibv_modify_qp")?;
-    traffic.exchange(Write, Shape::SMALL)?;
+    traffic.exchange(Write, ListSpec::SMALL)?;
     let Remote { address, rkey } = region.remote(HALF);
     traffic.begin(1);
     // SAFETY: the QP was created with this operation.
-    post_newer(traffic, IBV_WC_FLUSH, |qp| unsafe {
+    post_extended(traffic, IBV_WC_FLUSH, |qp| unsafe {
         (*qp)
             .wr_flush
             .map(|flush| flush(qp, rkey, address, 64, IBV_FLUSH_GLOBAL as u8, IBV_FLUSH_RANGE as u8))
     })
 }
 
-/// More events than the arming sequence number of a NIC counts.
+/// Arms a CQ so often that the NIC's arm sequence number wraps.
 fn events(traffic: &mut Traffic) -> Result<()> {
     let (cq, channel) = (traffic.link.receives.0.clone(), traffic.link.channel.clone());
     for _ in 0..6 {
         cq.arm(false).context("ibv_req_notify_cq")?;
-        traffic.start(Send, Shape::SMALL)?;
+        traffic.start(Send, ListSpec::SMALL)?;
         ensure!(channel.event(traffic.link.port.patience)? == Some(cq.raw()), "an armed CQ gave no event");
         traffic.sent(&traffic.link.sender, IBV_WC_SEND)?;
-        traffic.received(Send, Shape::SMALL)?;
+        traffic.received(Send, ListSpec::SMALL)?;
         traffic.check_memory()?;
     }
     Ok(())
@@ -228,21 +228,21 @@ fn events(traffic: &mut Traffic) -> Result<()> {
 
 /// Completions wait in the CQ while it grows, and while it shrinks.
 fn resize(traffic: &mut Traffic) -> Result<()> {
-    let shape = Shape { requests: 13, ..Shape::SMALL };
+    let spec = ListSpec { requests: 13, ..ListSpec::SMALL };
     for entries in [200, 40, 100] {
-        traffic.start(Send, shape)?;
+        traffic.start(Send, spec)?;
         traffic.sent(&traffic.link.sender, IBV_WC_SEND)?;
         let resized = traffic.link.receives.0.resize(entries);
         if entries == 200 { optional("ibv_resize_cq", resized) } else { resized.context("ibv_resize_cq") }?;
-        traffic.received(Send, shape)?;
+        traffic.received(Send, spec)?;
         traffic.check_memory()?;
     }
     Ok(())
 }
 
-/// The one kind of error completion that leaves nothing in the machine's logs.
+/// Flushes a QP. A flush is the only error completion that leaves nothing in the kernel's log.
 fn stop(traffic: &mut Traffic) -> Result<()> {
-    traffic.exchange(Send, Shape::SMALL)?;
+    traffic.exchange(Send, ListSpec::SMALL)?;
     traffic.begin(5);
     let link = &traffic.link;
     traffic.ids.clone().try_for_each(|id| link.post_receive(id, &[link.port.memory.sge(HALF, 8)]))?;

@@ -9,10 +9,10 @@ use ferroce_verbs::*;
 
 /// Requests go from the first half of the memory to the second.
 pub const HALF: usize = 72 << 10;
-/// Of each work queue. Traffic goes round it several times.
+/// The depth of each work queue. It is small, so that the rings wrap several times.
 const DEPTH: u32 = 16;
-/// More than fit in the WQE of some NICs.
-pub const MOST_PIECES: usize = 3;
+/// The most SGEs of a request. hns then needs its extended SGE ring.
+pub const MAX_SGES: usize = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Api {
@@ -58,7 +58,7 @@ pub struct Loopback {
     pub pd: Pd,
     pub path: Path,
     pub memory: Mr,
-    /// What the memory is filled from.
+    /// Random bytes that the memory is filled from.
     pub noise: Vec<u8>,
     pub patience: Duration,
 }
@@ -116,7 +116,7 @@ impl Completions {
         }
     }
 
-    /// Waits for the requests with these ids to end in this way, and for no others.
+    /// Waits for the requests with these `wr_id`s to complete with this status. Any other completion is a fault.
     pub fn expect(
         &self,
         side: &str,
@@ -153,7 +153,7 @@ impl Completions {
 pub struct Request<'a> {
     pub id: u64,
     pub op: Op<'a>,
-    pub pieces: Vec<Sge>,
+    pub sges: Vec<Sge>,
     pub flags: u32,
 }
 
@@ -171,12 +171,12 @@ pub struct Link<'a> {
 }
 
 impl<'a> Link<'a> {
-    /// `operations` are the `IBV_QP_EX_WITH_*` that it will carry.
+    /// `operations` are the `IBV_QP_EX_WITH_*` that the sender will post.
     pub fn new(port: &'a Loopback, transport: Transport, api: Api, operations: u32) -> Result<Self> {
         let (pd, channel) = (&port.pd, port.context.create_channel().context("ibv_create_comp_channel")?);
         let (sends, receives) =
             (Completions::new(port, api, &channel)?, Completions::new(port, api, &channel)?);
-        let pieces = MOST_PIECES as u32;
+        let sges = MAX_SGES as u32;
         let kind = match transport {
             Transport::Rc | Transport::RcWithSrq => IBV_QPT_RC,
             Transport::Uc => IBV_QPT_UC,
@@ -186,8 +186,8 @@ impl<'a> Link<'a> {
         let cap = ibv_qp_cap {
             max_send_wr: DEPTH,
             max_recv_wr: DEPTH,
-            max_send_sge: pieces,
-            max_recv_sge: pieces,
+            max_send_sge: sges,
+            max_recv_sge: sges,
             max_inline_data: 96,
         };
         let send_ops = if api == Api::Extended { operations } else { 0 };
@@ -196,14 +196,13 @@ impl<'a> Link<'a> {
             QpSpec { cap: ibv_qp_cap { max_recv_wr: 0, max_recv_sge: 0, ..cap }, ..near.clone() };
         let (srq, near, far) = match transport {
             Transport::RcWithSrq => {
-                let srq = Some(optional("ibv_create_srq", pd.create_srq(DEPTH, pieces))?);
+                let srq = Some(optional("ibv_create_srq", pd.create_srq(DEPTH, sges))?);
                 (srq.clone(), near, QpSpec { srq, ..sends_only })
             }
             Transport::Xrc => {
                 ensure!(port.device.orig_attr.device_cap_flags & IBV_DEVICE_XRC != 0, Unsupported);
                 let xrcd = optional("ibv_open_xrcd", port.context.open_xrcd())?;
-                let srq =
-                    pd.create_xrc_srq(&xrcd, &receives.0, DEPTH, pieces).context("ibv_create_srq_ex")?;
+                let srq = pd.create_xrc_srq(&xrcd, &receives.0, DEPTH, sges).context("ibv_create_srq_ex")?;
                 let target = QpSpec::new(IBV_QPT_XRC_RECV, &receives.0);
                 (Some(srq), sends_only, QpSpec { xrcd: Some(xrcd), cap: Default::default(), ..target })
             }
@@ -234,8 +233,8 @@ impl<'a> Link<'a> {
         })
     }
 
-    pub fn post_receive(&self, id: u64, pieces: &[Sge]) -> Result<()> {
-        let request = &mut RecvWr::new(id, pieces);
+    pub fn post_receive(&self, id: u64, sges: &[Sge]) -> Result<()> {
+        let request = &mut RecvWr::new(id, sges);
         match &self.srq {
             Some(srq) => srq.post_recv(request).context("ibv_post_srq_recv"),
             None => self.receiver.post_recv(request).context("ibv_post_recv"),
@@ -249,15 +248,15 @@ impl<'a> Link<'a> {
         let peer = self.receiver.number();
         if self.api == Api::Classic {
             let mut list = Vec::new();
-            for Request { id, op, pieces, flags } in requests {
-                let request = SendWr::new(*id, *op, pieces).flags(*flags);
+            for Request { id, op, sges, flags } in requests {
+                let request = SendWr::new(*id, *op, sges).flags(*flags);
                 let request = self.ah.as_ref().map_or(request, |ah| request.to(ah, peer, QKEY));
                 list.push(target.map_or(request, |number| request.to_srq(number)));
             }
             return qp.post_send(link(&mut list)).context("ibv_post_send");
         }
         let mut batch = qp.extended()?.start();
-        for Request { id, op, pieces, flags } in requests {
+        for Request { id, op, sges, flags } in requests {
             // The stock Soft-RoCE provider needs IBV_SEND_INLINE here too.
             batch.request(*id, *flags, *op);
             if let Some(ah) = &self.ah {
@@ -265,12 +264,12 @@ impl<'a> Link<'a> {
             } else if let Some(number) = target {
                 batch.to_srq(number);
             }
-            match (op, flags & IBV_SEND_INLINE != 0, &pieces[..]) {
+            match (op, flags & IBV_SEND_INLINE != 0, &sges[..]) {
                 (Op::Bind(_) | Op::LocalInvalidate(_), ..) => continue,
                 (_, true, [piece]) => batch.inline(*piece),
-                (_, true, _) => batch.inline_list(pieces),
+                (_, true, _) => batch.inline_list(sges),
                 (_, false, [piece]) => batch.sge(*piece),
-                (_, false, _) => batch.sge_list(pieces),
+                (_, false, _) => batch.sge_list(sges),
             };
         }
         batch.complete().context("ibv_wr_complete")

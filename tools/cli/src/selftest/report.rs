@@ -18,7 +18,7 @@ struct Row {
     name: &'static str,
     /// The worse of `verdicts`.
     verdict: Verdict,
-    /// This and the outcomes have an entry for each of [`APIS`].
+    /// `verdicts`, `stock` and `ferroce` have an entry for each of [`APIS`].
     verdicts: [Verdict; 2],
     stock: Vec<Outcome>,
     ferroce: Vec<Outcome>,
@@ -34,7 +34,7 @@ pub struct PortReport {
     link_layer: String,
     mtu: Option<u32>,
     gid_index: Option<u8>,
-    /// The version and the family of that GID.
+    /// The version and the address family of the GID at `gid_index`.
     gid_kind: Option<String>,
     left_out: Option<&'static str>,
     cases: Vec<Row>,

@@ -8,11 +8,11 @@ use anyhow::{Result, bail, ensure};
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 
-use super::link::{HALF, Link, MOST_PIECES, Request, Transport};
+use super::link::{HALF, Link, MAX_SGES, Request, Transport};
 
-/// What comes before the data of a datagram.
+/// The size of the GRH that precedes the data of a datagram.
 const HEADER: usize = 40;
-/// Between pieces. It must stay as it is.
+/// The bytes between two SGEs, which a transfer must not change.
 const GAP: usize = 5;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,47 +51,45 @@ impl Transfer {
     }
 }
 
-/// A list of like requests, of which only the last is signaled.
+/// A list of equal requests, of which only the last is signaled.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct ListSpec {
     pub requests: usize,
     pub bytes: usize,
-    pub pieces: usize,
+    pub sges: usize,
     pub inline: bool,
 }
 
-impl Shape {
-    pub const SMALL: Self = Self { requests: 1, bytes: 8, pieces: 1, inline: false };
+impl ListSpec {
+    pub const SMALL: Self = Self { requests: 1, bytes: 8, sges: 1, inline: false };
 }
 
-impl std::fmt::Display for Shape {
+impl std::fmt::Display for ListSpec {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { requests, bytes, pieces, inline } = self;
+        let Self { requests, bytes, sges, inline } = self;
         write!(
             out,
-            "list of {requests}, {bytes} bytes, num_sge {pieces}{}",
+            "list of {requests}, {bytes} bytes, num_sge {sges}{}",
             if *inline { ", inline" } else { "" }
         )
     }
 }
 
-/// Splits `bytes` from `start` on into places with gaps between them.
-fn scatter(start: usize, bytes: usize, pieces: usize) -> Vec<Range<usize>> {
-    let edge = |piece: usize| bytes * piece / pieces;
-    (0..pieces)
-        .map(|piece| start + edge(piece) + piece * GAP..start + edge(piece + 1) + piece * GAP)
-        .collect()
+/// Splits `bytes` from `start` on into ranges with gaps between them.
+fn scatter(start: usize, bytes: usize, sges: usize) -> Vec<Range<usize>> {
+    let edge = |piece: usize| bytes * piece / sges;
+    (0..sges).map(|piece| start + edge(piece) + piece * GAP..start + edge(piece + 1) + piece * GAP).collect()
 }
 
 pub struct Traffic<'a> {
     pub link: Link<'a>,
-    /// What names the second half of the memory.
+    /// The rkey for the second half of the memory.
     pub rkey: u32,
     /// What the memory must hold once all that is posted has completed.
     pub expected: Vec<u8>,
     /// The parts of completions that verbs leaves to the device, which both providers should give alike.
     pub seen: BTreeSet<String>,
-    /// The ids of the last list.
+    /// The `wr_id`s of the last list.
     pub ids: Range<u64>,
     headers: Vec<usize>,
 }
@@ -102,48 +100,48 @@ impl<'a> Traffic<'a> {
         Self { link, rkey, ids, expected: Vec::new(), seen: BTreeSet::new(), headers: Vec::new() }
     }
 
-    /// The sizes round the edges of inline data, of a packet and of a CQE's own data, then lists that wrap the rings.
-    pub fn shapes(&self, transfer: Transfer) -> Vec<Shape> {
-        let (mtu, mut shapes) = (self.link.port.mtu(), vec![Shape::SMALL]);
-        let sized = |bytes, pieces, inline| Shape { requests: 1, bytes, pieces, inline };
+    /// Sizes just below and above the limits of inline data, a packet and data in a CQE, then lists that wrap the rings.
+    pub fn list_specs(&self, transfer: Transfer) -> Vec<ListSpec> {
+        let (mtu, mut list_specs) = (self.link.port.mtu(), vec![ListSpec::SMALL]);
+        let sized = |bytes, sges, inline| ListSpec { requests: 1, bytes, sges, inline };
         if !transfer.is_atomic() {
-            shapes.extend(
-                [(0, 0), (1, 1), (33, 2), (65, 1), (200, MOST_PIECES), (mtu, 1)]
+            list_specs.extend(
+                [(0, 0), (1, 1), (33, 2), (65, 1), (200, MAX_SGES), (mtu, 1)]
                     .map(|it| sized(it.0, it.1, false)),
             );
             if self.link.transport != Transport::Ud {
-                shapes.extend([sized(mtu + 1, 2, false), sized(65539, MOST_PIECES, false)]);
+                list_specs.extend([sized(mtu + 1, 2, false), sized(65539, MAX_SGES, false)]);
             }
             let most = (self.link.sender.cap.max_inline_data as usize).min(mtu);
             if transfer != Transfer::Read && most >= 16 {
-                shapes.extend([sized(1, 1, true), sized(13, 2, true), sized(most, 1, true)]);
+                list_specs.extend([sized(1, 1, true), sized(13, 2, true), sized(most, 1, true)]);
             }
         }
         let bytes = if transfer.is_atomic() { 8 } else { 100 };
-        shapes.extend([Shape { requests: 13, bytes, ..Shape::SMALL }; 5]);
-        shapes
+        list_specs.extend([ListSpec { requests: 13, bytes, ..ListSpec::SMALL }; 5]);
+        list_specs
     }
 
-    /// Fills the memory anew, and takes the ids of a list.
+    /// Refills the memory, and assigns the `wr_id`s of the next list.
     pub fn begin(&mut self, requests: usize) {
         self.ids = self.ids.end..self.ids.end + requests as u64;
         self.expected = self.link.port.noise[self.ids.end as usize % 997 * 61..][..2 * HALF].to_vec();
         self.link.port.memory.write(0, &self.expected);
     }
 
-    fn gather(&self, places: &[Range<usize>]) -> Vec<u8> {
-        places.iter().map(|place| &self.expected[place.clone()]).collect::<Vec<_>>().concat()
+    fn gather(&self, ranges: &[Range<usize>]) -> Vec<u8> {
+        ranges.iter().map(|place| &self.expected[place.clone()]).collect::<Vec<_>>().concat()
     }
 
-    fn expect(&mut self, places: &[Range<usize>], mut data: &[u8]) {
-        for place in places {
+    fn expect(&mut self, ranges: &[Range<usize>], mut data: &[u8]) {
+        for place in ranges {
             let piece = data.split_off(..place.len().min(data.len())).unwrap_or_default();
             self.expected[place.start..][..piece.len()].copy_from_slice(piece);
         }
     }
 
-    fn sges(&self, places: &[Range<usize>]) -> Vec<Sge> {
-        places.iter().map(|place| self.link.port.memory.sge(place.start, place.len())).collect()
+    fn sges(&self, ranges: &[Range<usize>]) -> Vec<Sge> {
+        ranges.iter().map(|place| self.link.port.memory.sge(place.start, place.len())).collect()
     }
 
     /// The immediate data of a request, or the key that it invalidates.
@@ -156,14 +154,14 @@ impl<'a> Traffic<'a> {
     }
 
     /// Posts a list, and its receives if it needs them.
-    pub fn start(&mut self, transfer: Transfer, shape: Shape) -> Result<()> {
-        self.begin(shape.requests);
+    pub fn start(&mut self, transfer: Transfer, spec: ListSpec) -> Result<()> {
+        self.begin(spec.requests);
         let (mut list, header) = (Vec::new(), self.header_bytes());
         for (id, slot) in self.ids.clone().zip(0..) {
             // Only atomics are aligned.
             let near = 256 * slot + if transfer.is_atomic() { 8 } else { 3 };
-            let (local, far) = (scatter(near, shape.bytes, shape.pieces), HALF + near);
-            let (data, remote) = (self.gather(&local), scatter(far, shape.bytes, 1));
+            let (local, far) = (scatter(near, spec.bytes, spec.sges), HALF + near);
+            let (data, remote) = (self.gather(&local), scatter(far, spec.bytes, 1));
             let (target, word) =
                 (Remote { rkey: self.rkey, ..self.link.port.memory.remote(far) }, self.word(transfer, id));
             let (there, operand) = (self.gather(&remote), 0x0123_4567_89ab_cdef + id);
@@ -183,14 +181,14 @@ impl<'a> Traffic<'a> {
                 Transfer::FetchAdd => (Op::FetchAdd(target, operand), old.wrapping_add(operand)),
             };
             if transfer.is_send() {
-                // A receive is longer than its message, and split elsewhere.
-                let mut places = scatter(far + header + GAP, shape.bytes + 7, shape.pieces.clamp(1, 2));
-                self.expect(&places, &data);
+                // A receive is longer than its message, and its SGEs end at other offsets.
+                let mut ranges = scatter(far + header + GAP, spec.bytes + 7, spec.sges.clamp(1, 2));
+                self.expect(&ranges, &data);
                 if header != 0 {
-                    places.insert(0, far..far + header);
+                    ranges.insert(0, far..far + header);
                     self.headers.push(far);
                 }
-                self.link.post_receive(id, &self.sges(&places))?;
+                self.link.post_receive(id, &self.sges(&ranges))?;
             } else if matches!(transfer, Transfer::Write | Transfer::WriteImmediate) {
                 self.expect(&remote, &data);
             } else {
@@ -202,8 +200,8 @@ impl<'a> Traffic<'a> {
                 self.link.post_receive(id, &[])?;
             }
             let flags = u32::from(id + 1 == self.ids.end) * IBV_SEND_SIGNALED
-                + u32::from(shape.inline) * IBV_SEND_INLINE;
-            list.push(Request { id, op, pieces: self.sges(&local), flags });
+                + u32::from(spec.inline) * IBV_SEND_INLINE;
+            list.push(Request { id, op, sges: self.sges(&local), flags });
         }
         self.link.post(&self.link.sender, &list)
     }
@@ -221,7 +219,7 @@ impl<'a> Traffic<'a> {
     }
 
     /// Checks the other end's completions.
-    pub fn received(&mut self, transfer: Transfer, shape: Shape) -> Result<()> {
+    pub fn received(&mut self, transfer: Transfer, spec: ListSpec) -> Result<()> {
         let (opcode, flag) = match transfer {
             Transfer::Send => (IBV_WC_RECV, 0),
             Transfer::SendImmediate => (IBV_WC_RECV, IBV_WC_WITH_IMM),
@@ -235,7 +233,7 @@ impl<'a> Traffic<'a> {
             let word = self.word(transfer, wr_id);
             for (field, value, right) in [
                 ("opcode", completion.opcode, opcode),
-                ("byte_len", completion.byte_len, (header + shape.bytes) as u32),
+                ("byte_len", completion.byte_len, (header + spec.bytes) as u32),
                 ("wc_flags", wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV), flag),
                 ("imm_data", if flag == 0 { word } else { immediate(&completion) }, word),
                 ("qp_num", qp_num, self.link.receiver.number()),
@@ -277,11 +275,11 @@ impl<'a> Traffic<'a> {
         }
     }
 
-    /// One list, from its posting to its data.
-    pub fn exchange(&mut self, transfer: Transfer, shape: Shape) -> Result<()> {
-        self.start(transfer, shape)?;
+    /// Posts one list, and checks its completions and its data.
+    pub fn exchange(&mut self, transfer: Transfer, spec: ListSpec) -> Result<()> {
+        self.start(transfer, spec)?;
         self.sent(&self.link.sender, transfer.codes().1)?;
-        self.received(transfer, shape)?;
+        self.received(transfer, spec)?;
         self.check_memory()
     }
 }
