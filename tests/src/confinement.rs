@@ -12,7 +12,7 @@ pub const CROSS_PROCESS_CALLS: [c_long; 3] =
 #[derive(Clone, Debug)]
 pub struct Filter(Vec<sock_filter>);
 
-fn check(result: libc::c_int) -> io::Result<()> {
+pub(crate) fn check(result: libc::c_int) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
@@ -23,7 +23,10 @@ impl Filter {
     }
 
     /// Each call does nothing, and seems to succeed.
-    pub fn skipping(calls: &[c_long]) -> Self {
+    ///
+    /// # Safety
+    /// No process under the filter relies on the effect of these calls for its memory safety.
+    pub unsafe fn skipping(calls: &[c_long]) -> Self {
         Self::answering(calls, |_| 0)
     }
 
@@ -41,7 +44,7 @@ impl Filter {
     /// Puts it on all threads, and on later children. It may be called between `fork` and `exec`.
     pub fn install(&self) -> io::Result<()> {
         let program = libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_ptr().cast_mut() };
-        // SAFETY: the program outlives the call, and only takes rights away from us.
+        // SAFETY: the program outlives the call. It makes calls fail, or its maker has vouched for it.
         unsafe {
             check(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))?;
             let (operation, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
@@ -65,9 +68,18 @@ impl Confinement {
             (0..).find(|&capability: &libc::c_ulong| {
                 libc::prctl(libc::PR_CAPBSET_DROP, capability, 0, 0, 0) != 0
             });
-            check(libc::setgid(self.user))?;
-            check(libc::setuid(self.user))?;
         }
+        become_user(self.user)?;
         self.filter.install()
+    }
+}
+
+/// Gives up root for a user, with only the group of the same number. It may be called between `fork` and `exec`.
+pub(crate) fn become_user(user: u32) -> io::Result<()> {
+    // SAFETY: these calls take only numbers, and an empty list.
+    unsafe {
+        check(libc::setgroups(0, std::ptr::null()))?;
+        check(libc::setgid(user))?;
+        check(libc::setuid(user))
     }
 }

@@ -1,4 +1,5 @@
-//! The harness of the whole-system tests: it runs real programs under the release build of `ferroce run`.
+//! What the tests share: a harness that runs programs under the release build of `ferroce run`, and the [`fixture`]
+//! with which a test or a program uses verbs.
 //!
 //! ```no_run
 //! use ferroce_tests::{Provider, RdmaCore, Setup};
@@ -11,7 +12,9 @@
 mod artefacts;
 mod confinement;
 mod cores;
+pub mod fixture;
 mod pair;
+mod private_tmp;
 mod process;
 mod pyverbs;
 mod rdma_core;

@@ -1,4 +1,4 @@
-//! The scenarios of `ferroce-scenarios`, held against what Linux does.
+//! The scenarios of `ferroce-check`, held against what Linux does.
 
 use std::{env, fs};
 
@@ -85,7 +85,7 @@ impl Setup {
         let tags = places.map(|place| [format!("{place}/{:?}", self.provider).to_lowercase(), place]);
         let file = workspace().join(format!("tests/transcripts/{name}.txt"));
         let transcript = fs::read_to_string(file).expect("a transcript");
-        let outcome = self.spawn([artefact("ferroce-scenarios"), name.into()]).wait();
+        let outcome = self.check(&format!("scenario {name}")).wait();
         let mut observed = outcome.stdout.lines();
         let differences: Vec<_> = expected_facts(&transcript, tags.as_flattened())
             .into_iter()
@@ -101,7 +101,7 @@ impl Setup {
     /// Makes a mistake at the default level of `FERROCE_LOG`. The scenario checks each errno and message itself.
     #[track_caller]
     pub fn assert_mistake(&self, name: &str, launcher: &[&str]) {
-        let program = artefact("ferroce-scenarios");
+        let program = artefact("ferroce-check");
         let line = launcher.iter().copied().chain([program.to_str().expect("text"), "mistake", name]);
         let outcome = self.clone().env("FERROCE_LOG", "").spawn(line).wait();
         let driven = format!("driven by ferroce: {}", self.provider == Provider::Ferroce);

@@ -3,11 +3,13 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use crate::artefacts::{artefact, is_root};
-use crate::confinement::Confinement;
+use crate::confinement::{Confinement, become_user};
+use crate::private_tmp::PrivateTmp;
 use crate::{Filter, Outcome, RdmaCore, Running};
 
 /// The user that programs on the emulator run as, when the tests run as root.
@@ -33,6 +35,7 @@ pub struct Setup {
     environment: Vec<(String, OsString)>,
     timeout: Duration,
     confinement: Option<Confinement>,
+    tmp: Option<Arc<PrivateTmp>>,
 }
 
 impl Setup {
@@ -53,6 +56,7 @@ impl Setup {
             environment: Vec::new(),
             timeout: Duration::from_secs(120),
             confinement: None,
+            tmp: None,
         }
     }
 
@@ -94,6 +98,11 @@ impl Setup {
         Self { confinement: Some(Confinement { user, filter }), ..self }
     }
 
+    /// Gives the programs of this setup and its clones an empty `/tmp`, which hides [`scratch`](crate::scratch) too.
+    pub fn private_tmp(self) -> Self {
+        Self { tmp: Some(Arc::new(PrivateTmp::new().expect("a temporary directory"))), ..self }
+    }
+
     /// The name that `--fabric` is given.
     pub fn fabric(&self) -> &str {
         &self.fabric
@@ -118,6 +127,13 @@ impl Setup {
         self.start(command)
     }
 
+    /// Starts `ferroce-check` under `ferroce run`, with these arguments, separated by spaces.
+    pub fn check(&self, arguments: &str) -> Running {
+        self.spawn(
+            [artefact("ferroce-check")].into_iter().chain(arguments.split_whitespace().map(Into::into)),
+        )
+    }
+
     /// Runs `ferroce` itself with these arguments, separated by spaces.
     pub fn ferroce(&self, arguments: &str) -> Outcome {
         let mut command = self.command(artefact("ferroce"));
@@ -139,9 +155,16 @@ impl Setup {
         if self.model.is_none() {
             command.envs(std::env::var_os("IN_VM").map(|kernel| ("IN_VM", kernel)));
         }
+        if let Some(tmp) = self.tmp.clone() {
+            // SAFETY: it makes only system calls.
+            unsafe { command.pre_exec(move || tmp.enter()) };
+        }
         if let Some(confinement) = self.confinement.clone() {
             // SAFETY: it makes only system calls.
             unsafe { command.pre_exec(move || confinement.enter()) };
+        } else if self.model.is_some() && is_root() && self.tmp.is_some() {
+            // SAFETY: it makes only system calls. `Command::uid` would give up root before the mounts.
+            unsafe { command.pre_exec(|| become_user(NOBODY)) };
         } else if self.model.is_some() && is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }

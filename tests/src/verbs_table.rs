@@ -1,10 +1,10 @@
-//! The table in `docs/verbs.md`, held against what `ferroce-features` finds.
+//! The table in `docs/verbs.md`, held against what `ferroce-check features` finds.
 
 use std::fs;
 
-use crate::{Provider, Setup, artefact, workspace};
+use crate::{Provider, Setup, workspace};
 
-/// What `ferroce-features` says of a verb that came after the release in use.
+/// What `ferroce-check features` says of a verb that came after the release in use.
 const TOO_NEW: &str = "not in this libibverbs";
 
 /// Each row's name, and its cell under this heading.
@@ -26,7 +26,7 @@ impl Setup {
     /// A cell that reads `A; 6.1: B` is `B` on Linux 6.1, and `A` on later ones.
     #[track_caller]
     pub fn assert_verbs_table(&self, heading: &str, linux: &str) {
-        let outcome = self.spawn([artefact("ferroce-features")]).wait();
+        let outcome = self.check("features").wait();
         let found: Vec<_> =
             outcome.assert_served().stdout.lines().flat_map(|line| line.rsplit_once(": ")).collect();
         let stated = column(heading);

@@ -9,14 +9,15 @@ use ferroce_tests::{Pair, Running, Setup, free_port, reserve_two_cores};
 /// A fabric that outlives its programs.
 struct Lab {
     setup: Setup,
-    _keeper: Running,
+    _holder: Running,
 }
 
 impl Lab {
     fn new(setup: Setup) -> Self {
-        let mut keeper = setup.spawn(["sh", "-c", "echo ready; exec sleep 600"]);
-        keeper.wait_for_output("ready");
-        Self { setup, _keeper: keeper }
+        let setup = setup.private_tmp();
+        let mut holder = setup.spawn(["sh", "-c", "echo ready; exec sleep 600"]);
+        holder.wait_for_output("ready");
+        Self { setup, _holder: holder }
     }
 
     fn on(model: &str) -> Self {

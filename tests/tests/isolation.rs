@@ -11,7 +11,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 fn peers(setup: &Setup, role: &str) -> ferroce_tests::Outcome {
     let _cores = reserve_two_cores();
-    setup.spawn([artefact("ferroce-peers"), role.into()]).wait()
+    setup.check(&format!("peers {role}")).wait()
 }
 
 fn stock() -> Setup {
@@ -24,7 +24,7 @@ fn a_peer_killed_at_any_moment_loses_and_repeats_nothing() {
 }
 
 #[test]
-fn the_same_holds_where_seccomp_forbids_the_process_vm_calls() {
+fn a_killed_peer_loses_nothing_where_seccomp_forbids_the_process_vm_calls() {
     peers(&stock(), "survive-confined")
         .assert_served()
         .assert_prints("survived 40 peers")
@@ -33,12 +33,12 @@ fn the_same_holds_where_seccomp_forbids_the_process_vm_calls() {
 
 #[test]
 fn sixteen_busy_processes_all_make_progress() {
-    peers(&stock(), "crowd").assert_served().assert_prints("heard 16 peers");
+    peers(&stock(), "many-senders").assert_served().assert_prints("heard 16 peers");
 }
 
 #[test]
-fn a_cqe_lands_although_its_busy_poller_looks_away() {
-    peers(&stock(), "look-away").assert_served().assert_prints("got 40 messages");
+fn a_cqe_lands_while_its_poller_waits_in_next_poll() {
+    peers(&stock(), "wait-in-next-poll").assert_served().assert_prints("got 40 messages");
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn a_fabric_has_no_file_and_no_network_socket() {
 
 #[test]
 fn a_process_beyond_the_limit_is_told_so() {
-    peers(&stock(), "throng").assert_success().assert_prints("already has 500 processes");
+    peers(&stock(), "process-limit").assert_success().assert_prints("already has 500 processes");
 }
 
 /// Without root it says that the test is left out, which CI does not allow.
@@ -85,8 +85,8 @@ fn can_be_two_users() -> bool {
     is_root
 }
 
-/// A socket of the keeper's kind, and the address of a fabric.
-fn keeper_socket(address: &str) -> (Socket, SockAddr) {
+/// A socket of the fabric daemon's kind, and the address of a fabric.
+fn daemon_socket(address: &str) -> (Socket, SockAddr) {
     let socket = Socket::new(Domain::UNIX, Type::from(libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC), None);
     (socket.unwrap(), SockAddr::unix(format!("\0{address}")).unwrap())
 }
@@ -111,11 +111,11 @@ fn another_user_is_refused() {
     visit(65533).assert_omits("mlx5_0").assert_prints("another user");
     visit(NOBODY).assert_success().assert_prints("mlx5_0");
 
-    // That was the visitor's own check. The keeper must make one too.
+    // That was the visitor's own check. The fabric daemon must make one too.
     let is_answered = |user: u32| {
         // SAFETY: the raw call changes the user of this thread alone, which ends here.
         assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, user, user, user) }, 0);
-        let (mut socket, address) = keeper_socket(address.trim());
+        let (mut socket, address) = daemon_socket(address.trim());
         socket.connect(&address).unwrap();
         let request_for_the_fabric = [0; 8];
         socket
@@ -134,7 +134,7 @@ fn a_fabrics_name_that_another_user_holds_is_not_joined() {
         return;
     }
     let setup = stock();
-    let (socket, address) = keeper_socket(&format!("ferroce/{NOBODY}/{}", setup.fabric()));
+    let (socket, address) = daemon_socket(&format!("ferroce/{NOBODY}/{}", setup.fabric()));
     socket.bind(&address).and_then(|()| socket.listen(1)).unwrap();
     setup.run("echo joined").assert_failure().assert_prints("another user").assert_omits("joined");
 }

@@ -2,9 +2,7 @@
 //!
 //! The differential tests cover the rest: address vectors, the bit of a fence, and rings that are full of garbage.
 
-use std::path::Path;
-
-use ferroce_tests::{Outcome, Setup, reachable};
+use ferroce_tests::{Outcome, Setup};
 
 /// A model, flags of `ferroce run`, and the transports that it then has.
 type Nic = (&'static str, &'static str, &'static str);
@@ -30,10 +28,9 @@ fn every() -> impl Iterator<Item = &'static Nic> {
 
 /// Runs a check on those of `transports` that the NIC has.
 fn run((model, flags, present): &Nic, name: &str, transports: &str) -> Outcome {
-    let program = reachable(Path::new(env!("CARGO_BIN_EXE_ferroce-regressions")));
     let transports: Vec<_> = transports.split(' ').filter(|transport| present.contains(transport)).collect();
-    let arguments = [program.to_str().expect("a path in UTF-8"), name].into_iter().chain(transports.clone());
-    let outcome = Setup::emulated(model).flags(flags).spawn(arguments).wait();
+    let arguments = format!("regression {name} {}", transports.join(" "));
+    let outcome = Setup::emulated(model).flags(flags).check(&arguments).wait();
     outcome.assert_served().assert_omits("ferroce: emulator");
     outcome
         .assert_prints(&format!("holds on {}, through the newer", transports.last().expect("a transport")));

@@ -3,7 +3,7 @@
 use ferroce_tests::{Provider, RdmaCore, Setup};
 
 fn stock(rdma_core: RdmaCore) -> Setup {
-    Setup::emulated("cx5").provider(Provider::Stock).rdma_core(rdma_core)
+    Setup::emulated("cx5").provider(Provider::Stock).rdma_core(rdma_core).private_tmp()
 }
 
 fn system_and_oracle() -> [Setup; 2] {
@@ -73,7 +73,7 @@ fn hip08_and_hip09() {
         ("hip09", "6.1", &["srq", "ud"]),
     ] {
         let setup = Setup::emulated(model).provider(Provider::Stock).rdma_core(RdmaCore::oracle());
-        let setup = setup.flag("--kernel", kernel);
+        let setup = setup.flag("--kernel", kernel).private_tmp();
         setup.run("ibv_devinfo -v").assert_served().assert_prints("hns_0").assert_prints("PORT_ACTIVE");
         for transport in transports {
             assert_passes(&setup, &format!("ibv_{transport}_pingpong -g 3 -c -n 600 -e"));

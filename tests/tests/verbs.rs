@@ -1,6 +1,6 @@
 //! What `docs/verbs.md` says, on each emulated NIC.
 
-use ferroce_tests::{Provider, RdmaCore, Setup, artefact};
+use ferroce_tests::{Provider, RdmaCore, Setup};
 
 fn table(model: &str, heading: &str) {
     let setup = || Setup::emulated(model).rdma_core(RdmaCore::oracle());
@@ -60,7 +60,7 @@ fn a_wrong_cqe_size_is_named() {
 
 #[test]
 fn what_is_left_out_is_named_as_the_reason() {
-    let outcome = Setup::emulated("cx5").spawn([artefact("ferroce-features")]).wait();
+    let outcome = Setup::emulated("cx5").check("features").wait();
     for feature in ["raw Ethernet QPs", "flow steering", "work queues", "receive-side scaling"] {
         outcome.assert_served().assert_prints(&format!("ferroce has no {feature}"));
     }

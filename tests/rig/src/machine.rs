@@ -57,17 +57,24 @@ pub fn peek(address: u64, length: usize) -> Vec<u8> {
 }
 
 /// Writes memory as the device does.
-pub fn poke(address: u64, bytes: &[u8]) {
-    // SAFETY: tests name only rings, records and registers, which the device may write at any time.
+///
+/// # Safety
+/// The range is in a ring, a doorbell record or a register, which the device may write at any time.
+pub unsafe fn poke(address: u64, bytes: &[u8]) {
+    // SAFETY: the caller's promise.
     unsafe { memory().write(address, bytes) }.unwrap();
 }
 
 /// A test's step between the kernel and the provider.
-pub type Tampering = Box<dyn FnMut(&mut Bundle) + Send>;
+pub(crate) type Tampering = Box<dyn FnMut(&mut Bundle) + Send>;
 
 /// Flips bits of a byte.
-pub fn spoil(address: u64, bits: u8) {
-    poke(address, &[peek(address, 1)[0] ^ bits]);
+///
+/// # Safety
+/// As for [`poke`].
+pub unsafe fn spoil(address: u64, bits: u8) {
+    // SAFETY: the caller's promise.
+    unsafe { poke(address, &[peek(address, 1)[0] ^ bits]) };
 }
 
 /// Watches the emulator.
@@ -78,7 +85,7 @@ pub struct Spy {
     /// How many commands the kernel has had in their `write` form.
     pub writes: Mutex<u64>,
     /// Gets each answer before the provider does.
-    pub answers: Mutex<Option<Tampering>>,
+    pub(crate) answers: Mutex<Option<Tampering>>,
     /// Runs once, when a call into the provider has returned and before the device looks at its rings.
     pub on_return: Mutex<Option<Box<dyn FnOnce() + Send>>>,
 }

@@ -13,7 +13,7 @@ const HELD_BACK: &str = "the command failed";
 /// Runs a script, in which `$0` makes a good request, a probe, and the same mistake twice.
 fn one_of_each(model: &str, level: &str, script: &str) -> Outcome {
     let script = script.replace("$0", "\"$0\" mistake one_of_each");
-    let line = ["sh".into(), "-c".into(), script.into(), artefact("ferroce-scenarios")];
+    let line = ["sh".into(), "-c".into(), script.into(), artefact("ferroce-check")];
     Setup::emulated(model).env("FERROCE_LOG", level).spawn(line).wait()
 }
 

@@ -1,12 +1,13 @@
 //! Completion queues, through both polling APIs.
 
 use crate::abi::*;
-use crate::handle::{Handle, check, readable, supported};
+use crate::handle::{Handle, assert_same_device, check, field, readable, supported};
 use crate::{Context, Pd, library};
 use std::ffi::CStr;
 use std::io;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// How long [`Cq::wait`] waits: enough for a loaded machine or an emulated processor.
@@ -68,8 +69,22 @@ impl Context {
         }
     }
 
-    /// `ibv_create_cq_ex`.
+    /// `ibv_create_cq_ex`, for a CQ that has a lock.
     pub fn create_cq_ex(&self, spec: &CqSpec) -> io::Result<CqEx> {
+        assert!(spec.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0, "use create_cq_ex_unchecked");
+        // SAFETY: the CQ has a lock, unless its domain has a thread domain, whose maker vouched for that.
+        unsafe { self.create_cq_ex_unchecked(spec) }
+    }
+
+    /// `ibv_create_cq_ex`, with any flags.
+    ///
+    /// # Safety
+    /// With `IBV_CREATE_CQ_ATTR_SINGLE_THREADED`, one thread at a time uses the CQ and its QPs.
+    pub unsafe fn create_cq_ex_unchecked(&self, spec: &CqSpec) -> io::Result<CqEx> {
+        if let Some(domain) = &spec.parent_domain {
+            // SAFETY: handles keep their contexts open.
+            unsafe { assert_same_device(self.raw(), field!(domain, context)) };
+        }
         let (create, destroy) = (supported(self.extended().create_cq_ex)?, library()?.ibv_destroy_cq);
         let mut attributes = ibv_cq_init_attr_ex {
             cqe: spec.entries,
@@ -91,7 +106,7 @@ impl Context {
 impl Channel {
     /// Takes and acknowledges the next event, if one comes in time. The result is its CQ's `raw()`.
     pub fn event(&self, patience: Duration) -> io::Result<Option<*mut ibv_cq>> {
-        if !readable(self.get().fd, patience)? {
+        if !readable(field!(self, fd), patience)? {
             return Ok(None);
         }
         let (verbs, mut cq) = (library()?, null_mut());
@@ -107,7 +122,8 @@ impl Channel {
 impl Cq {
     /// How many entries it holds.
     pub fn capacity(&self) -> i32 {
-        self.get().cqe
+        // SAFETY: a live queue. The load is atomic because another thread may be resizing it.
+        unsafe { AtomicI32::from_ptr(&raw mut (*self.raw()).cqe) }.load(Relaxed)
     }
 
     /// `ibv_poll_cq`. An error holds the provider's negative result.
@@ -115,7 +131,7 @@ impl Cq {
     pub fn poll(&self, completions: &mut [ibv_wc]) -> Result<usize, PollError> {
         // SAFETY: libibverbs fills in every operation, and the slice is writable.
         let count = unsafe {
-            let poll = (*self.get().context).ops.poll_cq.unwrap_unchecked();
+            let poll = (*field!(self, context)).ops.poll_cq.unwrap_unchecked();
             poll(self.raw(), completions.len() as i32, completions.as_mut_ptr())
         };
         if count < 0 { Err(PollError(count)) } else { Ok(count as usize) }
@@ -131,7 +147,7 @@ impl Cq {
     pub fn arm(&self, solicited_only: bool) -> io::Result<()> {
         // SAFETY: libibverbs fills in every operation.
         check(unsafe {
-            (*self.get().context).ops.req_notify_cq.unwrap_unchecked()(self.raw(), solicited_only.into())
+            (*field!(self, context)).ops.req_notify_cq.unwrap_unchecked()(self.raw(), solicited_only.into())
         })
     }
 

@@ -96,11 +96,17 @@ impl Qp {
 }
 
 impl Pd {
-    /// Two like QPs, ready to talk to each other.
+    /// Two QPs of one specification, in RTS and connected to each other.
     pub fn connected_pair(&self, spec: &QpSpec, path: &Path) -> io::Result<(Qp, Qp)> {
         let (a, b) = (self.create_qp(spec)?, self.create_qp(spec)?);
         a.connect(path, b.number())?;
         b.connect(path, a.number())?;
         Ok((a, b))
+    }
+
+    /// A QP in RTS that is connected to itself.
+    pub fn loopback_qp(&self, spec: &QpSpec, path: &Path) -> io::Result<Qp> {
+        let qp = self.create_qp(spec)?;
+        qp.connect(path, qp.number()).map(|()| qp)
     }
 }

@@ -1,7 +1,7 @@
 //! Devices, their queries, and domains.
 
 use crate::abi::*;
-use crate::handle::{Handle, check, readable, supported};
+use crate::handle::{Handle, assert_same_device, check, field, readable, supported};
 use crate::library::{file_of, library};
 use std::ffi::{CStr, c_char};
 use std::io;
@@ -26,7 +26,7 @@ struct DeviceList(*mut *mut ibv_device);
 
 // SAFETY: the list never changes.
 unsafe impl Send for DeviceList {}
-// SAFETY: as above.
+// SAFETY: the list never changes.
 unsafe impl Sync for DeviceList {}
 
 impl Drop for DeviceList {
@@ -100,7 +100,7 @@ impl Context {
     /// The device's name.
     pub fn name(&self) -> String {
         // SAFETY: a context keeps its device.
-        text(unsafe { &(*self.get().device).name })
+        text(unsafe { &(*field!(self, device)).name })
     }
 
     /// The shared object whose code posts this context's requests.
@@ -164,7 +164,7 @@ impl Context {
 
     /// Takes and acknowledges the next asynchronous event, if one comes in time.
     pub fn async_event(&self, patience: Duration) -> io::Result<Option<ibv_async_event>> {
-        if !readable(self.get().async_fd, patience)? {
+        if !readable(field!(self, async_fd), patience)? {
             return Ok(None);
         }
         let (verbs, mut event) = (library()?, ibv_async_event::default());
@@ -222,17 +222,21 @@ impl Pd {
     /// The extended operations of this domain's context.
     pub fn extended(&self) -> verbs_context {
         // SAFETY: a domain keeps its context.
-        unsafe { extended_operations(self.get().context) }
+        unsafe { extended_operations(field!(self, context)) }
     }
 
     /// `ibv_alloc_parent_domain`.
     pub fn parent_domain(&self, thread: Option<&ThreadDomain>) -> io::Result<Pd> {
         let (alloc, dealloc) = (supported(self.extended().alloc_parent_domain)?, library()?.ibv_dealloc_pd);
+        if let Some(thread) = thread {
+            // SAFETY: handles keep their contexts open.
+            unsafe { assert_same_device(field!(self, context), field!(thread, context)) };
+        }
         let td = thread.map_or(null_mut(), Handle::raw);
         let mut attributes = ibv_parent_domain_init_attr { pd: self.raw(), td, ..Default::default() };
         let parents = || thread.map(Handle::keep).into_iter().chain([self.keep()]).collect();
         // SAFETY: a constructor and its destructor.
-        unsafe { Handle::adopt(alloc(self.get().context, &mut attributes), dealloc, parents) }
+        unsafe { Handle::adopt(alloc(field!(self, context), &mut attributes), dealloc, parents) }
     }
 
     /// `ibv_create_ah`.

@@ -1,5 +1,6 @@
 //! Ownership of C objects, and C's ways to fail.
 
+use crate::abi::ibv_context;
 use std::ffi::c_int;
 use std::io;
 use std::os::fd::RawFd;
@@ -34,11 +35,11 @@ pub struct Handle<T> {
 
 // SAFETY: verbs objects may be used from any thread.
 unsafe impl<T> Send for Owner<T> {}
-// SAFETY: as above.
+// SAFETY: a shared owner is never read.
 unsafe impl<T> Sync for Owner<T> {}
-// SAFETY: as above.
+// SAFETY: verbs objects may be used from any thread.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
+// SAFETY: verbs are thread-safe, and only unsafe functions here make objects that are not.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Clone for Handle<T> {
@@ -79,8 +80,11 @@ impl<T: 'static> Handle<T> {
         self.owner.clone()
     }
 
-    /// Turns the last handle into an owner that takes no memory of its own. The caller keeps the object's parents.
-    pub fn into_bare(self) -> Option<impl Sized> {
+    /// Turns the last handle into an owner that takes no memory of its own.
+    ///
+    /// # Safety
+    /// The objects that it was made from outlive the result.
+    pub unsafe fn into_bare(self) -> Option<impl Sized> {
         let mut owner = Arc::into_inner(self.owner)?;
         owner._parents = Vec::new();
         Some(owner)
@@ -93,12 +97,31 @@ impl<T: 'static> Handle<T> {
         // SAFETY: this was the last handle.
         owner.destructor.take().map_or(Ok(()), |destructor| check(unsafe { destructor(owner.raw) }))
     }
+}
 
-    #[inline(always)]
-    pub(crate) fn get(&self) -> &T {
-        // SAFETY: the object lives as long as its handles. Callers read only fields that are set once.
-        unsafe { self.raw.as_ref() }
-    }
+/// Reads a field of a handle's C object that is set only at creation.
+///
+/// It makes no reference to the whole object, which holds a mutex and fields that other threads write.
+macro_rules! field {
+    ($handle:expr, $name:ident) => {{
+        let object = $handle.raw();
+        #[allow(unused_unsafe)]
+        // SAFETY: the object lives as long as its handles.
+        let value = unsafe { (*object).$name };
+        value
+    }};
+}
+pub(crate) use field;
+
+/// Panics unless two objects belong to one device. A provider takes every object that it is given for its own.
+///
+/// # Safety
+/// Both contexts are open.
+#[inline(always)]
+pub(crate) unsafe fn assert_same_device(first: *mut ibv_context, second: *mut ibv_context) {
+    // SAFETY: the caller's promise.
+    let same = first == second || unsafe { (*first).device == (*second).device };
+    assert!(same, "the objects belong to different devices");
 }
 
 /// Reads a verb's result: 0, an errno value, or -1 with `errno` set.

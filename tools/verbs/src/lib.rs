@@ -5,6 +5,9 @@
 //! the last clone destroys it. For calls that this crate does not wrap, invalid ones above all, every
 //! object has `raw()`, and [`library`] and [`Context::extended`] give the C functions.
 //!
+//! Safe functions hand a provider only pointers that it may follow, and panic where they could not. They rely on the
+//! provider to refuse all other bad arguments.
+//!
 //! ```no_run
 //! use ferroce_verbs::{abi::*, *};
 //! # fn main() -> std::io::Result<()> {
@@ -19,6 +22,7 @@
 //! # Ok(()) }
 //! ```
 
+mod buffer;
 mod builder;
 mod completion;
 mod connect;
@@ -29,6 +33,7 @@ mod memory;
 mod queue;
 mod request;
 
+pub use buffer::Buffer;
 pub use builder::*;
 pub use completion::*;
 pub use connect::*;

@@ -1,10 +1,11 @@
-//! Memory that a NIC may reach.
+//! Memory regions and windows.
 
 use crate::abi::*;
-use crate::handle::{Handle, supported};
-use crate::{Pd, library};
+use crate::handle::{Handle, field, supported};
+use crate::{Buffer, Pd, library};
 use std::io;
-use std::sync::Arc;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// Local writes, and remote writes, reads and atomics.
 pub const ALL_ACCESS: u32 =
@@ -13,83 +14,19 @@ pub const ALL_ACCESS: u32 =
 /// A memory window.
 pub type Mw = Handle<ibv_mw>;
 
-/// Zeroed pages. A device may change them at any time, so they are only copied, never borrowed.
-#[derive(Clone, Debug)]
-pub struct Buffer(Arc<Pages>);
-
-#[derive(Debug)]
-struct Pages {
-    address: usize,
-    length: usize,
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and nothing borrows it.
-        unsafe { libc::munmap(self.address as *mut _, self.length) };
-    }
-}
-
-impl Buffer {
-    /// Maps `length` bytes.
-    pub fn new(length: usize) -> io::Result<Self> {
-        Self::at_address(0, length)
-    }
-
-    /// Maps `length` bytes at an unused address, or anywhere if that is 0.
-    pub fn at_address(address: usize, length: usize) -> io::Result<Self> {
-        let flags = libc::MAP_PRIVATE
-            | libc::MAP_ANONYMOUS
-            | if address == 0 { 0 } else { libc::MAP_FIXED_NOREPLACE };
-        // SAFETY: a new mapping that replaces none.
-        match unsafe {
-            libc::mmap(address as *mut _, length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)
-        } {
-            libc::MAP_FAILED => Err(io::Error::last_os_error()),
-            start => Ok(Self(Arc::new(Pages { address: start as usize, length }))),
-        }
-    }
-
-    /// Its size in bytes.
-    pub fn size(&self) -> usize {
-        self.0.length
-    }
-
-    /// The address of `length` bytes at `offset`. Panics unless they are inside.
-    #[inline]
-    pub fn at(&self, offset: usize, length: usize) -> *mut u8 {
-        assert!(offset.checked_add(length).is_some_and(|end| end <= self.0.length), "outside the buffer");
-        (self.0.address + offset) as *mut u8
-    }
-
-    /// Copies bytes in.
-    pub fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: `at` checks the range.
-        unsafe { self.at(offset, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) }
-    }
-
-    /// Copies bytes out.
-    pub fn read(&self, offset: usize, length: usize) -> Vec<u8> {
-        let (source, mut bytes) = (self.at(offset, length), vec![0; length]);
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-        // SAFETY: `at` checks the range.
-        unsafe { source.copy_to(bytes.as_mut_ptr(), length) };
-        bytes
-    }
-}
-
-/// A piece of a region, as a request names it. Keep the region until the request has been polled.
+/// A piece of a region, as a request names it.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct Sge(pub(crate) ibv_sge);
+pub struct Sge<'a>(pub(crate) ibv_sge, PhantomData<&'a Mr>);
 
-impl Sge {
+impl Sge<'_> {
     /// Any address, length and key.
     ///
     /// # Safety
-    /// A provider itself reads inline data, and writes data that arrives inside a CQE.
+    /// Until each request that names it has been polled, the provider may read the range (inline data) and write it
+    /// (data inside a CQE).
     pub unsafe fn from_raw(raw: ibv_sge) -> Self {
-        Self(raw)
+        Self(raw, PhantomData)
     }
 
     /// The C form.
@@ -100,7 +37,12 @@ impl Sge {
 
     /// The same memory under another key.
     pub fn with_key(self, lkey: u32) -> Self {
-        Self(ibv_sge { lkey, ..self.0 })
+        Self(ibv_sge { lkey, ..self.0 }, PhantomData)
+    }
+
+    /// Ends the borrow of the region. Once that has gone the NIC refuses the key, and the pages stay mapped.
+    pub fn detach(self) -> Sge<'static> {
+        Sge(self.0, PhantomData)
     }
 }
 
@@ -136,19 +78,26 @@ impl Mr {
 
     /// The local key.
     pub fn lkey(&self) -> u32 {
-        self.handle.get().lkey
+        field!(self.handle, lkey)
     }
 
     /// The remote key.
     pub fn rkey(&self) -> u32 {
-        self.handle.get().rkey
+        field!(self.handle, rkey)
     }
 
     /// Names local bytes.
     #[inline]
-    pub fn sge(&self, offset: usize, length: usize) -> Sge {
+    pub fn sge(&self, offset: usize, length: usize) -> Sge<'_> {
         let addr = self.at(offset, length) as u64;
-        Sge(ibv_sge { addr, length: length.try_into().expect("an SGE holds under 4 GiB"), lkey: self.lkey() })
+        let length = length.try_into().expect("an SGE holds under 4 GiB");
+        Sge(ibv_sge { addr, length, lkey: self.lkey() }, PhantomData)
+    }
+
+    /// `count` SGEs of about equal length that make up `length` bytes at `offset`.
+    pub fn sges(&self, offset: usize, length: usize, count: usize) -> Vec<Sge<'_>> {
+        let cut = |index: usize| length * index / count;
+        (0..count).map(|index| self.sge(offset + cut(index), cut(index + 1) - cut(index))).collect()
     }
 
     /// Names a place for a peer. It may lie outside: the NIC checks that.
@@ -164,7 +113,7 @@ impl Pd {
         // SAFETY: a constructor and its destructor. The region keeps the pages.
         let handle = unsafe {
             let raw = (verbs.ibv_reg_mr)(self.raw(), buffer.at(0, 0).cast(), buffer.size(), access);
-            Handle::adopt(raw, verbs.ibv_dereg_mr, || vec![self.keep(), buffer.0.clone()])?
+            Handle::adopt(raw, verbs.ibv_dereg_mr, || vec![self.keep(), buffer.register()])?
         };
         Ok(Mr { handle, buffer: buffer.clone() })
     }
@@ -178,7 +127,7 @@ impl Pd {
     pub fn alloc_mw(&self, kind: ibv_mw_type) -> io::Result<Mw> {
         // SAFETY: a domain keeps its context. These are a constructor and its destructor.
         unsafe {
-            let operations = &(*self.get().context).ops;
+            let operations = &(*field!(self, context)).ops;
             let (alloc, dealloc) = (supported(operations.alloc_mw)?, supported(operations.dealloc_mw)?);
             Handle::adopt(alloc(self.raw(), kind), dealloc, || vec![self.keep()])
         }
@@ -188,6 +137,7 @@ impl Pd {
 impl Mw {
     /// The window's key.
     pub fn rkey(&self) -> u32 {
-        self.get().rkey
+        // SAFETY: a live window. The load is atomic because another thread may be binding it.
+        unsafe { AtomicU32::from_ptr(&raw mut (*self.raw()).rkey) }.load(Relaxed)
     }
 }

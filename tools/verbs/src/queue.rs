@@ -2,8 +2,8 @@
 
 use crate::abi::*;
 use crate::context::extended_operations;
-use crate::handle::{Handle, check, supported};
-use crate::{Binding, Cq, Pd, PostError, RecvWr, SendWr, Xrcd, library};
+use crate::handle::{Handle, assert_same_device, check, field, supported};
+use crate::{Binding, Cq, List, Pd, PostError, RecvWr, SendWr, Xrcd, library};
 use std::io;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -88,6 +88,13 @@ impl Pd {
     /// `ibv_create_qp`, or `ibv_create_qp_ex` if the specification needs it.
     pub fn create_qp(&self, spec: &QpSpec) -> io::Result<Qp> {
         let verbs = library()?;
+        let cqs = [field!(spec.send_cq, context), field!(spec.recv_cq, context)];
+        let srq = spec.srq.as_ref().map(|srq| field!(srq, context));
+        for context in cqs.into_iter().chain(srq).chain(spec.xrcd.as_ref().map(|xrcd| field!(xrcd, context)))
+        {
+            // SAFETY: handles keep their contexts open.
+            unsafe { assert_same_device(field!(self, context), context) };
+        }
         let owner = if spec.xrcd.is_some() { IBV_QP_INIT_ATTR_XRCD } else { IBV_QP_INIT_ATTR_PD };
         let mut attributes = ibv_qp_init_attr_ex {
             send_cq: spec.send_cq.raw(),
@@ -110,7 +117,7 @@ impl Pd {
             let raw = if attributes.comp_mask == IBV_QP_INIT_ATTR_PD {
                 (verbs.ibv_create_qp)(self.raw(), (&raw mut attributes).cast())
             } else {
-                supported(self.extended().create_qp_ex)?(self.get().context, &mut attributes)
+                supported(self.extended().create_qp_ex)?(field!(self, context), &mut attributes)
             };
             Handle::adopt(raw, verbs.ibv_destroy_qp, || vec![Arc::new(spec.clone()), self.keep()])?
         };
@@ -131,6 +138,10 @@ impl Pd {
     /// `ibv_create_srq_ex`, for an XRC target.
     pub fn create_xrc_srq(&self, xrcd: &Xrcd, cq: &Cq, max_wr: u32, max_sge: u32) -> io::Result<Srq> {
         let (create, destroy) = (supported(self.extended().create_srq_ex)?, library()?.ibv_destroy_srq);
+        for context in [field!(xrcd, context), field!(cq, context)] {
+            // SAFETY: handles keep their contexts open.
+            unsafe { assert_same_device(field!(self, context), context) };
+        }
         let mut attributes = ibv_srq_init_attr_ex {
             attr: ibv_srq_attr { max_wr, max_sge, srq_limit: 0 },
             comp_mask: IBV_SRQ_INIT_ATTR_TYPE
@@ -145,31 +156,31 @@ impl Pd {
         };
         let parents = || vec![cq.keep(), xrcd.keep(), self.keep()];
         // SAFETY: a constructor and its destructor.
-        unsafe { Handle::adopt(create(self.get().context, &mut attributes), destroy, parents) }
+        unsafe { Handle::adopt(create(field!(self, context), &mut attributes), destroy, parents) }
     }
 }
 
 /// Calls one of the three posting operations, as verbs.h does.
 macro_rules! post {
     ($queue:expr, $operation:ident, $list:expr) => {{
-        let (first, mut bad) = (&raw mut $list.0, null_mut());
+        let (first, mut bad) = ($list.head(), null_mut());
         // SAFETY: libibverbs fills in every operation, and a request borrows what it points to.
         let code = unsafe {
-            (*$queue.get().context).ops.$operation.unwrap_unchecked()($queue.raw(), first, &mut bad)
+            (*(*$queue.raw()).context).ops.$operation.unwrap_unchecked()($queue.raw(), first.cast(), &mut bad)
         };
-        PostError::check(code, first, bad)
+        PostError::check(code, first, bad.cast())
     }};
 }
 
 impl Qp {
     /// The QP number.
     pub fn number(&self) -> u32 {
-        self.get().qp_num
+        field!(self, qp_num)
     }
 
     /// Its `IBV_QPT_*` type.
     pub fn kind(&self) -> ibv_qp_type {
-        self.get().qp_type
+        field!(self, qp_type)
     }
 
     /// `ibv_modify_qp`.
@@ -193,22 +204,26 @@ impl Qp {
 
     /// `ibv_post_send`.
     #[inline(always)]
-    pub fn post_send(&self, list: &mut SendWr) -> Result<(), PostError> {
+    pub fn post_send<'l, 'w: 'l>(&self, list: impl Into<List<'l, SendWr<'w>>>) -> Result<(), PostError> {
+        let list = list.into();
+        list.requests().iter().for_each(|request| request.assert_fits(self));
         post!(self, post_send, list)
     }
 
     /// `ibv_post_recv`.
     #[inline(always)]
-    pub fn post_recv(&self, list: &mut RecvWr) -> Result<(), PostError> {
+    pub fn post_recv<'l, 'w: 'l>(&self, list: impl Into<List<'l, RecvWr<'w>>>) -> Result<(), PostError> {
+        let list = list.into();
         post!(self, post_recv, list)
     }
 
     /// `ibv_bind_mw`, for a window of type 1. The provider chooses its new key.
     pub fn bind_mw(&self, wr_id: u64, send_flags: u32, binding: &Binding) -> io::Result<()> {
+        binding.assert_fits(self);
         let mut request = ibv_mw_bind { wr_id, send_flags, bind_info: binding.info() };
         // SAFETY: live objects.
         check(unsafe {
-            supported((*self.get().context).ops.bind_mw)?(self.raw(), binding.window.raw(), &mut request)
+            supported((*field!(self, context)).ops.bind_mw)?(self.raw(), binding.window.raw(), &mut request)
         })
     }
 }
@@ -216,7 +231,8 @@ impl Qp {
 impl Srq {
     /// `ibv_post_srq_recv`.
     #[inline(always)]
-    pub fn post_recv(&self, list: &mut RecvWr) -> Result<(), PostError> {
+    pub fn post_recv<'l, 'w: 'l>(&self, list: impl Into<List<'l, RecvWr<'w>>>) -> Result<(), PostError> {
+        let list = list.into();
         post!(self, post_srq_recv, list)
     }
 
@@ -238,7 +254,7 @@ impl Srq {
         let mut number = 0;
         // SAFETY: a live queue, which keeps its context, and a writable result.
         check(unsafe {
-            supported(extended_operations(self.get().context).get_srq_num)?(self.raw(), &mut number)
+            supported(extended_operations(field!(self, context)).get_srq_num)?(self.raw(), &mut number)
         })?;
         Ok(number)
     }

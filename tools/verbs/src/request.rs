@@ -1,7 +1,8 @@
 //! Work requests for `ibv_post_send` and `ibv_post_recv`.
 
 use crate::abi::*;
-use crate::{Ah, Mr, Mw, Remote, Sge};
+use crate::handle::{assert_same_device, field};
+use crate::{Ah, Mr, Mw, Qp, Remote, Sge};
 use std::io;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -41,6 +42,13 @@ impl Binding {
         let addr = self.region.remote(self.offset).address;
         ibv_mw_bind_info { mr: self.region.raw(), addr, length: self.length, mw_access_flags: self.access }
     }
+
+    pub(crate) fn assert_fits(&self, qp: &Qp) {
+        for context in [field!(self.window, context), field!(self.region, context)] {
+            // SAFETY: handles keep their contexts open.
+            unsafe { assert_same_device(field!(qp, context), context) };
+        }
+    }
 }
 
 impl Op<'_> {
@@ -61,24 +69,35 @@ impl Op<'_> {
     }
 }
 
-/// A send request, and the head of a list once [`link`]ed.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct SendWr<'a>(pub(crate) ibv_send_wr, PhantomData<&'a Sge>);
+/// What a provider will find where it looks for a pointer in a send request.
+#[derive(Clone, Copy, PartialEq)]
+enum Pointers {
+    /// The union `wr` holds no address handle.
+    NoAh,
+    /// It holds one.
+    Ah,
+    /// The caller of [`Request::raw_mut`] answers for the request.
+    Unchecked,
+}
 
-/// A receive request, and the head of a list once [`link`]ed.
+/// A send request.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct SendWr<'a>(ibv_send_wr, Pointers, PhantomData<&'a Sge<'a>>);
+
+/// A receive request.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct RecvWr<'a>(pub(crate) ibv_recv_wr, PhantomData<&'a Sge>);
+pub struct RecvWr<'a>(ibv_recv_wr, PhantomData<&'a Sge<'a>>);
 
 // SAFETY: a request only borrows things that threads may share.
 unsafe impl Send for SendWr<'_> {}
-// SAFETY: as above.
+// SAFETY: a request only borrows things that threads may share.
 unsafe impl Send for RecvWr<'_> {}
 
 impl<'a> SendWr<'a> {
     /// A signaled request.
-    pub fn new(wr_id: u64, op: Op<'a>, pieces: &'a [Sge]) -> Self {
+    pub fn new(wr_id: u64, op: Op<'a>, pieces: &'a [Sge<'a>]) -> Self {
         let mut wr = ibv_send_wr {
             wr_id,
             sg_list: pieces.as_ptr().cast_mut().cast(),
@@ -110,7 +129,7 @@ impl<'a> SendWr<'a> {
             }
             _ => {}
         }
-        Self(wr, PhantomData)
+        Self(wr, Pointers::NoAh, PhantomData)
     }
 
     /// Replaces the `IBV_SEND_*` flags.
@@ -122,6 +141,7 @@ impl<'a> SendWr<'a> {
     /// Addresses a datagram.
     pub fn to(mut self, ah: &'a Ah, qpn: u32, qkey: u32) -> Self {
         (self.0.wr.ud.ah, self.0.wr.ud.remote_qpn, self.0.wr.ud.remote_qkey) = (ah.raw(), qpn, qkey);
+        self.1 = Pointers::Ah;
         self
     }
 
@@ -130,11 +150,33 @@ impl<'a> SendWr<'a> {
         self.0.qp_type.xrc.remote_srqn = number;
         self
     }
+
+    /// Panics if the provider of `qp` would follow a pointer that is not to one of its own objects.
+    #[inline]
+    pub(crate) fn assert_fits(&self, qp: &Qp) {
+        if self.1 == Pointers::Unchecked {
+            return;
+        }
+        let context = field!(qp, context);
+        if qp.kind() == IBV_QPT_UD {
+            assert!(self.1 == Pointers::Ah, "a datagram needs an address handle");
+            // SAFETY: the request borrows the handle that `to` stored.
+            unsafe { assert_same_device(context, (*self.0.wr.ud.ah).context) };
+        }
+        if self.0.opcode == IBV_WR_BIND_MW {
+            // SAFETY: the request borrows the binding that `new` stored.
+            unsafe {
+                let bind = self.0.__bindgen_anon_2.bind_mw;
+                assert_same_device(context, (*bind.mw).context);
+                assert_same_device(context, (*bind.bind_info.mr).context);
+            }
+        }
+    }
 }
 
 impl<'a> RecvWr<'a> {
     /// A request to receive into `pieces`.
-    pub fn new(wr_id: u64, pieces: &'a [Sge]) -> Self {
+    pub fn new(wr_id: u64, pieces: &'a [Sge<'a>]) -> Self {
         let (sg_list, num_sge) = (pieces.as_ptr().cast_mut().cast(), pieces.len() as i32);
         Self(ibv_recv_wr { wr_id, next: null_mut(), sg_list, num_sge }, PhantomData)
     }
@@ -158,38 +200,72 @@ pub trait Request: Sized {
     unsafe fn set_next(&mut self, next: *mut Self);
 }
 
-macro_rules! request {
-    ($name:ident, $raw:ty) => {
-        impl Request for $name<'_> {
-            type Raw = $raw;
+impl Request for SendWr<'_> {
+    type Raw = ibv_send_wr;
 
-            unsafe fn raw_mut(&mut self) -> &mut $raw {
-                &mut self.0
-            }
+    unsafe fn raw_mut(&mut self) -> &mut ibv_send_wr {
+        self.1 = Pointers::Unchecked;
+        &mut self.0
+    }
 
-            unsafe fn set_next(&mut self, next: *mut Self) {
-                self.0.next = next.cast();
-            }
-        }
-    };
+    unsafe fn set_next(&mut self, next: *mut Self) {
+        self.0.next = next.cast();
+    }
 }
-request!(SendWr, ibv_send_wr);
-request!(RecvWr, ibv_recv_wr);
 
-/// Chains requests into one list and gives its head, to be posted. Panics if there are none.
-/// The links are addresses: once the requests have moved, link them again.
-pub fn link<W: Request>(requests: &mut [W]) -> &mut W {
-    let (first, count) = (requests.as_mut_ptr(), requests.len());
+impl Request for RecvWr<'_> {
+    type Raw = ibv_recv_wr;
+
+    unsafe fn raw_mut(&mut self) -> &mut ibv_recv_wr {
+        &mut self.0
+    }
+
+    unsafe fn set_next(&mut self, next: *mut Self) {
+        self.0.next = next.cast();
+    }
+}
+
+/// Requests that are chained in place. Only a list can be posted, so a link that a copy has kept is never followed.
+pub struct List<'a, W> {
+    head: *mut W,
+    count: usize,
+    borrow: PhantomData<&'a mut [W]>,
+}
+
+impl<W> List<'_, W> {
+    /// The first request, which starts with its C structure.
+    #[inline(always)]
+    pub fn head(&self) -> *mut W {
+        self.head
+    }
+
+    #[inline(always)]
+    pub(crate) fn requests(&self) -> &[W] {
+        // SAFETY: the list borrows this slice.
+        unsafe { std::slice::from_raw_parts(self.head, self.count) }
+    }
+}
+
+impl<'a, W: Request> From<&'a mut W> for List<'a, W> {
+    #[inline(always)]
+    fn from(request: &'a mut W) -> Self {
+        link(std::slice::from_mut(request))
+    }
+}
+
+/// Chains requests into one list. Panics if there are none.
+#[inline]
+pub fn link<W: Request>(requests: &mut [W]) -> List<'_, W> {
+    let (head, count) = (requests.as_mut_ptr(), requests.len());
     assert!(count > 0, "a list needs a request");
     for index in 0..count {
         // SAFETY: both are inside the slice, which the result keeps borrowed.
         unsafe {
-            let next = if index + 1 < count { first.add(index + 1) } else { null_mut() };
-            (*first.add(index)).set_next(next);
+            let next = if index + 1 < count { head.add(index + 1) } else { null_mut() };
+            (*head.add(index)).set_next(next);
         }
     }
-    // SAFETY: the slice is not empty.
-    unsafe { &mut *first }
+    List { head, count, borrow: PhantomData }
 }
 
 /// A refused post.

@@ -20,7 +20,7 @@ pub struct Wanted {
     /// Takes the place of `op`.
     pub binding: Option<Binding>,
     pub flags: u32,
-    pub pieces: Vec<Sge>,
+    pub pieces: Vec<Sge<'static>>,
     pub qkey: u32,
     /// Spoils the C structure, for `ibv_post_send`.
     pub spoil: fn(&mut ibv_send_wr),
@@ -65,17 +65,22 @@ impl Episode<'_> {
     }
 
     /// A buffer for a send request.
-    pub fn piece(&mut self, length: usize) -> Sge {
-        self.mr.sge(self.random.usize(RESPONDER_BYTES..=MEMORY_BYTES - length), length)
+    pub fn piece(&mut self, length: usize) -> Sge<'static> {
+        self.mr.sge(self.random.usize(RESPONDER_BYTES..=MEMORY_BYTES - length), length).detach()
     }
 
     /// A buffer for a receive.
-    pub fn room(&mut self, length: usize) -> Sge {
-        self.mr.sge(self.random.usize(..=RESPONDER_BYTES - length), length)
+    pub fn room(&mut self, length: usize) -> Sge<'static> {
+        self.mr.sge(self.random.usize(..=RESPONDER_BYTES - length), length).detach()
     }
 
     /// Cuts `total` bytes in `count` pieces, of which some may be empty.
-    fn pieces(&mut self, total: usize, count: usize, place: fn(&mut Self, usize) -> Sge) -> Vec<Sge> {
+    fn pieces(
+        &mut self,
+        total: usize,
+        count: usize,
+        place: fn(&mut Self, usize) -> Sge<'static>,
+    ) -> Vec<Sge<'static>> {
         let mut cuts: Vec<usize> =
             (1..count).map(|_| self.random.usize(..=total)).chain([0, total]).collect();
         cuts.sort_unstable();

@@ -16,7 +16,7 @@ pub const ALIAS: u64 = 0x7000_0000;
 
 impl Episode<'_> {
     /// Reads from `source` into `sink`, to show that their keys work.
-    pub fn read_through(&mut self, source: Remote, sink: Sge) {
+    pub fn read_through(&mut self, source: Remote, sink: Sge<'static>) {
         self.drain();
         let list = [Wanted { pieces: vec![sink], ..self.simple(Op::Read(source)) }];
         self.post(0, &list, false);
@@ -167,7 +167,9 @@ fn moderation(e: &mut Episode, _: bool) -> Result<()> {
 }
 
 fn special_cq(e: &mut Episode, flags: u32) -> Result<()> {
-    outcome("create_cq_ex", e.context.create_cq_ex(&CqSpec { entries: 30, flags, ..Default::default() }));
+    let spec = CqSpec { entries: 30, flags, ..Default::default() };
+    // SAFETY: nothing uses the CQ.
+    outcome("create_cq_ex", unsafe { e.context.create_cq_ex_unchecked(&spec) });
     Ok(())
 }
 

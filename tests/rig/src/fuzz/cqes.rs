@@ -82,12 +82,14 @@ pub fn run(rig: &Rig, options: u8, steps: &[Step]) -> Tally {
             7..11 => {
                 // Counted from the end, where the fields of a long CQE are.
                 let byte = ring.entry_bytes - 1 - u32::from(second) % ring.entry_bytes;
-                spoil(entry(first % 4) + u64::from(byte), third);
+                // SAFETY: the address is in the CQ's ring.
+                unsafe { spoil(entry(first % 4) + u64::from(byte), third) };
                 false
             }
             // A CQE that the device never wrote.
             11 => {
-                poke(entry(0), &peek(entry(1 + first % 4), ring.entry_bytes as usize));
+                // SAFETY: the address is in the CQ's ring.
+                unsafe { poke(entry(0), &peek(entry(1 + first % 4), ring.entry_bytes as usize)) };
                 false
             }
             12..15 => {

@@ -59,13 +59,14 @@ pub fn run(rig: &Rig, [queues, request]: [u8; 2], steps: &[Step]) -> Tally {
                 _ => rings.send,
             };
             let place = usize::from(place) % (32 << (range % 4)) % ring.range().len();
-            spoil(ring.address + place as u64, bits);
+            // SAFETY: the address is in one of the QP's rings.
+            unsafe { spoil(ring.address + place as u64, bits) };
         }
     }));
     // The doorbell is a copy of the last WQE, so the first can be spoilt alone.
     let last = if kind == IBV_QPT_UD { Op::Send } else { Op::Write(target) };
     let list = [Work { id: 2, op, pieces, flags, to }, Work { to, ..Work::new(3, last, &[]) }];
-    qp.post_send(link(&mut list.map(|work| work.listed()))).unwrap();
+    qp.post_send(link(&mut list.map(|work| work.send_wr()))).unwrap();
 
     let mut tally = Tally::default();
     tally.count(qp.query(IBV_QP_STATE).unwrap().0.qp_state == IBV_QPS_RTS && hold(&SPY.faults).is_empty());

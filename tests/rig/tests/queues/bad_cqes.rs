@@ -17,7 +17,8 @@ fn an_unknown_qp_or_index_is_an_error(card: Card) {
             let (qp, _peer) = rig.pair(IBV_QPT_RC);
             let write = |id| rig.post(&qp, &[Work::new(id, Op::Write(rig.memory.remote(0)), &[])]).unwrap();
             (1..=2).for_each(write);
-            spoil(newest_cqe(&qp, 0) + byte as u64, bits);
+            // SAFETY: the address is in the CQ's ring.
+            unsafe { spoil(newest_cqe(&qp, 0) + byte as u64, bits) };
             write(3);
             let poll =
                 |room| rig.poll(&rig.send_cq, room).map(|found| found.iter().map(|wc| wc.wr_id).collect());
@@ -38,7 +39,8 @@ fn an_srq_slot_without_a_request_is_an_error(card: Card) {
             let (qp, peer) = rig.pd.connected_pair(&spec, &rig.path).unwrap();
             srq.post_recv(&mut RecvWr::new(1, &[rig.memory.sge(64, 8)])).unwrap();
             rig.run(&qp, Work::new(2, Op::Send, &[rig.memory.sge(0, 8)]));
-            spoil(newest_cqe(&peer, 1) + card.index_byte as u64, bits);
+            // SAFETY: the address is in the CQ's ring.
+            unsafe { spoil(newest_cqe(&peer, 1) + card.index_byte as u64, bits) };
             assert_eq!(rig.poll(&rig.receive_cq, 8).err(), Some(PollError(-2)));
         }
     }
@@ -59,7 +61,8 @@ fn a_receive_that_was_not_posted_is_an_error(card: Card) {
             other.post_recv(&mut RecvWr::new(7, &room)).unwrap();
         }
         rig.run(&qp, Work::new(2, Op::Send, &[rig.memory.sge(0, 200)]));
-        spoil(newest_cqe(&peer, 1) + low_byte as u64, (peer.number() ^ other.number()) as u8);
+        // SAFETY: the address is in the CQ's ring.
+        unsafe { spoil(newest_cqe(&peer, 1) + low_byte as u64, (peer.number() ^ other.number()) as u8) };
         let found = rig.poll(&rig.receive_cq, 8).map(|found| found[0].wr_id);
         assert_eq!(found, if has_receive { Ok(7) } else { Err(PollError(-2)) });
     }
@@ -73,7 +76,10 @@ fn data_in_a_wqe_is_an_error_unless_it_was_agreed() {
         let (qp, peer) = rig.pair(IBV_QPT_RC);
         peer.post_recv(&mut RecvWr::new(1, &[rig.memory.sge(64, 8)])).unwrap();
         rig.run(&qp, Work::new(2, Op::Send, &[rig.memory.sge(0, 8)]));
-        spoil(newest_cqe(&peer, 1) + offset_of!(hns::Cqe, kind) as u64, hns::cqe_kind::DATA_IN_WQE);
+        // SAFETY: the address is in the CQ's ring.
+        unsafe {
+            spoil(newest_cqe(&peer, 1) + offset_of!(hns::Cqe, kind) as u64, hns::cqe_kind::DATA_IN_WQE)
+        };
         assert_eq!(rig.poll(&rig.receive_cq, 8).err(), Some(PollError(-2)));
     }
 }
@@ -103,7 +109,8 @@ fn error_cqes_of_real_cards_are_decoded() {
             let mut words = [0; 16];
             [words[8], words[12], words[13], words[14], words[15]] = given;
             words[14] = words[14] & 0xff00_0000 | qp.number();
-            poke(newest_cqe(&qp, 0), words.map(u32::to_be_bytes).as_flattened());
+            // SAFETY: the address is in the CQ's ring.
+            unsafe { poke(newest_cqe(&qp, 0), words.map(u32::to_be_bytes).as_flattened()) };
             let got = rig.take(&rig.send_cq, 1)[0];
             assert_eq!(
                 (got.wr_id, got.status, got.vendor_err, got.qp_num),

@@ -25,7 +25,7 @@ fn write<'a>(rig: &Rig, id: u64, pieces: &'a [Sge]) -> SendWr<'a> {
 }
 
 /// A piece of the rig's memory that claims any length.
-fn stretched(rig: &Rig, length: u32) -> Sge {
+fn stretched(rig: &Rig, length: u32) -> Sge<'_> {
     // SAFETY: a provider has to refuse such a piece before it reads it, which is what is tested.
     unsafe { Sge::from_raw(ibv_sge { length, ..rig.memory.sge(0, 0).raw() }) }
 }
@@ -68,6 +68,8 @@ fn wrong_send_requests(card: Card) {
         let (datagrams, _peer) = rig.pair(IBV_QPT_UD);
         // The first has no address handle, and the second is no operation of UD.
         for mut wr in [SendWr::new(1, Op::Send, &pieces), write(&rig, 2, &pieces)].repeat(ROUNDS) {
+            // SAFETY: ferroce refuses both before it follows the address handle.
+            unsafe { wr.raw_mut() };
             assert_eq!(datagrams.post_send(&mut wr), Err(PostError { code: EINVAL, index: Some(0) }));
         }
     }
@@ -111,8 +113,9 @@ fn wrong_builder_calls(card: Card) {
         extended.start().request(4, IBV_SEND_SIGNALED, target).sge(piece);
         assert_eq!(rig.run(&qp, Work::new(5, target, &[])).status, IBV_WC_SUCCESS);
     }
-    let mut batch = extended.start();
-    batch.sge(piece);
+    let (batch, ibv_sge { addr, length, lkey }) = (extended.start(), piece.raw());
+    // SAFETY: it is called within a batch, and ferroce refuses data that has no request.
+    unsafe { (*raw).wr_set_sge.unwrap()(raw, lkey, addr, length) };
     assert_eq!(errno(batch.complete()), Err(EINVAL), "data without a request");
     assert_untouched(&rig);
 }
@@ -170,14 +173,14 @@ fn wrong_receive_requests(card: Card) {
         let spec = QpSpec { srq: shared.cloned(), ..rig.spec(IBV_QPT_RC) };
         let (qp, peer) = rig.pd.connected_pair(&spec, &rig.path).unwrap();
         let post =
-            |list: &mut RecvWr| if shared.is_some() { srq.post_recv(list) } else { peer.post_recv(list) };
+            |list: List<RecvWr>| if shared.is_some() { srq.post_recv(list) } else { peer.post_recv(list) };
         let cases = COUNTS.map(|count| (count, false)).into_iter().chain([(1, true), (2, true)]);
         for (count, is_null) in cases.cycle().take(ROUNDS * 2) {
             let mut wr = RecvWr::new(2, &pieces);
             // SAFETY: a provider has to refuse the request before it follows its pointer.
             let raw = unsafe { wr.raw_mut() };
             (raw.num_sge, raw.sg_list) = (count, if is_null { null_mut() } else { raw.sg_list });
-            let refusal = post(&mut wr).unwrap_err();
+            let refusal = post((&mut wr).into()).unwrap_err();
             assert!(matches!(refusal, PostError { code: EINVAL | ENOMEM, index: Some(0) }), "{refusal:?}");
             let mut list = [RecvWr::new(1, &pieces), wr, RecvWr::new(3, &pieces)];
             assert_eq!(post(link(&mut list)), Err(PostError { index: Some(1), ..refusal }));

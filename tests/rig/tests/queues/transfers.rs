@@ -43,7 +43,7 @@ fn shapes(qp: &Qp, most: usize) -> impl Iterator<Item = &'static (&'static [usiz
 }
 
 /// Pieces with a gap after each, from `start` on.
-fn pieces(rig: &Rig, start: usize, lengths: &[usize]) -> Vec<Sge> {
+fn pieces<'a>(rig: &'a Rig, start: usize, lengths: &[usize]) -> Vec<Sge<'a>> {
     let place =
         |at: &mut usize, &length| Some(rig.memory.sge(std::mem::replace(at, *at + length + 3), length));
     lengths.iter().scan(start, place).collect()

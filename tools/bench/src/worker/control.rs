@@ -90,16 +90,16 @@ pub fn populate(worker: &Worker, object: Object, count: usize) -> Result<Reply> 
     let mut spec = QpSpec::new(IBV_QPT_RC, &context.create_cq(256, None)?);
     match object {
         Object::Cq(entries) => footprint(worker, count, || {
-            context.create_cq(entries as _, None)?.into_bare().context("the CQ is shared")
+            // SAFETY: the context outlives what `footprint` makes.
+            unsafe { context.create_cq(entries as _, None)?.into_bare() }.context("the CQ is shared")
         }),
         Object::Qp(requests, sges) => {
             let cap = &mut spec.cap;
             (cap.max_send_wr, cap.max_recv_wr, cap.max_send_sge, cap.max_recv_sge) =
                 (requests, requests, sges, sges);
             footprint(worker, count, || {
-                let qp = pd.create_qp(&spec)?;
-                qp.connect(&path, qp.number())?;
-                qp.handle.into_bare().context("the QP is shared")
+                // SAFETY: the domain and the CQ outlive what `footprint` makes.
+                unsafe { pd.loopback_qp(&spec, &path)?.handle.into_bare() }.context("the QP is shared")
             })
         }
     }

@@ -95,7 +95,8 @@ pub unsafe fn take_over(fixture: &mut Fixture, nic: &NullNic, calls: &Calls) -> 
     // SAFETY: the NIC reports where the live rings are. Each floor object starts with, or holds, the C object, and
     // `owned` keeps them all.
     unsafe {
-        let context = ibv_context { ops: calls.operations, ..Default::default() };
+        let device = (*fixture.context.raw()).device;
+        let context = ibv_context { device, ops: calls.operations, ..Default::default() };
         let context = &raw mut (*keep(&mut owned, InsidePage([0; 1024], context))).1;
         for qp in &queues.qps {
             qps.push(keep(&mut owned, calls.qp(context, (qp.number(), &sizes), nic.layout(qp)?, case.srq)));

@@ -21,7 +21,7 @@ pub struct Stream<'a> {
     worker: &'a Worker,
     fixture: &'a Fixture,
     queues: &'a Queues,
-    pieces: &'a Pieces,
+    pieces: &'a Pieces<'a>,
     random: fastrand::Rng,
     sends: Vec<SendWr<'a>>,
     receives: Vec<RecvWr<'a>>,
@@ -41,7 +41,7 @@ impl<'a> Stream<'a> {
         worker: &'a Worker,
         fixture: &'a Fixture,
         queues: &'a Queues,
-        pieces: &'a Pieces,
+        pieces: &'a Pieces<'a>,
     ) -> Result<Self> {
         let (case, mut random) = (&fixture.case, fastrand::Rng::with_seed(1));
         let (mut sends, mut receives) = (Vec::new(), Vec::new());
@@ -92,8 +92,8 @@ impl<'a> Stream<'a> {
         }
         let per_call = if case.qps > 1 { 1 } else { case.per_call };
         let mut lists: Vec<*mut ()> = Vec::new();
-        lists.extend(self.sends.chunks_mut(per_call).map(|list| (&raw mut *link(list)).cast()));
-        lists.extend(self.receives.chunks_mut(per_call).map(|list| (&raw mut *link(list)).cast()));
+        lists.extend(self.sends.chunks_mut(per_call).map(|list| link(list).head().cast()));
+        lists.extend(self.receives.chunks_mut(per_call).map(|list| link(list).head().cast()));
         self.turn += self.calls.len();
         self.calls =
             lists.iter().cycle().take(BATCH / per_call).map(|&list| Call { queue: list, list }).collect();

@@ -143,7 +143,9 @@ unsafe fn build<const TRANSPORT: u32, const OPCODE: u32, const SETTER: u8>(
             _ => begin(Op::CompareSwap { target: counter, compare: atomic.compare_add, swap: atomic.swap }),
         }
         match TRANSPORT {
-            IBV_QPT_UD => _ = batch.to(fixture.ah.as_ref().unwrap_unchecked(), wr.wr.ud.remote_qpn, QKEY),
+            IBV_QPT_UD => {
+                _ = batch.to_unchecked(fixture.ah.as_ref().unwrap_unchecked(), wr.wr.ud.remote_qpn, QKEY)
+            }
             IBV_QPT_XRC_SEND => _ = batch.to_srq(wr.qp_type.xrc.remote_srqn),
             _ => {}
         }
@@ -167,17 +169,17 @@ unsafe fn build<const TRANSPORT: u32, const OPCODE: u32, const SETTER: u8>(
 }
 
 /// The pieces that a fixture's requests choose from.
-pub struct Pieces {
-    pub pointers: Vec<Sge>,
+pub struct Pieces<'a> {
+    pub pointers: Vec<Sge<'a>>,
     /// One of each length, from 0.
-    pub short: Vec<Sge>,
+    pub short: Vec<Sge<'a>>,
     /// Those of [`Data::InlinePair`], which have no key.
-    pair: [Sge; 2],
-    with_wrong_key: [Sge; 1],
+    pair: [Sge<'a>; 2],
+    with_wrong_key: [Sge<'a>; 1],
 }
 
-impl Pieces {
-    pub fn new(mr: &Mr) -> Self {
+impl<'a> Pieces<'a> {
+    pub fn new(mr: &'a Mr) -> Self {
         let pointers = (0..16).map(|index| mr.sge(index * PIECE_BYTES, PIECE_BYTES)).collect();
         let pair = [mr.sge(0, 8), mr.sge(8, 24)].map(|piece| piece.with_key(0));
         let with_wrong_key = [mr.sge(0, PIECE_BYTES).with_key(!mr.lkey())];

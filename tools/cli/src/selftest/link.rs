@@ -153,7 +153,7 @@ impl Completions {
 pub struct Request<'a> {
     pub id: u64,
     pub op: Op<'a>,
-    pub sges: Vec<Sge>,
+    pub sges: Vec<Sge<'a>>,
     pub flags: u32,
 }
 

@@ -140,7 +140,7 @@ impl<'a> Traffic<'a> {
         }
     }
 
-    fn sges(&self, ranges: &[Range<usize>]) -> Vec<Sge> {
+    fn sges(&self, ranges: &[Range<usize>]) -> Vec<Sge<'a>> {
         ranges.iter().map(|place| self.link.port.memory.sge(place.start, place.len())).collect()
     }
 
