@@ -41,7 +41,7 @@ const COVERED: &[(&str, &str)] = &[
         "cx5 cx3",
         "opcode Bind through post_send, opcode Bind through wr_*, opcode LocalInvalidate through wr_*",
     ),
-    ("cx5 cx3", "command attach_mcast, datagrams to a group"),
+    ("cx5 cx3", "command attach_mcast, datagrams to a group, SRQ links"),
     ("cx5", "ring wraps inside a WQE, command advise_mr, command reg_dm_mr, command reg_dmabuf_mr"),
     ("cx5", "imported contexts, command query_mr, command query_dm"),
     ("hip08 hip09", "WQEs with extended SGEs"),
@@ -120,4 +120,18 @@ fn infiniband_addresses_are_the_same_too() {
     for model in ["cx5", "cx3"] {
         agrees(model, "--infiniband --probe address-vectors --requests 1", &["address vectors"]);
     }
+}
+
+#[test]
+fn an_address_handle_takes_its_priority_from_linux_and_from_openeuler() {
+    for kernel in ["dscp", "openeuler-dscp"] {
+        let arguments = format!("--hns-kernel {kernel} --no-watch --probe address-vectors --requests 0");
+        agrees("hip09", &arguments, &["address vectors", "answers of another hns kernel"]);
+    }
+}
+
+#[test]
+fn openeulers_kernel_gets_the_plain_modify_qp() {
+    let arguments = "--kernel 5.10 --hns-kernel openeuler-plain-modify --no-watch --no-probes --requests 300";
+    agrees("hip08", arguments, &["withheld commands", "command modify_qp"]);
 }

@@ -11,9 +11,9 @@ mod transcript;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use device::{Device, Fault};
+use device::{Device, Fault, HnsKernel};
 use ferroce_emulator::fabric::Linux;
-use model::Model;
+use model::{Family, Model};
 use std::io::BufReader;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
@@ -47,6 +47,9 @@ struct Args {
     /// Make only the probe of this name
     #[arg(long, value_name = "NAME", conflicts_with = "no_probes")]
     probe: Option<String>,
+    /// Before the random sequences, post until the queues' 16-bit counters have wrapped
+    #[arg(long)]
+    wrap: bool,
     /// Put the port of a ConnectX in InfiniBand mode
     #[arg(long)]
     infiniband: bool,
@@ -60,6 +63,9 @@ struct Args {
     #[arg(long, value_name = "RELEASE", default_value = "6.12")]
     #[arg(value_parser = PossibleValuesParser::new(Linux::NAMES).map(Linux::named))]
     kernel: Linux,
+    /// On hip08 and hip09, change the emulator's answers to those of another kernel driver
+    #[arg(long, value_name = "DRIVER")]
+    hns_kernel: Option<HnsKernel>,
     /// On hip09, let ferroce write direct WQEs, and compare each with the doorbell that it stands for
     #[arg(long)]
     direct_wqe: bool,
@@ -79,6 +85,9 @@ fn play(args: &Args, ferroce: bool) -> Result<()> {
     drop(context);
     if !args.no_probes {
         player.probe(args.probe.as_deref())?;
+    }
+    if args.wrap {
+        player.wrap_counters()?;
     }
     match args.episode {
         Some(seed) => player.episode(seed)?,
@@ -124,6 +133,10 @@ fn compare(args: &Args) -> Result<ExitCode> {
 fn main() -> Result<ExitCode> {
     let mut args = Args::parse();
     args.model = args.model.under(args.kernel);
+    ensure!(
+        args.hns_kernel.is_none() || args.model.family == Family::Hns,
+        "--hns-kernel needs hip08 or hip09"
+    );
     let Some(side) = &args.play else { return compare(&args) };
     play(&args, side == "ferroce").inspect_err(|_| transcript::flush()).map(|()| ExitCode::SUCCESS)
 }

@@ -14,11 +14,11 @@ pub enum Family {
 /// One emulated NIC.
 #[derive(Clone, Copy, Debug)]
 pub struct Model {
-    /// As `--emulate` takes it.
+    /// The name that `ferroce run --emulate` takes.
     pub name: &'static str,
     pub(crate) family: Family,
     pub(crate) linux: Linux,
-    /// In the proportions in which they are drawn.
+    /// The QP types to draw from. One that is listed twice is drawn twice as often.
     pub(crate) transports: &'static [ibv_qp_type],
     pub(crate) max_inline: u32,
     pub(crate) max_sge: u32,
@@ -72,7 +72,7 @@ impl Model {
         found.copied().ok_or_else(|| format!("there is no model {name:?}: choose from {}", known()))
     }
 
-    /// Granted sizes, short of those that the probe `largest-wqe` is about.
+    /// Caps granted sizes below the largest WQE, where the providers differ: see the probe `largest-wqe`.
     pub fn comparable(&self, cap: ibv_qp_cap) -> ibv_qp_cap {
         match self.family {
             Family::Mlx4 => ibv_qp_cap {
@@ -84,7 +84,7 @@ impl Model {
         }
     }
 
-    /// What is left of it with this kernel.
+    /// The model without the features that this kernel lacks.
     pub fn under(self, linux: Linux) -> Self {
         match (self.family, linux) {
             // That driver has only RC. Stock sizes an SRQ, and the room for long inline data, as only later ones do.

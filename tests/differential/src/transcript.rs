@@ -40,7 +40,7 @@ pub fn line(words: &str) {
 pub fn flush() {
     let text = std::mem::take(&mut *TEXT.lock().expect("no panic while writing"));
     if OUTPUT.get().is_some_and(|mut output| output.write_all(text.as_bytes()).is_err()) {
-        // The comparison has seen enough.
+        // The comparing process has closed the pipe, after too many differences.
         std::process::exit(1);
     }
 }

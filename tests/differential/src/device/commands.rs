@@ -200,8 +200,13 @@ fn has_write_form(bundle: &Bundle) -> bool {
     (bundle.object, bundle.method) == (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE)
 }
 
+/// The number of the `write` command that the bundle carries, if it carries one.
+pub fn write_command(bundle: &Bundle) -> Option<u32> {
+    has_write_form(bundle).then(|| bundle.get(UVERBS_ATTR_WRITE_CMD))
+}
+
 pub fn queries_qp(bundle: &Bundle) -> bool {
-    has_write_form(bundle) && bundle.get::<u32>(UVERBS_ATTR_WRITE_CMD) == IB_USER_VERBS_CMD_QUERY_QP
+    write_command(bundle) == Some(IB_USER_VERBS_CMD_QUERY_QP)
 }
 
 /// The line for a command, unless it is one that is left out.

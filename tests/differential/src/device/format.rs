@@ -10,7 +10,7 @@ const SEGMENT_BYTES: usize = 16;
 /// One of the two buffers of a BlueFlame register.
 const BLUEFLAME_HALF: usize = 256;
 
-fn segments(bytes: &[u8]) -> String {
+pub fn segments(bytes: &[u8]) -> String {
     bytes.chunks(SEGMENT_BYTES).map(hex::encode).collect::<Vec<_>>().join(" ")
 }
 
@@ -38,7 +38,7 @@ pub fn blueflame_half(family: Family, address: usize, length: usize) -> Option<u
 
 /// Without a flow label, a RoCE v2 datagram's UDP source port is drawn at random. Only its range counts.
 /// mlx4 has no such port, but a VLAN and a MAC that stock fills from uninitialised memory unless they are in use.
-fn blur_address(family: Family, wqe: &mut [u8]) {
+fn normalise_address(family: Family, wqe: &mut [u8]) {
     let word = |offset: usize| <[u8; 4]>::try_from(&wqe[offset..offset + 4]).unwrap_or_default();
     let (flow_label, high, low) = match family {
         Family::Mlx5 => (u32::from_be_bytes(word(44)), 30, 31),
@@ -60,7 +60,7 @@ pub fn send_wqe(family: Family, bytes: &[u8], datagram: bool) -> String {
         if family == Family::Hns { bytes.len() } else { usize::from(bytes[7] & 0x3f) * SEGMENT_BYTES };
     let mut wqe = bytes[..stated.min(bytes.len())].to_vec();
     if datagram && wqe.len() >= 64 {
-        blur_address(family, &mut wqe);
+        normalise_address(family, &mut wqe);
     }
     segments(&wqe)
 }
@@ -73,9 +73,9 @@ pub fn pushed(family: Family, bytes: &[u8], datagram: bool) -> String {
     }
 }
 
-/// A receive WQE up to its end marker. An SRQ's link names a slot, and is left out like a handle.
-pub fn receive_wqe(family: Family, bytes: &[u8], shared: bool) -> String {
-    let list = &bytes[if shared && family != Family::Hns { SEGMENT_BYTES } else { 0 }..];
+/// A receive WQE up to its end marker. `without_link` leaves out the first segment of a ConnectX SRQ's WQE.
+pub fn receive_wqe(family: Family, bytes: &[u8], without_link: bool) -> String {
+    let list = &bytes[if without_link { SEGMENT_BYTES } else { 0 }..];
     let is_marker = |segment: &[u8]| match family {
         Family::Hns => segment[..4] == [0, 0, 0, 0x80],
         _ => segment[4..8] == [0, 0, 1, 0],

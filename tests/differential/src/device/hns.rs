@@ -1,4 +1,4 @@
-//! Evens out the listed differences in what hip08 and hip09 are given.
+//! Normalises the listed differences in what hip08 and hip09 are given.
 //!
 //! The places of fields are written out here, not taken from the definitions that ferroce and the emulator share.
 
@@ -20,7 +20,7 @@ fn bytes(words: &[u32]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
-/// Who wrote something.
+/// The provider whose WQEs and doorbells are being normalised.
 #[derive(Clone, Copy, Default)]
 pub struct Writer {
     pub is_stock: bool,
@@ -45,7 +45,7 @@ pub fn wqe(wqe: &[u8], writer: Writer, is_built: bool, datagram: bool) -> Vec<u8
             words[4] &= !0xff_ffff;
             words[3] &= if is_inline { 0xff_ffff } else { u32::MAX };
         }
-        // The first of them also writes an empty SGE, and does not count it.
+        // `wr_set_sge_rc` also writes an empty SGE, and does not count it.
         if writer.is_stock && !is_inline && sges == 0 {
             words[8..12].fill(0);
         }

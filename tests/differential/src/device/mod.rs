@@ -4,6 +4,7 @@ mod commands;
 mod fault;
 mod format;
 mod hns;
+mod hns_kernels;
 mod ring;
 mod stores;
 mod trap;
@@ -22,7 +23,7 @@ use ferroce_emulator::trace::{self, Observer};
 use ferroce_emulator::{Errno, Kernel};
 use ferroce_kernel_abi::uverbs::{IB_USER_VERBS_CMD_FLAG_EXTENDED, IB_USER_VERBS_EX_CMD_MODIFY_QP};
 use ferroce_verbs::Qp;
-use ferroce_verbs::abi::{ibv_qp_attr, ibv_qp_init_attr};
+use ferroce_verbs::abi::{IBV_QPT_UD, IBV_QPT_XRC_RECV, ibv_qp_attr, ibv_qp_init_attr};
 use ring::SendRing;
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -30,6 +31,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use stores::{Raw, Stores};
 
 pub use fault::Fault;
+pub use hns_kernels::HnsKernel;
 
 /// The fault goes into the first single request after this many posts.
 const POSTS_BEFORE_FAULT: u32 = 40;
@@ -40,6 +42,8 @@ pub struct Device {
     /// What free slots of a send ring are filled with.
     filler: u8,
     watch: bool,
+    is_ferroce: bool,
+    hns_kernel: Option<HnsKernel>,
     state: Mutex<State>,
 }
 
@@ -53,6 +57,8 @@ struct State {
     ring: Option<SendRing>,
     /// The posting calls of this episode. A WQE may be flushed long after its own.
     calls: Vec<Call>,
+    /// A QP has been reset, which may have freed the slots of an SRQ out of order.
+    has_reset: bool,
     querying: bool,
     posts: u32,
     fault: Option<Fault>,
@@ -100,6 +106,8 @@ impl Device {
             family: args.model.family,
             filler: if ferroce && args.garbage { 0xa5 } else { 0 },
             watch: ferroce && !args.no_watch,
+            is_ferroce: ferroce,
+            hns_kernel: args.hns_kernel,
             state: Mutex::new(State { fault: args.fault.filter(|_| ferroce), ..Default::default() }),
         }));
         hold(&device.state).stores.writer = writer;
@@ -120,19 +128,23 @@ impl Device {
     }
 
     /// Follows the records of these QPs from now on.
-    pub fn follow<'a>(&self, qps: impl Iterator<Item = &'a Qp>) {
-        let layouts: Vec<_> = qps.map(|qp| (self.layout(qp), qp.kind())).collect();
-        for (layout, kind) in layouts {
-            let shared =
-                self.kernel.lock().is_ok_and(|machine| machine.fabric().qps[layout.send.number].srq != 0);
+    pub fn follow<'a>(&self, qps: impl Iterator<Item = &'a Qp>, xrc_srq: Option<u32>) -> Result<()> {
+        for qp in qps {
+            let mut layout = self.layout(qp);
+            let machine = self.kernel.lock()?;
+            let mut has_srq = machine.fabric().qps[layout.send.number].srq != 0;
+            if let Some(number) = xrc_srq.filter(|_| qp.kind() == IBV_QPT_XRC_RECV) {
+                let queue = &machine.fabric().srqs[number].queue;
+                (layout.receive, has_srq) =
+                    (RingLayout { record: queue.record, number, ..RingLayout::bare(queue.ring) }, true);
+            }
+            drop(machine);
             let mut state = hold(&self.state);
-            state.stores.datagrams = kind == ferroce_verbs::abi::IBV_QPT_UD;
+            state.stores.datagrams = qp.kind() == IBV_QPT_UD;
             state.stores.follow(self.family, &layout);
-            state.followed.insert(
-                layout.send.number,
-                (layout.send, shared || kind == ferroce_verbs::abi::IBV_QPT_XRC_RECV),
-            );
+            state.followed.insert(layout.send.number, (layout.send, has_srq));
         }
+        Ok(())
     }
 
     /// Makes a polling call, and then writes down the records.
@@ -156,7 +168,8 @@ impl Device {
     /// Resets a QP. Stock hns leaves its records at their old counts, so they are cleared for it.
     pub fn reset(&self, qp: &Qp) -> std::io::Result<()> {
         let Layout { send, receive, srq_indexes, .. } = self.layout(qp);
-        // hns_roce refuses to do it twice.
+        hold(&self.state).has_reset = true;
+        // hns_roce refuses a change from RESET to RESET.
         if self.kernel.lock()?.fabric().qps[send.number].state != QpState::Reset {
             qp.set_state(ferroce_verbs::abi::IBV_QPS_RESET)?;
         }
@@ -176,6 +189,7 @@ impl Device {
         state.stores.forget_records();
         state.followed.clear();
         state.calls.clear();
+        state.has_reset = false;
     }
 
     /// Makes a posting call, and lets the device finish what comes of it.
@@ -229,7 +243,14 @@ impl Device {
 }
 
 impl Observer for Device {
+    fn answering(&self, bundle: &mut Bundle) {
+        self.hns_kernel.inspect(|kernel| kernel.answer(bundle, self.is_ferroce));
+    }
+
     fn command(&self, bundle: &Bundle, result: Result<(), Errno>) {
+        if self.hns_kernel.is_some_and(|kernel| kernel.is_withheld(bundle, result)) {
+            return cover("withheld commands");
+        }
         let mut state = hold(&self.state);
         if commands::queries_qp(bundle) && !state.querying {
             return;
@@ -270,8 +291,15 @@ impl Observer for Device {
     }
 
     fn receive_wqe(&self, qpn: u32, _index: u32, bytes: &[u8]) {
-        let shared = hold(&self.state).followed.get(&qpn).is_some_and(|&(_, shared)| shared);
-        note!("receive WQE for QP {qpn:#x}: {}", format::receive_wqe(self.family, bytes, shared));
+        let state = hold(&self.state);
+        let has_link =
+            self.family != Family::Hns && state.followed.get(&qpn).is_some_and(|&(_, has_srq)| has_srq);
+        // Stock mlx4 reuses slots in the order in which they were freed. ferroce keeps them ascending, as stock mlx5 does.
+        let without_link = has_link && self.family == Family::Mlx4 && state.has_reset;
+        if has_link && !without_link {
+            cover("SRQ links");
+        }
+        note!("receive WQE for QP {qpn:#x}: {}", format::receive_wqe(self.family, bytes, without_link));
     }
 
     fn fault(&self, message: &str) {

@@ -8,8 +8,8 @@ use ferroce_emulator::probe::{Layout, RingLayout};
 use ferroce_kernel_abi::mlx4::headroom;
 
 /// mlx4 may fetch each block of a WQE on its own, and takes one as valid unless it starts with this.
-const STAMP: [u8; 4] = [0xff; 4];
-const BLOCK_BYTES: usize = 64;
+pub const STAMP: [u8; 4] = [0xff; 4];
+pub const BLOCK_BYTES: usize = 64;
 /// The widest store that every architecture makes at once.
 const WORD_BYTES: usize = 8;
 
@@ -23,7 +23,7 @@ pub struct SendRing {
     /// An extended SGE has been written since the last WQE was published.
     loose_sges: bool,
     published_before: bool,
-    /// The call posts one request.
+    /// The call posts only one request.
     alone: bool,
     /// An injected fault: each store to the first slot finds its owner bit turned already.
     pub publishes_early: bool,
@@ -78,7 +78,7 @@ impl SendRing {
 
     /// Overwrites every slot that is not waiting for the device, except for the marks that say so.
     ///
-    /// Stock leaves unused fields as they were. This way they are compared, and none has to be masked.
+    /// Stock leaves unused fields as they were. With the same filler under both providers, those fields can be compared too.
     pub fn fill(&mut self, filler: u8) {
         let ring = &self.layout.send;
         let is_mark = |offset: usize| match self.family {
@@ -208,7 +208,7 @@ impl SendRing {
     }
 
     pub fn check_end_of_call(&self) {
-        // In a list, they may belong to a later request that was refused.
+        // In a list, the extended SGEs may belong to a later request that was refused.
         if self.loose_sges && self.alone && self.has_published() {
             note!("violation: an extended SGE was written after its WQE was published");
         }

@@ -9,7 +9,7 @@ use ferroce_kernel_abi::hns::DOORBELL_OFFSET;
 use std::collections::HashMap;
 use std::ops::Range;
 
-/// Laid where a store will go, to learn its width. No test data has this word.
+/// Written where a store is about to go, so that the bytes it changes show its width. No test data has this word.
 const POISON: [u8; 4] = [0x9d, 0x3b, 0xe1, 0x57];
 
 /// Bytes of this process that a provider or the device may change between two looks.
@@ -27,7 +27,7 @@ impl Raw {
     }
 
     pub fn change(&self, change: impl FnOnce(&mut [u8])) {
-        // SAFETY: as above. The provider is stopped, and the device is idle.
+        // SAFETY: the range is in a live queue, as for `read`. The provider is stopped, and the device is idle.
         change(unsafe { std::slice::from_raw_parts_mut(self.0.start as *mut u8, self.0.len()) });
     }
 }
@@ -44,16 +44,16 @@ pub struct Stores {
     records: Vec<Record>,
     /// Adjacent stores in rising order are one run, so that their width makes no difference.
     run: Option<(usize, Vec<u8>)>,
-    /// What the current store's poison covers.
+    /// The bytes that [`POISON`] has replaced for the current store.
     covered: Vec<u8>,
     /// For each BlueFlame register, the address that was written last.
     last_halves: HashMap<usize, usize>,
-    /// Stores are undone, as if they had never been made.
+    /// An injected fault: stores to BAR pages are undone.
     pub losing: bool,
     /// The episode's QPs are UD.
     pub datagrams: bool,
     pub writer: hns::Writer,
-    /// A poll is under way, which may update its CQ's record at each completion or at its end.
+    /// A polling call is under way. Its CQ's record is written down when it returns.
     pub polling: bool,
 }
 

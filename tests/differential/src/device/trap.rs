@@ -63,7 +63,7 @@ extern "C" fn handle(signal: i32, details: &libc::siginfo_t, context: &mut libc:
         }
     }
     single_step(context, signal == libc::SIGSEGV);
-    // SAFETY: as above.
+    // SAFETY: errno is this thread's own.
     unsafe { *libc::__errno_location() = errno };
 }
 

@@ -9,11 +9,13 @@ use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 
 /// The fields that every NIC's extended CQ has.
-const FIELDS: u32 = IBV_WC_EX_WITH_BYTE_LEN
+pub const FIELDS: u32 = IBV_WC_EX_WITH_BYTE_LEN
     | IBV_WC_EX_WITH_IMM
     | IBV_WC_EX_WITH_QP_NUM
     | IBV_WC_EX_WITH_SRC_QP
-    | IBV_WC_EX_WITH_SL;
+    | IBV_WC_EX_WITH_SLID
+    | IBV_WC_EX_WITH_SL
+    | IBV_WC_EX_WITH_DLID_PATH_BITS;
 
 /// A CQ, with its extended side if it has one.
 pub struct Completions {
@@ -26,7 +28,7 @@ pub struct End {
     pub qp: Qp,
     /// Requests since the last signaled one.
     pub unsignaled: u32,
-    /// At least as many as the requests that still take room in the send queue.
+    /// An upper bound on the requests that still take room in the send queue.
     pub queued: u32,
     /// Receives that no message has used. With an SRQ, the first end counts for both.
     pub credits: usize,
@@ -43,9 +45,9 @@ pub struct Episode<'a> {
     pub ends: [End; 2],
     pub queues: Vec<Completions>,
     pub channel: Option<Channel>,
-    /// For UD.
+    /// The address that a UD QP sends to.
     pub ah: Option<Ah>,
-    /// For XRC, where the second end only receives.
+    /// The SRQ that an XRC QP sends to. The second end then only receives.
     pub xrc_srq_number: Option<u32>,
     pub srq: Option<Srq>,
     /// The granted number of receives, and of SGEs in each.
@@ -57,9 +59,9 @@ pub struct Episode<'a> {
     pub failed: bool,
 }
 
-/// What is drawn before anything is made.
+/// The random choices that an episode's objects are created from.
 #[derive(Debug)]
-struct Shape {
+struct EpisodeSpec {
     transport: ibv_qp_type,
     cap: ibv_qp_cap,
     srq: bool,
@@ -77,7 +79,7 @@ fn smallish(random: &mut Rng, usual: u32, limit: u32) -> u32 {
 }
 
 impl<'a> Episode<'a> {
-    /// The same small queues every time.
+    /// An episode for a probe, with small queues of fixed sizes.
     pub fn plain(player: &'a Player, context: &Context, transport: ibv_qp_type) -> Result<Self> {
         let cap = ibv_qp_cap {
             max_send_wr: 16,
@@ -87,7 +89,7 @@ impl<'a> Episode<'a> {
             max_inline_data: 32,
         };
         let (builder, extended_cq) = (true, true);
-        let shape = Shape {
+        let choices = EpisodeSpec {
             transport,
             cap,
             srq: false,
@@ -97,13 +99,13 @@ impl<'a> Episode<'a> {
             extended_cq,
             channel: false,
         };
-        Self::new(player, context, Rng::with_seed(1), &shape)?.context("cannot make plain queues")
+        Self::new(player, context, Rng::with_seed(1), &choices)?.context("cannot make plain queues")
     }
 
-    /// Queues of any shape. The result is `None` if the provider refuses them.
+    /// An episode with queues of random types and sizes. The result is `None` if the provider refuses them.
     pub fn random(player: &'a Player, context: &Context, mut random: Rng) -> Result<Option<Self>> {
         let model = player.model;
-        let shape = Shape {
+        let choices = EpisodeSpec {
             transport: random.choice(model.transports).copied().unwrap_or(IBV_QPT_RC),
             cap: ibv_qp_cap {
                 max_send_wr: smallish(&mut random, 16, 100),
@@ -119,26 +121,31 @@ impl<'a> Episode<'a> {
             extended_cq: random.u8(..3) > 0,
             channel: random.bool(),
         };
-        Self::new(player, context, random, &shape)
+        Self::new(player, context, random, &choices)
     }
 
-    fn new(player: &'a Player, context: &Context, mut random: Rng, shape: &Shape) -> Result<Option<Self>> {
-        note!("{shape:?}");
+    fn new(
+        player: &'a Player,
+        context: &Context,
+        mut random: Rng,
+        choices: &EpisodeSpec,
+    ) -> Result<Option<Self>> {
+        note!("{choices:?}");
         let mut bytes = vec![0; MEMORY_BYTES];
         random.fill(&mut bytes);
         player.memory.write(0, &bytes);
         let (model, pd) = (player.model, context.alloc_pd()?);
         let mr =
             pd.register(&player.memory, ALL_ACCESS | if model.windows { IBV_ACCESS_MW_BIND } else { 0 })?;
-        let channel = shape.channel.then(|| context.create_channel()).transpose()?;
-        let queues = (0..1 + usize::from(shape.separate_cqs)).map(|_| {
+        let channel = choices.channel.then(|| context.create_channel()).transpose()?;
+        let queues = (0..1 + usize::from(choices.separate_cqs)).map(|_| {
             let spec = CqSpec {
                 entries: random.u32(300..600),
                 channel: channel.clone(),
                 fields: FIELDS,
                 ..Default::default()
             };
-            let extended = shape.extended_cq.then(|| context.create_cq_ex(&spec)).transpose()?;
+            let extended = choices.extended_cq.then(|| context.create_cq_ex(&spec)).transpose()?;
             let plain = || context.create_cq(spec.entries as i32, channel.as_ref());
             let cq = extended.as_deref().cloned().map_or_else(plain, Ok)?;
             note!("the CQ holds {}", cq.capacity());
@@ -146,14 +153,14 @@ impl<'a> Episode<'a> {
         });
         let queues = queues.collect::<Result<Vec<_>>>()?;
 
-        let (cap, xrc) = (shape.cap, shape.transport == IBV_QPT_XRC_SEND);
+        let (cap, xrc) = (choices.cap, choices.transport == IBV_QPT_XRC_SEND);
         let mut spec =
-            QpSpec { cap, signal_all: shape.signal_all, ..QpSpec::new(shape.transport, &queues[0].cq) };
+            QpSpec { cap, signal_all: choices.signal_all, ..QpSpec::new(choices.transport, &queues[0].cq) };
         spec.recv_cq = queues[queues.len() - 1].cq.clone();
         let xrcd = xrc.then(|| context.open_xrcd()).transpose()?;
         let srq = match &xrcd {
             Some(xrcd) => Some(pd.create_xrc_srq(xrcd, &spec.recv_cq, cap.max_recv_wr, cap.max_recv_sge)),
-            None => (shape.srq && shape.transport != IBV_QPT_UC)
+            None => (choices.srq && choices.transport != IBV_QPT_UC)
                 .then(|| pd.create_srq(cap.max_recv_wr, cap.max_recv_sge)),
         };
         let Some(srq) = outcome("create_srq", srq.transpose()) else { return Ok(None) };
@@ -161,12 +168,12 @@ impl<'a> Episode<'a> {
         if srq.is_some() {
             (spec.cap.max_recv_wr, spec.cap.max_recv_sge) = (0, 0);
         }
-        let windows = model.windows && matches!(shape.transport, IBV_QPT_RC | IBV_QPT_UC);
+        let windows = model.windows && matches!(choices.transport, IBV_QPT_RC | IBV_QPT_UC);
         // Stock mlx4 has no builder. There, lists stand in for it.
-        if shape.builder && (context.is_ferroce() || model.family != Family::Mlx4) {
+        if choices.builder && (context.is_ferroce() || model.family != Family::Mlx4) {
             spec = spec.with_builder();
             spec.send_ops |= u32::from(windows) * (IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV);
-            spec.send_ops |= u32::from(shape.transport == IBV_QPT_RC) * IBV_QP_EX_WITH_SEND_WITH_INV;
+            spec.send_ops |= u32::from(choices.transport == IBV_QPT_RC) * IBV_QP_EX_WITH_SEND_WITH_INV;
         }
         let other = match xrcd {
             Some(_) => {
@@ -182,13 +189,13 @@ impl<'a> Episode<'a> {
             return Ok(None);
         };
         if model.family == Family::Hns {
-            // Stock tells its true limit only here.
+            // Stock reports its true `max_send_sge` only in `ibv_query_qp`.
             first.cap.max_send_sge = first.query(IBV_QP_CAP)?.0.cap.max_send_sge;
         }
         first.cap = model.comparable(first.cap);
         second.cap = first.cap;
         note!("granted {:?}", first.cap);
-        spec.send_ops = u32::from(shape.builder);
+        spec.send_ops = u32::from(choices.builder);
         let receive_limits = match srq {
             Some(_) => (cap.max_recv_wr as usize, cap.max_recv_sge as usize),
             None => (first.cap.max_recv_wr as usize, first.cap.max_recv_sge as usize),
@@ -245,8 +252,7 @@ impl<'a> Episode<'a> {
         }
         self.ah =
             (self.spec.kind == IBV_QPT_UD).then(|| self.pd.create_ah(&self.path.address)).transpose()?;
-        self.player.device.follow(self.ends.iter().map(|end| &end.qp));
-        Ok(())
+        self.player.device.follow(self.ends.iter().map(|end| &end.qp), self.xrc_srq_number)
     }
 
     /// Resets both QPs, which takes their completions out of the CQs.
@@ -262,7 +268,7 @@ impl<'a> Episode<'a> {
         Ok(())
     }
 
-    /// Takes whatever a mistake has led to, and starts afresh.
+    /// Polls what an invalid call has left in the CQs, then resets and reconnects both QPs.
     pub fn recover(&mut self) -> Result<()> {
         self.drain();
         self.reset().and_then(|()| self.connect())

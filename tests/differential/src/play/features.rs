@@ -38,7 +38,7 @@ impl Episode<'_> {
         Ok(pair)
     }
 
-    /// The same with a CQ of `context`, which is then polled.
+    /// Runs [`Self::write_in`] with a new CQ of `context`, and polls that CQ.
     fn write_through(&self, context: &Context, domain: &Pd) -> Result<()> {
         let cq = context.create_cq(8, None)?;
         let _pair = self.write_in(domain, &cq)?;
@@ -55,16 +55,16 @@ fn thread_domain(e: &mut Episode, _: bool) -> Result<()> {
 }
 
 /// The buffers that a parent domain's allocator has given out and not got back.
-static LENT: AtomicI32 = AtomicI32::new(0);
+static OUTSTANDING: AtomicI32 = AtomicI32::new(0);
 
-unsafe extern "C" fn lend(
+unsafe extern "C" fn allocate(
     _: *mut ibv_pd,
     _: *mut c_void,
     bytes: usize,
     alignment: usize,
     _: u64,
 ) -> *mut c_void {
-    LENT.fetch_add(1, Relaxed);
+    OUTSTANDING.fetch_add(1, Relaxed);
     // Whole pages, as the player write-protects those of a send ring.
     let bytes = bytes.next_multiple_of(4096);
     // SAFETY: new memory, which is cleared if there is any.
@@ -74,9 +74,9 @@ unsafe extern "C" fn lend(
     }
 }
 
-unsafe extern "C" fn take_back(_: *mut ibv_pd, _: *mut c_void, buffer: *mut c_void, _: u64) {
-    LENT.fetch_sub(1, Relaxed);
-    // SAFETY: it came from `lend`.
+unsafe extern "C" fn release(_: *mut ibv_pd, _: *mut c_void, buffer: *mut c_void, _: u64) {
+    OUTSTANDING.fetch_sub(1, Relaxed);
+    // SAFETY: it came from `allocate`.
     unsafe { libc::free(buffer) }
 }
 
@@ -85,8 +85,8 @@ fn allocator(e: &mut Episode, _: bool) -> Result<()> {
     let mut wanted = ibv_parent_domain_init_attr {
         pd: e.pd.raw(),
         comp_mask: IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS,
-        alloc: Some(lend),
-        free: Some(take_back),
+        alloc: Some(allocate),
+        free: Some(release),
         ..Default::default()
     };
     // SAFETY: a constructor and its destructor. The domain is dropped before the episode's.
@@ -96,9 +96,9 @@ fn allocator(e: &mut Episode, _: bool) -> Result<()> {
         e.drain();
         let pair = e.write_in(&domain, &e.spec.send_cq)?;
         e.drain();
-        note!("the allocator is used: {}", LENT.load(Relaxed) > 0);
+        note!("the allocator is used: {}", OUTSTANDING.load(Relaxed) > 0);
         drop(pair);
-        note!("buffers that it did not get back: {}", LENT.load(Relaxed));
+        note!("buffers that it did not get back: {}", OUTSTANDING.load(Relaxed));
         cover("parent domains with an allocator");
     }
     Ok(())
@@ -204,9 +204,9 @@ fn multicast(e: &mut Episode, _: bool) -> Result<()> {
     let qp = &e.ends[0].qp;
     e.player.device.posting(qp, false, || qp.post_send(&mut request.to(&ah, EVERY_MEMBER, QKEY)))?;
     cover("datagrams to a group");
-    // SAFETY: as above.
+    // SAFETY: a live QP.
     note!("detach twice: {:?}", [(); 2].map(|()| unsafe { (verbs.ibv_detach_mcast)(member, &group, 0) }));
-    // That may have used a receive.
+    // The datagram may have used a receive.
     e.recover()
 }
 

@@ -15,7 +15,7 @@ impl Episode<'_> {
         self.drain();
         let mut list = [(); 3].map(|()| self.simple(Op::Send));
         spoil(self, &mut list[1]);
-        // It goes first in a queue of one. Where the queue is full too, the providers name different faults.
+        // In a queue of one, the invalid request goes first: the providers give different errors if the queue is also full.
         let list = if self.ends[0].qp.cap.max_send_wr < 2 { &list[1..] } else { &list };
         self.offer_receives(1, list);
         self.post(0, list, builder);
@@ -54,7 +54,7 @@ impl Episode<'_> {
         })
     }
 
-    /// Where a queue is full too, the providers name different faults.
+    /// Posts invalid receives, if they fit: the providers give different errors if the queue is also full.
     fn bad_receives(&mut self, lists: &[Vec<Sge>], spoil: fn(&mut ibv_recv_wr)) -> Result<()> {
         self.drain();
         if self.has_room_for_receives(0, lists.len()) {

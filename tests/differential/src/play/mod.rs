@@ -11,7 +11,9 @@ mod polling;
 mod posting;
 mod probe;
 mod rare;
+mod receiving;
 mod steps;
+mod wrap;
 
 use crate::device::Device;
 use crate::differences;

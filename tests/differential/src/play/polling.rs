@@ -27,6 +27,7 @@ fn describe(wc: &ibv_wc, datagrams: bool, extended: bool) -> String {
     }
     if received && datagrams {
         text += &format!(", from QP {:#x}, level {}, P_Key {}", wc.src_qp, wc.sl, wc.pkey_index);
+        text += &format!(", LID {:#x}, path bits {}", wc.slid, wc.dlid_path_bits);
     }
     text
 }

@@ -36,6 +36,7 @@ pub(super) use probes;
 
 /// Every probe, with each of its APIs.
 pub fn all() -> impl Iterator<Item = (&'static Probe, bool)> {
-    let probes = super::mistakes::PROBES.iter().chain(super::rare::PROBES).chain(super::features::PROBES);
+    use super::{features, mistakes, rare, receiving};
+    let probes = [mistakes::PROBES, rare::PROBES, features::PROBES, receiving::PROBES].into_iter().flatten();
     probes.flat_map(|probe| probe.apis.iter().map(move |&builder| (probe, builder)))
 }

@@ -1,4 +1,4 @@
-//! What happens next in an episode.
+//! The random steps of an episode.
 
 use super::episode::Episode;
 use super::outcome;
