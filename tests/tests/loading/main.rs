@@ -2,4 +2,5 @@
 
 mod bundled;
 mod old_kernel;
+mod reset_page;
 mod wheel;
