@@ -15,8 +15,8 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 impl Episode<'_> {
     /// Posts a request of 100 bytes to a QP that is not one of the two.
     pub fn send_on(&self, qp: &Qp, op: Op) -> Result<()> {
-        let pieces = [self.mr.sge(0, 100)];
-        let mut request = SendWr::new(2, op, &pieces).flags(IBV_SEND_SIGNALED);
+        let sges = [self.mr.sge(0, 100)];
+        let mut request = SendWr::new(2, op, &sges).flags(IBV_SEND_SIGNALED);
         Ok(self.player.device.posting(qp, false, || qp.post_send(&mut request))?)
     }
 
@@ -200,7 +200,7 @@ fn multicast(e: &mut Episode, _: bool) -> Result<()> {
     let (ah, list) = (e.pd.create_ah(&address)?, [e.simple(Op::Send)]);
     e.drain();
     e.offer_receives(1, &list);
-    let request = SendWr::new(1, Op::Send, &list[0].pieces).flags(IBV_SEND_SIGNALED);
+    let request = SendWr::new(1, Op::Send, &list[0].sges).flags(IBV_SEND_SIGNALED);
     let qp = &e.ends[0].qp;
     e.player.device.posting(qp, false, || qp.post_send(&mut request.to(&ah, EVERY_MEMBER, QKEY)))?;
     cover("datagrams to a group");
@@ -280,12 +280,12 @@ probes! {
     "ud-qp", RC, ONE, |e, _| other_qp(e, IBV_QPT_UD);
     "xrc-qp", RC, ONE, |e, _| other_qp(e, IBV_QPT_XRC_SEND);
     "address-handle", RC, ONE, |e, _| Ok(_ = outcome("create_ah", e.pd.create_ah(&e.path.address)));
-    "empty-inline", ANY, BOTH, |e, api| e.spoiled(api, |_, w| (w.flags, w.pieces) = (w.flags | IBV_SEND_INLINE, vec![]));
-    "empty-receive-piece", RC, ONE, |e, api| {
+    "empty-inline", ANY, BOTH, |e, api| e.spoiled(api, |_, w| (w.flags, w.sges) = (w.flags | IBV_SEND_INLINE, vec![]));
+    "empty-receive-sge", RC, ONE, |e, api| {
         e.recover()?;
         // An SRQ has a probe of its own.
-        let pieces = [e.room(usize::from(e.srq.is_some())), e.room(2048)];
-        e.receive(1, &[pieces[2 - e.receive_limits.1.min(2)..].to_vec()], |_| {});
+        let sges = [e.receive_sge(usize::from(e.srq.is_some())), e.receive_sge(2048)];
+        e.receive(1, &[sges[2 - e.receive_limits.1.min(2)..].to_vec()], |_| {});
         e.spoiled(api, |_, _| {})
     };
     "qp-without-sends", RC, ONE, |e, _| e.bad_qp(|spec| spec.cap.max_send_wr = 0);

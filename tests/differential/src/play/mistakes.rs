@@ -1,7 +1,7 @@
 //! The invalid calls.
 
 use super::episode::Episode;
-use super::posting::Wanted;
+use super::posting::SendRequest;
 use super::probe::*;
 use super::{MEMORY_BYTES, outcome};
 use crate::transcript::note;
@@ -11,7 +11,7 @@ use ferroce_verbs::*;
 
 impl Episode<'_> {
     /// Posts a valid request, then one that `spoil` has changed, then another valid one.
-    pub fn spoiled(&mut self, builder: bool, spoil: impl FnOnce(&mut Self, &mut Wanted)) -> Result<()> {
+    pub fn spoiled(&mut self, builder: bool, spoil: impl FnOnce(&mut Self, &mut SendRequest)) -> Result<()> {
         self.drain();
         let mut list = [(); 3].map(|()| self.simple(Op::Send));
         spoil(self, &mut list[1]);
@@ -26,8 +26,8 @@ impl Episode<'_> {
         self.spoiled(builder, |episode, wanted| {
             (wanted.op, wanted.flags) = (Op::FetchAdd(episode.remote(), 1), wanted.flags | flags);
             // Stock hns reads the first SGE even of an empty list, so the old one stays in the allocation.
-            wanted.pieces.clear();
-            wanted.pieces.extend(lengths.iter().map(|&length| episode.piece(length)));
+            wanted.sges.clear();
+            wanted.sges.extend(lengths.iter().map(|&length| episode.send_sge(length)));
         })
     }
 
@@ -89,11 +89,11 @@ impl Episode<'_> {
 }
 
 probes! {
-    "too-many-sges", ANY, BOTH, |e, api| e.spoiled(api, |e, w| w.pieces = vec![w.pieces[0]; e.ends[0].qp.cap.max_send_sge as usize + 64]);
+    "too-many-sges", ANY, BOTH, |e, api| e.spoiled(api, |e, w| w.sges = vec![w.sges[0]; e.ends[0].qp.cap.max_send_sge as usize + 64]);
     "negative-sge-count", ANY, ONE, |e, api| e.spoiled(api, |_, w| w.spoil = |wr| wr.num_sge = -1);
     "inline-too-long", ANY, BOTH, |e, api| e.spoiled(api, |e, w| {
         w.flags |= IBV_SEND_INLINE;
-        w.pieces = vec![e.piece(e.ends[0].qp.cap.max_inline_data.max(32) as usize + 1)];
+        w.sges = vec![e.send_sge(e.ends[0].qp.cap.max_inline_data.max(32) as usize + 1)];
     });
     "unknown-opcode", ANY, ONE, |e, api| e.spoiled(api, |_, w| w.spoil = |wr| wr.opcode = 99);
     "read-on-uc", &[IBV_QPT_UC], ONE, |e, api| e.spoiled(api, |e, w| w.op = Op::Read(e.remote()));
@@ -108,7 +108,7 @@ probes! {
         for _ in 0..=e.ends[0].qp.cap.max_send_wr {
             let list = [e.simple(Op::Send)];
             let op = if e.ah.is_some() { Op::Send } else { Op::Write(e.remote()) };
-            e.post(0, &list.map(|wanted| Wanted { op, ..wanted }), api);
+            e.post(0, &list.map(|wanted| SendRequest { op, ..wanted }), api);
         }
         Ok(())
     };
@@ -117,8 +117,8 @@ probes! {
     "send-in-rtr", ANY, BOTH, |e, api| e.send_too_early(2, api);
     "receive-in-reset", ANY, ONE, |e, _| e.too_early(0, |e| _ = e.receive_some(0, 1));
     "too-many-receive-sges", ANY, ONE, |e, _| {
-        let piece = e.room(2048);
-        e.bad_receives(&[vec![piece], vec![piece; 100]], |_| {})
+        let sge = e.receive_sge(2048);
+        e.bad_receives(&[vec![sge], vec![sge; 100]], |_| {})
     };
     "negative-receive-count", ANY, ONE, |e, _| e.bad_receives(&[vec![]], |wr| wr.num_sge = -1);
     "receive-queue-overflow", ANY, ONE, |e, _| {
@@ -126,11 +126,11 @@ probes! {
         Ok(())
     };
 
-    "wrong-lkey", ANY, BOTH, |e, api| e.spoiled(api, |e, w| w.pieces[0] = w.pieces[0].with_key(e.mr.lkey() ^ 0x5500));
+    "wrong-lkey", ANY, BOTH, |e, api| e.spoiled(api, |e, w| w.sges[0] = w.sges[0].with_key(e.mr.lkey() ^ 0x5500));
     "wrong-rkey", &[IBV_QPT_RC, IBV_QPT_UC], BOTH, |e, api| e.spoiled(api, |e, w| w.op = Op::Write(Remote { rkey: e.mr.rkey() ^ 0x5500, ..e.remote() }));
     "read-out-of-bounds", RC, BOTH, |e, api| e.spoiled(api, |e, w| w.op = Op::Read(e.mr.remote(MEMORY_BYTES - 4)));
     "misaligned-atomic", RC, BOTH, |e, api| e.spoiled(api, |e, w| w.op = Op::FetchAdd(e.mr.remote(4), 1));
-    "message-too-long", ANY, BOTH, |e, api| e.spoiled(api, |e, w| w.pieces[0] = e.piece(2048));
+    "message-too-long", ANY, BOTH, |e, api| e.spoiled(api, |e, w| w.sges[0] = e.send_sge(2048));
     "wrong-qkey", UD, BOTH, |e, api| e.spoiled(api, |_, w| w.qkey = 7);
     "no-receive", ANY, BOTH, |e, api| {
         e.recover()?;

@@ -14,19 +14,19 @@ const GRH_BYTES: usize = 40;
 const RESPONDER_BYTES: usize = MEMORY_BYTES / 2;
 
 /// A send request, before it takes the form of either API.
-pub struct Wanted {
+pub struct SendRequest {
     pub id: u64,
     pub op: Op<'static>,
     /// Takes the place of `op`.
     pub binding: Option<Binding>,
     pub flags: u32,
-    pub pieces: Vec<Sge<'static>>,
+    pub sges: Vec<Sge<'static>>,
     pub qkey: u32,
     /// Spoils the C structure, for `ibv_post_send`.
     pub spoil: fn(&mut ibv_send_wr),
 }
 
-impl Wanted {
+impl SendRequest {
     fn op(&self) -> Op<'_> {
         self.binding.as_ref().map_or(self.op, Op::Bind)
     }
@@ -65,17 +65,17 @@ impl Episode<'_> {
     }
 
     /// A buffer for a send request.
-    pub fn piece(&mut self, length: usize) -> Sge<'static> {
+    pub fn send_sge(&mut self, length: usize) -> Sge<'static> {
         self.mr.sge(self.random.usize(RESPONDER_BYTES..=MEMORY_BYTES - length), length).detach()
     }
 
     /// A buffer for a receive.
-    pub fn room(&mut self, length: usize) -> Sge<'static> {
+    pub fn receive_sge(&mut self, length: usize) -> Sge<'static> {
         self.mr.sge(self.random.usize(..=RESPONDER_BYTES - length), length).detach()
     }
 
-    /// Cuts `total` bytes in `count` pieces, of which some may be empty.
-    fn pieces(
+    /// Cuts `total` bytes in `count` SGEs, of which some may be empty.
+    fn split_into_sges(
         &mut self,
         total: usize,
         count: usize,
@@ -92,14 +92,14 @@ impl Episode<'_> {
         self.mr.remote(self.random.usize(..(RESPONDER_BYTES - LONGEST_MESSAGE) / 8) * 8)
     }
 
-    /// A signaled request of this operation, with one piece of eight bytes.
-    pub fn simple(&mut self, op: Op<'static>) -> Wanted {
-        let (id, pieces) = (self.id(), vec![self.piece(8)]);
-        Wanted { id, op, binding: None, flags: IBV_SEND_SIGNALED, pieces, qkey: QKEY, spoil: |_| {} }
+    /// A signaled request of this operation, with one SGE of eight bytes.
+    pub fn simple(&mut self, op: Op<'static>) -> SendRequest {
+        let (id, sges) = (self.id(), vec![self.send_sge(8)]);
+        SendRequest { id, op, binding: None, flags: IBV_SEND_SIGNALED, sges, qkey: QKEY, spoil: |_| {} }
     }
 
     /// Any valid request for one end's send queue.
-    pub fn draw(&mut self, end: usize) -> Wanted {
+    pub fn draw(&mut self, end: usize) -> SendRequest {
         let (target, word, cap) = (self.remote(), self.random.u32(..), self.ends[end].qp.cap);
         let choices = [
             Op::Send,
@@ -131,7 +131,7 @@ impl Episode<'_> {
             let count = if self.random.bool() { 1 } else { self.random.usize(..=most) };
             // The probe `empty-inline` has that case.
             let fewest = usize::from(inline && self.player.model.family != Family::Mlx5);
-            wanted.pieces = self.pieces(total, count.max(fewest), Self::piece);
+            wanted.sges = self.split_into_sges(total, count.max(fewest), Self::send_sge);
         }
         let some = |flag, one_in, random: &mut fastrand::Rng| flag * u32::from(random.u8(..one_in) == 0);
         wanted.flags = u32::from(inline) * IBV_SEND_INLINE
@@ -169,7 +169,7 @@ impl Episode<'_> {
     }
 
     /// Makes sure that `list` will find receives.
-    pub fn offer_receives(&mut self, end: usize, list: &[Wanted]) {
+    pub fn offer_receives(&mut self, end: usize, list: &[SendRequest]) {
         let needed = list.iter().filter(|wanted| wanted.uses_a_receive()).count();
         for _attempt in 0..2 {
             let missing = needed.saturating_sub(*self.credits(end));
@@ -191,21 +191,21 @@ impl Episode<'_> {
     /// Posts a list of receives that hold any message, and says whether all were taken.
     pub fn receive_some(&mut self, end: usize, count: usize) -> bool {
         let mut list = |_| {
-            // Short pieces first, so that even data inside a CQE is scattered.
+            // Short SGEs first, so that even data inside a CQE is scattered.
             let (count, total) = (self.random.usize(..self.receive_limits.1), self.random.usize(..80));
-            let mut pieces = self.pieces(total, count, Self::room);
+            let mut sges = self.split_into_sges(total, count, Self::receive_sge);
             let skips_empty = self.srq.is_none() && self.player.model.family != Family::Mlx4;
-            pieces.retain(|piece| skips_empty || piece.raw().length > 0);
-            pieces.push(self.room(LONGEST_MESSAGE + GRH_BYTES));
-            pieces
+            sges.retain(|sge| skips_empty || sge.raw().length > 0);
+            sges.push(self.receive_sge(LONGEST_MESSAGE + GRH_BYTES));
+            sges
         };
         let lists: Vec<_> = (0..count).map(&mut list).collect();
         self.receive(end, &lists, |_| {})
     }
 
-    /// Posts one receive for each list of pieces.
+    /// Posts one receive for each list of SGEs.
     pub fn receive(&mut self, end: usize, lists: &[Vec<Sge>], spoil: fn(&mut ibv_recv_wr)) -> bool {
-        let mut requests: Vec<_> = lists.iter().map(|pieces| RecvWr::new(self.id(), pieces)).collect();
+        let mut requests: Vec<_> = lists.iter().map(|sges| RecvWr::new(self.id(), sges)).collect();
         // SAFETY: a spoiled request names no more memory than before.
         requests.iter_mut().for_each(|request| spoil(unsafe { request.raw_mut() }));
         let result = match &self.srq {
@@ -225,11 +225,11 @@ impl Episode<'_> {
     }
 
     /// Posts a list, and says how many of its requests were taken.
-    pub fn post(&mut self, end: usize, list: &[Wanted], builder: bool) -> usize {
+    pub fn post(&mut self, end: usize, list: &[SendRequest], builder: bool) -> usize {
         for wanted in list {
-            let lengths: Vec<_> = wanted.pieces.iter().map(|piece| piece.raw().length).collect();
+            let lengths: Vec<_> = wanted.sges.iter().map(|sge| sge.raw().length).collect();
             note!(
-                "request {:#x}: opcode {}, flags {:#x}, pieces {lengths:?}",
+                "request {:#x}: opcode {}, flags {:#x}, sges {lengths:?}",
                 wanted.id,
                 wanted.op().opcode(),
                 wanted.flags
@@ -263,10 +263,10 @@ impl Episode<'_> {
         taken
     }
 
-    fn post_list(&self, end: usize, list: &[Wanted]) -> Result<(), PostError> {
+    fn post_list(&self, end: usize, list: &[SendRequest]) -> Result<(), PostError> {
         let mut requests = Vec::new();
         for wanted in list {
-            let mut request = SendWr::new(wanted.id, wanted.op(), &wanted.pieces).flags(wanted.flags);
+            let mut request = SendWr::new(wanted.id, wanted.op(), &wanted.sges).flags(wanted.flags);
             if let Some(ah) = &self.ah {
                 request = request.to(ah, self.ends[1 - end].qp.number(), wanted.qkey);
             }
@@ -279,7 +279,7 @@ impl Episode<'_> {
     }
 
     /// Builds a batch. Each bit of `forms` chooses between two equal ways to say something.
-    fn build(&self, end: usize, list: &[Wanted], mut forms: u64, abort: bool) -> std::io::Result<()> {
+    fn build(&self, end: usize, list: &[SendRequest], mut forms: u64, abort: bool) -> std::io::Result<()> {
         let Ok(qp) = self.ends[end].qp.extended() else {
             // Stock mlx4 has no builder. A list is the same, except that it can be taken in part.
             return if abort { Ok(()) } else { Ok(self.post_list(end, list)?) };
@@ -302,11 +302,11 @@ impl Episode<'_> {
             if address_first {
                 address(&mut batch);
             }
-            match (wanted.flags & IBV_SEND_INLINE != 0, &wanted.pieces[..], coin()) {
-                (true, &[piece], true) => batch.inline(piece),
-                (true, pieces, _) => batch.inline_list(pieces),
-                (false, &[piece], true) => batch.sge(piece),
-                (false, pieces, _) => batch.sge_list(pieces),
+            match (wanted.flags & IBV_SEND_INLINE != 0, &wanted.sges[..], coin()) {
+                (true, &[sge], true) => batch.inline(sge),
+                (true, sges, _) => batch.inline_list(sges),
+                (false, &[sge], true) => batch.sge(sge),
+                (false, sges, _) => batch.sge_list(sges),
             };
             if !address_first {
                 address(&mut batch);

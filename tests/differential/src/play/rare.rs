@@ -1,7 +1,7 @@
 //! The verbs that few programs call. A NIC that lacks one must refuse it alike under both providers.
 
 use super::episode::Episode;
-use super::posting::Wanted;
+use super::posting::SendRequest;
 use super::probe::*;
 use super::{MEMORY_ADDRESS, MEMORY_BYTES, outcome};
 use crate::transcript::note;
@@ -18,7 +18,7 @@ impl Episode<'_> {
     /// Reads from `source` into `sink`, to show that their keys work.
     pub fn read_through(&mut self, source: Remote, sink: Sge<'static>) {
         self.drain();
-        let list = [Wanted { pieces: vec![sink], ..self.simple(Op::Read(source)) }];
+        let list = [SendRequest { sges: vec![sink], ..self.simple(Op::Read(source)) }];
         self.post(0, &list, false);
         self.drain();
     }
@@ -37,7 +37,7 @@ impl Episode<'_> {
         let region = outcome(call, unsafe { Handle::adopt(raw, library()?.ibv_dereg_mr, Vec::new) });
         if region.is_some() {
             // SAFETY: it is not null.
-            let (ibv_mr { lkey, rkey, length, .. }, sink) = (unsafe { *raw }, self.piece(200));
+            let (ibv_mr { lkey, rkey, length, .. }, sink) = (unsafe { *raw }, self.send_sge(200));
             note!("keys {lkey:#x} and {rkey:#x}, {length} bytes");
             self.read_through(Remote { address: start, rkey }, sink);
         }
@@ -92,7 +92,7 @@ fn null_region(e: &mut Episode, _: bool) -> Result<()> {
         {
             // The first is short enough to come inside a CQE.
             for length in [8, 300] {
-                let (source, sink) = (e.remote(), e.piece(length).with_key((*null.raw()).lkey));
+                let (source, sink) = (e.remote(), e.send_sge(length).with_key((*null.raw()).lkey));
                 e.read_through(source, sink);
             }
         }
@@ -149,7 +149,7 @@ fn first_type_window(e: &mut Episode, _: bool) -> Result<()> {
         let (window, region, access) = (window.clone(), e.mr.clone(), IBV_ACCESS_REMOTE_READ);
         let (binding, qp) = (Binding { window, rkey: 0, region, offset: 128, length, access }, &e.ends[0].qp);
         outcome("bind_mw", e.player.device.posting(qp, false, || qp.bind_mw(7, IBV_SEND_SIGNALED, &binding)));
-        let (source, sink) = (Remote { rkey: binding.window.rkey(), ..e.mr.remote(128) }, e.piece(100));
+        let (source, sink) = (Remote { rkey: binding.window.rkey(), ..e.mr.remote(128) }, e.send_sge(100));
         e.read_through(source, sink);
     }
     Ok(())
@@ -208,7 +208,7 @@ fn data_in_order(e: &mut Episode, _: bool) -> Result<()> {
 fn drained_state(e: &mut Episode, _: bool) -> Result<()> {
     e.drain();
     outcome("to SQD", e.ends[0].qp.set_state(IBV_QPS_SQD));
-    let list = [Wanted { op: Op::Write(e.remote()), ..e.simple(Op::Send) }];
+    let list = [SendRequest { op: Op::Write(e.remote()), ..e.simple(Op::Send) }];
     e.post(0, &list, false);
     outcome("to RTS", e.ends[0].qp.set_state(IBV_QPS_RTS));
     Ok(())
@@ -235,8 +235,8 @@ fn open_qp(e: &mut Episode, _: bool) -> Result<()> {
     Ok(())
 }
 
-/// Stock mlx5 and ferroce differ in which empty pieces they pass on, so random receives of an SRQ have none.
-fn empty_srq_piece(e: &mut Episode, _: bool) -> Result<()> {
+/// Stock mlx5 and ferroce differ in which empty SGEs they pass on, so random receives of an SRQ have none.
+fn empty_srq_sge(e: &mut Episode, _: bool) -> Result<()> {
     let (srq, [from, _to]) = e.pair_with_srq()?;
     srq.post_recv(&mut RecvWr::new(1, &[e.mr.sge(0, 0), e.mr.sge(MEMORY_BYTES - 200, 200)]))?;
     e.send_on(&from, Op::Send)?;
@@ -279,6 +279,6 @@ probes! {
     "data-in-order", RC, ONE, data_in_order;
     "drained-state", RC, ONE, drained_state;
     "open-qp", RC, ONE, open_qp;
-    "empty-srq-piece", RC, ONE, empty_srq_piece;
+    "empty-srq-sge", RC, ONE, empty_srq_sge;
     "receives-without-sges", RC, ONE, receives_without_sges;
 }

@@ -91,7 +91,11 @@ impl Episode<'_> {
                 let access = IBV_ACCESS_REMOTE_WRITE | (self.random.u32(..4) * IBV_ACCESS_REMOTE_READ);
                 let (region, length) = (self.mr.clone(), self.random.u64(128..4096));
                 let binding = Binding { window: window.clone(), rkey, region, offset: 64, length, access };
-                (0, super::posting::Wanted { binding: Some(binding), ..self.simple(Op::Send) }, Some(rkey))
+                (
+                    0,
+                    super::posting::SendRequest { binding: Some(binding), ..self.simple(Op::Send) },
+                    Some(rkey),
+                )
             }
             Some(rkey) => {
                 let through = [self.simple(Op::Write(Remote { rkey, ..self.mr.remote(96) }))];
@@ -102,7 +106,7 @@ impl Episode<'_> {
                 (usize::from(remotely), self.simple(op), None)
             }
         };
-        wanted.pieces.truncate(end);
+        wanted.sges.truncate(end);
         let list = [wanted];
         self.offer_receives(1 - end, &list);
         if self.post(end, &list, builder) == 1 {
