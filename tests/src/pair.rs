@@ -74,13 +74,13 @@ impl Setup {
         self.pair_with(self, line)
     }
 
-    /// The same, with this setup for the server and another, cloned from it, for the client.
+    /// [`Self::pair`], with this setup for the server and a clone of it for the client.
     pub fn pair_with(&self, client: &Setup, line: &str) -> Pair {
         let _cores = reserve_two_cores();
         self.pair_on_any_core(client, line)
     }
 
-    /// The same without waiting for free cores, for programs that exchange only a few messages.
+    /// [`Self::pair_with`] without waiting for free cores, for programs that exchange only a few messages.
     pub fn pair_on_any_core(&self, client: &Setup, line: &str) -> Pair {
         let port = free_port();
         let line = format!("{line} -p {port}");

@@ -74,7 +74,7 @@ impl Running {
                 return false;
             }
             assert!(Instant::now() < self.deadline, "timed out: {}", self.outcome());
-            // In the virtual machine, eager asking would take most of the one CPU from the program.
+            // Back off: in the virtual machine, frequent checks would take most of the one CPU from the program.
             let pause = (start.elapsed() / 8).max(asked.elapsed() * 2);
             thread::sleep(pause.clamp(POLL_INTERVAL, LONGEST_PAUSE));
         }
@@ -110,7 +110,7 @@ impl Drop for Running {
     }
 }
 
-/// What a program did. Its `Display` is the whole story, for assertion messages.
+/// What a program did. Its `Display` has the command, status and output, for assertion messages.
 #[derive(Clone, Debug)]
 pub struct Outcome {
     command: String,

@@ -32,7 +32,7 @@ macro_rules! common_scenarios {
     };
 }
 
-/// The same for the mistakes that every kernel and NIC can show.
+/// Defines a test for each mistake that every kernel and NIC can show. Each calls `$check(name)`.
 #[macro_export]
 macro_rules! common_mistakes {
     ($check:expr) => {

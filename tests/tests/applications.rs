@@ -7,12 +7,12 @@ use std::thread;
 use ferroce_tests::{Pair, Running, Setup, free_port, reserve_two_cores};
 
 /// A fabric that outlives its programs.
-struct Lab {
+struct LiveFabric {
     setup: Setup,
     _holder: Running,
 }
 
-impl Lab {
+impl LiveFabric {
     fn new(setup: Setup) -> Self {
         let setup = setup.private_tmp();
         let mut holder = setup.spawn(["sh", "-c", "echo ready; exec sleep 600"]);
@@ -57,19 +57,20 @@ fn ucx_perftest(model: &str, device: &str) {
         ("ud_verbs", "am_bw -D bcopy", 2000),
     ] {
         let line = format!("ucx_perftest -d {device}:1 -x {transport} -t {test} -s {size} -n {COUNT} -w 1");
-        let lab = Lab::on(model);
-        lab.setup.pair(&line).assert_served().client.assert_prints("Final:");
-        lab.assert_carried(COUNT * size, &line);
+        let fabric = LiveFabric::on(model);
+        fabric.setup.pair(&line).assert_served().client.assert_prints("Final:");
+        fabric.assert_carried(COUNT * size, &line);
     }
 }
 
 fn fi_pingpong(model: &str) {
     let _cores = reserve_two_cores();
     for (endpoint, size) in [("msg", 100_000), ("dgram", 1000)] {
-        let (lab, line) = (Lab::on(model), format!("fi_pingpong -p verbs -e {endpoint} -S {size} -I 20 -c"));
-        let pair = lab.over_tcp(&format!("{line} -B PORT"), &format!("{line} -P PORT 127.0.0.1"));
+        let (fabric, line) =
+            (LiveFabric::on(model), format!("fi_pingpong -p verbs -e {endpoint} -S {size} -I 20 -c"));
+        let pair = fabric.over_tcp(&format!("{line} -B PORT"), &format!("{line} -P PORT 127.0.0.1"));
         pair.assert_served().client.assert_prints("=20");
-        lab.assert_carried(2 * 20 * size, &line);
+        fabric.assert_carried(2 * 20 * size, &line);
     }
 }
 
@@ -87,23 +88,23 @@ if me == 0:
 ";
 
 fn open_mpi(model: &str) {
-    let (_cores, lab) = (reserve_two_cores(), Lab::on(model));
+    let (_cores, fabric) = (reserve_two_cores(), LiveFabric::on(model));
     // By default Open MPI takes UCX only for the transports that bypass verbs.
     let launcher = "mpirun.openmpi -n 4 --oversubscribe --mca oob_tcp_if_include lo --mca btl self --mca mtl ^ofi \
         --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self";
     let argv = launcher.split_whitespace().chain(["/usr/bin/python3", "-m", "mpi4py", "-c", MPI_PROGRAM]);
     // It wants a remote shell to exist, although it starts nothing remotely.
-    let setup = lab.setup.clone().env("HOME", "/").env("OMPI_MCA_plm_rsh_agent", "false");
+    let setup = fabric.setup.clone().env("HOME", "/").env("OMPI_MCA_plm_rsh_agent", "false");
     setup.spawn(argv).wait().assert_served().assert_prints("4 ranks got their data");
-    lab.assert_carried(4 * 3 * 1_000_000, "alltoall");
+    fabric.assert_carried(4 * 3 * 1_000_000, "alltoall");
 }
 
 /// Runs one of qperf's tests, which take a second each.
 fn qperf(setup: Setup, options: &str, test: &str) {
-    let lab = Lab::new(setup);
+    let fabric = LiveFabric::new(setup);
     let client = format!("qperf -lp PORT 127.0.0.1 -t 1 -to 60 {options} {test} quit");
-    lab.over_tcp("qperf -lp PORT", &client).assert_served().client.assert_prints(" = ");
-    lab.assert_carried(1, test);
+    fabric.over_tcp("qperf -lp PORT", &client).assert_served().client.assert_prints(" = ");
+    fabric.assert_carried(1, test);
 }
 
 fn qperf_reliable(model: &str) {
@@ -122,39 +123,41 @@ fn qperf_datagrams_are_told_of_the_grh(model: &str) {
     let (setup, port) = (Setup::emulated(model), free_port());
     let mut server = setup.start_server(&format!("qperf -lp {port}"), port);
     let client = setup.run(&format!("qperf -lp {port} 127.0.0.1 -to 60 ud_lat"));
-    // The end that comes to it first stops the other.
+    // The end that first creates its address handle fails, and stops the other.
     let told = [client.assert_failure(), &server.outcome()].map(|end| end.prints("the address has no GRH"));
     assert!(told.contains(&true), "{client}");
 }
 
-/// With `--verb=send` it counts on its server being quick, which a busy machine is not.
+/// `--verb=send` is left out: that client fails unless its server answers quickly, which a busy machine may not.
 fn fio(model: &str) {
     side_by_side(&["write", "read"], |verb| {
-        let (lab, job) = (Lab::on(model), "fio --name=job --ioengine=rdma --port=7471 --bs=64k --size=4m");
-        let server = lab.setup.start_listener(&format!("{job} --rw=read --iodepth=16"));
+        let (fabric, job) =
+            (LiveFabric::on(model), "fio --name=job --ioengine=rdma --port=7471 --bs=64k --size=4m");
+        let server = fabric.setup.start_listener(&format!("{job} --rw=read --iodepth=16"));
         let client = format!("{job} --rw=write --hostname=127.0.0.1 --verb={verb}");
         // It exits with 0 even if it could not connect.
-        let pair = Pair::wait(server, lab.setup.spawn(client.split_whitespace()));
+        let pair = Pair::wait(server, fabric.setup.spawn(client.split_whitespace()));
         pair.assert_served().client.assert_prints("io=4096KiB");
-        lab.assert_carried(4 << 20, verb);
+        fabric.assert_carried(4 << 20, verb);
     });
 }
 
 fn rstream(model: &str) {
-    let (lab, line) = (Lab::on(model), "rstream -S 65536 -C 10 -I 2 -T verify");
+    let (fabric, line) = (LiveFabric::on(model), "rstream -S 65536 -C 10 -I 2 -T verify");
     let pair =
-        lab.setup.cm_pair(&format!("{line} -b 127.0.0.1"), &lab.setup, &format!("{line} -s 127.0.0.1"));
+        fabric.setup.cm_pair(&format!("{line} -b 127.0.0.1"), &fabric.setup, &format!("{line} -s 127.0.0.1"));
     for end in [&pair.assert_served().server, &pair.client] {
         end.assert_prints("custom").assert_omits("verification failed");
     }
-    lab.assert_carried(2 * 2 * 10 * 65536, line);
+    fabric.assert_carried(2 * 2 * 10 * 65536, line);
 }
 
 fn xsrq_pingpong(model: &str) {
     for events in ["", "-e"] {
-        let (lab, line) = (Lab::on(model), format!("ibv_xsrq_pingpong -g 3 -s 4096 -n 20 {events}"));
-        lab.setup.pair(&line).assert_served().client.assert_prints("success");
-        lab.assert_carried(2 * 20 * 4096, &line);
+        let (fabric, line) =
+            (LiveFabric::on(model), format!("ibv_xsrq_pingpong -g 3 -s 4096 -n 20 {events}"));
+        fabric.setup.pair(&line).assert_served().client.assert_prints("success");
+        fabric.assert_carried(2 * 20 * 4096, &line);
     }
 }
 
@@ -173,9 +176,9 @@ fn perftest_options(model: &str, more: &[&str]) {
         "read_bw -b -q 2",
     ];
     side_by_side(&[&everywhere, more].concat(), |options| {
-        let (lab, line) = (Lab::on(model), format!("ib_{options} -x 3 -F -s 2048 -n 400"));
-        lab.setup.pair_on_any_core(&lab.setup, &line).assert_served().client.assert_prints(" 2048 ");
-        lab.assert_carried(400 * 2048, &line);
+        let (fabric, line) = (LiveFabric::on(model), format!("ib_{options} -x 3 -F -s 2048 -n 400"));
+        fabric.setup.pair_on_any_core(&fabric.setup, &line).assert_served().client.assert_prints(" 2048 ");
+        fabric.assert_carried(400 * 2048, &line);
     });
 }
 

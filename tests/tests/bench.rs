@@ -62,7 +62,7 @@ fn objects_cost_about_what_they_do_with_stock() {
         for row in nic["memory"].as_array().unwrap() {
             let [stock, ferroce] = ["stock", "ferroce"].map(|side| &row[side]);
             let within = |bytes: &str, factor: f64| {
-                // A quick run has so few objects that one page of doorbell records shows.
+                // A quick run has so few objects that one page of doorbell records changes the figure.
                 let page_share = 4096.0 / row["count"].as_f64().unwrap();
                 ferroce[bytes].as_f64().unwrap() <= stock[bytes].as_f64().unwrap() * factor + page_share
             };

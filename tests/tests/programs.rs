@@ -126,7 +126,7 @@ nics! {
     hip09: "hns_0", ["rc", "ud", "srq"];
 }
 
-/// On aarch64 these are the default.
+/// On aarch64, hip09 takes direct WQEs by default.
 #[test]
 fn hip09_with_direct_wqes() {
     let setup = Setup::emulated("hip09").flags("--direct-wqe --read-ahead");

@@ -47,7 +47,7 @@ fn check(name: &str, setup: Setup, gid: u8, least_passed: usize) {
     let changed: Vec<_> = (&(&ours.skipped ^ &expected) - &optional).into_iter().collect();
     assert!(changed.is_empty(), "tests/pyverbs-skips is wrong about {changed:#?}: {}", ours.outcome);
 
-    // All the others have passed, so only these could do better on stock.
+    // Only the skipped tests are run on stock, since the rest have passed on ferroce.
     let stock = run(setup.provider(Provider::Stock), &ours.skipped);
     stock.outcome.assert_prints(&format!("\nRan {} tests", ours.skipped.len()));
     assert!(stock.passed.is_empty(), "{:#?} pass only on stock", stock.passed);

@@ -12,7 +12,7 @@ const CX3: Nic = ("cx3", "--read-ahead", "rc ud");
 const HIP08: Nic = ("hip08", "--read-ahead", "rc");
 const HIP09: Nic = ("hip09", "--direct-wqe", "rc ud");
 
-/// On the last two, an SRQ has a doorbell, and nothing comes inside a CQE or has room as long inline data.
+/// With the two older kernels, an SRQ has a doorbell register, no data comes inside a CQE, and inline data is short.
 const HIP09_VARIANTS: &[Nic] = &[
     HIP09,
     ("hip09", "--read-ahead", "rc ud"),
@@ -73,7 +73,7 @@ fn source_qp() {
         let outcome = run(nic, "source_qp", "ud");
         let levels: Vec<_> =
             outcome.stdout.lines().filter_map(|line| line.strip_prefix("sl ")?.split(' ').next()).collect();
-        // hns tells an IPv4 packet by 2.
+        // On hns the `sl` of an IPv4 packet is 2.
         let expected = if nic.0 == "hip09" { "2" } else { levels[0] };
         assert_eq!(levels, [expected; 4], "{nic:?}");
     }

@@ -39,7 +39,7 @@ fn each_request_completes_once_without_membarrier_and_after_owners_exit() {
 fn the_lock_loses_updates_without_its_membarrier_and_none_with_it() {
     assert!(std::thread::available_parallelism().unwrap().get() >= 2, "this test needs two cores");
     let setup = Setup::emulated("cx5");
-    // It ends at the first loss.
+    // The program exits at the first lost update, long before its 100 seconds.
     run(&setup, "duel 100 without-membarrier").assert_failure().assert_prints("updates in");
     run(&setup, "duel 2").assert_success().assert_prints("lost no update");
 }
@@ -66,7 +66,7 @@ fn children_get_the_rings_only_without_fork_safety() {
 
 #[test]
 fn the_provider_outlasts_dlclose() {
-    // Nothing preloads it here.
+    // With the stock provider chosen, nothing preloads ferroce, so `dlclose` drops its last reference.
     let setup = Setup::emulated("cx5").provider(Provider::Stock);
     let command = ["env".into(), "--unset=FERROCE_PROVIDER".into(), artefact("ferroce-check")];
     let outcome = setup.spawn(command.into_iter().chain([

@@ -65,7 +65,7 @@ pub unsafe fn poke(address: u64, bytes: &[u8]) {
     unsafe { memory().write(address, bytes) }.unwrap();
 }
 
-/// A test's step between the kernel and the provider.
+/// Changes the kernel's answer to a command before the provider sees it.
 pub(crate) type Tampering = Box<dyn FnMut(&mut Bundle) + Send>;
 
 /// Flips bits of a byte.

@@ -7,7 +7,7 @@ use zerocopy::FromZeros;
 #[test]
 fn a_qp_beyond_the_limit_is_refused_with_the_reason() {
     let rig = Rig::new(Card::CX5);
-    // Records stand in for all but the last QP, whose rings would take a gigabyte.
+    // Real QPs would need a gigabyte of rings, so all but the last are only entries in the fabric's table.
     let mut machine = KERNEL.lock().unwrap();
     // SAFETY: the records name no memory.
     let fabric = unsafe { machine.fabric_mut() };

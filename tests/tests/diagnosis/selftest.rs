@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::{compile, parsed, scratch};
 
-/// The machine may be far too busy for the default.
+/// With a long timeout, because the machine may be too busy for the default.
 const SELFTEST: &str = "selftest --timeout 600";
 
 fn selftest(arguments: &str) -> Outcome {

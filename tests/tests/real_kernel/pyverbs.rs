@@ -36,7 +36,7 @@ fn whatever_passes_on_stock_passes_on_ferroce() {
     let through_rdma_cm = ours.passed.iter().filter(|name| name.starts_with("test_rdmacm.")).count();
     assert!(passed >= 96 && through_rdma_cm == 10, "only {passed} passed: {}", ours.outcome);
 
-    // Only the rest can tell against ferroce, and running no more on stock halves the time.
+    // Stock runs only the tests that did not pass on ferroce, which halves the time.
     let rest = &ours.ran - &ours.passed;
     let mut stock =
         run(Provider::Stock, &rest.iter().map(|name| format!("-k *.{name} ")).collect::<String>());

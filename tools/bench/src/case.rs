@@ -1,6 +1,6 @@
 //! The table of data-path cases.
 
-use ferroce_floor::{MIXED, Shape, data};
+use ferroce_floor::{MIXED, RequestKind, data};
 use ferroce_verbs::abi::*;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -191,7 +191,7 @@ fn abnormal_cases() -> Vec<Case> {
 }
 
 impl Case {
-    /// Whether its instructions are counted: it posts, and every call is the same.
+    /// Whether its instructions are counted, which needs a posting case whose calls are all alike.
     pub fn is_profiled(&self) -> bool {
         let is_uniform =
             self.opcode != MIXED && self.signal_every == 1 && self.per_call <= 16 && self.qps == 1;
@@ -283,7 +283,7 @@ impl fmt::Display for Case {
 
 impl Case {
     /// What its requests have in common, unless it is a case for which no floor is written.
-    pub fn floor_shape(&self) -> Option<Shape> {
+    pub fn floor_request_kind(&self) -> Option<RequestKind> {
         let receives = matches!(self.timed, Timed::Receives | Timed::ReceiveCompletions);
         let data = match self.data {
             _ if self.condition != Condition::Normal => return None,
@@ -294,7 +294,7 @@ impl Case {
             Data::Pointers(_) => data::SEVERAL,
             Data::Inline(_) => data::INLINE,
         };
-        Some(Shape { transport: self.transport, opcode: self.opcode, data })
+        Some(RequestKind { transport: self.transport, opcode: self.opcode, data })
     }
 }
 

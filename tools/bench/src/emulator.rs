@@ -107,7 +107,7 @@ fn bare_copy(bytes: usize) -> Option<f64> {
     }
 }
 
-/// Single runs differ by a fifth.
+/// Takes the median of several runs, because single ones differ by 20%.
 fn median(runs: usize, run: impl Fn() -> Result<f64>) -> Result<f64> {
     let mut figures = (0..runs).map(|_| run()).collect::<Result<Vec<_>>>()?;
     Ok(*figures.select_nth_unstable_by(runs / 2, f64::total_cmp).1)

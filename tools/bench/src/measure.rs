@@ -74,7 +74,7 @@ impl Samples {
         ready.iter_mut().try_for_each(|worker| worker.ask(Command::Finish).map(drop))
     }
 
-    /// The least that the gauge may read beside a batch that had its core to itself, going by these samples.
+    /// The lowest gauge reading (instructions per cycle) that counts as an unshared core, judging by these samples.
     fn quiet_gauge(&self) -> f64 {
         let mut readings = Vec::from_iter(self.by_role.iter().flatten().filter_map(|sample| sample.gauge));
         readings.sort_by(|a, b| b.total_cmp(a));
@@ -109,9 +109,9 @@ const PATIENCE: usize = 10;
 /// No extra pass is begun once those of one NIC have taken this long.
 const EXTRA_TIME: Duration = Duration::from_secs(15);
 
-/// Interrupts and neighbours only ever add time.
+/// The quantiles that are averaged. They are low, because interrupts and other processes only add time.
 const UNDISTURBED: (f64, f64) = (0.05, 0.25);
-/// The fastest batches of two threads are those in which they did not meet.
+/// Two threads are judged by the median, because their fastest batches are those without contention.
 const TYPICAL: (f64, f64) = (0.4, 0.6);
 
 /// Measures an emulated model, or else the machine's own NIC.
@@ -247,7 +247,7 @@ fn data_path(
     Ok(())
 }
 
-/// Counts the instructions of the cases that have one shape of request.
+/// Counts the instructions of the cases that have one kind of request.
 fn profile(nic: &mut Nic, workers: &mut [WorkerProcess], cases: &[Case]) -> Result<()> {
     let (stage, total) = (format!("{} profile", nic.name), nic.data.len());
     for (step, row) in nic.data.iter_mut().enumerate() {
@@ -259,7 +259,7 @@ fn profile(nic: &mut Nic, workers: &mut [WorkerProcess], cases: &[Case]) -> Resu
             workers.iter_mut().filter(|worker| !matches!(worker.role, Role::StockBest | Role::Baseline))
         {
             if let Reply::Done = worker.ask(Command::Prepare(*case))? {
-                // Until every lock has its bias.
+                // Warm-up: the counted calls must find every lock biased to the worker.
                 worker.ask(Command::Round(16))?;
                 counts[worker.role as usize] = tracer::count_instructions(worker)?;
                 worker.ask(Command::Finish)?;

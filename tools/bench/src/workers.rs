@@ -15,7 +15,7 @@ pub fn ferroce_run(args: &Args, model: Option<&str>) -> Result<process::Command>
     let mut command = process::Command::new(std::env::current_exe()?);
     command.arg("run").args(model.iter().flat_map(|model| ["--emulate", model]));
     if let Some(prefix) = &args.rdma_core {
-        // Its example programs go with its libraries.
+        // That rdma-core's example programs need its own libraries.
         let (prefix, path) = (prefix.canonicalize()?, std::env::var_os("PATH").unwrap_or_default());
         let path =
             std::env::join_paths([prefix.join("bin")].into_iter().chain(std::env::split_paths(&path)))?;
@@ -110,7 +110,7 @@ impl WorkerProcess {
 
 impl Drop for WorkerProcess {
     fn drop(&mut self) {
-        // Waiting closes its input, which ends it.
+        // `wait` closes the worker's standard input, and the worker then exits.
         let _ = self.child.wait();
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 #[derive(Default)]
 pub struct Lock {
     owner: usize,
-    /// A byte would take longer to store.
+    /// The flag is a whole word, because some CPUs take longer to store a byte.
     is_held: u32,
 }
 
@@ -41,16 +41,16 @@ impl Lock {
 }
 
 /// A work queue's lock and limits.
-pub struct Guard {
+pub struct QueueChecks {
     pub lock: Lock,
-    /// How far the ring's head is known to be free to go.
+    /// The producer index up to which the ring is known to have room.
     limit: u32,
     sges: u32,
     inline: u32,
 }
 
-impl Guard {
-    /// For a send queue and for a receive queue.
+impl QueueChecks {
+    /// Makes the checks of a send queue and of a receive queue.
     pub fn pair(sizes: &ibv_qp_cap, rings: [&Ring; 2]) -> [Self; 2] {
         [(sizes.max_send_sge, rings[0]), (sizes.max_recv_sge, rings[1])].map(|(sges, ring)| Self {
             lock: Lock::default(),
@@ -84,7 +84,7 @@ impl Guard {
     }
 }
 
-/// Ends the process at a request that a provider would refuse or hand to a slower path. A call would cost registers.
+/// Traps at a request that a provider would refuse or hand to a slower path. Calling `abort` would cost registers.
 #[inline(always)]
 pub fn demand(holds: bool) {
     if !holds {

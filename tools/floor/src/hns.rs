@@ -1,7 +1,7 @@
 //! The floor of hip08 and hip09.
 
 use crate::memory::{Ring, Segment, each, field, join, opaque, prefetch, push_block, to_device};
-use crate::{Data, Entry, FloorCq, FloorQp, Format, Opened, Request, Written};
+use crate::{Data, Entry, FloorCq, FloorQp, Format, LastWqe, PartialWqe, Request};
 use ferroce_verbs_abi::*;
 
 /// The hardware's opcode for each `IBV_WR_*` value.
@@ -30,10 +30,10 @@ impl Format for Hns {
     const CQ_DOORBELL: u64 = 0x230;
 
     #[inline(always)]
-    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened {
+    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> PartialWqe {
         let first_extra = qp.extra.head & qp.extra.mask;
         let (wqe, is_odd) = (qp.send.segment(start, 0), qp.send.odd_lap(start));
-        // Where opcodes are mixed this saves a branch: any data goes on top of it.
+        // With mixed opcodes it is written unconditionally, to save a branch. Any data then overwrites it.
         if request.mixed || matches!(request.opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD)
         {
             let (first, second) = request.operands();
@@ -56,12 +56,13 @@ impl Format for Hns {
         let flags = u32::from(OPCODES[request.opcode as usize % 8])
             | (request.flags & IBV_SEND_SIGNALED) << 7
             | u32::from(!is_odd) << 7;
-        Opened { words: [flags.into(), join(pdn, word)], segments: 4, start, first: wqe }
+        PartialWqe { words: [flags.into(), join(pdn, word)], segments: 4, start, first: wqe }
     }
 
     #[inline(always)]
-    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written {
-        let (Opened { words: [mut head, tail], start, first: wqe, .. }, Data { pieces, .. }) = (opened, data);
+    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: PartialWqe, data: Data) -> LastWqe {
+        let (PartialWqe { words: [mut head, tail], start, first: wqe, .. }, Data { pieces, .. }) =
+            (opened, data);
         let (extra, mut count, mut length) = (&mut qp.extra, pieces.len() as u32, 0);
         if data.inline {
             let source = pieces[0].addr as *const u8;
@@ -93,11 +94,11 @@ impl Format for Hns {
         to_device();
         Segment::new(head | join(length, 0), tail | join(count << 24, 0)).store(wqe);
         qp.send.head = start.wrapping_add(1);
-        Written { start, segments: 4, pushed: true }
+        LastWqe { start, segments: 4, pushed: true }
     }
 
     #[inline(always)]
-    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written) {
+    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: LastWqe) {
         let head = qp.send.head & 0xffff;
         to_device();
         if is_alone && !qp.blueflame.is_null() {

@@ -1,14 +1,14 @@
 //! The floor: the least that a provider could do for a case, behind the same indirect calls.
 //!
 //! It takes over queues that the stock provider has made, and writes the same WQEs, records, fences and
-//! doorbells. It takes no lock, checks nothing, and knows the shape of its requests when it is compiled.
+//! doorbells. It takes no lock, checks nothing, and knows the kind of its requests when it is compiled.
 //! It shares no code with ferroce. The safe floor adds what no provider may leave out: see `guard`.
 //!
 //! The benchmark loads it as `libferroce_floor.so`. A provider is a shared library too, and on some CPUs a call into one
 //! costs more than a call within the program.
 //!
 //! Every `unsafe fn` here has one contract: the queues are live, one thread uses them, they never overflow, and each
-//! request has the shape that the code was compiled for.
+//! request has the kind that the code was compiled for.
 #![allow(unsafe_op_in_unsafe_fn)]
 
 mod guard;
@@ -20,13 +20,13 @@ mod mlx5;
 mod polling;
 mod posting;
 mod receiving;
-mod shape;
+mod request_kind;
 
 use ferroce_emulator::probe::Layout;
 use ferroce_verbs_abi::*;
-use guard::{Guard, Lock};
+use guard::{Lock, QueueChecks};
 use memory::{Ring, Segment};
-pub use shape::{MIXED, Shape, data};
+pub use request_kind::{MIXED, RequestKind, data};
 use std::hint::select_unpredictable;
 use std::mem::MaybeUninit;
 
@@ -45,7 +45,7 @@ struct Request {
     swap: u64,
     /// Where a datagram goes.
     remote_qpn: u32,
-    /// The opcode is no constant, and cannot be predicted.
+    /// Whether the opcode varies at run time, so that a branch on it would be mispredicted.
     mixed: bool,
 }
 
@@ -74,13 +74,13 @@ struct Data<'a> {
     inline: bool,
     /// The SGE came as the arguments of `ibv_wr_set_sge`, and is in registers.
     scalar: bool,
-    /// Its size cannot be predicted.
+    /// Whether the size varies at run time, so that a branch on it would be mispredicted.
     mixed: bool,
 }
 
 /// A WQE whose data and control segment are still to be written.
 #[derive(Clone, Copy, Default)]
-struct Opened {
+struct PartialWqe {
     /// The fields of the control segment that are known so far.
     words: [u64; 2],
     segments: u32,
@@ -91,7 +91,7 @@ struct Opened {
 
 /// What a doorbell needs to know of the last WQE.
 #[derive(Clone, Copy, Default)]
-struct Written {
+struct LastWqe {
     start: u32,
     segments: u32,
     /// Whether stock would copy it to the NIC, where that depends on more than its size.
@@ -114,20 +114,20 @@ struct Entry {
 #[repr(C)]
 pub struct FloorQp {
     verbs: ibv_qp_ex,
-    sender: Guard,
+    sender: QueueChecks,
     send: Ring,
     doorbell: *mut u8,
     /// Where whole WQEs are copied to, if not to the doorbell.
     blueflame: *mut u8,
 
     request: Request,
-    opened: Opened,
-    last: Written,
+    opened: PartialWqe,
+    last: LastWqe,
     list_start: u32,
     /// hns: the extended SGEs, or an SRQ's index queue.
     extra: Ring,
     receive: Ring,
-    receiver: Guard,
+    receiver: QueueChecks,
     /// A WQE that the stock provider wrote, from which datagrams take their address vector.
     template: [Segment; 4],
     /// The C object of its SRQ.
@@ -153,9 +153,9 @@ trait Format {
     /// Where the doorbells are in their pages.
     const DOORBELL: u64;
     const CQ_DOORBELL: u64;
-    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened;
-    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written;
-    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written);
+    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> PartialWqe;
+    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: PartialWqe, data: Data) -> LastWqe;
+    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: LastWqe);
     unsafe fn receive<const SRQ: bool>(qp: &FloorQp, head: u32, pieces: &[ibv_sge]);
     unsafe fn publish_receives<const SRQ: bool>(qp: &mut FloorQp);
     /// The next CQE, if the NIC has written it.
@@ -192,7 +192,7 @@ pub enum Polled {
 /// The floor's code for one case.
 #[repr(C)]
 pub struct Calls {
-    /// For the context of its objects.
+    /// The ops table of the context that the floor's queues point to.
     pub operations: ibv_context_ops,
     qp: ibv_qp_ex,
     cq: ibv_cq_ex,
@@ -202,31 +202,32 @@ pub struct Calls {
     polled: Polled,
 }
 
-/// The code of the floor, or of the `safe` floor, for requests of this `shape`. Says whether there is such code.
+/// The code of the floor, or of the `safe` floor, for requests of this `request_kind`. Says whether there is such code.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferroce_floor_calls(
     family: Family,
-    shape: Shape,
+    request_kind: RequestKind,
     polled: Polled,
     safe: bool,
     calls: &mut MaybeUninit<Calls>,
 ) -> bool {
     let found = match (family, safe) {
-        (Family::Mlx5, false) => Calls::of::<mlx5::Mlx5, false>(shape, polled),
-        (Family::Mlx4, false) => Calls::of::<mlx4::Mlx4, false>(shape, polled),
-        (Family::Hns, false) => Calls::of::<hns::Hns, false>(shape, polled),
-        (Family::Mlx5, true) => Calls::of::<mlx5::Mlx5, true>(shape, polled),
-        (Family::Mlx4, true) => Calls::of::<mlx4::Mlx4, true>(shape, polled),
-        (Family::Hns, true) => Calls::of::<hns::Hns, true>(shape, polled),
+        (Family::Mlx5, false) => Calls::of::<mlx5::Mlx5, false>(request_kind, polled),
+        (Family::Mlx4, false) => Calls::of::<mlx4::Mlx4, false>(request_kind, polled),
+        (Family::Hns, false) => Calls::of::<hns::Hns, false>(request_kind, polled),
+        (Family::Mlx5, true) => Calls::of::<mlx5::Mlx5, true>(request_kind, polled),
+        (Family::Mlx4, true) => Calls::of::<mlx4::Mlx4, true>(request_kind, polled),
+        (Family::Hns, true) => Calls::of::<hns::Hns, true>(request_kind, polled),
     };
     found.map(|found| calls.write(found)).is_some()
 }
 
 impl Calls {
-    fn of<F: Format, const SAFE: bool>(shape: Shape, polled: Polled) -> Option<Self> {
-        let ((post_send, qp), mut cq) = (posting::entry_points::<F, SAFE>(shape)?, ibv_cq_ex::default());
+    fn of<F: Format, const SAFE: bool>(request_kind: RequestKind, polled: Polled) -> Option<Self> {
+        let ((post_send, qp), mut cq) =
+            (posting::entry_points::<F, SAFE>(request_kind)?, ibv_cq_ex::default());
         let mut operations = ibv_context_ops { post_send: Some(post_send), ..Default::default() };
-        receiving::install::<F, SAFE>(&mut operations, shape.data == data::ONE);
+        receiving::install::<F, SAFE>(&mut operations, request_kind.data == data::ONE);
         match polled {
             Polled::Receives => polling::install::<F, SAFE, true>(&mut operations, &mut cq),
             _ => polling::install::<F, SAFE, false>(&mut operations, &mut cq),
@@ -258,7 +259,7 @@ impl Calls {
         has_srq: bool,
     ) -> FloorQp {
         let (send, receive) = (Ring::new(&layout.send), Ring::new(&layout.receive));
-        let [sender, receiver] = Guard::pair(sizes, [&send, &receive]);
+        let [sender, receiver] = QueueChecks::pair(sizes, [&send, &receive]);
         let mut qp = FloorQp {
             verbs: ibv_qp_ex { qp_base: ibv_qp { context, qp_num, ..Default::default() }, ..self.qp },
             sender,
@@ -266,8 +267,8 @@ impl Calls {
             doorbell: (layout.send.doorbell + self.doorbell) as *mut u8,
             blueflame: layout.push_page as *mut u8,
             request: Request::default(),
-            opened: Opened::default(),
-            last: Written::default(),
+            opened: PartialWqe::default(),
+            last: LastWqe::default(),
             list_start: 0,
             extra: Ring::new(if has_srq { &layout.srq_indexes } else { &layout.extended_sges }),
             receive,

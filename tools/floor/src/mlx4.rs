@@ -2,7 +2,7 @@
 
 use crate::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
 use crate::memory::{Ring, Segment, each, fence, field, join, opaque, prefetch, push_block, to_device};
-use crate::{Data, Entry, FloorCq, FloorQp, Format, Opened, Request, Written};
+use crate::{Data, Entry, FloorCq, FloorQp, Format, LastWqe, PartialWqe, Request};
 use ferroce_verbs_abi::*;
 
 /// How far ahead of its position the NIC may fetch.
@@ -41,7 +41,7 @@ unsafe fn write_inline(start: *mut Segment, room: u32, source: *const u8, length
     };
     let (mut place, mut source, mut left) = (start, source, length);
     if !mixed && left <= 44 && room == 44 {
-        // To fill the block saves a loop.
+        // Copying the whole block saves a loop.
         (1..3).for_each(|index| field::<Segment>(source, index * 16 - 4).store(place.add(index)));
         to_device();
         header(source, left).store(place);
@@ -75,7 +75,7 @@ impl Format for Mlx4 {
     const CQ_DOORBELL: u64 = 0x20;
 
     #[inline(always)]
-    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened {
+    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> PartialWqe {
         let (ring, mut segments) = (&qp.send, 1);
         let first = ring.entry(start).cast::<Segment>();
         let mut put = |segment: Segment| {
@@ -91,7 +91,7 @@ impl Format for Mlx4 {
         segments +=
             mellanox::remote(request, |index, segment| segment.store(first.add((segments + index) as usize)));
         let owner = u32::from(ring.odd_lap(start)) << 31 | u32::from(opcode);
-        Opened {
+        PartialWqe {
             words: [join(owner, 0), join(flags, request.immediate().swap_bytes())],
             segments,
             start,
@@ -100,8 +100,8 @@ impl Format for Mlx4 {
     }
 
     #[inline(always)]
-    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written {
-        let (Opened { words: [head, tail], mut segments, start, first }, Data { pieces, .. }) =
+    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: PartialWqe, data: Data) -> LastWqe {
+        let (PartialWqe { words: [head, tail], mut segments, start, first }, Data { pieces, .. }) =
             (opened, data);
         let (ring, next) = (&qp.send, first.add(segments as usize));
         if data.inline {
@@ -120,7 +120,7 @@ impl Format for Mlx4 {
         Segment::big(head | u64::from(segments), tail).store(first);
         if ring.shift > 6 {
             let ahead = ring.entry(start.wrapping_add((PREFETCH_BYTES >> ring.shift) + 1));
-            // Mixed WQEs have two blocks at most, and to stamp both saves a branch.
+            // A mixed WQE has at most two blocks, and stamping both saves a branch.
             let (mut at, end) =
                 (64, if data.mixed { 128 } else { usize::from(field::<u8>(ahead, 7) & 0x3f) * 16 });
             while at < end {
@@ -130,11 +130,11 @@ impl Format for Mlx4 {
         }
         qp.send.head = start.wrapping_add(1);
         let is_read = (head >> 32) as u8 == OPCODES[IBV_WR_RDMA_READ as usize];
-        Written { start, segments, pushed: data.inline || is_read }
+        LastWqe { start, segments, pushed: data.inline || is_read }
     }
 
     #[inline(always)]
-    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written) {
+    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: LastWqe) {
         let number = qp.verbs.qp_base.qp_num << 8;
         prefetch(qp.send.entry(qp.send.head));
         if is_alone && last.pushed && last.segments as usize * 16 <= BLUEFLAME_BYTES {

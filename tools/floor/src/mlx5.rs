@@ -2,7 +2,7 @@
 
 use crate::mellanox::{self, BLUEFLAME_BYTES, OPCODES};
 use crate::memory::{Ring, Segment, each, fence, field, join, prefetch, push_block, to_device};
-use crate::{Data, Entry, FloorCq, FloorQp, Format, Opened, Request, Written};
+use crate::{Data, Entry, FloorCq, FloorQp, Format, LastWqe, PartialWqe, Request};
 use ferroce_verbs_abi::*;
 
 pub struct Mlx5;
@@ -12,7 +12,7 @@ impl Format for Mlx5 {
     const CQ_DOORBELL: u64 = 0x20;
 
     #[inline(always)]
-    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> Opened {
+    unsafe fn open<const TRANSPORT: u32>(qp: &FloorQp, start: u32, request: &Request) -> PartialWqe {
         let (first, mut segments) = (qp.send.segment(start, 0), 1);
         let mut put = |segment: Segment| {
             segment.store(first.add(segments as usize));
@@ -27,12 +27,12 @@ impl Format for Mlx5 {
         segments +=
             mellanox::remote(request, |index, segment| segment.store(first.add((segments + index) as usize)));
         let head = join((start & 0xffff) << 8 | u32::from(opcode), qp.verbs.qp_base.qp_num << 8);
-        Opened { words: [head, join(mellanox::signaled(request, 8), word)], segments, start, first }
+        PartialWqe { words: [head, join(mellanox::signaled(request, 8), word)], segments, start, first }
     }
 
     #[inline(always)]
-    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: Opened, data: Data) -> Written {
-        let (Opened { words: [head, tail], mut segments, start, first }, Data { pieces, .. }) =
+    unsafe fn close<const TRANSPORT: u32>(qp: &mut FloorQp, opened: PartialWqe, data: Data) -> LastWqe {
+        let (PartialWqe { words: [head, tail], mut segments, start, first }, Data { pieces, .. }) =
             (opened, data);
         let ring = &qp.send;
         // Only a datagram's header fills the first block.
@@ -67,11 +67,11 @@ impl Format for Mlx5 {
         }
         Segment::big(head | u64::from(segments), tail).store(first);
         qp.send.head = start.wrapping_add((segments + 3) >> 2);
-        Written { start, segments, pushed: true }
+        LastWqe { start, segments, pushed: true }
     }
 
     #[inline(always)]
-    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: Written) {
+    unsafe fn ring(qp: &mut FloorQp, is_alone: bool, last: LastWqe) {
         let (register, first) = (qp.doorbell, qp.send.segment(last.start, 0));
         to_device();
         qp.send.record.add(1).write_volatile((qp.send.head & 0xffff).to_be());

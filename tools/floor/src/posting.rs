@@ -2,8 +2,8 @@
 
 use crate::guard::demand;
 use crate::memory::{align_function, opaque};
-use crate::{Data, FloorQp, Format, Opened, Request, Written};
-use crate::{MIXED, Shape, data};
+use crate::{Data, FloorQp, Format, LastWqe, PartialWqe, Request};
+use crate::{MIXED, RequestKind, data};
 use ferroce_verbs_abi::*;
 use std::ffi::c_void;
 use std::hint::select_unpredictable;
@@ -12,12 +12,14 @@ use std::slice::from_raw_parts;
 
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32;
 
-/// `ibv_post_send` and the `ibv_wr_*` table for one shape of request, if it has a floor.
-pub(crate) fn entry_points<F: Format, const SAFE: bool>(shape: Shape) -> Option<(PostSend, ibv_qp_ex)> {
+/// `ibv_post_send` and the `ibv_wr_*` table for one kind of request, if it has a floor.
+pub(crate) fn entry_points<F: Format, const SAFE: bool>(
+    request_kind: RequestKind,
+) -> Option<(PostSend, ibv_qp_ex)> {
     use data::*;
     macro_rules! shapes {
         ($(($transport:ident, $opcode:ident, $data:ident),)*) => {
-            match (shape.transport, shape.opcode, shape.data) {
+            match (request_kind.transport, request_kind.opcode, request_kind.data) {
                 $(($transport, $opcode, $data) => Some(Sends::<F, SAFE, $transport, $opcode, $data>::entry_points()),)*
                 _ => None,
             }
@@ -62,7 +64,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     const IS_INLINE: bool = DATA == data::INLINE;
 
     #[inline(always)]
-    unsafe fn open(qp: &mut FloorQp, request: &Request) -> Opened {
+    unsafe fn open(qp: &mut FloorQp, request: &Request) -> PartialWqe {
         demand(!SAFE || qp.sender.has_room(&qp.send, qp.send.head));
         let start = qp.send.head;
         qp.send.id_place(start).write(request.id);
@@ -72,10 +74,10 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     #[inline(always)]
     unsafe fn close(
         qp: &mut FloorQp,
-        opened: Opened,
+        opened: PartialWqe,
         pieces: &[ibv_sge],
         (inline, scalar): (bool, bool),
-    ) -> Written {
+    ) -> LastWqe {
         match DATA {
             _ if !SAFE => {}
             data::ANY | data::SEVERAL => demand(qp.sender.takes_count(pieces)),
@@ -84,7 +86,7 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
         F::close::<TRANSPORT>(qp, opened, Data { pieces, inline, scalar, mixed: OPCODE == MIXED })
     }
 
-    /// Checks that a request is of the shape that this was compiled for, but for being signaled.
+    /// Checks that a request is of the kind that this was compiled for, but for being signaled.
     #[inline(always)]
     fn check_shape(wr: &ibv_send_wr) {
         let flags = wr.send_flags & !IBV_SEND_SIGNALED;
@@ -129,13 +131,13 @@ impl<F: Format, const SAFE: bool, const TRANSPORT: u32, const OPCODE: u32, const
     }
 
     #[inline(always)]
-    unsafe fn publish(qp: &mut FloorQp, is_alone: bool, last: Written) {
+    unsafe fn publish(qp: &mut FloorQp, is_alone: bool, last: LastWqe) {
         F::ring(qp, is_alone, last);
         qp.sender.lock.leave::<SAFE>();
     }
 
     #[inline(always)]
-    unsafe fn write_described(qp: &mut FloorQp, wr: &ibv_send_wr) -> Written {
+    unsafe fn write_described(qp: &mut FloorQp, wr: &ibv_send_wr) -> LastWqe {
         if SAFE {
             Self::check_shape(wr);
         }

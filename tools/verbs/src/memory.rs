@@ -35,7 +35,7 @@ impl Sge<'_> {
         self.0
     }
 
-    /// The same memory under another key.
+    /// This range with another lkey.
     pub fn with_key(self, lkey: u32) -> Self {
         Self(ibv_sge { lkey, ..self.0 }, PhantomData)
     }

@@ -61,7 +61,7 @@ fn send_for_ever() -> io::Result<()> {
     Ok(())
 }
 
-/// Writes ones to the place that it is told, until that fails.
+/// Reads an address and an rkey from standard input, and writes ones there until a write fails.
 fn write_until_refused() -> io::Result<()> {
     let end = End::new(&Context::open_first()?)?;
     end.meet(io::stdin().lock(), io::stdout())?;

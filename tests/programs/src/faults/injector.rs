@@ -17,7 +17,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// The first two are what nothing else gives, to show that they are passed on.
+    /// A command and a mapping fail with values that nothing else gives, to show that the provider passes them on.
     pub fn errno(self) -> c_int {
         match self {
             Self::Command => libc::EREMOTEIO,
@@ -32,13 +32,13 @@ thread_local! {
     static WATCHING: Cell<bool> = const { Cell::new(false) };
     /// The kind of call to fail, and how many go before it.
     static PLAN: Cell<Option<(Kind, usize)>> = const { Cell::new(None) };
-    static STRUCK: Cell<bool> = const { Cell::new(false) };
+    static INJECTED: Cell<bool> = const { Cell::new(false) };
     static DRIVER: Cell<u32> = const { Cell::new(0) };
     /// The addresses and sizes of the provider's allocations and mappings.
     static HELD: RefCell<Vec<(usize, usize)>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Has the provider's call of this kind fail that has `ordinal` others before it.
+/// Makes call number `ordinal` of this kind fail, counting from 0.
 pub fn plan(kind: Kind, ordinal: usize) {
     PLAN.set(Some((kind, ordinal)));
 }
@@ -48,9 +48,9 @@ pub fn watch<T>(call: impl FnOnce() -> T) -> (T, bool) {
     WATCHING.set(true);
     let outcome = call();
     WATCHING.set(false);
-    let struck = STRUCK.take();
-    PLAN.set(PLAN.get().filter(|_| !struck));
-    (outcome, struck)
+    let injected = INJECTED.take();
+    PLAN.set(PLAN.get().filter(|_| !injected));
+    (outcome, injected)
 }
 
 /// The sizes of what the provider has allocated or mapped, and not given back.
@@ -85,7 +85,7 @@ fn intercept(kind: Kind, bytes: Option<usize>, failure: isize, call: impl FnOnce
     let by_provider = provider_is_calling();
     let result = match PLAN.get().filter(|&(planned, _)| by_provider && planned == kind) {
         // Memory that has run out stays so, also for the cleaning up.
-        Some((_, 0)) if !STRUCK.replace(true) || kind == Kind::Allocation => {
+        Some((_, 0)) if !INJECTED.replace(true) || kind == Kind::Allocation => {
             // SAFETY: the location is this thread's.
             unsafe { *libc::__errno_location() = kind.errno() };
             failure

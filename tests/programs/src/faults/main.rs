@@ -25,7 +25,7 @@ struct Session {
     /// How to destroy what has been made, oldest first.
     made: Vec<(&'static str, Undo)>,
     /// The verb that met the failure, and whether it failed.
-    struck: Option<(&'static str, bool)>,
+    injected: Option<(&'static str, bool)>,
 }
 
 impl Session {
@@ -56,12 +56,12 @@ impl Session {
     /// Calls a verb, and once more if it was made to fail.
     fn call<T>(&mut self, verb: &'static str, call: impl Fn() -> io::Result<T>) -> io::Result<T> {
         let before = self.kernel_objects();
-        let (outcome, struck) = injector::watch(&call);
-        if struck {
-            self.struck = Some((verb, outcome.is_err()));
+        let (outcome, injected) = injector::watch(&call);
+        if injected {
+            self.injected = Some((verb, outcome.is_err()));
         }
         match outcome {
-            Err(error) if struck && error.raw_os_error() != Some(libc::EOPNOTSUPP) => {
+            Err(error) if injected && error.raw_os_error() != Some(libc::EOPNOTSUPP) => {
                 assert_eq!(
                     error.raw_os_error(),
                     Some(self.kind.errno()),
@@ -196,7 +196,7 @@ impl Session {
             self.make_raw("opened QP", open, destroy_qp);
         }
 
-        // The last QP shows that all this has left the context and the CQs sound.
+        // Traffic on a last QP shows that the context and the CQs still work.
         let qp = self.call("QP", || parent.as_ref().unwrap_or(pd).create_qp(&plain))?;
         self.own("QP", &qp, verbs.ibv_destroy_qp);
         for (attributes, mask) in path.transitions(IBV_QPT_RC, qp.number()) {
@@ -220,18 +220,23 @@ fn main() -> io::Result<()> {
     assert!(device.open()?.create_cq(0, None).is_err());
     let before = descriptors()?;
     for kind in [Kind::Allocation, Kind::Mapping, Kind::Command] {
-        let mut forgiving = BTreeSet::new();
+        let mut tolerated = BTreeSet::new();
         for ordinal in 0.. {
             injector::plan(kind, ordinal);
-            let mut session = Session { kind, file: None, made: Vec::new(), struck: None };
+            let mut session = Session { kind, file: None, made: Vec::new(), injected: None };
             session.run(&device)?;
             let left = (injector::held(), descriptors()?);
-            assert_eq!(left, (Vec::new(), before), "after {kind:?} {ordinal} failed in {:?}", session.struck);
-            let Some((verb, failed)) = session.struck else {
-                println!("{kind:?}: failed {ordinal} in turn; survived in {forgiving:?}");
+            assert_eq!(
+                left,
+                (Vec::new(), before),
+                "after {kind:?} {ordinal} failed in {:?}",
+                session.injected
+            );
+            let Some((verb, failed)) = session.injected else {
+                println!("{kind:?}: failed {ordinal} in turn; survived in {tolerated:?}");
                 break;
             };
-            forgiving.extend((!failed).then_some(verb));
+            tolerated.extend((!failed).then_some(verb));
         }
     }
     Ok(())

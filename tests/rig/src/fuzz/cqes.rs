@@ -11,7 +11,7 @@ const BUFFER_BYTES: usize = 96;
 const MOST_STEPS: usize = 64;
 const WATCHED: usize = BUFFER_BYTES * MOST_STEPS;
 
-struct Scene<'a> {
+struct Queues<'a> {
     rig: &'a Rig,
     cq: CqEx,
     /// The requests that no completion has named.
@@ -19,7 +19,7 @@ struct Scene<'a> {
     tally: Tally,
 }
 
-impl Scene<'_> {
+impl Queues<'_> {
     fn poll(&mut self, room: usize) {
         let (before, in_flight) = (self.rig.memory.read(0, WATCHED), self.in_flight.clone());
         let found = self.rig.poll(&self.cq, room);
@@ -52,7 +52,7 @@ pub fn run(rig: &Rig, options: u8, steps: &[Step]) -> Tally {
     let (to, target) = (address.as_ref().map(|address| (address, qp.number())), rig.memory.remote(WATCHED));
     rig.memory.write(0, &pattern(WATCHED + BUFFER_BYTES, 1));
 
-    let mut scene = Scene { rig, cq, in_flight: BTreeSet::new(), tally: Tally::default() };
+    let mut scene = Queues { rig, cq, in_flight: BTreeSet::new(), tally: Tally::default() };
     for (id, &[action, first, second, third]) in (0..MOST_STEPS as u64).zip(steps) {
         let (start, ring) = (id as usize * BUFFER_BYTES, layout(&qp).completions[0]);
         let pieces = |length: usize| {

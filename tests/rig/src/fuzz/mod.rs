@@ -15,7 +15,7 @@ use crate::{Apis, Card, Link, Rig, SPY, Turn, hold};
 
 type Step = [u8; 4];
 
-/// How deep an input got.
+/// How many of an input's operations succeeded, and how many were refused.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs)]
 pub struct Tally {

@@ -33,7 +33,7 @@ pub fn run(rig: &Rig) -> io::Result<()> {
         let qp = pd.create_qp(&QpSpec { srq: srq.clone(), ..spec(kind) })?;
         qp.connect(&rig.path, qp.number())?;
         let _ = qp.query(IBV_QP_STATE | IBV_QP_CAP | IBV_QP_AV);
-        // As much as the provider says that it takes: its rings must hold that.
+        // Post as much as the provider granted, which its rings must hold.
         let pieces = |count: u32| vec![memory.sge(0, 64); count.min(64) as usize];
         let inline = [memory.sge(0, qp.cap.max_inline_data.min(2048) as usize)];
         let to = address.as_ref().ok().filter(|_| kind == IBV_QPT_UD).map(|ah| (ah, qp.number()));

@@ -63,7 +63,7 @@ pub fn run(rig: &Rig, [queues, request]: [u8; 2], steps: &[Step]) -> Tally {
             unsafe { spoil(ring.address + place as u64, bits) };
         }
     }));
-    // The doorbell is a copy of the last WQE, so the first can be spoilt alone.
+    // BlueFlame copies the last WQE, and the emulator compares that with the ring. So a second WQE follows the spoilt one.
     let last = if kind == IBV_QPT_UD { Op::Send } else { Op::Write(target) };
     let list = [Work { id: 2, op, pieces, flags, to }, Work { to, ..Work::new(3, last, &[]) }];
     qp.post_send(link(&mut list.map(|work| work.send_wr()))).unwrap();

@@ -16,7 +16,7 @@ fn assert_refused(call: impl Fn() -> std::io::Result<()>, words: &[&str]) {
     assert_eq!(errno(call()), Err(EINVAL));
     let explanation = explanation();
     assert!(words.iter().all(|word| explanation.contains(word)), "{explanation}");
-    // Queries are methods. Making an address and changing a QP are `write` commands.
+    // Only `write` commands are counted: creating an AH and modifying a QP are such, and queries are not.
     assert_eq!(*hold(&SPY.writes), before, "the kernel was asked");
 }
 

@@ -196,7 +196,7 @@ fn wrong_receive_requests(card: Card) {
     }
 }
 
-/// The pieces add up to 8 bytes in 32 bits. Only the NIC can judge registered memory, so there the error may be its.
+/// The pieces add up to 8 bytes in 32 bits. Without inline data the provider may accept the request, and the NIC must then fail it.
 fn lengths_whose_sum_overflows(card: Card) {
     for rig in Rig::with_each_api(card) {
         rig.memory.write(0, &pattern(4096, 1));

@@ -33,7 +33,7 @@ const SHAPES: [(&[usize], bool); 10] = [
     (&[3, 0, 50, 47], true),
 ];
 
-/// Those that a QP takes, up to a length. hip08 grants less inline data than the rig asks for.
+/// The layouts of a request that a QP takes, up to a length. hip08 grants less inline data than the rig asks for.
 fn shapes(qp: &Qp, most: usize) -> impl Iterator<Item = &'static (&'static [usize], bool)> {
     let most_inline = qp.cap.max_inline_data as usize;
     assert!(most_inline >= 32);
@@ -236,7 +236,7 @@ fn windows_work_where_they_are_advertised(card: Card) {
     }
 }
 
-/// That a buffer is untouched until the poll shows that the bytes came by way of the provider.
+/// The buffer must be untouched before the poll, which shows that the provider copied the bytes and not the NIC.
 fn short_messages_are_copied_by_the_poll(card: Card) {
     for rig in Rig::with_each_api(card) {
         let mut spec = rig.spec(IBV_QPT_RC);

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-/// The boundary is the same code for every back end. `FERROCE_VALGRIND_TESTS` picks other tests.
+/// One model is enough, since all back ends share the C boundary. `FERROCE_VALGRIND_TESTS` picks other tests.
 const CHOSEN: &str = "bad_input::cx5:: bad_cqes::cx5:: cleaning::cx5:: addresses::cx5:: transfers::cx5::windows \
                       transfers::cx3::datagrams transfers::hip09::shared rings::cx3::a_resize";
 

@@ -92,7 +92,7 @@ pub struct Summary {
     pub worst_case: String,
     /// Cases of one thread that have a floor, and are neither twice as fast as stock nor within a quarter of that floor.
     pub short_of_goal: usize,
-    /// Those of them that are not within a quarter of their safe floor either.
+    /// The cases that miss their floor and are not within 25% of their safe floor either.
     pub far_from_safe_floor: usize,
 }
 
@@ -101,7 +101,7 @@ pub struct Emulator {
     pub model: String,
     pub tcp_latency_us: f64,
     pub tcp_gb_per_s: f64,
-    /// Of one `process_vm_writev` and nothing else, where that is allowed.
+    /// The time of a bare `process_vm_writev`, where that call is allowed.
     pub floor_latency_us: Option<f64>,
     pub floor_gb_per_s: Option<f64>,
     pub latency_us: Vec<(String, f64)>,

@@ -51,7 +51,7 @@ pub struct Fixture {
     _others: Vec<Queues>,
 }
 
-/// A refusal to create something, as a missing feature.
+/// Turns a provider's refusal to create `what` into [`Lacks`], which leaves the case out.
 fn needed<T>(what: &str, outcome: io::Result<T>) -> Result<T> {
     outcome.map_err(|error| match error.raw_os_error() {
         Some(libc::EOPNOTSUPP | libc::EINVAL | libc::ENOSYS) => Lacks(format!("{what}: {error}")).into(),
@@ -173,7 +173,7 @@ impl QueueFactory<'_> {
                 IBV_WR_SEND_WITH_INV => IBV_QP_EX_WITH_SEND_WITH_INV,
                 _ => 0,
             };
-            // The probe is of the stock provider only: ferroce must have the API.
+            // Only a stock provider may fall back to `ibv_post_send`: ferroce must have `ibv_wr_*`.
             self.builder = self.worker.role.is_ferroce()
                 || pd.create_qp(&extended).is_ok_and(|qp| qp.extended().is_ok());
             spec = if self.builder { extended } else { spec };

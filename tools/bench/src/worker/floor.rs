@@ -3,7 +3,7 @@
 use super::{Fixture, Lacks, NullNic};
 use crate::case::{Case, Timed};
 use anyhow::{Result, bail, ensure};
-use ferroce_floor::{Calls, Family, Polled, Shape};
+use ferroce_floor::{Calls, Family, Polled, RequestKind};
 use ferroce_verbs::abi::{ibv_context, ibv_qp_cap};
 use ferroce_verbs::{CqEx, Handle};
 use std::cell::UnsafeCell;
@@ -12,8 +12,8 @@ use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
-type FindCalls = extern "C" fn(Family, Shape, Polled, bool, &mut MaybeUninit<Calls>) -> bool;
-// The loaded function has the type of the one in the rlib.
+type FindCalls = extern "C" fn(Family, RequestKind, Polled, bool, &mut MaybeUninit<Calls>) -> bool;
+// This checks at compile time that `FindCalls` is the type of the function that is loaded.
 const _: FindCalls = ferroce_floor::ferroce_floor_calls;
 
 /// The floor's shared library.
@@ -50,9 +50,9 @@ impl Floor {
             _ => Polled::Sends,
         };
         let mut calls = MaybeUninit::uninit();
-        let found = case
-            .floor_shape()
-            .is_some_and(|shape| (self.find_calls)(family, shape, polled, self.safe, &mut calls));
+        let found = case.floor_request_kind().is_some_and(|request_kind| {
+            (self.find_calls)(family, request_kind, polled, self.safe, &mut calls)
+        });
         ensure!(found, Lacks("a floor".into()));
         // SAFETY: the function has said that it wrote them.
         Ok(unsafe { calls.assume_init() })

@@ -173,7 +173,7 @@ impl<'a> Stream<'a> {
         let failed = cq.wait(replies + self.messages)?.into_iter().find(|wc| wc.status != IBV_WC_SUCCESS);
         failed.map_or(Ok(()), |wc| Err(anyhow!("the loopback peer failed: {}", status_text(wc.status))))?;
         if matches!(self.fixture.case.timed, Timed::SendCompletions | Timed::ReceiveCompletions) {
-            // Nothing but polling would tell when the last completion has come.
+            // Only a poll could tell when a real NIC has finished, and polling is what is timed next.
             std::thread::sleep(Duration::from_micros(500));
         }
         Ok(())
@@ -239,10 +239,10 @@ impl Workload for Stream<'_> {
     }
 }
 
-/// A thread's part in a stream that two threads share.
-struct Part<'a>(Stream<'a>, fn(&mut Stream) -> Result<()>, fn(&mut Stream) -> Result<()>);
+/// One thread's half of a stream that two threads share: its timed step, and its untimed one.
+struct ThreadHalf<'a>(Stream<'a>, fn(&mut Stream) -> Result<()>, fn(&mut Stream) -> Result<()>);
 
-impl Workload for Part<'_> {
+impl Workload for ThreadHalf<'_> {
     fn timed(&mut self) -> Result<()> {
         self.1(&mut self.0)
     }
@@ -262,7 +262,7 @@ pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
     };
     let pieces = Pieces::new(&fixture.mr);
     let stream = |index: usize| Stream::new(worker, &fixture, &fixture.queues[index], &pieces);
-    // No floor can be shared, so one thread does the work of both.
+    // The floor has no lock for two threads, so one thread does the work of both.
     let both = |workloads: [&mut dyn Workload; 2], operations| {
         if worker.role.is_floor() {
             serve_alone(&mut { workloads }, operations)
@@ -288,13 +288,13 @@ pub fn serve(worker: &Worker, case: &Case) -> Result<Reply> {
         Threads::PosterAndPoller => {
             // The poller is a batch behind.
             first.post(..).and_then(|()| first.complete())?;
-            let mut poster = Part(first, |stream| stream.post(..), |stream| stream.complete());
-            both([&mut poster, &mut Part(stream(0)?, |stream| stream.poll(), |_| Ok(()))], BATCH)
+            let mut poster = ThreadHalf(first, |stream| stream.post(..), |stream| stream.complete());
+            both([&mut poster, &mut ThreadHalf(stream(0)?, |stream| stream.poll(), |_| Ok(()))], BATCH)
         }
         Threads::SharedQp => {
             let half = |stream: &mut Stream| stream.post(..BATCH / 2);
-            let mut leader = Part(first, half, |stream| stream.complete().and_then(|()| stream.poll()));
-            both([&mut leader, &mut Part(stream(0)?, half, |_| Ok(()))], BATCH)
+            let mut leader = ThreadHalf(first, half, |stream| stream.complete().and_then(|()| stream.poll()));
+            both([&mut leader, &mut ThreadHalf(stream(0)?, half, |_| Ok(()))], BATCH)
         }
     }
 }

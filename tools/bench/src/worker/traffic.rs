@@ -57,7 +57,7 @@ mod setter {
     pub const ANY: u8 = 5;
 }
 
-/// The loop that posts a case's lists through `ibv_wr_*`, as perftest does. It is compiled for that case's shape of
+/// The loop that posts a case's lists through `ibv_wr_*`, as perftest does. It is compiled for that case's kind of
 /// request, so that it takes no branch that a program would not.
 pub fn builder_loop(case: &Case) -> PostLoop {
     use setter::*;
@@ -69,7 +69,7 @@ pub fn builder_loop(case: &Case) -> PostLoop {
         (_, Data::Inline(_)) => INLINE,
         (_, Data::InlinePair) => INLINE_LIST,
     };
-    macro_rules! shapes {
+    macro_rules! loops {
         ($(($transport:ident, $opcode:ident, $setter:ident),)*) => {
             match (case.transport, case.opcode, setter) {
                 $(($transport, $opcode, $setter) => build_batches::<$transport, $opcode, $setter>,)*
@@ -77,7 +77,7 @@ pub fn builder_loop(case: &Case) -> PostLoop {
             }
         };
     }
-    shapes! {
+    loops! {
         (IBV_QPT_RC, IBV_WR_RDMA_WRITE, SGE),
         (IBV_QPT_RC, IBV_WR_RDMA_WRITE, SGE_LIST),
         (IBV_QPT_RC, IBV_WR_RDMA_WRITE_WITH_IMM, SGE),
@@ -171,7 +171,7 @@ unsafe fn build<const TRANSPORT: u32, const OPCODE: u32, const SETTER: u8>(
 /// The pieces that a fixture's requests choose from.
 pub struct Pieces<'a> {
     pub pointers: Vec<Sge<'a>>,
-    /// One of each length, from 0.
+    /// The SGE at index `n` has `n` bytes.
     pub short: Vec<Sge<'a>>,
     /// Those of [`Data::InlinePair`], which have no key.
     pair: [Sge<'a>; 2],

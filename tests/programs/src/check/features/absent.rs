@@ -45,7 +45,7 @@ fn work_queue(fixture: &Fixture) -> io::Result<()> {
     made(unsafe { present(fixture.context.extended().create_wq)?(fixture.context.raw(), &mut wanted) })
 }
 
-/// There is no work queue to put in the table, so only a provider that never looks can be asked.
+/// The table needs a work queue. ferroce refuses before it reads the table, and stock is asked for the work queue.
 fn scaling(fixture: &Fixture) -> io::Result<()> {
     if !fixture.context.is_ferroce() {
         return work_queue(fixture);

@@ -134,7 +134,7 @@ fn timestamps(fixture: &Fixture) -> io::Result<()> {
 }
 
 fn wall_clock(fixture: &Fixture) -> io::Result<()> {
-    /// The NIC's clock follows the system's, but is not that.
+    /// How far the NIC's clock may differ from the system's.
     const SLACK: Duration = Duration::from_secs(1);
     let clock = || {
         let now = UNIX_EPOCH.elapsed().map_err(io::Error::other)?;

@@ -250,7 +250,7 @@ fn ece(fixture: &Fixture) -> io::Result<()> {
         (fixture.pd.create_qp(&fixture.spec(IBV_QPT_RC))?, fixture.pd.create_qp(&fixture.spec(IBV_QPT_RC))?);
     let offer = options_of(&a)?;
     assert_ne!(offer.options, 0);
-    // Less than the offer, so that the agreement can be told from it.
+    // Choose less than the offer, so that the agreed options differ from the offered ones.
     let mut choice = ibv_ece { options: offer.options & (offer.options - 1), ..offer };
     for (qp, peer) in [(&b, &a), (&a, &b)] {
         // SAFETY: a live QP.

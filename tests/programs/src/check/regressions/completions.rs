@@ -84,7 +84,7 @@ pub(super) fn cleaning(style: Style) -> Result<()> {
     const KEPT: usize = 5;
     let cap = ibv_qp_cap { max_send_wr: 64, ..options().cap };
     let connection = style.connect(Options { cap, ..options() })?;
-    // A round takes 101 of the 64 entries, so they all get their turn as the first, on laps of both kinds.
+    // A round makes 101 CQEs in a ring of 64, so rounds start at every entry, with either value of the owner bit.
     for round in 0..128 {
         let (doomed, _peer) = connection.pair(style.kind);
         // Short enough to travel in the CQE, where the NIC does that.
@@ -111,7 +111,7 @@ pub(super) fn cleaning(style: Style) -> Result<()> {
     Ok(())
 }
 
-/// A datagram's completion names its sender, and no more bits than that. An SRQ changes nothing in it.
+/// A datagram's `src_qp` is its sender's QP number, without stray high bits. An SRQ changes nothing in it.
 pub(super) fn source_qp(style: Style) -> Result<()> {
     let [own, shared] = [None, Some(7)].map(|srq| -> Result<_> {
         let connection = style.connect(Options { srq, ..options() })?;

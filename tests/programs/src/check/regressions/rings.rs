@@ -17,7 +17,7 @@ pub(super) fn ring_end(style: Style) -> Result<()> {
     for (length, count, flags) in
         pointers.into_iter().chain(inline.map(|(length, count)| (length, count, IBV_SEND_INLINE)))
     {
-        // No ring here has more than 64 blocks, and a run of 0 to 2 fillers visits them all.
+        // The ring has at most 64 WQEBBs. With 0, 1 or 2 short WQEs in between, the long one starts at each of them.
         for step in 0..192 {
             connection.assert_sends(Op::Send, length, count, flags)?;
             (0..step / 64).try_for_each(|_| connection.assert_sends(Op::Send, 1, 1, 0).map(drop))?;
@@ -50,7 +50,7 @@ pub(super) fn direct_then_ordinary(style: Style) -> Result<()> {
 /// Inline data in several pieces crosses the end of the extended SGE ring intact.
 pub(super) fn inline_across_the_end(style: Style) -> Result<()> {
     let connection = style.connect(options())?;
-    // Each takes 13 entries, so that 1024 of them start once at each entry of a ring that has no more.
+    // Each request takes 13 extended SGEs, so 1024 requests start at every entry of a ring of up to 1024.
     (0..1100)
         .try_for_each(|step| connection.assert_sends(Op::Send, 203, 2 + step % 6, IBV_SEND_INLINE).map(drop))
 }
@@ -131,7 +131,7 @@ pub(super) fn counter_overflow(style: Style) -> Result<()> {
     (0..66_000).try_for_each(|step| connection.assert_sends(Op::Send, 12, 1 + step % 5, 0).map(drop))
 }
 
-/// An empty send has no SGE, however it is said. The emulator refuses an hns WQE that counts an empty one.
+/// An empty send has no SGE, whether its list is empty or its SGEs are. The emulator refuses an hns WQE that counts an empty one.
 pub(super) fn empty_send(style: Style) -> Result<()> {
     let connection = style.connect(options())?;
     for count in [0, 1, 2, 5] {

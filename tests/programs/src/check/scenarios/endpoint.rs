@@ -30,7 +30,9 @@ impl Endpoint {
 
     pub fn with_spec(id: Id, spec: &QpSpec) -> io::Result<Self> {
         let pd = id.context()?.alloc_pd()?;
-        let (qp, memory) = (id.create_qp(&pd, spec)?, pd.register_new(4096, ALL_ACCESS)?);
+        let memory = pd.register_new(4096, ALL_ACCESS)?;
+        // SAFETY: the endpoint drops the id first, and no scenario takes the QP out of it.
+        let qp = unsafe { id.create_qp(&pd, spec)? };
         Ok(Self { id, qp, cq: spec.send_cq.clone(), pd, memory })
     }
 

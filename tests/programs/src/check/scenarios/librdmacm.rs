@@ -32,7 +32,7 @@ macro_rules! call {
     }};
 }
 
-/// The same, for one that takes the id first and reports through `errno`.
+/// Calls a function of `rdma_cma.h` that takes the id first and reports through `errno`.
 macro_rules! on_id {
     ($id:expr, $name:ident($($argument:expr => $type:ty),*)) => {
         check(call!($name($id.raw => *mut RawId $(, $argument => $type)*) -> c_int))
@@ -305,8 +305,11 @@ impl Id {
         on_id!(self, rdma_migrate_id(channel.0 => *mut c_int)).map(|()| self.channel = channel)
     }
 
-    /// `rdma_create_qp_ex`. The result must not be used once the id is gone.
-    pub fn create_qp(&self, pd: &Pd, spec: &QpSpec) -> io::Result<Qp> {
+    /// `rdma_create_qp_ex`.
+    ///
+    /// # Safety
+    /// The result is not used once the id is gone, and `pd` and the CQs outlive the id.
+    pub unsafe fn create_qp(&self, pd: &Pd, spec: &QpSpec) -> io::Result<Qp> {
         let mut attributes = ibv_qp_init_attr_ex {
             send_cq: spec.send_cq.raw(),
             recv_cq: spec.recv_cq.raw(),

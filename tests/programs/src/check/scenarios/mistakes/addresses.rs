@@ -62,7 +62,7 @@ pub fn refused(user: &User) -> io::Result<()> {
     let (qp, _) = user.qp()?;
     let [init, (rtr, mask), _] = user.path()?.transitions(IBV_QPT_RC, qp.number());
     qp.modify(&init.0, init.1)?;
-    // Only its numbers differ from a cause that has been printed.
+    // This repeats a printed cause with other numbers, so it is not printed.
     let to_zero = qp.modify(&ibv_qp_attr { ah_attr: vector(six, "::"), ..rtr }, mask);
     user.is_spared(verdict(to_zero), "ENETUNREACH", facts!["destination GID is all zeros", "{from_six}"]);
     let alternate = ibv_qp_attr { alt_ah_attr: rtr.ah_attr, alt_port_num: 1, ..rtr };

@@ -12,7 +12,7 @@ use crate::scenarios::words::{async_event_name, verdict};
 const NO_ANSWER: &str = "transport retry counter exceeded";
 
 impl User {
-    /// No request runs out of time on it, even on a loaded machine.
+    /// Two connected QPs whose ACK timeout is long enough for a loaded machine.
     fn patient_pair(&self) -> io::Result<[(Qp, Cq); 2]> {
         self.pair([Path { timeout: 20, ..self.path()? }; 2])
     }

@@ -63,7 +63,7 @@ enum Nic {
     Rxe,
 }
 
-/// An open device, and someone who reads what it prints.
+/// An open device, with this process's standard error for reading what the provider prints.
 struct User {
     nic: Nic,
     context: Context,
@@ -107,7 +107,7 @@ impl User {
         Ok((self.pd.create_qp(&spec)?, cq))
     }
 
-    /// Two that are connected to each other, each by its own path.
+    /// Two RC QPs with their CQs, connected to each other, each by its own path.
     fn pair(&self, paths: [Path; 2]) -> io::Result<[(Qp, Cq); 2]> {
         let (near, far) = (self.qp()?, self.qp()?);
         near.0.connect(&paths[0], far.0.number())?;

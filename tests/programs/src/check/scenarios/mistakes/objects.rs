@@ -8,7 +8,7 @@ use ferroce_verbs::*;
 use super::{Nic, User};
 use crate::scenarios::words::verdict;
 
-/// Libraries find the caps by passing them, so these are held back.
+/// Libraries probe for a device's limits by exceeding them, so these explanations are held back.
 pub fn caps(user: &User) -> io::Result<()> {
     let (limits, (qp, cq)) = (user.context.query_device()?, user.qp()?);
     let (entries, most) = (limits.max_cqe + 1, limits.max_cqe);

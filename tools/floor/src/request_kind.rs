@@ -1,4 +1,4 @@
-//! The shapes of request that code is compiled for.
+//! The kinds of request that code is compiled for.
 
 use ferroce_verbs_abi::*;
 
@@ -20,7 +20,7 @@ pub mod data {
 /// What all requests of a case have in common.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Shape {
+pub struct RequestKind {
     /// The type of their QP.
     pub transport: ibv_qp_type,
     /// It may be [`MIXED`].
