@@ -258,6 +258,10 @@ pub fn describe(
                 form.creates.and_then(|offset| word(bytes, offset)).inspect(|&handle| handles.add(handle));
                 continue;
             }
+            // On Linux 5.10 ferroce sends the plain command, which has no answer, and stock the extended one.
+            Value::Output { .. } if family == Family::Hns && form.name == "modify_qp" => continue,
+            // A driver turns features on by the room that it has for its answer, as hns does doorbell records.
+            Value::Output { capacity, .. } if *id == UVERBS_ATTR_UHW_OUT => format!("room for {capacity}"),
             Value::Created(None) | Value::Output { .. } => continue,
         };
         arguments.extend((!text.is_empty()).then(|| format!("{id:#x}={text}")));
