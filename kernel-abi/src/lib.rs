@@ -41,6 +41,7 @@ pub mod gid;
 pub mod hns;
 pub mod mlx4;
 pub mod mlx5;
+pub mod netlink;
 pub mod rdma_cm;
 pub mod rxe;
 pub mod uverbs;

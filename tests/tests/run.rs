@@ -146,7 +146,7 @@ fn it_finds_installed_libraries_under_a_path_that_ld_preload_cannot_hold() {
 fn ordinary_tools_can_read_the_emulated_sysfs() {
     let port = "/sys/class/infiniband/*/ports/1";
     let outcome = script(&format!(
-        "cat {port}/gids/3 {port}/gid_attrs/*/3 && ls -l /dev/infiniband && find /sys/class/infiniband_verbs/"
+        "cat {port}/gids/3 {port}/gid_attrs/*/3 && ls -l /dev/infiniband && find /sys/class/infiniband_verbs/*/"
     ));
     outcome
         .assert_success()

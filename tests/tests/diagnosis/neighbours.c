@@ -8,7 +8,15 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+
+/* Over netlink libibverbs would learn the kernel driver's id, and match providers by that. */
+int socket(int domain, int type, int protocol)
+{
+	return domain == AF_NETLINK ? -1 : syscall(SYS_socket, domain, type, protocol);
+}
 
 int openat(int directory, const char *path, int flags, ...)
 {

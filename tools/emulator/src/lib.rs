@@ -44,3 +44,18 @@ pub fn now() -> u64 {
 pub fn hold<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// A number that no other process will draw.
+fn random() -> Result<u128> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(u128::from_ne_bytes(bytes))
+}
+
+/// The text of a short file, or none. The call does not pass through the interposed C library.
+fn read_text(path: &str) -> String {
+    let mut bytes = Vec::with_capacity(4096);
+    let _ = rustix::fs::open(path, rustix::fs::OFlags::CLOEXEC, rustix::fs::Mode::empty())
+        .and_then(|file| rustix::io::read(file, rustix::buffer::spare_capacity(&mut bytes)));
+    String::from_utf8_lossy(&bytes).into()
+}

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_ulong, c_void};
 
+use ferroce_emulator::Result;
 use ferroce_emulator::linux::descriptors::{self, MapRequest};
-use ferroce_emulator::{Errno, Result};
 use rustix::mm::{MapFlags, ProtFlags};
 
 interpose! {
@@ -20,11 +20,6 @@ interpose! {
     fn [mmap, mmap64](address: *mut c_void, length: usize, protection: c_int, flags: c_int, descriptor: c_int, offset: i64) -> isize {
         // SAFETY: the program vouches for the address.
         unsafe { map(address, length, protection, flags, descriptor, offset) }
-    }
-
-    // libibverbs asks RDMA netlink for its devices, and reads sysfs only if there is no such socket.
-    fn [socket](domain: c_int, _kind: c_int, protocol: c_int) -> c_int {
-        (domain == libc::AF_NETLINK && protocol == libc::NETLINK_RDMA).then_some(Err(Errno::PROTONOSUPPORT))
     }
 }
 

@@ -42,8 +42,11 @@ mod descriptors;
 mod directories;
 mod heap;
 mod libibverbs;
+mod links;
 mod locked_memory;
+mod mlx5dv;
 mod paths;
+mod sockets;
 mod syscall;
 mod verbs;
 
@@ -86,15 +89,36 @@ impl Symbol {
     /// Null if the C library has no such symbol.
     fn get(&self) -> *mut c_void {
         if self.address.load(Relaxed) == Self::NOT_LOOKED_UP {
-            // SAFETY: the name ends with a zero.
-            self.address.store(unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast()) }, Relaxed);
+            self.address.store(self.look_up(), Relaxed);
         }
         self.address.load(Relaxed)
+    }
+
+    /// Before glibc 2.36, `dlsym` gives a symbol's oldest version. That matters for the functions named here.
+    fn look_up(&self) -> *mut c_void {
+        let version = match self.name {
+            "realpath\0" if cfg!(target_arch = "x86_64") => Some(c"GLIBC_2.3"),
+            "glob\0" => Some(c"GLIBC_2.27"),
+            _ => None,
+        };
+        // SAFETY: the name and the version end with a zero, and `dladdr` fills in plain data.
+        unsafe {
+            let library_of = |address: *mut c_void| {
+                let mut info: libc::Dl_info = std::mem::zeroed();
+                libc::dladdr(address, &mut info);
+                info.dli_fbase
+            };
+            let (name, next) = (self.name.as_ptr().cast(), libc::RTLD_NEXT);
+            let first = libc::dlsym(next, name);
+            // A sanitizer's definition has no version, and comes before the C library's.
+            let current = version.map(|version| libc::dlvsym(next, name, version.as_ptr()));
+            current.filter(|&current| library_of(current) == library_of(first)).unwrap_or(first)
+        }
     }
 }
 
 /// A result type of the C library.
-trait Failure {
+trait Failure: PartialEq {
     const VALUE: Self;
 }
 
@@ -102,7 +126,7 @@ impl Failure for c_int {
     const VALUE: Self = -1;
 }
 
-/// Also the address that `mmap` gives.
+/// `ssize_t`, `off_t`, and the address that `mmap` gives.
 impl Failure for isize {
     const VALUE: Self = -1;
 }

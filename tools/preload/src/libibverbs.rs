@@ -23,7 +23,7 @@ pub struct Functions {
 ///
 /// # Safety
 /// `F` must be the type of a pointer to the function.
-unsafe fn function<F>(path: &CStr, name: &CStr) -> Option<F> {
+pub unsafe fn function<F>(path: &CStr, name: &CStr) -> Option<F> {
     // SAFETY: both are C strings, and the caller vouches for the type.
     unsafe {
         let library = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
@@ -67,19 +67,19 @@ pub fn open_device(device: *mut ibv_device) -> Option<OpenDevice> {
         // Before glibc 2.36, `dlsym` with RTLD_NEXT gives the oldest version, which takes another structure.
         let global = libc::dlvsym(libc::RTLD_NEXT, c"ibv_open_device".as_ptr(), c"IBVERBS_1.1".as_ptr());
         transmute_copy::<_, Option<OpenDevice>>(&global).or_else(|| {
-            let copies = loaded_copies();
+            let copies = loaded_copies("libibverbs");
             let owner = copies.iter().find(|path| copies.len() == 1 || lists(path, device))?;
             function(owner, c"ibv_open_device")
         })
     }
 }
 
-fn loaded_copies() -> Vec<CString> {
+/// The paths of the loaded libraries whose names start with `prefix`.
+pub fn loaded_copies(prefix: &str) -> Vec<CString> {
     let maps = std::fs::read_to_string("/proc/thread-self/maps").unwrap_or_default();
     let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
-    let mut copies: Vec<_> = paths
-        .filter(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with("libibverbs")))
-        .collect();
+    let mut copies: Vec<_> =
+        paths.filter(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with(prefix))).collect();
     copies.dedup();
     copies.into_iter().filter_map(|path| CString::new(path).ok()).collect()
 }

@@ -36,9 +36,7 @@ impl Address {
 
     /// A new address, for one command and its descendants.
     pub fn private() -> Result<Self> {
-        let mut random = [0; 16];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-        Ok(Self(format!("ferroce/private/{:032x}", u128::from_ne_bytes(random))))
+        Ok(Self(format!("ferroce/private/{:032x}", crate::random()?)))
     }
 
     fn is_private(&self) -> bool {

@@ -160,6 +160,14 @@ impl super::State {
         number | target.map_or(0, |qp| self.device(qp.device).model.xrc_target_mark)
     }
 
+    /// The owner of a QP; or for an XRC receive QP, which the fabric owns, a process that holds it.
+    pub fn holder_of_qp(&self, number: u32) -> Option<super::ProcessId> {
+        let owner = self.qps.owner(number).filter(|&owner| owner != super::ProcessId::FABRIC);
+        owner.or_else(|| {
+            self.shares.owner(*self.shares.select(|share| share.is_qp && share.number == number).first()?)
+        })
+    }
+
     /// The number of the record that a program's QP number stands for.
     #[inline]
     pub fn qp_named(&self, qpn: u32) -> u32 {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use super::host::this_cpu;
-use super::{Kernel, trace};
+use super::{Kernel, Machine, trace};
 use crate::Result;
 use crate::device::{Doorbells, Posted};
 use crate::fabric::Subject;
@@ -60,9 +60,9 @@ impl Drop for ProviderCall {
 }
 
 /// This process's BAR pages, after a call or without one. Only the engine may be given it.
-struct BarPages<'a>(Option<&'a ProviderCall>);
+pub(super) struct BarPages<'a>(Option<&'a ProviderCall>);
 
-const UNPROMPTED: &BarPages = &BarPages(None);
+pub(super) const UNPROMPTED: &BarPages = &BarPages(None);
 
 impl Doorbells for BarPages<'_> {
     fn registers(&self, address: u64, words: usize) -> &[AtomicU64] {
@@ -104,16 +104,7 @@ impl Kernel {
             }
         }
         let Ok(mut machine) = self.lock_beside_copies() else { return };
-        let listeners = &machine.host.local.listeners;
-        let posted = match touched {
-            Touched::Send(qpn) => Some(Posted::Send(qpn)),
-            Touched::Receive(qpn) => Some(Posted::Receive(qpn)),
-            Touched::SharedReceive(handle) => {
-                listeners.number(Subject::Srq, handle).map(Posted::SharedReceive)
-            }
-            Touched::Arm(handle) => listeners.number(Subject::Cq, handle).map(Posted::Arm),
-        };
-        let Some(posted) = posted else { return };
+        let Some(posted) = machine.queue_of(touched) else { return };
         machine.engine().doorbell(posted, &BarPages(Some(call)));
         // A peer that wrote from this CPU may be spinning on its memory for our answer, as `ib_write_lat`
         // does. It cannot see the answer while we run, and we may be about to spin too.
@@ -162,5 +153,21 @@ impl Kernel {
     /// For the null NIC: see [`crate::device::Engine::discard_receives`].
     pub fn complete_receives(&'static self, qpn: u32, length: u32) -> Result<u64> {
         self.lock()?.engine().discard_receives(qpn, length, UNPROMPTED)
+    }
+}
+
+impl Machine {
+    /// The card's name for a queue of this process.
+    #[inline(always)]
+    pub(super) fn queue_of(&self, touched: Touched) -> Option<Posted> {
+        let listeners = &self.host.local.listeners;
+        match touched {
+            Touched::Send(qpn) => Some(Posted::Send(qpn)),
+            Touched::Receive(qpn) => Some(Posted::Receive(qpn)),
+            Touched::SharedReceive(handle) => {
+                listeners.number(Subject::Srq, handle).map(Posted::SharedReceive)
+            }
+            Touched::Arm(handle) => listeners.number(Subject::Cq, handle).map(Posted::Arm),
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Arc, MutexGuard};
 
 use super::cm::Channels;
+use super::direct::DirectQueues;
 use super::events::Listeners;
 use super::pages::PagePool;
 use super::peers::Peers;
@@ -29,6 +30,7 @@ pub(super) struct Local {
     /// Where events go.
     pub listeners: Listeners,
     pub cm: Channels,
+    pub direct: DirectQueues,
     /// Backs BAR pages and device memory.
     pub pages: PagePool,
     /// The bytes that Linux would have pinned.

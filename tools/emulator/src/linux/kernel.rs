@@ -58,6 +58,7 @@ impl Kernel {
     /// Call this on the main thread, before the program runs.
     pub fn prepare_process() {
         checkers::detect();
+        super::sysfs::cwd::detect();
         threads::follow_main_thread();
         INHERITED_ADDRESS.get_or_init(|| std::env::var(ADDRESS_VARIABLE).ok());
     }

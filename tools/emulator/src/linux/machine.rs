@@ -117,6 +117,15 @@ impl Machine {
         self.host.checked_memory(self.me)
     }
 
+    /// The Linux id of a process of the fabric, if it lives and our PID namespace has it.
+    pub fn pid_of(&self, process: ProcessId) -> Option<u32> {
+        let pid = match process == self.me {
+            true => rustix::process::getpid().as_raw_pid(),
+            false => self.host.kernel.shared.pid_of(process)?,
+        };
+        (pid != 0).then_some(pid as u32)
+    }
+
     /// What Linux would show as `VmPin`.
     pub fn pinned_bytes(&self) -> u64 {
         self.host.local.pinned.load(Relaxed)

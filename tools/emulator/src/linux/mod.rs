@@ -5,7 +5,9 @@
 
 pub mod checkers;
 mod cm;
+mod counters;
 pub mod descriptors;
+mod direct;
 mod doorbells;
 mod driver;
 pub mod events;
@@ -14,6 +16,7 @@ mod hotplug;
 mod kernel;
 mod machine;
 mod memory;
+pub mod netlink;
 mod pages;
 mod peers;
 pub mod probe;

@@ -4,7 +4,6 @@ use std::cell::OnceCell;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering::Acquire;
 
-use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::getpid;
 
@@ -12,7 +11,7 @@ use super::memory::{ProcessMemory, Route};
 use crate::fabric::daemon::Link;
 use crate::fabric::{ProcessId, Shared};
 use crate::fd::PrivateFd;
-use crate::{Errno, Result, report};
+use crate::{Errno, Result, read_text, report};
 
 /// How many descriptors may be spent on [`Peers::file_route`].
 const READ_FILES: usize = 8;
@@ -133,16 +132,8 @@ fn open_in_proc(path: &str, access: OFlags) -> Result<OwnedFd> {
     rustix::fs::open(format!("/proc/{path}"), access | OFlags::CLOEXEC, Mode::empty())
 }
 
-/// The text of a short file of `/proc`, or none.
-pub(super) fn read_in_proc(path: &str) -> String {
-    let mut bytes = Vec::with_capacity(4096);
-    let _ = open_in_proc(path, OFlags::RDONLY)
-        .and_then(|file| rustix::io::read(file, spare_capacity(&mut bytes)));
-    String::from_utf8_lossy(&bytes).into()
-}
-
 /// Whether `/proc` is that of our PID namespace. In that of an outer one, we have more than one id.
 fn proc_has_our_ids() -> bool {
     let only_ours = format!("NSpid:\t{}", getpid().as_raw_pid());
-    read_in_proc("self/status").lines().any(|line| line == only_ours)
+    read_text("/proc/self/status").lines().any(|line| line == only_ours)
 }

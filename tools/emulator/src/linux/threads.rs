@@ -11,8 +11,7 @@ use std::time::Duration;
 
 use rustix::process::Pid;
 
-use super::peers::read_in_proc;
-use crate::{Errno, Result};
+use crate::{Errno, Result, read_text};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -96,7 +95,7 @@ fn only_ours_are_left() -> bool {
     /// Counted from the state, which follows the name. The count includes a main thread that has ended.
     const THREAD_COUNT_FIELD: usize = 17;
     let before = OWN_THREADS.load(SeqCst);
-    let stat = read_in_proc("self/stat");
+    let stat = read_text("/proc/self/stat");
     let ours = before.min(OWN_THREADS.load(SeqCst));
     let fields = Vec::from_iter(stat.rsplit(')').next().unwrap_or_default().split_whitespace());
     fields.first() == Some(&"Z") && fields.get(THREAD_COUNT_FIELD) == Some(&&*(ours + 1).to_string())

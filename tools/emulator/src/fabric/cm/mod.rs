@@ -19,14 +19,14 @@ const MAX_IDS: usize = 1 << 17;
 #[repr(u8)]
 pub(crate) enum Stage {
     Idle = 0,
-    Bound,
-    Listening,
-    Resolving,
-    Resolved,
-    Routed,
-    Connecting,
-    Disconnected,
-    DeviceRemoved,
+    Bound = 7,
+    Listening = 8,
+    Resolving = 1,
+    Resolved = 2,
+    Routed = 4,
+    Connecting = 5,
+    Disconnected = 6,
+    DeviceRemoved = 9,
 }
 
 /// `enum ib_cm_state`, for connections and for datagram services alike.
@@ -50,6 +50,7 @@ pub(crate) enum Exchange {
 pub(crate) mod qp_type {
     pub const ANY: u8 = 0;
     pub const RC: u8 = 2;
+    pub const UC: u8 = 3;
     pub const UD: u8 = 4;
     pub const XRC_SEND: u8 = 9;
     pub const XRC_RECEIVE: u8 = 10;

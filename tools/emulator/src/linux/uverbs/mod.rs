@@ -89,6 +89,8 @@ impl UverbsFile {
         let mut machine = self.kernel.lock()?;
         // A forked child may use the context that it inherited.
         machine.activate()?;
+        // A card would have seen the doorbells that were rung before this command.
+        machine.run_direct_queues();
         require(machine.fabric.device(self.device).present, Errno::IO)?;
         let (mut bundle, mut context) = (Bundle::default(), hold(&self.context));
         let Context { driver, objects } = &mut *context;
