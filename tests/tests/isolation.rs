@@ -47,6 +47,11 @@ fn no_write_lands_once_its_right_is_taken_away() {
 }
 
 #[test]
+fn overlapping_transfers_of_two_processes_do_not_mix() {
+    peers(&stock(), "overlap").assert_served().assert_prints("read 300 whole writes");
+}
+
+#[test]
 fn a_fabric_has_no_file_and_no_network_socket() {
     let script = "ibv_asyncwatch >/dev/null & until ls -l /proc/$!/fd | grep -q ferroce-bar; do sleep 0.02; done
         for p in $! $PPID; do ls -l /proc/$p/fd/ | sed -n 's/.* \\([3-9]\\|[0-9][0-9][0-9]*\\) -> //p'; done; echo end; cat /proc/net/unix; kill $!";

@@ -57,6 +57,12 @@ pub struct Options {
     /// Give hip09 its direct WQEs on x86-64 too, where rdma-core's own provider crashes on them
     #[arg(long, requires = "emulate")]
     pub direct_wqe: bool,
+    /// Have the NIC take its time, and fail if it finds a mistake in how the program uses its buffers
+    #[arg(long, requires = "emulate")]
+    pub strict: bool,
+    /// Choose the delays of --strict [default: 1]
+    #[arg(long, value_name = "N", requires = "strict")]
+    pub seed: Option<u64>,
     #[command(flatten)]
     pub shape: crate::topology::Flags,
 }
@@ -84,6 +90,8 @@ impl Options {
             cache_line: self.cache_line.unwrap_or(base.cache_line),
             read_ahead: self.read_ahead || base.read_ahead,
             direct_wqe: self.direct_wqe || base.direct_wqe,
+            strict: self.strict || base.strict,
+            seed: self.seed.unwrap_or(base.seed),
         }
     }
 
@@ -111,7 +119,7 @@ impl Options {
         let running = machine.fabric().settings;
         ensure!(
             self.settings(running) == running,
-            "fabric {name} is running with another --kernel, --memlock, --cache-line or --read-ahead"
+            "fabric {name} is running with another --kernel, --memlock, --cache-line, --read-ahead, --direct-wqe, --strict or --seed"
         );
         Ok(())
     }
@@ -120,6 +128,8 @@ impl Options {
 /// The devices, ready for commands. An emulated fabric of our own lasts as long as this process.
 pub struct Session {
     fabric: Option<Address>,
+    /// Our own place on the fabric.
+    pub kernel: Option<&'static Kernel>,
     /// Keeps a named fabric that we created alive.
     _link: Option<Link>,
     /// Libraries that commands reach through our descriptors.
@@ -129,12 +139,15 @@ pub struct Session {
 impl Session {
     /// On the machine's own devices, even if it has none.
     pub fn on_this_machine() -> Self {
-        Self { fabric: None, _link: None, libraries: Vec::new() }
+        Self { fabric: None, kernel: None, _link: None, libraries: Vec::new() }
     }
 
     pub fn start(options: &Options) -> Result<Self> {
-        let (fabric, link) = match (&options.fabric, &options.emulate) {
-            (Some(name), _) => (Some(Address::named(name)), join_or_create(name, options)?),
+        let (fabric, kernel, link) = match (&options.fabric, &options.emulate) {
+            (Some(name), _) => {
+                let (kernel, link) = join_or_create(name, options)?;
+                (Some(Address::named(name)), Some(kernel), link)
+            }
             (None, Some(model)) => {
                 let (address, kernel) = (Address::private()?, options.create_fabric(model)?);
                 let listener = address.listen().context("cannot listen for the fabric's processes")?;
@@ -143,7 +156,7 @@ impl Session {
                         eprintln!("ferroce: the fabric takes no more processes: {error}");
                     }
                 })?;
-                (Some(address), None)
+                (Some(address), Some(kernel), None)
             }
             (None, None) => {
                 let mut entries =
@@ -153,10 +166,10 @@ impl Session {
                     found,
                     "this machine has no RDMA device; to run on an emulated one, add --emulate cx5"
                 );
-                (None, None)
+                (None, None, None)
             }
         };
-        Ok(Self { fabric, _link: link, libraries: Vec::new() })
+        Ok(Self { fabric, kernel, _link: link, libraries: Vec::new() })
     }
 
     /// A command that runs `program` on the session's devices.
@@ -184,13 +197,13 @@ impl Session {
     }
 }
 
-fn join_or_create(name: &str, options: &Options) -> Result<Option<Link>> {
+fn join_or_create(name: &str, options: &Options) -> Result<(&'static Kernel, Option<Link>)> {
     /// Another `ferroce run` may be creating the fabric just now, or its daemon may be leaving.
     const ATTEMPTS: u32 = 50;
     let (address, mut refusal) = (Address::named(name), Errno::CONNREFUSED);
     for _ in 0..ATTEMPTS {
         refusal = match Kernel::join(address.clone()) {
-            Ok(kernel) => return options.check_fabric(name, kernel).map(|()| None),
+            Ok(kernel) => return options.check_fabric(name, kernel).map(|()| (kernel, None)),
             Err(refusal @ (Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE)) => refusal,
             Err(refusal) => bail!("{name}: {}", explain_refusal(refusal)),
         };
@@ -198,8 +211,8 @@ fn join_or_create(name: &str, options: &Options) -> Result<Option<Link>> {
             bail!("you have no fabric named {name}; to create it, add --emulate cx5")
         };
         if let Ok(listener) = address.listen() {
-            let link = address.connect()?;
-            return crate::fabric_daemon::spawn(listener, options.create_fabric(model)?).map(|()| Some(link));
+            let (link, kernel) = (address.connect()?, options.create_fabric(model)?);
+            return crate::fabric_daemon::spawn(listener, kernel).map(|()| (kernel, Some(link)));
         }
         std::thread::sleep(std::time::Duration::from_millis(20));
     }

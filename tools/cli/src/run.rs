@@ -3,6 +3,9 @@
 use std::ffi::OsString;
 use std::process::ExitCode;
 
+use ferroce_emulator::fabric::strict::FindingsMark;
+use ferroce_emulator::{Kernel, Machine};
+
 use crate::held_back::HeldBack;
 use crate::launch::{Options, Provider, Session};
 
@@ -23,5 +26,39 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let mut command = session.command(args.provider, &args.command[0])?;
     command.args(&args.command[1..]);
     let held_back = HeldBack::collect_from(&mut command)?;
-    crate::supervise::run(command, || held_back.show())
+    let strict = session.kernel.map(StrictRun::begin).transpose()?.flatten();
+    crate::supervise::run(command, |succeeded| {
+        if !succeeded {
+            held_back.show();
+        }
+        strict.as_ref().is_none_or(StrictRun::is_clean)
+    })
+}
+
+/// A run on a strict fabric.
+struct StrictRun {
+    kernel: &'static Kernel,
+    start: FindingsMark,
+}
+
+impl StrictRun {
+    fn begin(kernel: &'static Kernel) -> anyhow::Result<Option<Self>> {
+        let machine = kernel.lock()?;
+        let fabric = machine.fabric();
+        Ok(fabric.settings.strict.then(|| Self { kernel, start: fabric.findings.mark() }))
+    }
+
+    /// Whether the fabric has had no finding since the start. It repeats the first, since the command may have
+    /// hidden its processes' standard error.
+    fn is_clean(&self) -> bool {
+        let read =
+            |machine: Machine| (machine.fabric().findings.since(self.start), machine.fabric().settings.seed);
+        let Ok(((count, first), seed)) = self.kernel.lock().map(read) else { return false };
+        if count > 0 {
+            let findings = if count == 1 { "1 finding".into() } else { format!("{count} findings") };
+            let first = first.map_or(String::new(), |text| format!(" The first:\nferroce:   {text}"));
+            eprintln!("ferroce: the run fails: --strict --seed {seed} made {findings}.{first}");
+        }
+        count == 0
+    }
 }

@@ -12,7 +12,8 @@ use rustix::process::{
 /// Job control stops and continues us together with the command.
 const LEFT_ALONE: [c_int; 4] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT];
 
-pub fn run(mut command: Command, on_failure: impl FnOnce()) -> anyhow::Result<ExitCode> {
+/// `judge` is told whether the command succeeded, and can fail a run in which it did.
+pub fn run(mut command: Command, judge: impl FnOnce(bool) -> bool) -> anyhow::Result<ExitCode> {
     // SAFETY: the sets are plain data. An ignored SIGCHLD would lose the command's status.
     let (awaited, before) = unsafe {
         let (mut awaited, mut before): (sigset_t, sigset_t) = std::mem::zeroed();
@@ -57,8 +58,8 @@ pub fn run(mut command: Command, on_failure: impl FnOnce()) -> anyhow::Result<Ex
             }
         }
     };
-    if !status.success() {
-        on_failure();
+    if !judge(status.success()) && status.success() {
+        return Ok(ExitCode::FAILURE);
     }
     if let Some(signal) = status.signal() {
         // The core dump, if there is one, is the command's.

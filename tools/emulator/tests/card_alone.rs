@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ferroce_emulator::device::{Dma, DmaRead, Doorbells, Engine, Host, Interrupts, Posted, Span};
+use ferroce_emulator::device::{Dma, DmaRead, Doorbells, Engine, Host, Interrupts, Pause, Posted, Span};
 use ferroce_emulator::fabric::network::TopologyEditor;
 use ferroce_emulator::fabric::{
     Access, Armed, Cq, Interrupt, Key, Path, ProcessId, Qp, QpState, Ring, State, Subject,
@@ -18,6 +18,7 @@ const CQ: u64 = 0x2000;
 const DOORBELL_RECORD: u64 = 0x3000;
 const SOURCE: u64 = 0x4000;
 const SINK: u64 = 0x4100;
+const MEMORY_BYTES: usize = 0x5000;
 
 #[derive(Clone, Copy)]
 struct GuestMemory<'a>(&'a RefCell<Vec<u8>>);
@@ -64,6 +65,8 @@ impl Dma for GuestMemory<'_> {
 struct Guest<'a> {
     memory: GuestMemory<'a>,
     interrupts: Vec<(Subject, u32)>,
+    /// What the program does while the card pauses. With it, the card is strict.
+    in_pause: Option<&'a dyn Fn(Pause)>,
 }
 
 impl Interrupts for Guest<'_> {
@@ -82,6 +85,14 @@ impl<'a> Host for Guest<'a> {
 
     fn memory(&mut self, _: ProcessId) -> Result<GuestMemory<'a>> {
         Ok(self.memory)
+    }
+
+    fn is_strict(&self) -> bool {
+        self.in_pause.is_some()
+    }
+
+    fn pause(&mut self, pause: Pause) {
+        self.in_pause.inspect(|act| act(pause));
     }
 }
 
@@ -108,12 +119,16 @@ fn add_queues(fabric: &mut State, owner: ProcessId) -> (u32, u32) {
     (qpn, cqn)
 }
 
-#[test]
-fn a_doorbell_moves_the_data_writes_a_cqe_and_raises_an_interrupt() {
-    let (bytes, owner) =
-        (RefCell::new(vec![0; 0x5000]), ProcessId::read_from_bytes(1u32.as_bytes()).unwrap());
-    let (memory, mut fabric) = (GuestMemory(&bytes), State::new_box_zeroed().unwrap());
-    TopologyEditor::of(&mut fabric).add_device(model::find("cx5").unwrap()).unwrap();
+/// A fabric with one device, whose queues belong to the process that it gives.
+fn fabric_of(model: &str) -> (Box<State>, ProcessId) {
+    let mut fabric = State::new_box_zeroed().unwrap();
+    TopologyEditor::of(&mut fabric).add_device(model::find(model).unwrap()).unwrap();
+    (fabric, ProcessId::read_from_bytes(1u32.as_bytes()).unwrap())
+}
+
+/// Has a ConnectX-5 write "hello" from [`SOURCE`] to [`SINK`]. Gives the numbers of the QP and the CQ.
+fn write_hello(guest: &mut Guest) -> (u32, u32) {
+    let (memory, (mut fabric, owner)) = (guest.memory, fabric_of("cx5"));
     let (qpn, cqn) = add_queues(&mut fabric, owner);
     let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
     let region = Key { access, start: SOURCE, target: SOURCE, length: 0x1000, ..Key::new_zeroed() };
@@ -133,9 +148,17 @@ fn a_doorbell_moves_the_data_writes_a_cqe_and_raises_an_interrupt() {
     let uar = Uar((0..UAR_BYTES / 8).map(|_| AtomicU64::new(0)).collect());
     uar.0[UAR_BLUEFLAME / 8].store(u64::read_from_prefix(control.as_bytes()).unwrap().0, Relaxed);
 
-    let mut guest = Guest { memory, interrupts: Vec::new() };
-    // SAFETY: every address is an index into `bytes`, which is checked.
-    unsafe { Engine::new(&mut fabric, &mut guest, owner) }.doorbell(Posted::Send(qpn), &uar);
+    // SAFETY: every address is an index into the guest's memory, which is checked.
+    unsafe { Engine::new(&mut fabric, guest, owner) }.doorbell(Posted::Send(qpn), &uar);
+    (qpn, cqn)
+}
+
+#[test]
+fn a_doorbell_moves_the_data_writes_a_cqe_and_raises_an_interrupt() {
+    let bytes = RefCell::new(vec![0; MEMORY_BYTES]);
+    let memory = GuestMemory(&bytes);
+    let mut guest = Guest { memory, interrupts: Vec::new(), in_pause: None };
+    let (qpn, cqn) = write_hello(&mut guest);
 
     let cqe = mlx5::Cqe::read_from_bytes(&memory.load(CQ, 64)).unwrap();
     assert_eq!(memory.load(SINK, 6), b"hello\0");
@@ -144,4 +167,33 @@ fn a_doorbell_moves_the_data_writes_a_cqe_and_raises_an_interrupt() {
         (cqe_kind::SENT, u32::from(opcode::WRITE) << 24 | qpn)
     );
     assert_eq!(guest.interrupts, [(Subject::Completion, cqn)]);
+}
+
+#[test]
+fn a_strict_card_pauses_with_all_of_a_cqe_written_but_its_owner_byte() {
+    let (bytes, seen) = (RefCell::new(vec![0xff; MEMORY_BYTES]), RefCell::new(Vec::new()));
+    let memory = GuestMemory(&bytes);
+    let look = |pause| seen.borrow_mut().push((pause == Pause::BeforeOwnerByte, memory.load(CQ, 64)));
+    write_hello(&mut Guest { memory, interrupts: Vec::new(), in_pause: Some(&look) });
+    assert_ne!(memory.load(CQ + 63, 1), [0xff]);
+    assert_eq!(*seen.borrow(), [(true, [memory.load(CQ, 63), vec![0xff]].concat())]);
+}
+
+#[test]
+fn hns_flushes_only_the_receives_that_were_in_the_record_when_it_was_sampled() {
+    let bytes = RefCell::new(vec![0; MEMORY_BYTES]);
+    let (memory, (mut fabric, owner)) = (GuestMemory(&bytes), fabric_of("hip09"));
+    let (qpn, cqn) = add_queues(&mut fabric, owner);
+    let receives = &mut fabric.qps[qpn].receive;
+    (receives.ring, receives.record) =
+        (Ring { address: SOURCE, entries: 4, stride: 16 }, DOORBELL_RECORD + 8);
+    let announce = |count: u32| memory.store(DOORBELL_RECORD + 8, count.as_bytes());
+    announce(1);
+    let post_another = |pause| _ = (pause == Pause::BeforeFlush).then(|| announce(2));
+    let mut guest = Guest { memory, interrupts: Vec::new(), in_pause: Some(&post_another) };
+    for flushed in [1, 2] {
+        // SAFETY: every address is an index into the guest's memory, which is checked.
+        unsafe { Engine::new(&mut fabric, &mut guest, owner) }.change_state(qpn, QpState::Error);
+        assert_eq!(fabric.cqs[cqn].produced, flushed);
+    }
 }

@@ -46,6 +46,7 @@ mod links;
 mod locked_memory;
 mod mlx5dv;
 mod paths;
+mod postings;
 mod sockets;
 mod syscall;
 mod verbs;

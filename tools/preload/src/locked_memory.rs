@@ -8,6 +8,8 @@ use std::os::unix::fs::FileExt;
 use ferroce_emulator::{Errno, Kernel, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::syscall::raw_syscall;
+
 const CAP_IPC_LOCK: u32 = 14;
 
 // A sanitizer asks for its limits before instrumented code can run.
@@ -39,4 +41,24 @@ pub(crate) fn open_status(flags: c_int) -> Option<Result<c_int>> {
         file.write_all_at(text.as_bytes(), 0).map_err(|_| Errno::NOMEM)?;
         Ok(file.into_raw_fd())
     }))
+}
+
+/// A strict card locks pages of each region, and Linux does not discard locked pages. Without the lock the call does
+/// what it would on a real machine, and the card sees that the region has lost them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn madvise(address: *mut libc::c_void, length: usize, advice: c_int) -> c_int {
+    // SAFETY: the program's own call, made directly because allocators make it. Unlocking changes no contents.
+    let call = |number| unsafe { raw_syscall(number, [address as usize, length, advice as usize, 0, 0, 0]) };
+    let discards = matches!(advice, libc::MADV_DONTNEED | libc::MADV_FREE | libc::MADV_REMOVE);
+    let outcome = match call(libc::SYS_madvise) {
+        Err(Errno::INVAL)
+            if discards
+                && Kernel::joined().is_some_and(Kernel::is_strict)
+                && address.addr().is_multiple_of(rustix::param::page_size()) =>
+        {
+            call(libc::SYS_munlock).and_then(|_| call(libc::SYS_madvise))
+        }
+        outcome => outcome,
+    };
+    crate::answer(outcome.map(|_| 0))
 }

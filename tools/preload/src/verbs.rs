@@ -10,31 +10,34 @@ use std::mem::offset_of;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use ferroce_emulator::Kernel;
 use ferroce_emulator::fabric::Subject;
 use ferroce_emulator::linux::ProcessMemory;
 use ferroce_emulator::linux::checkers::data_path_call;
 use ferroce_emulator::linux::descriptors;
+use ferroce_emulator::linux::strict::{Postings, Site, WorkRequest};
 use ferroce_emulator::linux::uverbs::UverbsFile;
 use ferroce_emulator::linux::{ProviderCall, Touched};
 use ferroce_emulator::probe::Marker;
-use ferroce_emulator::report;
-use ferroce_verbs_abi::{
-    ibv_ah_attr, ibv_context, ibv_cq_ex, ibv_device, ibv_qp, ibv_qp_ex, ibv_recv_wr, verbs_context,
-};
+use ferroce_emulator::{Few, Kernel, report};
+use ferroce_verbs_abi::{ibv_ah_attr, ibv_context, ibv_cq_ex, ibv_device, ibv_qp, ibv_qp_ex, verbs_context};
 
-use crate::libibverbs;
+use crate::{libibverbs, postings};
 
 /// A thread that finds this many empty CQs in a row lets others run, since it may be waiting for them.
 const EMPTY_POLLS_PER_YIELD: u32 = 32;
 
-/// Every wrapped function has up to three integer or pointer arguments, and at most such a result.
-type Function = unsafe extern "C" fn(usize, usize, usize) -> usize;
+/// Every wrapped function has up to four integer or pointer arguments, and at most such a result.
+type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> usize;
 
 #[derive(Clone, Copy)]
 enum Verb {
     Send,
+    Bind,
     StartSend,
+    SetSge,
+    SetSgeList,
+    SetInlineData,
+    CompleteSend,
     Receive,
     SharedReceive,
     Arm,
@@ -56,9 +59,9 @@ macro_rules! wrappers {
     ($verb:ident) => { wrappers!($verb: 0 1 2 3 4 5 6 7) };
     ($verb:ident: $($high:literal)*) => { [$(wrappers!($verb, $high: 0 1 2 3 4 5 6 7)),*] };
     ($verb:ident, $high:literal: $($low:literal)*) => { [$({
-        unsafe extern "C" fn wrapper(first: usize, second: usize, third: usize) -> usize {
+        unsafe extern "C" fn wrapper(first: usize, second: usize, third: usize, fourth: usize) -> usize {
             // SAFETY: `wrap` put us in the place of a function of this verb.
-            unsafe { call(first, second, third, Verb::$verb, $high * 8 + $low) }
+            unsafe { call(first, second, third, fourth, Verb::$verb, $high * 8 + $low) }
         }
         wrapper
     }),*] };
@@ -66,7 +69,12 @@ macro_rules! wrappers {
 
 static WRAPPERS: [[[Function; 8]; 8]; VERBS] = [
     wrappers!(Send),
+    wrappers!(Bind),
     wrappers!(StartSend),
+    wrappers!(SetSge),
+    wrappers!(SetSgeList),
+    wrappers!(SetInlineData),
+    wrappers!(CompleteSend),
     wrappers!(Receive),
     wrappers!(SharedReceive),
     wrappers!(Arm),
@@ -105,30 +113,60 @@ unsafe fn wrap<T>(place: *mut Option<T>, verb: Verb) {
 /// # Safety
 /// The arguments must be those of `verb`.
 #[inline(never)]
-unsafe fn call(first: usize, second: usize, third: usize, verb: Verb, variant: usize) -> usize {
+unsafe fn call(
+    first: usize,
+    second: usize,
+    third: usize,
+    fourth: usize,
+    verb: Verb,
+    variant: usize,
+) -> usize {
     // SAFETY: `wrap` stored a function here before it published the wrapper. The first argument is the
     // object of the verb, and an `ibv_qp_ex` starts with its `ibv_qp`.
     unsafe {
         let original =
             std::mem::transmute::<usize, Function>(ORIGINALS[verb as usize][variant].load(Acquire));
-        let run = || original(first, second, third);
+        let run = || original(first, second, third, fourth);
+        let (qpn, builder) = (|| (*(first as *const ibv_qp)).qp_num, first as *mut ibv_qp_ex);
+        let receives = |result| postings::of_receives(second, third, result);
         match verb {
-            Verb::Send => ringing(Touched::Send((*(first as *const ibv_qp)).qp_num), run, |_| 0),
-            Verb::Receive => ringing(Touched::Receive((*(first as *const ibv_qp)).qp_num), run, |_| 0),
-            Verb::SharedReceive => ringing(Touched::SharedReceive(first as u64), run, |result| {
-                let refused =
-                    if result == 0 { None } else { (third as *const *const ibv_recv_wr).as_ref().copied() };
-                let list =
-                    std::iter::successors((second as *const ibv_recv_wr).as_ref(), |wr| wr.next.as_ref());
-                list.take_while(|&wr| Some(std::ptr::from_ref(wr)) != refused).count() as u32
-            }),
-            Verb::Arm => ringing(Touched::Arm(first as u64), run, |_| second as u32),
-            // Providers change `wr_complete` with the state of the QP.
+            Verb::Send => {
+                ringing(Touched::Send(qpn()), run, |_| 0, |result| postings::of_sends(second, third, result))
+            }
+            Verb::Bind => ringing(Touched::Send(qpn()), run, |_| 0, |_| Few::new()),
+            Verb::Receive => ringing(Touched::Receive(qpn()), run, |_| 0, receives),
+            Verb::SharedReceive => {
+                let count = |result| postings::accepted_receives(second, third, result).count() as u32;
+                ringing(Touched::SharedReceive(first as u64), run, count, receives)
+            }
+            Verb::Arm => ringing(Touched::Arm(first as u64), run, |_| second as u32, |_| Few::new()),
             Verb::StartSend => {
                 let result = run();
-                wrap(&raw mut (*(first as *mut ibv_qp_ex)).wr_complete, Verb::Send);
+                wrap_builder(builder);
                 result
             }
+            Verb::SetSge => {
+                // Its last argument is a length of 32 bits.
+                (fourth as u32 != 0).then(|| postings::note_built(builder, Some(third as u64)));
+                run()
+            }
+            Verb::SetSgeList => {
+                postings::first_address(third as _, second)
+                    .inspect(|&address| postings::note_built(builder, Some(address)));
+                run()
+            }
+            Verb::SetInlineData => {
+                postings::note_built(builder, None);
+                run()
+            }
+            Verb::CompleteSend => ringing(
+                Touched::Send(qpn()),
+                run,
+                |_| 0,
+                |result| {
+                    if result == 0 { postings::take_built(builder) } else { Few::new() }
+                },
+            ),
             Verb::Poll => polling(run, 0),
             Verb::StartPoll => polling(run, libc::ENOENT),
             Verb::CreateCq => {
@@ -147,12 +185,42 @@ unsafe fn call(first: usize, second: usize, third: usize, verb: Verb, variant: u
     }
 }
 
-/// `argument` gives [`ProviderCall::argument`] from the call's result.
-fn ringing(touched: Touched, run: impl FnOnce() -> usize, argument: impl FnOnce(c_int) -> u32) -> usize {
+/// Wraps the functions of a QP that has just started a batch. Providers change them with the state of the QP.
+///
+/// # Safety
+/// `qp` must be a live QP.
+unsafe fn wrap_builder(qp: *mut ibv_qp_ex) {
+    // SAFETY: each field holds the provider's function for its verb.
+    unsafe {
+        wrap(&raw mut (*qp).wr_complete, Verb::CompleteSend);
+        if Kernel::current().is_some_and(Kernel::is_strict) {
+            // Whatever is left is of a batch that was aborted or refused.
+            postings::take_built(qp);
+            wrap(&raw mut (*qp).wr_set_sge, Verb::SetSge);
+            wrap(&raw mut (*qp).wr_set_sge_list, Verb::SetSgeList);
+            wrap(&raw mut (*qp).wr_set_inline_data, Verb::SetInlineData);
+            wrap(&raw mut (*qp).wr_set_inline_data_list, Verb::SetInlineData);
+        }
+    }
+}
+
+/// From the call's result, `argument` gives [`ProviderCall::argument`], and `requests` gives what it has posted.
+#[inline(always)]
+fn ringing(
+    touched: Touched,
+    run: impl FnOnce() -> usize,
+    argument: impl FnOnce(c_int) -> u32,
+    requests: impl FnOnce(c_int) -> Few<WorkRequest>,
+) -> usize {
     let mut call = ProviderCall::begin();
     let (result, errno) = (data_path_call(run), crate::errno().get());
     call.argument = argument(result as c_int);
-    Kernel::current().inspect(|kernel| kernel.after_call(touched, &call));
+    if let Some(kernel) = Kernel::current() {
+        let requests =
+            kernel.is_strict().then(|| requests(result as c_int)).filter(|requests| !requests.is_empty());
+        let postings = requests.map(|requests| Postings { requests, site: Site::here() });
+        kernel.after_call(touched, &call, postings.as_ref());
+    }
     crate::errno().set(errno);
     result
 }
@@ -169,6 +237,9 @@ fn polling(poll: impl FnOnce() -> usize, empty: c_int) -> usize {
     kernel.inspect(|kernel| kernel.collect_cqes());
     let result = data_path_call(poll);
     kernel.inspect(|kernel| kernel.read_ahead());
+    kernel
+        .filter(|kernel| kernel.is_strict())
+        .inspect(|kernel| kernel.after_strict_poll(result as c_int == empty));
     EMPTY_POLLS.set(if result as c_int == empty { EMPTY_POLLS.get() + 1 } else { 0 });
     result
 }
@@ -181,7 +252,7 @@ unsafe fn wrap_context(context: *mut ibv_context) {
     unsafe {
         let operations = &raw mut (*context).ops;
         wrap(&raw mut (*operations).post_send, Verb::Send);
-        wrap(&raw mut (*operations).bind_mw, Verb::Send);
+        wrap(&raw mut (*operations).bind_mw, Verb::Bind);
         wrap(&raw mut (*operations).post_recv, Verb::Receive);
         wrap(&raw mut (*operations).post_srq_recv, Verb::SharedReceive);
         wrap(&raw mut (*operations).req_notify_cq, Verb::Arm);

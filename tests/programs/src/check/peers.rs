@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use ferroce_tests::fixture::{Fixture, Options};
+use ferroce_tests::fixture::{Fixture, Options, Work};
 use ferroce_tests::{CROSS_PROCESS_CALLS, Filter};
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
@@ -61,24 +61,23 @@ fn send_for_ever() -> io::Result<()> {
     Ok(())
 }
 
-/// Reads an address and an rkey from standard input, and writes ones there until a write fails.
+/// Reads an address and an rkey from standard input, and writes there until a write fails: all ones, then all twos.
 fn write_until_refused() -> io::Result<()> {
     let end = End::new(&Context::open_first()?)?;
     end.meet(io::stdin().lock(), io::stdout())?;
     let mut numbers = io::stdin().lines().map_while(Result::ok).flat_map(|line| line.parse::<u64>());
     let mut number = || numbers.next().ok_or(io::ErrorKind::UnexpectedEof);
     let target = Remote { address: number()?, rkey: number()? as u32 };
-    end.fixture.memory.write(0, &vec![1; end.fixture.memory.size()]);
-    loop {
-        end.qp.post_send(&mut SendWr::new(
-            0,
-            Op::Write(target),
-            &[end.fixture.memory.sge(0, end.fixture.memory.size())],
-        ))?;
+    let length = end.fixture.memory.size();
+    let sources = end.fixture.pd.register_new(2 * length, 0)?;
+    sources.write(0, &[vec![1; length], vec![2; length]].concat());
+    for offset in [0, length].into_iter().cycle() {
+        end.qp.post_send(&mut SendWr::new(0, Op::Write(target), &[sources.sge(offset, length)]))?;
         if end.fixture.send_cq.wait(1)?[0].status != IBV_WC_SUCCESS {
-            return Ok(());
+            break;
         }
     }
+    Ok(())
 }
 
 /// A sender, and our end of its connection.
@@ -219,11 +218,32 @@ fn revoke() -> io::Result<()> {
             1 => assert_eq!(run(Op::LocalInvalidate(rkey))?, IBV_WC_SUCCESS),
             _ => assert_eq!(run(Op::LocalInvalidate(region.rkey()))?, IBV_WC_MW_BIND_ERR),
         }
-        memory.write(length - 1, &[2]);
+        memory.write(length - 1, &[3]);
         assert!(peer.process.wait()?.success());
-        assert_eq!(memory.read(length - 1, 1), [2], "round {round}");
+        assert_eq!(memory.read(length - 1, 1), [3], "round {round}");
     }
     println!("revoked {ROUNDS} times");
+    Ok(())
+}
+
+/// Reads and writes memory that a peer is busy writing to. Each read must find the bytes of a single write.
+fn overlap() -> io::Result<()> {
+    const ROUNDS: usize = 300;
+    let mut peer = Peer::connected(&Context::open_first()?, "write")?;
+    let fixture = &peer.end.fixture;
+    let (qp, target, length) = (fixture.loopback(), fixture.memory.remote(0), fixture.memory.size());
+    let own = fixture.pd.register_new(2 * length, ALL_ACCESS)?;
+    own.write(length, &vec![3; length]);
+    writeln!(peer.process.stdin.as_mut().expect("a pipe"), "{}\n{}", target.address, target.rkey)?;
+    while fixture.memory.read(0, 1) == [0] {}
+    for round in 0..ROUNDS {
+        for (op, offset) in [(Op::Write(target), length), (Op::Read(target), 0)] {
+            assert_eq!(fixture.run(&qp, Work::new(0, op, &[own.sge(offset, length)])).status, IBV_WC_SUCCESS);
+        }
+        let found = own.read(0, length);
+        assert!(found[1..] == found[..length - 1], "round {round} read a mixture");
+    }
+    println!("read {ROUNDS} whole writes");
     Ok(())
 }
 
@@ -253,6 +273,7 @@ pub fn run(role: &str) -> io::Result<()> {
         "send" => send_for_ever(),
         "write" => write_until_refused(),
         "revoke" => revoke(),
+        "overlap" => overlap(),
         "survive" => survive(),
         "survive-confined" => {
             Filter::denying(&CROSS_PROCESS_CALLS).install()?;
@@ -262,7 +283,7 @@ pub fn run(role: &str) -> io::Result<()> {
         "wait-in-next-poll" => wait_in_next_poll(),
         "process-limit" => process_limit(),
         _ => Err(io::Error::other(
-            "usage: ferroce-check peers survive|survive-confined|many-senders|wait-in-next-poll|revoke|process-limit",
+            "usage: ferroce-check peers survive|survive-confined|many-senders|wait-in-next-poll|revoke|overlap|process-limit",
         )),
     }
 }

@@ -5,6 +5,7 @@ use ferroce_rig::*;
 
 on_each_card!(
     a_peer_needs_the_key_the_range_the_rights_and_the_domain,
+    only_hns_fails_a_receive_that_ends_past_its_region_when_the_message_fits,
     a_message_may_not_exceed_the_ports_limit
 );
 
@@ -23,6 +24,28 @@ fn a_peer_needs_the_key_the_range_the_rights_and_the_domain(card: Card) {
         }
     }
     assert_eq!((secret.read(0, 64), rig.memory.read(0, 8)), (pattern(64, 1), vec![0; 8]));
+}
+
+fn only_hns_fails_a_receive_that_ends_past_its_region_when_the_message_fits(card: Card) {
+    let (rig, pages) = (Rig::new(card), Buffer::new(2 * 4096).unwrap());
+    let (whole, (qp, peer)) = (rig.pd.register(&pages, ALL_ACCESS).unwrap(), rig.pair(IBV_QPT_RC));
+    let first_page = rig.pd.register(&pages, ALL_ACCESS).unwrap();
+    // SAFETY: the region only gets shorter.
+    let shortened = unsafe {
+        (library().unwrap().ibv_rereg_mr)(
+            first_page.raw(),
+            IBV_REREG_MR_CHANGE_TRANSLATION as _,
+            std::ptr::null_mut(),
+            pages.at(0, 0).cast(),
+            4096,
+            0,
+        )
+    };
+    assert_eq!(shortened, 0);
+    rig.receive(&peer, 1, &[whole.sge(0, 4097).with_key(first_page.lkey())]).unwrap();
+    rig.post(&qp, &[Work::new(2, Op::Send, &[rig.memory.sge(0, 2048)])]).unwrap();
+    let expected = if card.model.starts_with("hip") { IBV_WC_LOC_PROT_ERR } else { IBV_WC_SUCCESS };
+    assert_eq!(rig.take(&rig.receive_cq, 1)[0].status, expected);
 }
 
 fn a_message_may_not_exceed_the_ports_limit(card: Card) {

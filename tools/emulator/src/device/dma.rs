@@ -18,6 +18,11 @@ impl Span {
     /// The address of the null memory region, which reads as zeros and discards what is written.
     pub const NOWHERE: u64 = u64::MAX;
 
+    /// Its addresses.
+    pub fn range(&self) -> std::ops::Range<u64> {
+        self.address..self.address.saturating_add(self.length as u64)
+    }
+
     /// The card's own bytes, to be read.
     pub fn of(bytes: &[u8]) -> Self {
         Self { address: bytes.as_ptr() as u64, length: bytes.len() }
@@ -35,8 +40,7 @@ impl Extent {
     pub fn covering(process: ProcessId, spans: &[Span]) -> Self {
         let (mut start, mut end) = (u64::MAX, 0);
         for span in spans.iter().filter(|span| span.address != Span::NOWHERE) {
-            (start, end) =
-                (start.min(span.address), end.max(span.address.saturating_add(span.length as u64)));
+            (start, end) = (start.min(span.address), end.max(span.range().end));
         }
         Self { process, start, end }
     }
@@ -99,10 +103,36 @@ impl Cqe {
     /// `address` must be an entry of a CQ of that size, in `memory`.
     #[inline]
     pub unsafe fn write(&self, memory: &impl Dma, address: u64, size: usize) -> Result<()> {
+        // SAFETY: the parts are within the entry.
+        unsafe { memory.write_in_order(&self.parts(address, size)) }
+    }
+
+    /// Writes an entry of `size` bytes, and calls `pause` before it writes the owner byte.
+    ///
+    /// # Safety
+    /// `address` must be an entry of a CQ of that size, in `memory`.
+    #[cold]
+    pub unsafe fn write_slowly(
+        &self,
+        memory: &impl Dma,
+        address: u64,
+        size: usize,
+        pause: impl FnOnce(),
+    ) -> Result<()> {
+        let [body @ .., owner] = self.parts(address, size);
+        // SAFETY: the parts are within the entry.
+        unsafe {
+            memory.write_in_order(&body)?;
+            pause();
+            memory.write_in_order(&[owner])
+        }
+    }
+
+    /// The bytes before the owner byte, those after it, and that byte, each with its address.
+    #[inline(always)]
+    fn parts(&self, address: u64, size: usize) -> [(u64, &[u8]); 3] {
         let owner = usize::from(self.owner);
         let part = |range: std::ops::Range<usize>| (address + range.start as u64, &self.bytes[range]);
-        let parts = [part(self.first.into()..owner), part(owner + 1..size), part(owner..owner + 1)];
-        // SAFETY: the parts are within the entry.
-        unsafe { memory.write_in_order(&parts) }
+        [part(self.first.into()..owner), part(owner + 1..size), part(owner..owner + 1)]
     }
 }

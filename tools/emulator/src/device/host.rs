@@ -3,7 +3,7 @@
 use std::ops::DerefMut;
 use std::sync::atomic::AtomicU64;
 
-use super::{Dma, Prefetched};
+use super::{Dma, Prefetched, Sge, Span, Wqe};
 use crate::Result;
 use crate::fabric::{Footprint, Interrupt, ProcessId, QueuedCqe, State};
 
@@ -45,6 +45,36 @@ pub trait Interrupts {
     fn set_timer(&mut self, due: u64, qpn: u32);
 }
 
+/// What the card does next with the request at the head of a send queue.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Step {
+    /// Nothing, until [`super::Engine::run_send_queue`] is called again.
+    Wait,
+    /// It carries the request out.
+    Execute,
+    /// It completes the request, which it has carried out before.
+    Complete,
+}
+
+/// A point at which a card may be slow, so that the program's threads meet its work half done.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pause {
+    /// A CQE's body is written, and its owner byte is not.
+    BeforeOwnerByte,
+    /// A failed QP's records are sampled, and its queues are not yet flushed that far.
+    BeforeFlush,
+}
+
+/// Memory of a responder that a request is about to use.
+pub enum ResponderAccess<'a> {
+    /// What the request's rkey names, or `None` if the key does not allow it.
+    #[allow(missing_docs)]
+    Remote { rkey: u32, span: Option<Span>, writing: bool },
+    /// The next receive of a QP or SRQ. `filled` has a span for each SGE, or is `None` if an lkey is bad.
+    #[allow(missing_docs)]
+    Receive { qpn: u32, srq: u32, sges: &'a [Sge], filled: Option<&'a [Span]> },
+}
+
 /// The machine around the card.
 ///
 /// The methods that have defaults serve a fabric of several processes. A host with one address space needs none.
@@ -62,6 +92,27 @@ pub trait Host: Interrupts {
     fn runs_sends(&self) -> bool {
         true
     }
+
+    /// Whether the card takes its time and has its transfers checked. If not, it calls none of the next four methods.
+    fn is_strict(&self) -> bool {
+        false
+    }
+
+    /// Says when a request is carried out and when it completes.
+    fn next_step(&mut self, fabric: &mut State, qpn: u32, wqe: &Wqe) -> Step {
+        Step::Execute
+    }
+
+    /// A send or write has been carried out. Says whether its completion waits for [`Step::Complete`].
+    fn delays_completion(&mut self, fabric: &mut State, qpn: u32) -> bool {
+        false
+    }
+
+    /// The request at the head of a QP's send queue has reached a responder in the process `owner`.
+    fn check_responder(&mut self, fabric: &mut State, qpn: u32, owner: ProcessId, access: ResponderAccess) {}
+
+    /// Lets time pass.
+    fn pause(&mut self, pause: Pause) {}
 
     /// A quicker way to read up to a page of pinned memory, of a process that [`Self::memory`] has just found.
     fn memory_for_short_read(&self, process: ProcessId) -> Option<Self::Memory> {

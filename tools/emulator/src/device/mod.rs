@@ -12,7 +12,7 @@ mod work;
 
 pub use dma::{Dma, DmaRead, Span};
 pub use engine::{Engine, Posted, Prefetched};
-pub use host::{Doorbells, Host, Interrupts};
+pub use host::{Doorbells, Host, Interrupts, Pause, ResponderAccess, Step};
 pub use layout::{Layout, RingLayout};
 pub use work::*;
 

@@ -119,6 +119,14 @@ pub enum Operation {
 }
 
 impl Operation {
+    /// The place in the responder's memory that it names.
+    pub fn remote(&self) -> Option<Remote> {
+        match *self {
+            Self::Write(remote, _) | Self::Read(remote) | Self::Atomic(remote, _) => Some(remote),
+            _ => None,
+        }
+    }
+
     /// Whether data comes back, so that the request's own buffers are written and not read.
     #[inline(always)]
     pub fn has_response(&self) -> bool {
@@ -149,6 +157,11 @@ pub struct Request {
 }
 
 impl Request {
+    /// Its buffers, without any inline data.
+    pub fn sges(&self) -> impl Iterator<Item = Sge> {
+        self.data.iter().filter_map(|piece| if let Piece::Pointer(sge) = piece { Some(*sge) } else { None })
+    }
+
     /// The length of its data.
     pub fn length(&self) -> u64 {
         let length = |piece: &Piece| match piece {
@@ -160,6 +173,7 @@ impl Request {
 }
 
 /// An entry of a send queue.
+#[derive(Clone)]
 pub struct Wqe {
     /// The cursor after it.
     pub next: Cursor,

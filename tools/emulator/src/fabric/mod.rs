@@ -15,6 +15,7 @@ pub mod network;
 mod ports;
 mod records;
 mod shared;
+pub mod strict;
 mod table;
 
 pub use counters::Counter;
@@ -73,6 +74,10 @@ pub struct Settings {
     pub read_ahead: bool,
     /// hip09's firmware offers direct WQEs. The stock provider's copy of one ends only on aarch64.
     pub direct_wqe: bool,
+    /// The cards take their time, and report mistakes of programs.
+    pub strict: bool,
+    /// Chooses the delays of strict cards.
+    pub seed: u64,
 }
 
 impl Default for Settings {
@@ -83,6 +88,8 @@ impl Default for Settings {
             cache_line: 64,
             read_ahead: false,
             direct_wqe: cfg!(target_arch = "aarch64"),
+            strict: false,
+            seed: 1,
         }
     }
 }
@@ -162,6 +169,7 @@ pub struct Process {
     /// Its latest transfer, which is still running if the process holds a copy lock.
     pub(crate) transfer: Footprint,
     pub(crate) interrupt_count: u32,
+    pub(crate) strict: strict::StrictProcess,
     pub(crate) interrupts: [Interrupt; MAX_INTERRUPTS],
 }
 
@@ -173,6 +181,7 @@ pub struct State {
     pub devices: [Device; MAX_DEVICES],
     pub network: network::Network,
     pub cm: cm::Manager,
+    pub findings: strict::Findings,
     /// Changes with each memory key, so that a stale key does not name a new region.
     pub(crate) key_tag: u8,
     /// For each device and kind of object with an advertised limit, no fewer than there are.

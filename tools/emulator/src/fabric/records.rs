@@ -302,6 +302,9 @@ pub struct Key {
     pub region: u32,
     /// The QP that a type 2 window is bound through.
     pub qpn: u32,
+    pub locked: super::strict::LockedPages,
+    /// The addresses from the first to the last of its locked pages that have been unmapped or replaced.
+    pub lost: [u64; 2],
 }
 
 impl Key {

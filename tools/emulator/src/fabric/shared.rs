@@ -58,6 +58,8 @@ pub(crate) struct Slot {
     pub wakeups: AtomicU32,
     /// A QP of this process has failed, so a posted receive may need flushing.
     pub has_failed_qp: AtomicBool,
+    /// A peer has left a [`super::strict::ReceiveFault`] for this process to report.
+    pub has_receive_fault: AtomicBool,
 }
 
 impl Slot {

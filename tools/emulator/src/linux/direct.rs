@@ -70,7 +70,11 @@ impl Machine {
                 Posted::Arm(cqn) => (fabric.cqs.owner(cqn), fabric.cqs[cqn].produced),
             };
             progress = progress.wrapping_add(counter);
-            self.engine().doorbell(queue, UNPROMPTED);
+            self.doorbell(queue, UNPROMPTED, None);
+            if let Posted::Send(qpn) = queue {
+                // Such a program reads its CQs itself too, so a strict card cannot see it wait.
+                self.strictly(|card| card.release_sends(qpn, crate::now()));
+            }
             owner == Some(self.me)
         });
         self.host.local.direct.queues = queues;

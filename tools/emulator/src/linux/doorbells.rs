@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use super::host::this_cpu;
+use super::strict::Postings;
 use super::{Kernel, Machine, trace};
 use crate::Result;
 use crate::device::{Doorbells, Posted};
@@ -87,16 +88,26 @@ impl Doorbells for BarPages<'_> {
     }
 }
 
+impl Machine {
+    #[inline(always)]
+    pub(super) fn doorbell(&mut self, posted: Posted, doorbells: &BarPages, postings: Option<&Postings>) {
+        match self.host.local.strict {
+            None => self.engine().doorbell(posted, doorbells),
+            Some(_) => self.strict_doorbell(posted, doorbells, postings),
+        }
+    }
+}
+
 impl Kernel {
-    /// Runs the card after a call into the provider.
-    pub fn after_call(&'static self, touched: Touched, call: &ProviderCall) {
+    /// Runs the card after a call into the provider. Only a strict card needs the `postings`.
+    pub fn after_call(&'static self, touched: Touched, call: &ProviderCall, postings: Option<&Postings>) {
         trace::tell(|observer| observer.returned(touched));
         let needs_no_doorbell = match touched {
             Touched::Receive(_) => true,
             Touched::SharedReceive(_) => !self.has_srq_doorbells.load(Relaxed),
             Touched::Send(_) | Touched::Arm(_) => false,
         };
-        if needs_no_doorbell {
+        if needs_no_doorbell && !self.is_strict() {
             // Either we see that the QP has failed, or whoever fails it sees our receive.
             fence(SeqCst);
             if !self.own_slot().has_failed_qp.load(SeqCst) {
@@ -105,7 +116,7 @@ impl Kernel {
         }
         let Ok(mut machine) = self.lock_beside_copies() else { return };
         let Some(posted) = machine.queue_of(touched) else { return };
-        machine.engine().doorbell(posted, &BarPages(Some(call)));
+        machine.doorbell(posted, &BarPages(Some(call)), postings);
         // A peer that wrote from this CPU may be spinning on its memory for our answer, as `ib_write_lat`
         // does. It cannot see the answer while we run, and we may be about to spin too.
         let written_from = &mut machine.fabric.processes[machine.me.slot()].written_from;
@@ -127,7 +138,7 @@ impl Kernel {
     fn run_sends(&'static self) -> Result<()> {
         let mut machine = self.lock()?;
         for qpn in machine.fabric.qps.owned_by(machine.me) {
-            machine.engine().doorbell(Posted::Send(qpn), UNPROMPTED);
+            machine.doorbell(Posted::Send(qpn), UNPROMPTED, None);
         }
         Ok(())
     }
@@ -141,7 +152,7 @@ impl Kernel {
         all.extend(
             fabric.qps.owned_by(me).into_iter().flat_map(|qpn| [Posted::Receive(qpn), Posted::Send(qpn)]),
         );
-        all.into_iter().for_each(|posted| machine.engine().doorbell(posted, UNPROMPTED));
+        all.into_iter().for_each(|posted| machine.doorbell(posted, UNPROMPTED, None));
         Ok(())
     }
 

@@ -9,9 +9,10 @@ use super::direct::DirectQueues;
 use super::events::Listeners;
 use super::pages::PagePool;
 use super::peers::Peers;
+use super::strict::Strict;
 use super::timers::Timers;
 use super::{Kernel, ProcessMemory, trace};
-use crate::device::{Host, Interrupts, Prefetched};
+use crate::device::{Host, Interrupts, Pause, Prefetched, ResponderAccess, Step, Wqe};
 use crate::fabric::daemon::Link;
 use crate::fabric::{Footprint, Interrupt, Locked, ProcessId, QueuedCqe, State};
 use crate::{Result, report};
@@ -36,6 +37,8 @@ pub(super) struct Local {
     /// The bytes that Linux would have pinned.
     pub pinned: Arc<AtomicU64>,
     pub prefetched: Option<Prefetched>,
+    /// There is none unless the fabric is strict and this process has opened a device.
+    pub strict: Option<Box<Strict>>,
 }
 
 /// This process, while it holds the fabric's lock.
@@ -108,6 +111,30 @@ impl Host for ProcessHost {
 
     fn runs_sends(&self) -> bool {
         !self.kernel.null_nic
+    }
+
+    #[inline(always)]
+    fn is_strict(&self) -> bool {
+        self.local.strict.is_some()
+    }
+
+    #[cold]
+    fn next_step(&mut self, fabric: &mut State, qpn: u32, wqe: &Wqe) -> Step {
+        self.strictly(fabric, |card| card.next_step(qpn, wqe)).unwrap_or(Step::Execute)
+    }
+
+    #[cold]
+    fn delays_completion(&mut self, fabric: &mut State, qpn: u32) -> bool {
+        self.strictly(fabric, |card| card.delay_completion(qpn)).unwrap_or(false)
+    }
+
+    #[cold]
+    fn check_responder(&mut self, fabric: &mut State, qpn: u32, owner: ProcessId, access: ResponderAccess) {
+        self.strictly(fabric, |card| card.check_responder(qpn, owner, access));
+    }
+
+    fn pause(&mut self, pause: Pause) {
+        self.local.strict.iter_mut().for_each(|strict| strict.delays.pause(pause));
     }
 
     #[inline(always)]

@@ -36,6 +36,10 @@ pub struct Kernel {
     pub(super) has_srq_doorbells: AtomicBool,
     /// A copy of the fabric's setting, which a poll can read without the lock.
     pub(super) reads_ahead: AtomicBool,
+    /// This process has opened a device of a strict fabric.
+    pub(super) is_strict: AtomicBool,
+    /// The strict card holds requests back until the program waits for them.
+    pub(super) holds_requests: AtomicBool,
     /// The device runs only when the program asks.
     pub null_nic: bool,
 }
@@ -51,6 +55,8 @@ impl Kernel {
             inbox: AtomicUsize::new(MAX_PROCESSES),
             has_srq_doorbells: AtomicBool::new(false),
             reads_ahead: AtomicBool::new(false),
+            is_strict: AtomicBool::new(false),
+            holds_requests: AtomicBool::new(false),
             null_nic: std::env::var_os(NULL_NIC_VARIABLE).is_some_and(|value| value == "1"),
         }))
     }
@@ -155,7 +161,8 @@ impl Kernel {
 
     /// Call this when a thread is busy polling. For a while, peers then leave CQEs for [`Self::collect_cqes`].
     pub fn expect_polls(&self) {
-        if !self.null_nic && self.inbox().is_some_and(Inbox::open) {
+        // A strict card writes each CQE itself, while the program polls.
+        if !self.null_nic && !self.is_strict() && self.inbox().is_some_and(Inbox::open) {
             self.own_slot().wake();
         }
     }
@@ -204,6 +211,10 @@ impl Kernel {
     pub(super) fn run_device_thread(&'static self) {
         let slot = self.own_slot();
         slot.liveness.hold();
+        if self.is_strict() {
+            // Linux would add up to 50 µs to each delay.
+            let _ = rustix::thread::set_current_timer_slack(Some(std::num::NonZeroU64::MIN));
+        }
         loop {
             let seen = slot.wakeups.load(SeqCst);
             let Ok(mut machine) = self.lock() else { return };

@@ -166,6 +166,7 @@ impl Machine {
                 let _ = link.offer_memory(me, memory.as_fd());
             }
         }
+        self.become_strict();
         if !kernel.null_nic {
             let thread = super::spawn("ferroce-device", move || kernel.run_device_thread())?;
             kernel.own_slot().device_thread.store(thread.map_or(0, Pid::as_raw_pid), Release);
@@ -203,8 +204,9 @@ impl Machine {
     pub(super) fn run_timers(&mut self) -> Option<u64> {
         let now = crate::now();
         while let Some(qpn) = self.host.local.timers.pop_expired(now) {
-            self.engine().run_send_queue(qpn);
+            self.run_due_sends(qpn);
         }
+        self.strictly(|card| card.report_receive_faults());
         let cm = self.cm().run_timers();
         self.host.local.listeners.offer_backlog();
         let backlog = self.host.local.listeners.has_backlog().then_some(now + BACKLOG_NANOSECONDS);

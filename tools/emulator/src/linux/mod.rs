@@ -21,6 +21,7 @@ mod pages;
 mod peers;
 pub mod probe;
 mod stack;
+pub mod strict;
 pub mod sysfs;
 mod threads;
 mod timers;

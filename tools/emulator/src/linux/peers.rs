@@ -128,7 +128,16 @@ pub(super) fn own_memory_file() -> Result<OwnedFd> {
     open_in_proc("thread-self/mem", OFlags::RDWR)
 }
 
-fn open_in_proc(path: &str, access: OFlags) -> Result<OwnedFd> {
+/// A process's directory in `/proc`, if it has one there.
+pub(super) fn directory_in_proc(shared: &Shared, me: ProcessId, process: ProcessId) -> Option<String> {
+    if process == me {
+        return Some("thread-self".into());
+    }
+    let thread = lasting_thread(shared, process, shared.pid_of(process)?)?;
+    proc_has_our_ids().then(|| thread.to_string())
+}
+
+pub(super) fn open_in_proc(path: &str, access: OFlags) -> Result<OwnedFd> {
     rustix::fs::open(format!("/proc/{path}"), access | OFlags::CLOEXEC, Mode::empty())
 }
 

@@ -7,7 +7,7 @@ use zerocopy::FromZeros;
 
 use super::Engine;
 use crate::device::model::ReceiveQueue;
-use crate::device::{Completion, Extra, Failure, Host, Origin, Receive, Work, Wqe};
+use crate::device::{Completion, Extra, Failure, Host, Origin, Pause, Receive, Work, Wqe};
 use crate::fabric::{
     Armed, Cq, CqeJournal, Cursor, Event, Interrupt, QpState, QueueKind, QueuedCqe, Subject,
 };
@@ -216,7 +216,13 @@ impl<H: Host> Engine<'_, H> {
                 unsafe { self.host.put_in_inbox(owner, inbox_index, QueuedCqe { address, size, cqe: *cqe }) };
             } else if let Ok(memory) = self.host.memory(owner) {
                 // SAFETY: it is the CQ's next entry. If the write fails, the owner is dying and does not miss it.
-                let _ = unsafe { cqe.write(&memory, address, size) };
+                let _ = unsafe {
+                    match self.host.is_strict() {
+                        false => cqe.write(&memory, address, size),
+                        true => cqe
+                            .write_slowly(&memory, address, size, || self.host.pause(Pause::BeforeOwnerByte)),
+                    }
+                };
             }
             if fires {
                 self.interrupt(owner, Interrupt::new(Subject::Completion, cqn, Event::CqError));
@@ -246,20 +252,27 @@ impl<H: Host> Engine<'_, H> {
 
     /// Completes as flushed whatever a failed QP holds.
     pub(super) fn flush(&mut self, qpn: u32) {
-        let state = self.fabric.qps[qpn].state;
-        if matches!(state, QpState::Error | QpState::SendError) {
-            while let Some(wqe) = self.next_send(qpn) {
-                self.complete_send(qpn, &wqe, Some(Failure::Flushed), &[]);
+        let (state, device) = (self.fabric.qps[qpn].state, self.fabric.qps[qpn].device);
+        if !matches!(state, QpState::Error | QpState::SendError) {
+            return;
+        }
+        let mut receives = if state == QpState::Error { u32::MAX } else { 0 };
+        if !self.model(device).identity().flushes_by_itself {
+            // `hns_roce_modify_qp` in hns_roce_qp.c samples the records, and the NIC then flushes only that far.
+            let first = self.next_receive(qpn, 0).ok().and_then(|(receive, _)| receive);
+            receives = receives.min(first.map_or(0, |receive| receive.remaining + 1));
+            if self.host.is_strict() {
+                self.host.pause(Pause::BeforeFlush);
             }
         }
-        if state == QpState::Error {
-            while let Ok((Some(receive), _)) = self.next_receive(qpn, 0) {
-                let flushed = Completion {
-                    failure: Some(Failure::Flushed),
-                    ..Completion::of_receive(qpn, 0, &receive)
-                };
-                self.complete_receive(0, &receive, &flushed);
-            }
+        while let Some(wqe) = self.next_send(qpn) {
+            self.complete_send(qpn, &wqe, Some(Failure::Flushed), &[]);
+        }
+        for _ in 0..receives {
+            let Ok((Some(receive), _)) = self.next_receive(qpn, 0) else { break };
+            let flushed =
+                Completion { failure: Some(Failure::Flushed), ..Completion::of_receive(qpn, 0, &receive) };
+            self.complete_receive(0, &receive, &flushed);
         }
     }
 }

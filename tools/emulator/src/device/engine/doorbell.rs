@@ -22,7 +22,7 @@ impl<H: Host> Engine<'_, H> {
     #[inline]
     pub fn doorbell(&mut self, posted: Posted, doorbells: &dyn Doorbells) {
         match posted {
-            Posted::Send(qpn) if self.owns_qp(qpn) => {
+            Posted::Send(qpn) => {
                 self.read_send_doorbell(qpn, doorbells);
                 self.run_send_queue(qpn);
             }
@@ -37,8 +37,10 @@ impl<H: Host> Engine<'_, H> {
         }
     }
 
-    pub(super) fn read_send_doorbell(&mut self, qpn: u32, doorbells: &dyn Doorbells) {
-        let (device, Ok(memory)) = (self.fabric.qps[qpn].device, self.host.memory(self.me)) else { return };
+    /// Learns how far the send queue of one of this process's QPs is posted, and runs nothing.
+    pub fn read_send_doorbell(&mut self, qpn: u32, doorbells: &dyn Doorbells) {
+        let (true, Ok(memory)) = (self.owns_qp(qpn), self.host.memory(self.me)) else { return };
+        let device = self.fabric.qps[qpn].device;
         if let Err(fault) =
             self.model(device).send_doorbell(qpn, &mut self.fabric.qps[qpn], &memory, doorbells)
         {

@@ -56,6 +56,11 @@ impl State {
         (!writing || key.access.contains(Access::LOCAL_WRITE)).then_some(Span { address, length })
     }
 
+    /// The memory behind an SGE of one of a QP's send WQEs, if its lkey allows the access.
+    pub fn send_span(&self, qpn: u32, sge: Sge, writing: bool) -> Option<Span> {
+        self.local_span(self.domain(qpn, 0), sge, writing)
+    }
+
     /// The memory that a peer's request names.
     #[inline]
     pub(super) fn remote_span(&self, domain: Domain, sge: Sge, right: Access) -> Option<Span> {

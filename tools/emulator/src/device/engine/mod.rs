@@ -2,7 +2,7 @@
 //!
 //! There are no packets. The process that rang the doorbell checks both ends, copies the message and
 //! writes both CQEs. Whoever sends therefore needs no help from the target. The fabric is locked for all but the copy of
-//! a long read or a plain write.
+//! a long read or a plain write. A strict [`Host`] decides when each request runs.
 
 mod completion;
 mod counters;
@@ -10,6 +10,7 @@ mod datagram;
 mod doorbell;
 mod keys;
 mod null;
+mod peek;
 mod prefetch;
 mod requester;
 mod responder;

@@ -4,7 +4,7 @@ use smallvec::smallvec;
 
 use super::Engine;
 use super::responder::Nak;
-use crate::device::{Failure, Host, Operation, Piece, Request, Span, Wqe};
+use crate::device::{Failure, Host, Operation, Piece, Request, Span, Step, Wqe};
 use crate::fabric::{Counter, QpState, State, Transport};
 use crate::{Few, WqeBytes};
 
@@ -53,6 +53,16 @@ impl<H: Host> Engine<'_, H> {
                 return;
             }
             let (counter, Some(wqe)) = (qp.send.cursor.taken, self.next_send(qpn)) else { return };
+            if self.host.is_strict() {
+                match self.host.next_step(self.fabric, qpn, &wqe) {
+                    Step::Wait => return,
+                    Step::Execute => {}
+                    Step::Complete => {
+                        self.finish_send(qpn, &wqe, None, &[]);
+                        continue;
+                    }
+                }
+            }
             let mut answer = WqeBytes::new();
             let outcome = self.check_wqe(qpn, &wqe).map_err(Nak::Failed).and_then(|request| {
                 self.execute(qpn, (request, &wqe.bytes), &mut answer).map(|()| request.length())
@@ -64,6 +74,14 @@ impl<H: Host> Engine<'_, H> {
             let failure = match outcome {
                 Ok(length) => {
                     self.count(qpn, Counter::CarriedBytes, length);
+                    // A response must not land before its completion.
+                    let is_one_way = |request: &Request| !request.operation.has_response();
+                    if self.host.is_strict()
+                        && wqe.request.as_ref().is_ok_and(is_one_way)
+                        && self.host.delays_completion(self.fabric, qpn)
+                    {
+                        return;
+                    }
                     None
                 }
                 Err(Nak::Failed(failure)) => Some(failure),

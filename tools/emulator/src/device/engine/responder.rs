@@ -5,7 +5,8 @@ use zerocopy::IntoBytes;
 use super::Engine;
 use super::requester::Message;
 use crate::device::{
-    Atomic, Completion, Dma, Extra, Failure, Host, Operation, Origin, Receive, Remote, Sge, Span, Work,
+    Atomic, Completion, Dma, Extra, Failure, Host, Operation, Origin, Receive, Remote, ResponderAccess, Sge,
+    Span, Work,
 };
 use crate::fabric::{
     Access, Counter, Event, Extent, Footprint, PSN_MASK, ProcessId, QpState, Transport, mtu_bytes,
@@ -154,7 +155,13 @@ impl<H: Host> Engine<'_, H> {
             return Err(self.reject(target, Failure::RemoteInvalidRequest));
         }
         let sge = Sge { address: remote.address, length: message.length, key: remote.rkey };
-        match self.fabric.remote_span(domain, sge, right) {
+        let span = self.fabric.remote_span(domain, sge, right);
+        if self.host.is_strict() && message.length > 0 {
+            let access =
+                ResponderAccess::Remote { rkey: remote.rkey, span, writing: right != Access::REMOTE_READ };
+            self.host.check_responder(self.fabric, message.qpn, domain.owner, access);
+        }
+        match span {
             Some(span) => Ok((domain.owner, memory, span)),
             // A request of no length names no memory.
             None if message.length == 0 => Ok((domain.owner, memory, Span { address: 0, length: 0 })),
@@ -375,10 +382,18 @@ impl<H: Host> Engine<'_, H> {
         let source: Few<_> = header.iter().chain(&message.local).copied().collect();
         let length = source.iter().map(|span| span.length as u64).sum();
         let (mut in_cqe, mut failure) = (WqeBytes::new(), None);
-        match self.buffers(qpn, srq, &receive, length) {
+        let (owner, buffers) =
+            (self.fabric.receive_owner(qpn, srq), self.buffers(qpn, srq, &receive, length));
+        if self.host.is_strict()
+            && let (Ok(sges), Ok(_) | Err(Failure::LocalProtection)) = (&receive.scatter, &buffers)
+        {
+            let access = ResponderAccess::Receive { qpn, srq, sges, filled: buffers.as_deref().ok() };
+            self.host.check_responder(self.fabric, message.qpn, owner, access);
+        }
+        match buffers {
             Err(fault) => failure = Some(fault),
             Ok(sink) => {
-                self.order_transfer(message, self.fabric.receive_owner(qpn, srq), &sink);
+                self.order_transfer(message, owner, &sink);
                 let qp = &self.fabric.qps[qpn];
                 let copied = if self.arrives_in_cqe(qpn, srq, length) {
                     // Only a program's own buffers need a system call, in case they are gone.

@@ -7,6 +7,8 @@ use std::marker::PhantomData;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub(super) use tsan::function;
+
 /// The program runs under one of the two.
 static IS_CHECKED: AtomicBool = AtomicBool::new(false);
 

@@ -16,9 +16,11 @@ struct Runtime {
 
 static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 
+/// A function of a sanitizer's runtime, if the program has it.
+///
 /// # Safety
 /// `F` must be the type of a pointer to the function.
-unsafe fn function<F>(name: &CStr) -> Option<F> {
+pub unsafe fn function<F>(name: &CStr) -> Option<F> {
     // SAFETY: the name is a C string, and the caller vouches for the type.
     unsafe {
         let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());

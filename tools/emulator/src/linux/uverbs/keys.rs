@@ -74,6 +74,7 @@ fn insert(call: &mut Call, driver: &mut dyn Driver, mut key: Key) -> Result<(u32
     key.tag = fabric.key_tag;
     driver.create_key(call, &mut key)?;
     let number = call.machine.fabric.keys.insert(me, key)?;
+    call.machine.strictly(|card| card.watch_region(number));
     let handle = call.insert(if key.is_window() { UVERBS_OBJECT_MW } else { UVERBS_OBJECT_MR }, number);
     Ok((handle, key.value(number)))
 }
@@ -125,6 +126,9 @@ pub(super) fn reregister(call: &mut Call, driver: &mut dyn Driver) -> Result<()>
     }
     driver.create_key(call, &mut key)?;
     call.machine.fabric.keys[number] = key;
+    if request.flags & TRANSLATION != 0 {
+        call.machine.strictly(|card| card.watch_moved_region(number, &old));
+    }
     let object = call.objects.get(UVERBS_OBJECT_MR, request.mr_handle)?;
     if request.flags & TRANSLATION != 0 {
         object.resources = std::mem::take(&mut call.resources);

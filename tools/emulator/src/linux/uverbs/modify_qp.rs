@@ -168,6 +168,7 @@ fn modify(
     let mask =
         Mask::from_bits(request.attr_mask).filter(|mask| known.contains(*mask)).ok_or(Errno::OPNOTSUPP)?;
     let qpn = call.number(UVERBS_OBJECT_QP, request.qp_handle)?;
+    call.machine.catch_up(qpn);
     let mut qp = call.machine.fabric.qps[qpn];
     let mask = check_ports(call, &qp, &mut request, mask)?;
     let from = if mask.contains(Mask::CURRENT_STATE) { state(request.cur_qp_state)? } else { qp.commanded };
@@ -217,7 +218,7 @@ fn modify(
     qp.commanded = to;
     call.machine.fabric.qps[qpn] = qp;
     call.machine.engine().change_state(qpn, to);
-    // Requests run to their end at once, so the queue has already drained.
+    // The card has caught up with what was posted, so the queue has already drained.
     if (from, to) == (QpState::ReadyToSend, QpState::Drained)
         && mask.contains(Mask::NOTIFY_DRAINED)
         && request.en_sqd_async_notify != 0

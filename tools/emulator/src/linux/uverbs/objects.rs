@@ -224,10 +224,17 @@ impl<'a> Call<'a> {
     ) -> Result<ib_uverbs_destroy_cq_resp> {
         let object = self.objects.get(kind, handle)?;
         require(object.users == 0 && object.groups.is_empty(), Errno::BUSY)?;
+        if let (UVERBS_OBJECT_MR, Ok(number)) = (kind, self.number(kind, handle)) {
+            self.machine.strictly(|card| card.check_deregistration(number));
+        }
         Ok(self.release(driver, handle))
     }
 
     pub(super) fn destroy_all(&mut self, driver: &mut dyn Driver) {
+        // Before their regions and CQs go.
+        for handle in self.objects.handles(UVERBS_OBJECT_QP) {
+            let _ = self.number(UVERBS_OBJECT_QP, handle).map(|qpn| self.machine.catch_up(qpn));
+        }
         for handle in 0..self.objects.slots.len() {
             self.release(driver, handle as u32);
         }
@@ -243,6 +250,15 @@ impl<'a> Call<'a> {
             return read;
         }
         let Object { kind, number, user_handle, .. } = object;
+        if kind == UVERBS_OBJECT_QP {
+            self.machine.catch_up(number);
+        }
+        self.machine.strictly(|card| match kind {
+            UVERBS_OBJECT_QP => card.forget_qp(number),
+            UVERBS_OBJECT_SRQ => card.forget_srq(number),
+            UVERBS_OBJECT_MR => card.unwatch_region(number),
+            _ => {}
+        });
         driver.release(self, kind, number);
         if matches!(kind, UVERBS_OBJECT_CQ | UVERBS_OBJECT_QP | UVERBS_OBJECT_SRQ) {
             let listeners = &mut self.machine.host.local.listeners;

@@ -1,0 +1,51 @@
+//! Correct programs give no finding. `ferroce run` would fail on one.
+
+use ferroce_tests::{Setup, reserve_two_cores};
+
+use crate::{MODELS, on_stock, strict};
+
+#[track_caller]
+fn assert_clean(setup: &Setup, line: &str) {
+    let pair = setup.pair(line);
+    for end in [&pair.assert_served().server, &pair.client] {
+        end.assert_omits("ferroce: emulator").assert_omits("invalid data");
+    }
+}
+
+#[test]
+fn pingpongs() {
+    for model in MODELS {
+        for setup in [strict(model), on_stock(strict(model))] {
+            assert_clean(&setup, "ibv_rc_pingpong -g 3 -c -n 40 -s 16");
+            assert_clean(&setup, "ibv_srq_pingpong -g 3 -c -n 600 -e");
+        }
+    }
+    assert_clean(&strict("cx5"), "ibv_ud_pingpong -g 3 -c -n 40");
+    assert_clean(&strict("hip09").flags("--direct-wqe --read-ahead"), "ibv_rc_pingpong -g 3 -c -n 40 -N");
+}
+
+#[test]
+fn perftest() {
+    for (model, tool) in
+        MODELS.into_iter().zip(["write_bw -b -q 2", "send_bw --use-srq", "write_lat", "read_bw"])
+    {
+        let count = if tool.ends_with("lat") { 20 } else { 600 };
+        assert_clean(&strict(model), &format!("ib_{tool} -x 3 -F -s 4096 -n {count}"));
+    }
+}
+
+#[test]
+fn ucx() {
+    for test in ["-x rc_verbs -t put_bw -D zcopy -s 65536", "-x ud_verbs -t am_bw -D bcopy -s 2000"] {
+        assert_clean(&strict("cx5"), &format!("ucx_perftest -d mlx5_0:1 {test} -n 100 -w 1"));
+    }
+}
+
+#[test]
+fn threads_post_and_poll_while_the_card_reads_their_rings() {
+    for (model, seed) in MODELS.into_iter().zip(["1", "2", "3", "4"]) {
+        let _cores = reserve_two_cores();
+        let outcome = strict(model).flag("--seed", seed).check("stress threads 30000").wait();
+        outcome.assert_served().assert_prints("completed exactly once").assert_omits("emulator");
+    }
+}
