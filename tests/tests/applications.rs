@@ -2,9 +2,10 @@
 //!
 //! Most can fall back to TCP or shared memory, so each test also asks the emulated NIC how much it carried.
 
-use std::thread;
+use std::path::Path;
+use std::{fs, thread};
 
-use ferroce_tests::{Pair, Running, Setup, free_port, reserve_two_cores};
+use ferroce_tests::{Pair, Running, Setup, compile, free_port, reachable, reserve_two_cores};
 
 /// A fabric that outlives its programs.
 struct LiveFabric {
@@ -65,11 +66,19 @@ fn ucx_perftest(model: &str, device: &str) {
 
 fn fi_pingpong(model: &str) {
     let _cores = reserve_two_cores();
-    for (endpoint, size) in [("msg", 100_000), ("dgram", 1000)] {
-        let (fabric, line) =
-            (LiveFabric::on(model), format!("fi_pingpong -p verbs -e {endpoint} -S {size} -I 20 -c"));
+    // With `rdm`, libfabric 1.17 destroys a disconnected QP before it drains the CQ. An end that is descheduled between
+    // an empty poll and its look at rdma_cm then loses the peer's last message, and waits for ever, on any device.
+    // The shim goes where a private /tmp does not hide it.
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(model);
+    fs::create_dir_all(&directory).unwrap();
+    let shim =
+        reachable(&compile("tests/tests/no_disconnection.c", &directory, &["-shared", "-fPIC", "-ldl"]));
+    for (endpoint, size) in [("msg", 100_000), ("dgram", 1000), ("rdm", 64), ("rdm", 100_000)] {
+        let setup = Setup::emulated(model);
+        let fabric = LiveFabric::new(if endpoint == "rdm" { setup.env("LD_PRELOAD", &shim) } else { setup });
+        let line = format!("fi_pingpong -p verbs -e {endpoint} -S {size} -I 20 -c");
         let pair = fabric.over_tcp(&format!("{line} -B PORT"), &format!("{line} -P PORT 127.0.0.1"));
-        pair.assert_served().client.assert_prints("=20");
+        pair.assert_served().client.assert_prints("=20").assert_omits("cannot be preloaded");
         fabric.assert_carried(2 * 20 * size, &line);
     }
 }
@@ -128,12 +137,13 @@ fn qperf_datagrams_are_told_of_the_grh(model: &str) {
     assert!(told.contains(&true), "{client}");
 }
 
-/// `--verb=send` is left out: that client fails unless its server answers quickly, which a busy machine may not.
+/// fio connects with an `rnr_retry_count` of 0, so a send fails if it ever overtakes the server's receives. The server's
+/// depth therefore covers the whole transfer.
 fn fio(model: &str) {
-    side_by_side(&["write", "read"], |verb| {
+    side_by_side(&["write", "read", "send"], |verb| {
         let (fabric, job) =
             (LiveFabric::on(model), "fio --name=job --ioengine=rdma --port=7471 --bs=64k --size=4m");
-        let server = fabric.setup.start_listener(&format!("{job} --rw=read --iodepth=16"));
+        let server = fabric.setup.start_listener(&format!("{job} --rw=read --iodepth=64"));
         let client = format!("{job} --rw=write --hostname=127.0.0.1 --verb={verb}");
         // It exits with 0 even if it could not connect.
         let pair = Pair::wait(server, fabric.setup.spawn(client.split_whitespace()));

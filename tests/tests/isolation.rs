@@ -52,7 +52,7 @@ fn overlapping_transfers_of_two_processes_do_not_mix() {
 }
 
 #[test]
-fn a_fabric_has_no_file_and_no_network_socket() {
+fn a_fabric_has_no_regular_file_and_no_network_socket() {
     let script = "ibv_asyncwatch >/dev/null & until ls -l /proc/$!/fd | grep -q ferroce-bar; do sleep 0.02; done
         for p in $! $PPID; do ls -l /proc/$p/fd/ | sed -n 's/.* \\([3-9]\\|[0-9][0-9][0-9]*\\) -> //p'; done; echo end; cat /proc/net/unix; kill $!";
     let outcome = stock().spawn(["sh", "-c", script]).wait();

@@ -1,6 +1,8 @@
 //! A developer's everyday tools and habits work on the emulator, with no setting.
 
 mod checkers;
+mod inspection;
+mod namespaces;
 mod netlink;
 mod process_life;
 mod sysfs;

@@ -34,7 +34,8 @@ fn rdma_shows_devices_and_links() {
 #[test]
 fn rdma_lists_objects_with_their_owners() {
     let program = Program::build("waiting", &[]);
-    let outcome = program.run(&cx5(), &["rdma res; for kind in qp cq mr pd; do rdma res show $kind; done"]);
+    let outcome =
+        program.run(&cx5(), &["rdma res; for kind in qp cq mr pd ctx; do rdma res show $kind; done"]);
     let [pid, sender, receiver, index, ..] =
         outcome.assert_served().stdout.split_whitespace().collect::<Vec<_>>()[..]
     else {
@@ -42,10 +43,10 @@ fn rdma_lists_objects_with_their_owners() {
     };
     assert_eq!(index, "0", "libibverbs learns a device's index only from netlink");
     outcome
-        .assert_prints("pd 1 cq 2 qp 2 cm_id 0 mr 2 srq 0")
+        .assert_prints("pd 1 cq 2 qp 2 cm_id 0 mr 2 ctx 1 srq 0")
         .assert_prints(&format!("link mlx5_0/1 lqpn {sender} rqpn {receiver} type RC state RTS"))
         .assert_prints("mrlen 4096");
-    assert_eq!(outcome.stdout.matches(&format!("pid {pid} comm waiting")).count(), 7, "{outcome}");
+    assert_eq!(outcome.stdout.matches(&format!("pid {pid} comm waiting")).count(), 8, "{outcome}");
 
     // That is more than the socket holds at once.
     let many = program.run(&cx5(), &["4000", "rdma res show qp -d link mlx5_0/- | wc -l"]);

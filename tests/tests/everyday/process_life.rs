@@ -54,3 +54,17 @@ fn a_script_may_redirect_the_usual_descriptors_while_it_is_on_the_fabric() {
         .assert_success()
         .assert_prints("ACTIVE /dev/infiniband/rdma_cm");
 }
+
+#[test]
+fn a_teardown_lets_a_late_peer_flush_but_does_not_wait_for_ever() {
+    let program = Program::build("late_flush", &[]);
+    for how in ["modify", "destroy"] {
+        // The wait is short, and a busy machine can keep the peer from one try.
+        assert!(
+            (0..5).any(|_| program.run(&setup(), &[how]).succeeded()),
+            "{}",
+            program.run(&setup(), &[how])
+        );
+    }
+    program.run(&setup(), &["never"]).assert_served();
+}

@@ -6,7 +6,7 @@ use crate::cx5;
 
 #[test]
 fn every_transport_is_offered_and_carries_data() {
-    let setup = cx5().provider(Provider::Stock);
+    let setup = cx5().provider(Provider::Stock).flags("--expect-traffic");
     for (transport, test) in [
         ("rc_verbs", "am_lat -D short -s 32"),
         ("rc_mlx5", "am_lat -D short -s 32"),

@@ -7,7 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use ferroce_emulator::fabric::daemon::{ADDRESS_VARIABLE, Address, Lifetime, Link, MAX_NAME};
+use ferroce_emulator::fabric::daemon::{
+    ADDRESS_VARIABLE, Address, Lifetime, Link, MAX_NAME, MAX_PATH, SocketFile,
+};
 use ferroce_emulator::fabric::{Linux, Settings};
 use ferroce_emulator::linux::{explain_refusal, spawn};
 use ferroce_emulator::model::{self, MODELS};
@@ -37,7 +39,7 @@ pub struct Options {
     #[arg(long, value_name = "MODEL", ignore_case = true)]
     #[arg(value_parser = PossibleValuesParser::new(MODELS.iter().map(|model| model.identity().name)))]
     pub emulate: Option<String>,
-    /// Join your fabric of this name, or with --emulate create it
+    /// Join your fabric of this name, or with --emulate create it; for containers, a path in a folder that they share
     #[arg(long, value_name = "NAME", value_parser = fabric_name)]
     pub fabric: Option<String>,
     /// Answer as this release of Linux does [default: 6.12]
@@ -74,9 +76,20 @@ fn size(text: &str) -> Result<u64> {
     Ok(parse_size::Config::new().with_binary().parse_size(text.trim())?)
 }
 
-/// Checks the name of a fabric.
+/// Checks the name of a fabric, or makes the path of its socket absolute.
 pub fn fabric_name(text: &str) -> Result<String> {
     let name = text.trim();
+    if ["/", "./", "../"].iter().any(|start| name.starts_with(start)) {
+        let path = std::path::absolute(name)?
+            .into_os_string()
+            .into_string()
+            .map_err(|_| anyhow!("the path is not UTF-8"))?;
+        ensure!(
+            path.len() <= MAX_PATH,
+            "the absolute path of a fabric's socket has at most {MAX_PATH} bytes"
+        );
+        return Ok(path);
+    }
     ensure!((1..=MAX_NAME).contains(&name.len()), "a fabric's name has 1 to {MAX_NAME} bytes");
     Ok(name.into())
 }
@@ -132,6 +145,8 @@ pub struct Session {
     pub kernel: Option<&'static Kernel>,
     /// Keeps a named fabric that we created alive.
     _link: Option<Link>,
+    /// That of a private fabric.
+    _socket_file: Option<SocketFile>,
     /// Libraries that commands reach through our descriptors.
     libraries: Vec<File>,
 }
@@ -139,10 +154,11 @@ pub struct Session {
 impl Session {
     /// On the machine's own devices, even if it has none.
     pub fn on_this_machine() -> Self {
-        Self { fabric: None, kernel: None, _link: None, libraries: Vec::new() }
+        Self { fabric: None, kernel: None, _link: None, _socket_file: None, libraries: Vec::new() }
     }
 
     pub fn start(options: &Options) -> Result<Self> {
+        let mut socket_file = None;
         let (fabric, kernel, link) = match (&options.fabric, &options.emulate) {
             (Some(name), _) => {
                 let (kernel, link) = join_or_create(name, options)?;
@@ -150,7 +166,8 @@ impl Session {
             }
             (None, Some(model)) => {
                 let (address, kernel) = (Address::private()?, options.create_fabric(model)?);
-                let listener = address.listen().context("cannot listen for the fabric's processes")?;
+                let mut listener = address.listen().context("cannot listen for the fabric's processes")?;
+                socket_file = listener.file.take();
                 spawn("ferroce-fabric", move || {
                     if let Err(error) = kernel.serve(&listener, Lifetime::Process) {
                         eprintln!("ferroce: the fabric takes no more processes: {error}");
@@ -169,7 +186,7 @@ impl Session {
                 (None, None, None)
             }
         };
-        Ok(Self { fabric, kernel, _link: link, libraries: Vec::new() })
+        Ok(Self { fabric, kernel, _link: link, _socket_file: socket_file, libraries: Vec::new() })
     }
 
     /// A command that runs `program` on the session's devices.
@@ -210,9 +227,14 @@ fn join_or_create(name: &str, options: &Options) -> Result<(&'static Kernel, Opt
         let Some(model) = &options.emulate else {
             bail!("you have no fabric named {name}; to create it, add --emulate cx5")
         };
-        if let Ok(listener) = address.listen() {
-            let (link, kernel) = (address.connect()?, options.create_fabric(model)?);
-            return crate::fabric_daemon::spawn(listener, kernel).map(|()| (kernel, Some(link)));
+        match address.listen() {
+            Ok(listener) => {
+                let (link, kernel) = (address.connect()?, options.create_fabric(model)?);
+                return crate::fabric_daemon::spawn(listener, kernel).map(|()| (kernel, Some(link)));
+            }
+            Err(Errno::ADDRINUSE) => {}
+            Err(Errno::NOTSOCK) => bail!("{name} exists, and is not a fabric's socket"),
+            Err(error) => bail!("cannot make the socket of fabric {name}: {error}"),
         }
         std::thread::sleep(std::time::Duration::from_millis(20));
     }

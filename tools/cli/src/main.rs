@@ -1,8 +1,10 @@
 //! The `ferroce` command. Each subcommand is a module with an `Args` and a `main`.
 
 mod doctor;
+mod expect_traffic;
 mod fabric;
 mod fabric_daemon;
+mod fabric_view;
 mod held_back;
 mod launch;
 mod libraries;

@@ -1,7 +1,6 @@
 //! The fabric daemon hands a fabric to its user's processes, and clears away those that die.
 //!
-//! It listens on an abstract Unix socket, which leaves no file behind. Each end checks that the other
-//! runs as the same user.
+//! Each end of a connection to it checks that the other runs as the same user.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -10,57 +9,20 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketFlags,
 };
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{MAX_PROCESSES, ProcessId};
+use super::ProcessId;
+pub use super::address::{ADDRESS_VARIABLE, Address, Listener, MAX_NAME, MAX_PATH, SocketFile};
 use crate::fd::PrivateFd;
 use crate::{Errno, Result, require};
 
-/// The variable that gives a process the [`Address`] of its fabric.
-pub const ADDRESS_VARIABLE: &str = "FERROCE_FABRIC";
-/// The longest name of a fabric, in bytes.
-pub const MAX_NAME: usize = 64;
-
-/// Where a daemon listens.
-#[derive(Clone, Debug)]
-pub struct Address(pub String);
-
 impl Address {
-    /// The user's fabric of this name.
-    pub fn named(name: &str) -> Self {
-        Self(format!("ferroce/{}/{name}", rustix::process::geteuid().as_raw()))
-    }
-
-    /// A new address, for one command and its descendants.
-    pub fn private() -> Result<Self> {
-        Ok(Self(format!("ferroce/private/{:032x}", crate::random()?)))
-    }
-
-    fn is_private(&self) -> bool {
-        self.0.starts_with("ferroce/private/")
-    }
-
-    fn socket(&self) -> Result<(OwnedFd, SocketAddrUnix)> {
-        let socket =
-            rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        Ok((socket, SocketAddrUnix::new_abstract_name(self.0.as_bytes())?))
-    }
-
-    /// Fails with EADDRINUSE if the fabric has a daemon.
-    pub fn listen(&self) -> Result<OwnedFd> {
-        let (socket, address) = self.socket()?;
-        rustix::net::bind(&socket, &address)?;
-        rustix::net::listen(&socket, MAX_PROCESSES as i32)?;
-        Ok(socket)
-    }
-
     /// Fails with ECONNREFUSED if there is no such fabric, and with EACCES if it is another user's.
     pub fn connect(&self) -> Result<Link> {
-        let (socket, address) = self.socket()?;
-        retry_on_intr(|| rustix::net::connect(&socket, &address))?;
+        let socket = self.open()?;
         let daemon = same_user(&socket)?;
         Ok(Link { socket: PrivateFd::new(socket), ancestor: daemon.filter(|_| self.is_private()) })
     }
@@ -157,29 +119,29 @@ pub enum Lifetime {
     Links,
 }
 
-/// Serves a fabric's file on a socket from [`Address::listen`]. `on_disconnect` must not wait for the fabric's lock,
+/// Hands out a fabric's file. `on_disconnect` must not wait for the fabric's lock,
 /// which a client may hold while it waits for an answer.
 pub(crate) fn serve(
     fabric: BorrowedFd,
-    listener: &OwnedFd,
+    listener: &Listener,
     lifetime: Lifetime,
     on_disconnect: impl Fn(),
 ) -> Result<()> {
     let mut clients: Vec<Client> = Vec::new();
     loop {
-        let sockets = clients.iter().map(|client| &client.socket).chain([listener]);
+        let sockets = clients.iter().map(|client| &client.socket).chain(&listener.sockets);
         let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
         retry_on_intr(|| poll(&mut polled, None))?;
         let mut ready: Vec<bool> = polled.iter().map(|socket| !socket.revents().is_empty()).collect();
-        let connecting = ready.pop() == Some(true);
+        let connecting = ready.split_off(clients.len());
         for index in (0..ready.len()).rev().filter(|&index| ready[index]) {
             if answer(fabric, &mut clients, index).is_err() {
                 clients.swap_remove(index);
                 on_disconnect();
             }
         }
-        if connecting {
-            match rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+        for (socket, _) in listener.sockets.iter().zip(connecting).filter(|&(_, is_ready)| is_ready) {
+            match rustix::net::accept_with(socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
                 Ok(socket) if same_user(&socket).is_ok() => clients.push(Client { socket, memory: None }),
                 Ok(_) => {}
                 // Out of descriptors: the caller stays queued until a client leaves.

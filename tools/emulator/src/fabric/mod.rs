@@ -3,6 +3,7 @@
 //! All of it is valid when zero, so an untouched page costs nothing. A process can be killed between
 //! any two stores, so there are no linked structures, and a record is filled before it gets an owner.
 
+mod address;
 pub mod cm;
 mod counters;
 pub mod daemon;
@@ -165,6 +166,8 @@ pub struct Process {
     pub active: bool,
     /// The CPU, plus one, from which a peer last wrote to this process. It is 0 once this process has yielded that CPU.
     pub(crate) written_from: u32,
+    /// When it began to wait for a peer to flush before tearing a QP down, on the clock of [`crate::now`], or 0.
+    pub(crate) tearing_down_since: u64,
     pub(crate) journal: CqeJournal,
     /// Its latest transfer, which is still running if the process holds a copy lock.
     pub(crate) transfer: Footprint,
@@ -186,6 +189,7 @@ pub struct State {
     pub(crate) key_tag: u8,
     /// For each device and kind of object with an advertised limit, no fewer than there are.
     pub object_counts: [[u32; 5]; MAX_DEVICES],
+    pub contexts: Table<UserContext, MAX_QUEUES>,
     pub pds: Table<Pd, MAX_KEYS>,
     pub qps: Table<Qp, MAX_QUEUES>,
     pub cqs: Table<Cq, MAX_QUEUES>,

@@ -76,6 +76,8 @@ pub struct WorkQueue {
     pub cursor: Cursor,
     /// The sequence number of the next packet.
     pub psn: u32,
+    /// The last send that the device finished gave no CQE.
+    pub last_was_unsignaled: bool,
 }
 
 /// The transport of a QP.
@@ -224,6 +226,13 @@ pub struct Srq {
     pub limit: u32,
     pub queue: WorkQueue,
     pub nic: NicContext,
+}
+
+/// An open `/dev/infiniband/uverbsN`.
+#[derive(Clone, Copy, FromZeros)]
+#[allow(missing_docs)]
+pub struct UserContext {
+    pub device: u8,
 }
 
 /// A protection domain.

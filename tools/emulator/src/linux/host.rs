@@ -28,6 +28,8 @@ pub(super) struct Local {
     pub timers: Timers,
     /// When our inbox closes, if the device thread has found it open.
     pub lease_end: Option<u64>,
+    /// Until then, tearing down a QP waits for no peer.
+    pub no_grace_until: u64,
     /// Where events go.
     pub listeners: Listeners,
     pub cm: Channels,

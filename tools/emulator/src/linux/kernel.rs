@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::host::Local;
 use super::memory::Route;
 use super::{Machine, ProcessMemory, checkers, descriptors, spawn, threads};
-use crate::fabric::daemon::{self, ADDRESS_VARIABLE, Address, Lifetime, Link};
+use crate::fabric::daemon::{self, ADDRESS_VARIABLE, Address, Lifetime, Link, Listener};
 use crate::fabric::inbox::Inbox;
 use crate::fabric::{MAX_PROCESSES, Settings, Shared, Slot, State};
 use crate::{Errno, Result, hold, report};
@@ -97,8 +97,8 @@ impl Kernel {
         self.shared.file()
     }
 
-    /// Acts as the fabric daemon, on a socket from [`Address::listen`].
-    pub fn serve(&'static self, listener: &OwnedFd, lifetime: Lifetime) -> Result<()> {
+    /// Acts as the fabric daemon.
+    pub fn serve(&'static self, listener: &Listener, lifetime: Lifetime) -> Result<()> {
         // The thread that answers clients must not wait for the fabric's lock, so another clears away the dead.
         let (disconnected, disconnections) = std::sync::mpsc::channel();
         spawn("ferroce-reaper", move || {
@@ -228,7 +228,7 @@ impl Kernel {
 /// Why a process could not get on a fabric, in words.
 pub fn explain_refusal(error: Errno) -> String {
     let reason = match error {
-        Errno::CONNREFUSED => "the `ferroce run` that made it has ended".into(),
+        Errno::CONNREFUSED => "the `ferroce run` that made it has ended, or shares neither a network namespace nor its socket's folder with this process".into(),
         Errno::ACCESS | Errno::CONNRESET | Errno::PIPE => {
             "it belongs to another user, or has just ended".into()
         }

@@ -248,11 +248,13 @@ impl Machine {
             fabric.cqs.remove_all(id);
             fabric.keys.remove_all(id);
             fabric.pds.remove_all(id);
+            fabric.contexts.remove_all(id);
             for share in fabric.shares.owned_by(id) {
                 fabric.release_share(share);
             }
         }
         let process = &mut fabric.processes[slot];
+        process.tearing_down_since = 0;
         (process.active, process.interrupt_count, process.id) = (false, 0, ProcessId::NONE);
     }
 }

@@ -74,7 +74,8 @@ impl<H: Host> Engine<'_, H> {
         if qp.retries.due != 0 {
             qp.retries = FromZeros::new_zeroed();
         }
-        if failure.is_none() && request.is_some_and(|request| !request.signaled) {
+        qp.send.last_was_unsignaled = failure.is_none() && request.is_some_and(|request| !request.signaled);
+        if qp.send.last_was_unsignaled {
             qp.send.cursor = wqe.next;
             return;
         }

@@ -33,7 +33,7 @@ struct Kind {
     list: fn(&State, u8) -> Vec<Resource>,
 }
 
-const KINDS: [Kind; 6] = [
+const KINDS: [Kind; 7] = [
     Kind {
         name: "pd",
         command: RDMA_NLDEV_CMD_RES_PD_GET,
@@ -68,6 +68,13 @@ const KINDS: [Kind; 6] = [
         table: (RDMA_NLDEV_ATTR_RES_MR, RDMA_NLDEV_ATTR_RES_MR_ENTRY),
         id: RDMA_NLDEV_ATTR_RES_MRN,
         list: mrs,
+    },
+    Kind {
+        name: "ctx",
+        command: RDMA_NLDEV_CMD_RES_CTX_GET,
+        table: (RDMA_NLDEV_ATTR_RES_CTX, RDMA_NLDEV_ATTR_RES_CTX_ENTRY),
+        id: RDMA_NLDEV_ATTR_RES_CTXN,
+        list: contexts,
     },
     Kind {
         name: "srq",
@@ -219,6 +226,16 @@ fn mrs(fabric: &State, device: u8) -> Vec<Resource> {
         .into_iter()
         .map(describe)
         .collect()
+}
+
+fn contexts(fabric: &State, device: u8) -> Vec<Resource> {
+    let describe = |number| Resource {
+        number,
+        port: 0,
+        owner: fabric.contexts.owner(number),
+        attributes: Attributes::default(),
+    };
+    fabric.contexts.select(|context| context.device == device).into_iter().map(describe).collect()
 }
 
 fn srqs(fabric: &State, device: u8) -> Vec<Resource> {

@@ -28,10 +28,11 @@ pub(super) use ioctl::{Attribute, AttributeType, Method};
 pub(super) use modify_qp::{Change, Mask};
 pub(super) use objects::Call;
 use objects::Objects;
+use rustix::time::Timespec;
 use zerocopy::IntoBytes;
 
 use crate::device::Dma;
-use crate::fabric::Subject;
+use crate::fabric::{Subject, UserContext};
 use crate::linux::descriptors::{File, MapRequest, Status};
 use crate::linux::driver::{Driver, module_for};
 use crate::linux::memory::ProcessMemory;
@@ -66,6 +67,8 @@ struct Context {
 pub struct UverbsFile {
     kernel: &'static Kernel,
     device: u8,
+    /// Its number in [`crate::fabric::State::contexts`].
+    number: u32,
     /// Taken only with the fabric locked.
     context: Mutex<Context>,
 }
@@ -76,7 +79,9 @@ impl UverbsFile {
         machine.activate()?;
         kernel.has_srq_doorbells.fetch_or(machine.fabric.device(device).model().has_srq_doorbell(), Relaxed);
         kernel.reads_ahead.store(machine.fabric.settings.read_ahead, Relaxed);
-        Ok(Self { kernel, device, context: Mutex::default() })
+        let me = machine.me;
+        let number = machine.fabric.contexts.insert(me, UserContext { device })?;
+        Ok(Self { kernel, device, number, context: Mutex::default() })
     }
 
     /// The index of its device.
@@ -102,11 +107,29 @@ impl UverbsFile {
         let _ = self.call(|_, driver| driver.as_mut().map(|driver| driver.tick()).ok_or(Errno::INVAL));
     }
 
-    /// Runs one command, which `read` takes from the program.
+    /// Runs a command, and again after a pause for as long as it answers ERESTART.
     ///
     /// # Safety
     /// The command must meet the terms of [`File::write`].
     unsafe fn command(
+        &self,
+        read: impl Fn(&mut Call, &ProcessMemory) -> Result<Option<ioctl::Request>>,
+    ) -> Result<()> {
+        const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
+        loop {
+            // SAFETY: the caller vouches for the command.
+            match unsafe { self.try_command(&read) } {
+                Err(Errno::RESTART) => drop(rustix::thread::nanosleep(&PAUSE)),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Runs one command, which `read` takes from the program.
+    ///
+    /// # Safety
+    /// The command must meet the terms of [`File::write`].
+    unsafe fn try_command(
         &self,
         read: impl FnOnce(&mut Call, &ProcessMemory) -> Result<Option<ioctl::Request>>,
     ) -> Result<()> {
@@ -187,6 +210,10 @@ impl File for UverbsFile {
 impl Drop for UverbsFile {
     fn drop(&mut self) {
         let Ok(mut machine) = self.kernel.lock() else { return };
+        // A forked child leaves it to its parent.
+        if machine.fabric.contexts.owner(self.number) == Some(machine.me) {
+            machine.fabric.contexts.remove(self.number);
+        }
         let Context { driver, mut objects } = std::mem::take(&mut *hold(&self.context));
         if let Some(mut driver) = driver {
             Call::new(&mut machine, self.device, &mut Bundle::default(), &mut objects)

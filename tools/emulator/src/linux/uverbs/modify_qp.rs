@@ -202,12 +202,15 @@ fn modify(
     require(!mask.contains(Mask::PATH_MTU) || (1..=5).contains(&request.path_mtu), Errno::INVAL)?;
     // The device refuses a transition from a state that it has left.
     require(from == qp.state || matches!(to, QpState::Reset | QpState::Error), Errno::INVAL)?;
+    if matches!(to, QpState::Reset | QpState::Error) {
+        call.machine.let_peer_flush(qpn)?;
+    }
     driver.modify_qp(call, qpn, &mut qp, change)?;
 
     if to == QpState::Reset {
         qp.attributes =
             ib_uverbs_query_qp_resp { sq_sig_all: qp.attributes.sq_sig_all, ..Default::default() };
-        (qp.established, qp.retries) = (false, Retries::new_zeroed());
+        (qp.established, qp.retries, qp.send.last_was_unsignaled) = (false, Retries::new_zeroed(), false);
         for queue in [&mut qp.send, &mut qp.receive] {
             (queue.rung, queue.cursor, queue.psn) = (0, Cursor::new_zeroed(), 0);
         }

@@ -227,6 +227,9 @@ impl<'a> Call<'a> {
         if let (UVERBS_OBJECT_MR, Ok(number)) = (kind, self.number(kind, handle)) {
             self.machine.strictly(|card| card.check_deregistration(number));
         }
+        if let (UVERBS_OBJECT_QP, Ok(qpn)) = (kind, self.number(kind, handle)) {
+            self.machine.let_peer_flush(qpn)?;
+        }
         Ok(self.release(driver, handle))
     }
 
