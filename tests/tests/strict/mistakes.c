@@ -185,6 +185,15 @@ static void unmap_the_end(struct ibv_mr *mr)
 	MUST(!munmap((char *)mr->addr + mr->length / 2, mr->length / 2));
 }
 
+/* A region whose first bytes are in the middle of `large`, where the card locks no page. */
+static struct ibv_mr middle_of(const struct ibv_mr *large)
+{
+	struct ibv_mr part = *large;
+	part.addr = (char *)large->addr + large->length / 2;
+	part.length = 1 << 16;
+	return part;
+}
+
 static void read_too_early(void)
 {
 	struct ibv_qp *qp = connected(create_qp(NULL, false));
@@ -238,6 +247,7 @@ int main(int argc, char **argv)
 	theirs = trade_regions(buffer);
 	struct ibv_mr *mapped = region(map(NULL, 1 << 17), 1 << 17);
 	struct ibv_mr *small = region(calloc(1, SIZE), SIZE), *large = region(calloc(1, 1 << 22), 1 << 22);
+	struct ibv_mr middle = middle_of(region(map(NULL, 1 << 22), 1 << 22));
 	struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {.max_wr = 8, .max_sge = 1}});
 	MUST(srq);
 
@@ -251,6 +261,9 @@ int main(int argc, char **argv)
 	CASE("deregistered-remote", deregistered_remote());
 	CASE("deregistered-receive", receive_into(mapped, NULL, deregister));
 	CASE("unmapped", write_through(mapped, false, unmap));
+	CASE("unmapped-middle", write_through(&middle, false, unmap));
+	CASE("unmapped-middle-remote", write_through(&middle, true, unmap));
+	CASE("unmapped-middle-receive", receive_into(&middle, NULL, unmap));
 	CASE("unmapped-elsewhere", write_through(mapped, true, unmap_the_end));
 	CASE("replaced", write_through(mapped, false, replace_and_register));
 	CASE("replaced-remote", write_through(mapped, true, replace));

@@ -78,6 +78,8 @@ fn a_region_whose_memory_is_unmapped_or_replaced_is_found() {
         ["local", "remote"].map(|side| format!("the {side} region's memory has been unmapped or replaced"));
     for (case, finding) in [
         ("unmapped", &local),
+        ("unmapped-middle", &local),
+        ("unmapped-middle-remote", &remote),
         ("replaced", &local),
         ("reallocated", &local),
         ("replaced-remote", &remote),
@@ -88,6 +90,7 @@ fn a_region_whose_memory_is_unmapped_or_replaced_is_found() {
     for setup in setups() {
         program.assert_found(&setup, "replaced-receive", (&local, "receive", "receive"));
     }
+    program.assert_found(&setup, "unmapped-middle-receive", (&local, "receive", "receive"));
     program.run(&setup, "unmapped-elsewhere", "wrong").assert_served();
 }
 

@@ -93,7 +93,7 @@ pub trait Host: Interrupts {
         true
     }
 
-    /// Whether the card takes its time and has its transfers checked. If not, it calls none of the next four methods.
+    /// Whether the card takes its time and has its transfers checked. If not, it calls none of the next five methods.
     fn is_strict(&self) -> bool {
         false
     }
@@ -110,6 +110,10 @@ pub trait Host: Interrupts {
 
     /// The request at the head of a QP's send queue has reached a responder in the process `owner`.
     fn check_responder(&mut self, fabric: &mut State, qpn: u32, owner: ProcessId, access: ResponderAccess) {}
+
+    /// The copy for the request at the head of a QP's send queue has met memory that is gone: the requester's own, or
+    /// else what [`Self::check_responder`] was last shown.
+    fn copy_faulted(&mut self, fabric: &mut State, qpn: u32, in_requester: bool) {}
 
     /// Lets time pass.
     fn pause(&mut self, pause: Pause) {}

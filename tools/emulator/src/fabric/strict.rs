@@ -88,6 +88,7 @@ pub(crate) enum BadMemory {
 /// A message has met bad memory in a receive. Only the receive's owner knows its `wr_id` and where it was posted.
 #[derive(Clone, Copy, FromZeros)]
 pub(crate) struct ReceiveFault {
+    /// One of the two is 0.
     pub qpn: u32,
     pub srq: u32,
     /// The number of receives that its queue had consumed before it.

@@ -135,6 +135,10 @@ impl Host for ProcessHost {
         self.strictly(fabric, |card| card.check_responder(qpn, owner, access));
     }
 
+    fn copy_faulted(&mut self, fabric: &mut State, qpn: u32, in_requester: bool) {
+        self.strictly(fabric, |card| card.copy_faulted(qpn, in_requester));
+    }
+
     fn pause(&mut self, pause: Pause) {
         self.local.strict.iter_mut().for_each(|strict| strict.delays.pause(pause));
     }

@@ -20,7 +20,7 @@ impl State {
     }
 
     /// Whose region a key names, if a card would have pinned its pages.
-    pub(super) fn owner_of_pinned(&self, value: u32) -> Option<ProcessId> {
+    pub(crate) fn owner_of_pinned(&self, value: u32) -> Option<ProcessId> {
         self.key(value)
             .filter(|key| key.kind == KeyKind::Region && !key.access.contains(Access::ON_DEMAND))?;
         self.keys.owner(value >> 8)

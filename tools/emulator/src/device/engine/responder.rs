@@ -130,7 +130,11 @@ impl<H: Host> Engine<'_, H> {
         let Ok(own) = self.host.memory(self.me) else { return Some(Nak::Silence) };
         let writing = message.request.operation.has_response();
         let faults = |span: &Span| span.address != Span::NOWHERE && !own.is_accessible(*span, writing);
-        message.local.iter().any(faults).then_some(Failure::LocalProtection.into())
+        let in_requester = message.local.iter().any(faults);
+        if self.host.is_strict() {
+            self.host.copy_faulted(self.fabric, message.qpn, in_requester);
+        }
+        in_requester.then_some(Failure::LocalProtection.into())
     }
 
     fn nak_for_failed_copy(&mut self, message: &Message, target: Target, error: Errno) -> Nak {

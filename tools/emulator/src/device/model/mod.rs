@@ -102,6 +102,8 @@ pub struct Identity {
     pub null_key: Option<u32>,
     /// It checks all of a receive's SGE against its region, and not only the part that the message fills.
     pub checks_whole_sges: bool,
+    /// Busy with a send queue, it may find further WQEs by their record or owner bit before their doorbell comes.
+    pub looks_past_doorbells: bool,
     /// After an error the NIC flushes a QP unasked. Otherwise only a command to enter the error state does.
     pub flushes_by_itself: bool,
 }

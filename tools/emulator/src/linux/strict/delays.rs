@@ -52,7 +52,7 @@ impl Delays {
         Self { other: queues.fork(), queues }
     }
 
-    /// For the next QP of this process that starts to send.
+    /// For the next QP that this process sets up.
     pub(super) fn for_queue(&mut self) -> QueueDelays {
         QueueDelays(self.queues.fork())
     }

@@ -18,6 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use delays::Delays;
+use findings::{Mistake, Side};
 use receives::{FetchedReceives, ReceiveQueueId};
 use sends::{FetchedSends, Pace};
 pub use site::Site;
@@ -26,6 +27,7 @@ use super::host::ProcessHost;
 use super::{Kernel, Machine};
 use crate::Few;
 use crate::device::{Doorbells, Posted, ResponderAccess};
+use crate::fabric::strict::BadMemory;
 use crate::fabric::{ProcessId, State};
 
 /// A work request as the program wrote it.
@@ -68,6 +70,15 @@ impl Postings {
     }
 }
 
+/// A responder's memory.
+#[derive(Clone, Copy)]
+enum Target {
+    /// What an rkey names.
+    Remote,
+    /// The next receive of a QP or an SRQ, in this process.
+    Receive(ProcessId, ReceiveQueueId),
+}
+
 /// What the strict card keeps in one process.
 pub(super) struct Strict {
     pub delays: Delays,
@@ -77,6 +88,8 @@ pub(super) struct Strict {
     pace: Pace,
     receives: HashMap<ReceiveQueueId, FetchedReceives>,
     regions: regions::Regions,
+    /// What the request in progress uses at its responder, if a card would have pinned that.
+    pinned_target: Option<Target>,
     printed: findings::Printed,
     /// For the bytes of a checksum.
     scratch: Vec<u8>,
@@ -109,13 +122,34 @@ impl ProcessHost {
 impl StrictCard<'_> {
     /// See [`crate::device::Host::check_responder`].
     pub fn check_responder(&mut self, qpn: u32, owner: ProcessId, access: ResponderAccess) {
+        let is_pinned = |key| self.fabric.owner_of_pinned(key).is_some();
         match access {
             ResponderAccess::Remote { rkey, span, writing } => {
-                self.check_remote(qpn, owner, rkey, span, writing)
+                self.strict.pinned_target = is_pinned(rkey).then_some(Target::Remote);
+                self.check_remote(qpn, owner, rkey, span, writing);
             }
             ResponderAccess::Receive { qpn: receiver, srq, sges, filled } => {
-                self.check_receive(self.due_since(qpn), owner, (receiver, srq), sges, filled);
+                let queue = ReceiveQueueId::of(receiver, srq);
+                self.strict.pinned_target =
+                    sges.iter().all(|sge| is_pinned(sge.key)).then_some(Target::Receive(owner, queue));
+                self.check_receive(self.due_since(qpn), owner, queue, sges, filled);
             }
+        }
+    }
+
+    /// See [`crate::device::Host::copy_faulted`]. It finds the unmapped pages that were not locked.
+    pub fn copy_faulted(&mut self, qpn: u32, in_requester: bool) {
+        let unmapped = |side| Mistake::Memory(side, BadMemory::Replaced);
+        match self.strict.pinned_target {
+            _ if in_requester && self.has_pinned_buffers(qpn) => {
+                self.report_send(qpn, 0, unmapped(Side::Local))
+            }
+            _ if in_requester => {}
+            Some(Target::Remote) => self.report_send(qpn, 0, unmapped(Side::Remote)),
+            Some(Target::Receive(owner, queue)) => {
+                self.leave_receive_fault(owner, queue, BadMemory::Replaced)
+            }
+            None => {}
         }
     }
 
@@ -152,6 +186,7 @@ impl Machine {
             pace: Pace::Still,
             receives: HashMap::new(),
             regions: Default::default(),
+            pinned_target: None,
             printed: Default::default(),
             scratch: Vec::new(),
         }));

@@ -18,7 +18,8 @@ pub(super) enum ReceiveQueueId {
 }
 
 impl ReceiveQueueId {
-    fn of(qpn: u32, srq: u32) -> Self {
+    /// The queue that a QP receives from. `srq` is 0 for its own.
+    pub fn of(qpn: u32, srq: u32) -> Self {
         if srq == 0 { Self::Qp(qpn) } else { Self::Srq(srq) }
     }
 
@@ -135,7 +136,7 @@ impl StrictCard<'_> {
         &mut self,
         since: u64,
         owner: ProcessId,
-        (qpn, srq): (u32, u32),
+        queue: ReceiveQueueId,
         sges: &[Sge],
         filled: Option<&[Span]>,
     ) {
@@ -144,8 +145,17 @@ impl StrictCard<'_> {
                 .zip(spans)
                 .find_map(|(sge, &span)| self.check_memory(owner, sge.key, span, true, since))
         });
-        let Some((memory, (cursor, _))) = bad.zip(ReceiveQueueId::of(qpn, srq).position(self.fabric)) else {
-            return;
+        if let Some(memory) = bad {
+            self.leave_receive_fault(owner, queue, memory);
+        }
+    }
+
+    /// Has the owner of a queue report on its next receive.
+    pub(super) fn leave_receive_fault(&mut self, owner: ProcessId, queue: ReceiveQueueId, memory: BadMemory) {
+        let Some((cursor, _)) = queue.position(self.fabric) else { return };
+        let (qpn, srq) = match queue {
+            ReceiveQueueId::Qp(qpn) => (qpn, 0),
+            ReceiveQueueId::Srq(number) => (0, number),
         };
         let shared = &mut self.fabric.processes[owner.slot()].strict;
         if let Some(place) = shared.receive_faults.get_mut(shared.receive_fault_count) {
@@ -157,7 +167,7 @@ impl StrictCard<'_> {
         slot.wake();
     }
 
-    /// Reports what [`Self::check_receive`] has left for this process.
+    /// Reports what [`Self::leave_receive_fault`] has left for this process.
     #[inline]
     pub fn report_receive_faults(&mut self) {
         let slot = self.host.kernel.own_slot();

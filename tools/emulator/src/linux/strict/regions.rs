@@ -23,7 +23,7 @@ use crate::read_text;
 use crate::{Errno, report};
 
 /// A region of up to this many pages has all of them locked, while the budget is ample.
-const SMALL_REGION_PAGES: usize = 64;
+const SMALL_REGION_PAGES: usize = 256;
 /// Each locked page can cost two of the 65,530 mappings that Linux allows a process by default.
 const MOST_PAGES: usize = 8192;
 

@@ -134,9 +134,10 @@ impl Machine {
 
     /// Runs a send queue whose timer has expired.
     pub(in crate::linux) fn run_due_sends(&mut self, qpn: u32) {
-        let is_running = self.fabric.qps.get(qpn).is_some_and(|qp| qp.state == QpState::ReadyToSend);
-        // A card that is busy with a queue may see a WQE that is published, and whose doorbell has not yet come.
-        if is_running && self.strictly(|card| card.strict.delays.other.bool()) == Some(true) {
+        let running = self.fabric.qps.get(qpn).filter(|qp| qp.state == QpState::ReadyToSend);
+        let may_look =
+            running.is_some_and(|qp| self.fabric.device(qp.device).model().identity().looks_past_doorbells);
+        if may_look && self.strictly(|card| card.strict.delays.other.bool()) == Some(true) {
             self.engine().read_send_doorbell(qpn, &NoDoorbells);
             self.fetch_sends(qpn, None);
         }
@@ -148,6 +149,16 @@ impl Machine {
     pub(in crate::linux) fn catch_up(&mut self, qpn: u32) {
         if self.host.local.strict.is_some() {
             self.run_sends_at(qpn, Pace::CatchUp);
+        }
+    }
+
+    /// [`Self::catch_up`] for each QP of this process that completes its sends on this CQ.
+    pub(in crate::linux) fn catch_up_on_cq(&mut self, cqn: u32) {
+        let qpns = self.strictly(|card| Vec::from_iter(card.strict.sends.keys().copied()));
+        for qpn in qpns.into_iter().flatten() {
+            if self.fabric.qps[qpn].send_cq == cqn {
+                self.catch_up(qpn);
+            }
         }
     }
 
@@ -363,7 +374,13 @@ impl StrictCard<'_> {
         }
     }
 
-    fn report_send(&mut self, qpn: u32, position: usize, mistake: Mistake) {
+    /// Whether a card would have pinned all buffers of the first request of a queue.
+    pub(super) fn has_pinned_buffers(&self, qpn: u32) -> bool {
+        let first = self.strict.sends.get(&qpn).and_then(|sends| sends.requests.front()?.request());
+        first.is_some_and(|request| request.sges().all(|sge| self.fabric.owner_of_pinned(sge.key).is_some()))
+    }
+
+    pub(super) fn report_send(&mut self, qpn: u32, position: usize, mistake: Mistake) {
         let send = self.strict.sends.get_mut(&qpn).and_then(|sends| sends.requests.get_mut(position));
         let Some(send) = send.filter(|send| !send.has_finding) else { return };
         send.has_finding = true;

@@ -78,6 +78,7 @@ pub(super) fn create_method(call: &mut Call, driver: &mut dyn Driver) -> Result<
 pub(super) fn resize(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     let ib_uverbs_resize_cq { cq_handle, cqe, .. } = call.arguments.request()?;
     let number = call.number(UVERBS_OBJECT_CQ, cq_handle)?;
+    call.machine.catch_up_on_cq(number);
     let cqe = driver.resize_cq(call, number, cqe)?;
     if let Some(ring) = call.resources.pop() {
         call.objects.get(UVERBS_OBJECT_CQ, cq_handle)?.resources[0] = ring;

@@ -70,6 +70,7 @@ impl Model for ConnectX3 {
             has_dma_buffers: false,
             null_key: None,
             checks_whole_sges: false,
+            looks_past_doorbells: true,
             flushes_by_itself: true,
         }
     }

@@ -58,6 +58,7 @@ impl Model for ConnectX5 {
             has_dma_buffers: true,
             null_key: Some(NULL_KEY),
             checks_whole_sges: false,
+            looks_past_doorbells: true,
             flushes_by_itself: true,
         }
     }

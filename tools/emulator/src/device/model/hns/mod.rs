@@ -85,6 +85,8 @@ pub(crate) const COMMON: Identity = Identity {
     has_dma_buffers: false,
     null_key: None,
     checks_whole_sges: true,
+    // Only its driver reads the send record. `HNS_ROCE_QP_CAP_OWNER_DB` is apart from this.
+    looks_past_doorbells: false,
     flushes_by_itself: false,
 };
 
