@@ -1,4 +1,4 @@
-//! Runs a command as if this process were that command: its signals go in, and its fate comes out.
+//! Runs a command in this process's stead: it gets our signals, and we end with its exit status or signal.
 
 use std::io::ErrorKind;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -38,7 +38,7 @@ pub fn run(mut command: Command, judge: impl FnOnce(bool) -> bool) -> anyhow::Re
         Ok(child) => child,
         Err(error) => {
             eprintln!("ferroce: cannot run {}: {error}", command.get_program().display());
-            // As shells do.
+            // These are the statuses that shells give.
             return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
         }
     };

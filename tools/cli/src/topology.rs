@@ -117,7 +117,7 @@ impl TryFrom<WrittenNumber> for Number {
 /// A refusal, and the bytes of the file that caused it.
 type Located<T> = Result<T, (Range<usize>, Refusal)>;
 
-/// Does something with a value, and blames its place if that is refused.
+/// Runs `action` on a value of the file. An error gets the value's position.
 fn at<T, R>(value: &Spanned<T>, action: impl FnOnce(&T) -> Result<R, Refusal>) -> Located<R> {
     action(value.get_ref()).map_err(|refusal| (value.span(), refusal))
 }
@@ -126,7 +126,7 @@ fn nowhere<T>(value: T) -> Spanned<T> {
     Spanned::new(0..0, value)
 }
 
-/// Whether a word is the second of two choices. Without one it is the first.
+/// Parses a choice between two words: true for the second, false for the first or for none.
 fn choice(word: &Option<Spanned<String>>, choices: [&str; 2]) -> Located<bool> {
     let Some(word) = word else { return Ok(false) };
     at(word, |word| {
@@ -210,7 +210,7 @@ impl Topology {
         };
         topology.description =
             parsed.map_err(|error| topology.blame(error.span().unwrap_or(0..0), error.message()))?;
-        // An export that failed must not pass for a request for the default shape.
+        // An empty file may be what a failed generator left, so it does not mean the default shape.
         if topology.description.device.is_empty() && !topology.description.bindv6only {
             return Err(topology.blame(0..0, "the file describes no device; start one with [[device]]"));
         }
@@ -235,7 +235,7 @@ impl Topology {
         BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.description, &self.further_addresses))
     }
 
-    /// Builds it in an empty fabric. A device that names no model is a `usual`.
+    /// Builds the shape in an empty fabric. A device that names no model gets the model `usual`.
     pub fn build(&self, fabric: &mut TopologyEditor, usual: &'static dyn Model) -> anyhow::Result<()> {
         self.build_located(fabric, usual).map_err(|(span, cause)| self.blame(span, &cause))?;
         fabric.set_bind_v6_only(self.description.bindv6only);

@@ -118,6 +118,6 @@ pub unsafe extern "C" fn fcntl(descriptor: c_int, command: c_int, argument: usiz
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fcntl64(descriptor: c_int, command: c_int, argument: usize) -> c_int {
-    // SAFETY: on a 64-bit machine the two are one.
+    // SAFETY: on a 64-bit machine the two functions are the same.
     unsafe { fcntl(descriptor, command, argument) }
 }

@@ -164,6 +164,6 @@ pub unsafe extern "C" fn glob64(
     on_error: *const c_void,
     found: *mut Glob,
 ) -> c_int {
-    // SAFETY: on a 64-bit machine the two are one.
+    // SAFETY: on a 64-bit machine the two functions are the same.
     unsafe { glob(pattern, flags, on_error, found) }
 }

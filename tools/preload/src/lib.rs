@@ -118,22 +118,22 @@ impl Symbol {
     }
 }
 
-/// A result type of the C library.
-trait Failure: PartialEq {
-    const VALUE: Self;
+/// A result type of the C library, with the value that says that a call failed.
+trait CResult: PartialEq {
+    const FAILURE: Self;
 }
 
-impl Failure for c_int {
-    const VALUE: Self = -1;
+impl CResult for c_int {
+    const FAILURE: Self = -1;
 }
 
 /// `ssize_t`, `off_t`, and the address that `mmap` gives.
-impl Failure for isize {
-    const VALUE: Self = -1;
+impl CResult for isize {
+    const FAILURE: Self = -1;
 }
 
-impl<T> Failure for *mut T {
-    const VALUE: Self = std::ptr::null_mut();
+impl<T> CResult for *mut T {
+    const FAILURE: Self = std::ptr::null_mut();
 }
 
 fn errno() -> &'static std::cell::Cell<c_int> {
@@ -141,10 +141,10 @@ fn errno() -> &'static std::cell::Cell<c_int> {
     unsafe { &*libc::__errno_location().cast() }
 }
 
-fn answer<T: Failure>(outcome: Result<T>) -> T {
+fn answer<T: CResult>(outcome: Result<T>) -> T {
     outcome.unwrap_or_else(|error| {
         errno().set(error.raw_os_error());
-        T::VALUE
+        T::FAILURE
     })
 }
 

@@ -22,7 +22,8 @@ interpose! {
     }
 }
 
-/// `/proc/self/status`, if there is a limit. No capability lifts this one.
+/// Under `--memlock`, opens a `/proc/self/status` that has the emulated `VmPin`. It lacks CAP_IPC_LOCK, since no
+/// capability lifts the emulated limit.
 pub(crate) fn open_status(flags: c_int) -> Option<Result<c_int>> {
     let machine = Kernel::joined()?.lock().ok()?;
     let pinned = (machine.fabric().settings.memlock != u64::MAX).then(|| machine.pinned_bytes())?;
@@ -34,7 +35,7 @@ pub(crate) fn open_status(flags: c_int) -> Option<Result<c_int>> {
         }
         _ => format!("{line}\n"),
     };
-    // By another name, which does not lead back here.
+    // This spelling of the path is not interposed.
     let text: String = std::fs::read_to_string("/proc/self/./status").ok()?.lines().map(rewrite).collect();
     let closing = if flags & libc::O_CLOEXEC == 0 { MemfdFlags::empty() } else { MemfdFlags::CLOEXEC };
     Some(memfd_create("ferroce-status", closing).map(File::from).and_then(|file| {

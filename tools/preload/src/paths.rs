@@ -10,12 +10,12 @@ use rustix::fs::OFlags;
 
 use crate::arguments::{Out, Text};
 use crate::syscall::raw_syscall;
-use crate::{Failure, Symbol};
+use crate::{CResult, Symbol};
 
 /// Answers a call whose path touches an emulated tree.
 ///
 /// If the path leaves the tree again, `on_host` repeats the call with the place where it ends.
-pub(crate) fn on_path<T: Failure>(
+pub(crate) fn on_path<T: CResult>(
     directory: c_int,
     path: Text,
     follow: bool,
@@ -25,7 +25,7 @@ pub(crate) fn on_path<T: Failure>(
     Some(sysfs::resolve(directory, path.bytes(), follow)?.and_then(|target| match target {
         Target::Emulated(entry) => emulated(entry),
         Target::Host(path) => match on_host(&path) {
-            failed if failed == T::VALUE => Err(Errno::from_raw_os_error(crate::errno().get())),
+            failed if failed == T::FAILURE => Err(Errno::from_raw_os_error(crate::errno().get())),
             result => Ok(result),
         },
     }))
@@ -212,7 +212,7 @@ interpose! {
     }
 }
 
-/// What programs built for a C library older than 2.33 call. Newer ones hide these from `dlsym`.
+/// The `__xstat` family, which programs built for glibc before 2.33 call. A newer glibc hides it from `dlsym`.
 macro_rules! versioned_stat {
     ($([$($name:ident),+] $arguments:tt => $call:tt;)*) => {$($(versioned_stat!(@one $name $arguments $call);)+)*};
     (@one $name:ident ($($argument:ident: $type:ty),*) ($directory:expr, $path:expr, $out:expr, $flags:expr)) => {

@@ -66,7 +66,7 @@ impl Inbox {
         (number.wrapping_sub(self.taken.load(Acquire)) < CAPACITY).then_some(number)
     }
 
-    /// Puts an entry in, unless that has been done.
+    /// Adds entry `number`, unless it is there already, as after the replay of a dead process's journal.
     ///
     /// # Safety
     /// `number` must be from [`Self::next_number`], and nobody else may have used the fabric since.

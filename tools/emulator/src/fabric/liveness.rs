@@ -18,7 +18,7 @@ struct RobustList {
     pending: *const AtomicU32,
 }
 
-/// The id of the thread that holds it, or no id.
+/// A futex word: the id of the thread that holds it, or 0.
 #[repr(transparent)]
 pub struct LivenessFutex(AtomicU32);
 

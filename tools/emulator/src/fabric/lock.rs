@@ -8,7 +8,7 @@ use rustix::thread::futex;
 
 use super::ProcessId;
 
-/// In a lock word, beside the holder: someone is asleep on it.
+/// A bit of a lock word, beside the holder's id: a waiter is asleep on the futex.
 pub(super) const WAITING: u32 = 1 << 31;
 /// Most holders make a system call or two, which is less than sleeping and waking costs.
 const SPIN_NANOSECONDS: u64 = 20_000;
@@ -20,7 +20,7 @@ const HOLDER_CHECK: Duration = Duration::from_millis(20);
 pub struct Word(AtomicU32);
 
 impl Word {
-    /// Says whether the last holder died with it.
+    /// Takes the lock, and says whether its last holder died while holding it.
     #[inline]
     pub fn lock(&self, me: ProcessId, is_alive: impl Fn(ProcessId) -> bool) -> bool {
         !self.change(0, me.0) && self.contend(me.0, &is_alive)

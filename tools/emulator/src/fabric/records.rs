@@ -25,7 +25,7 @@ impl NicContext {
     }
 }
 
-/// An array of entries that a counter walks round.
+/// A ring buffer, indexed by a counter that wraps.
 #[derive(Clone, Copy, Debug, FromZeros)]
 #[allow(missing_docs)]
 pub struct Ring {
@@ -71,7 +71,7 @@ pub struct WorkQueue {
     pub record: u64,
     /// The device's view of the page that has this queue's doorbell, or 0.
     pub doorbell: u64,
-    /// Where the last doorbell said that the entries end, on the scale of [`Cursor::taken`].
+    /// The producer index that the last doorbell announced, in the units of [`Cursor::taken`].
     pub rung: u32,
     pub cursor: Cursor,
     /// The sequence number of the next packet.
@@ -145,7 +145,7 @@ pub struct Qp {
     /// The attributes, except the PSNs, which are in `send` and `receive`.
     pub attributes: ib_uverbs_query_qp_resp,
     pub path: Path,
-    /// When it last left the reset state, which tells it from every QP that had its number before.
+    /// When it last left RESET. That tells it apart from any earlier QP with the same number.
     pub started: u64,
     /// A packet has arrived since the QP was last reset.
     pub established: bool,
@@ -203,7 +203,7 @@ pub struct Cq {
     pub produced: u32,
     /// The consumer's counter when the device last read it.
     pub consumed: u32,
-    /// `produced`, just after the last solicited completion.
+    /// The value of `produced` just after the last solicited completion.
     pub solicited: u32,
     pub armed: Armed,
     /// Completion events raised so far.
@@ -322,7 +322,7 @@ impl Key {
         number << 8 | u32::from(self.tag)
     }
 
-    /// Where a range is on the scale of `target`, if the key covers all of it.
+    /// Translates an iova to an address like `target`, if the key covers all `length` bytes from it.
     pub fn translate(&self, address: u64, length: u64) -> Option<u64> {
         let offset = address.checked_sub(self.start)?;
         (offset.checked_add(length)? <= self.length).then(|| self.target.wrapping_add(offset))

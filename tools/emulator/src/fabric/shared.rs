@@ -1,4 +1,4 @@
-//! The fabric's memory, and who is alive.
+//! The fabric's shared memory, and the slots that tell which processes are alive.
 //!
 //! Each process holds a POSIX lock on one byte of the file, its slot. Linux drops that lock at exit
 //! and at exec, however they come about, so the slot tells whether the process is still there.
@@ -83,7 +83,7 @@ struct Region {
     state: UnsafeCell<State>,
 }
 
-/// Tells builds apart that could not read each other's records.
+/// A hash of the version and the layout's size, which keeps incompatible builds off one fabric.
 const LAYOUT: u64 = {
     let (version, mut hash, mut index) =
         (env!("CARGO_PKG_VERSION").as_bytes(), size_of::<Region>() as u64, 0);

@@ -29,7 +29,7 @@ impl<T, const N: usize> Table<T, N> {
     /// How many records it holds.
     pub const CAPACITY: u32 = N as u32 - FIRST;
 
-    /// A number that is free, and stays so until [`Self::put`] or the fabric's unlocking.
+    /// Finds a free number. It is not reserved: call [`Self::put`] before the fabric is unlocked.
     pub fn vacant(&mut self) -> Result<u32> {
         let window = (FIRST + ROTATION + 2 * self.live).min(N as u32);
         let start = self.cursor.clamp(FIRST, window);

@@ -100,7 +100,8 @@ pub fn get_as<T: File>(descriptor: RawFd) -> Option<Arc<T>> {
 /// Gives the program `descriptor`, standing for `file`.
 pub(super) fn install(descriptor: OwnedFd, file: Arc<dyn File>) -> RawFd {
     let descriptor = descriptor.into_raw_fd();
-    // An entry that is still here was closed behind our back, and the fabric may be locked now.
+    // An old entry here was closed by a raw system call. It is leaked: dropping it would lock the fabric, which the
+    // caller may have locked.
     std::mem::forget(assign(descriptor, Some(file)));
     descriptor
 }
@@ -132,13 +133,13 @@ pub fn forget_range(first: u32, last: u32) {
 }
 
 /// The table, locked across a fork.
-pub(super) struct Frozen(MutexGuard<'static, Descriptors>);
+pub(super) struct LockedTable(MutexGuard<'static, Descriptors>);
 
-pub(super) fn freeze() -> Frozen {
-    Frozen(hold(&TABLE))
+pub(super) fn lock_for_fork() -> LockedTable {
+    LockedTable(hold(&TABLE))
 }
 
-impl Frozen {
+impl LockedTable {
     pub fn inherit(&mut self) {
         self.0.process = Some(getpid());
     }

@@ -30,7 +30,7 @@ pub struct Kernel {
     pub(super) local: Mutex<Local>,
     /// Our slot, for use without the lock.
     pub(super) slot: AtomicUsize,
-    /// Our slot once its inbox is cleared, and until then a number that is no slot.
+    /// Our slot, once its inbox has been cleared. Until then it is `MAX_PROCESSES`, which has no inbox.
     pub(super) inbox: AtomicUsize,
     /// An open device has to see each post to an SRQ.
     pub(super) has_srq_doorbells: AtomicBool,
@@ -185,11 +185,11 @@ impl Kernel {
     }
 
     fn follow_forks(&'static self) -> &'static Self {
-        type Held = (MutexGuard<'static, Local>, descriptors::Frozen);
+        type Held = (MutexGuard<'static, Local>, descriptors::LockedTable);
         thread_local!(static HELD: RefCell<Option<Held>> = const { RefCell::new(None) });
         extern "C" fn before() {
             if let Some(Some(kernel)) = CURRENT.get() {
-                HELD.set(Some((hold(&kernel.local), descriptors::freeze())));
+                HELD.set(Some((hold(&kernel.local), descriptors::lock_for_fork())));
             }
         }
         extern "C" fn in_parent() {

@@ -42,6 +42,6 @@ impl Machine {
             && fabric.processes[owner.slot()].tearing_down_since == 0
             && self.host.kernel.shared.is_alive(owner)
             // rdma_cm tells the peer of a disconnection.
-            && !fabric.cm.ids.iter().any(|(_, id)| id.offer.qp_num == qpn)
+            && !fabric.cm.ids.iter().any(|(_, id)| id.conn_param.qp_num == qpn)
     }
 }

@@ -7,7 +7,7 @@ use crate::Errno;
 
 /// `enum rdma_cm_event_type`.
 #[derive(Clone, Copy)]
-pub(crate) enum Kind {
+pub(crate) enum CmEventType {
     AddressResolved = 0,
     AddressError = 1,
     RouteResolved = 2,
@@ -26,14 +26,14 @@ pub(crate) enum Kind {
 
 /// An event for the program.
 #[derive(Clone, Copy, FromZeros)]
-pub(crate) struct Report {
-    /// The id that it counts against: for a request, the listener.
+pub(crate) struct CmEvent {
+    /// The id whose `events_reported` counts it. For a connection request, that is the listener.
     pub(crate) id: u32,
     pub(crate) response: rdma_ucm_event_resp,
 }
 
-impl Report {
-    pub fn new(kind: Kind) -> Self {
+impl CmEvent {
+    pub fn new(kind: CmEventType) -> Self {
         Self { id: 0, response: rdma_ucm_event_resp { event: kind as u32, ..Default::default() } }
     }
 
@@ -56,13 +56,13 @@ impl Report {
         self
     }
 
-    /// Names a request's new id, or a group.
+    /// Sets the event's own id: the new one of a connection request, or the number of a multicast group.
     pub fn about(mut self, number: u32) -> Self {
         self.response.id = number;
         self
     }
 
-    pub(crate) fn is(&self, kind: Kind) -> bool {
+    pub(crate) fn is(&self, kind: CmEventType) -> bool {
         self.response.event == kind as u32
     }
 }

@@ -4,7 +4,7 @@ mod address;
 mod event;
 
 pub use address::SocketAddress;
-pub(crate) use event::{Kind, Report};
+pub(crate) use event::{CmEvent, CmEventType};
 use ferroce_kernel_abi::rdma_cm::{rdma_ucm_conn_param, rdma_ucm_ece};
 use zerocopy::FromZeros;
 
@@ -17,32 +17,32 @@ const MAX_IDS: usize = 1 << 17;
 /// `enum rdma_cm_state`. A route is found at once, so there is no state for its query.
 #[derive(Clone, Copy, Debug, PartialEq, FromZeros)]
 #[repr(u8)]
-pub(crate) enum Stage {
+pub(crate) enum RdmaCmState {
     Idle = 0,
-    Bound = 7,
-    Listening = 8,
-    Resolving = 1,
-    Resolved = 2,
-    Routed = 4,
-    Connecting = 5,
-    Disconnected = 6,
-    DeviceRemoved = 9,
+    AddrQuery = 1,
+    AddrResolved = 2,
+    RouteResolved = 4,
+    Connect = 5,
+    Disconnect = 6,
+    AddrBound = 7,
+    Listen = 8,
+    DeviceRemoval = 9,
 }
 
 /// `enum ib_cm_state`, for connections and for datagram services alike.
 #[derive(Clone, Copy, Debug, PartialEq, FromZeros)]
 #[repr(u8)]
-pub(crate) enum Exchange {
+pub(crate) enum IbCmState {
     /// Nothing was ever sent or received.
     None = 0,
     Idle,
-    RequestSent,
-    RequestReceived,
-    ReplySent,
-    ReplyReceived,
+    ReqSent,
+    ReqRcvd,
+    RepSent,
+    RepRcvd,
     Established,
-    DisconnectSent,
-    DisconnectReceived,
+    DreqSent,
+    DreqRcvd,
     TimeWait,
 }
 
@@ -56,7 +56,7 @@ pub(crate) mod qp_type {
     pub const XRC_RECEIVE: u8 = 10;
 }
 
-/// The port that an id is bound to, and the way from it to the peer.
+/// The port that an id is bound to, and its path to the peer.
 #[derive(Clone, Copy, FromZeros)]
 pub(crate) struct Route {
     pub(crate) netdev: NetdevId,
@@ -76,9 +76,9 @@ pub(crate) struct Route {
     pub(crate) flow_label: u32,
 }
 
-/// What the two ends have agreed, as this end's queue pair needs it.
+/// The values from the REQ and the REP that this end's QP is given.
 #[derive(Clone, Copy, FromZeros)]
-pub(crate) struct Terms {
+pub(crate) struct QpParams {
     pub(crate) remote_qp: u32,
     pub(crate) send_psn: u32,
     pub(crate) responder_resources: u8,
@@ -93,12 +93,12 @@ pub(crate) struct Terms {
 pub struct Id {
     /// The number of its event channel, in its owner's process.
     pub(crate) channel: u32,
-    /// The program's name for it. A request's id has none, and gets no events, until it is accepted.
+    /// The program's `uid`. The id of an incoming request has none, and gets no events, until it is accepted.
     pub(crate) uid: u64,
     pub(crate) events_reported: u32,
     pub port_space: u16,
     pub(crate) qp_type: u8,
-    pub(crate) stage: Stage,
+    pub(crate) state: RdmaCmState,
     pub source: SocketAddress,
     pub destination: SocketAddress,
     pub(crate) holds_port: bool,
@@ -112,12 +112,12 @@ pub struct Id {
     pub(crate) backlog: u32,
     pub(crate) route: Route,
 
-    pub(crate) exchange: Exchange,
+    pub(crate) cm_state: IbCmState,
     pub(crate) peer: u32,
     pub(crate) receive_psn: u32,
-    pub(crate) terms: Terms,
-    /// The request or reply that was sent, kept for retransmission.
-    pub(crate) offer: rdma_ucm_conn_param,
+    pub(crate) qp_params: QpParams,
+    /// The REQ or REP that was sent, kept for retransmission.
+    pub(crate) conn_param: rdma_ucm_conn_param,
     pub(crate) ece: rdma_ucm_ece,
     /// The last message has reached the peer.
     pub(crate) delivered: bool,
@@ -134,17 +134,17 @@ impl Id {
     }
 
     /// The device and port, once it has them.
-    pub(crate) fn place(&self) -> Option<(u8, u8)> {
+    pub(crate) fn bound_port(&self) -> Option<(u8, u8)> {
         (self.route.port != 0).then_some((self.route.device, self.route.port))
     }
 
-    /// What it is doing, in a word, unless that is nothing yet or any more.
+    /// "listening", "connecting" or "connected", if it is one of those.
     pub fn activity(&self) -> Option<&'static str> {
-        match (self.stage, self.exchange) {
-            (Stage::Listening, _) => Some("listening"),
-            (Stage::Connecting, Exchange::Established) => Some("connected"),
-            (Stage::Connecting, Exchange::Idle) => None,
-            (Stage::Connecting, _) => Some("connecting"),
+        match (self.state, self.cm_state) {
+            (RdmaCmState::Listen, _) => Some("listening"),
+            (RdmaCmState::Connect, IbCmState::Established) => Some("connected"),
+            (RdmaCmState::Connect, IbCmState::Idle) => None,
+            (RdmaCmState::Connect, _) => Some("connecting"),
             _ => None,
         }
     }
@@ -157,8 +157,8 @@ pub struct Manager {
     pub ids: Table<Id, MAX_IDS>,
     pub(crate) listeners: Table<u32, MAX_IDS>,
     /// Events on their way to their owners.
-    pub(crate) reports: Table<Report, MAX_IDS>,
-    /// For each port number, at least how many ids hold it in any port space. It spares most searches.
+    pub(crate) events: Table<CmEvent, MAX_IDS>,
+    /// For each port number, an upper bound on the ids that hold it in any port space. A zero saves a search.
     pub(crate) holders: [u32; 1 << 16],
     pub(crate) last_ephemeral_port: u16,
 }

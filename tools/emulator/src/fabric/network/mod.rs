@@ -13,7 +13,7 @@ use crate::fabric::{
     Gid, GidKind, MAX_DEVICES, MAX_GIDS, MAX_PORTS, Name, Port, State, ipv4_of, is_multicast,
 };
 
-/// One for each port, and a bond for each two.
+/// A netdev for each port, and a bond for each two ports.
 const MAX_NETDEVS: usize = MAX_DEVICES * MAX_PORTS * 3 / 2;
 /// How many addresses a netdev can have.
 pub const MAX_ADDRESSES: usize = 128;
@@ -93,7 +93,7 @@ pub struct Netdev {
 }
 
 impl Netdev {
-    /// In the order in which they were added.
+    /// Its addresses, in the order in which they were added.
     pub fn addresses(&self) -> &[Address] {
         &self.addresses[..self.address_count.into()]
     }

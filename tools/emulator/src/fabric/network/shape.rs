@@ -181,7 +181,7 @@ impl<'a> TopologyEditor<'a> {
         Ok(())
     }
 
-    /// Keeps entries of a port's GID table empty, as those of other network namespaces look.
+    /// Keeps entries of a port's GID table empty, which is how those of other network namespaces appear.
     pub fn add_gid_holes(
         &mut self,
         id: NetdevId,

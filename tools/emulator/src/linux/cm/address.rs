@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::ConnectionManager;
 use crate::fabric::State;
-use crate::fabric::cm::{Id, SocketAddress, Stage, qp_type};
+use crate::fabric::cm::{Id, RdmaCmState, SocketAddress, qp_type};
 use crate::{Errno, Result, require};
 
 /// Linux's default `ip_local_port_range`.
@@ -18,7 +18,7 @@ impl State {
             || (address.ip().is_loopback() && self.network.owner(address.gid()).is_none())
     }
 
-    /// Whether the id may have the port in its source address beside those who hold it now.
+    /// Whether the id may bind the port of its source address, given the ids that hold that port now.
     fn check_port(&self, number: u32, id: &Id, reuse: bool) -> Result<()> {
         let port = id.source.port();
         if self.cm.holders[usize::from(port)] == 0 {
@@ -48,7 +48,7 @@ impl State {
         let listeners = self.cm.listeners.iter().map(|(_, &number)| (number, &self.cm.ids[number]));
         let on_port: Vec<_> = listeners
             .filter(|(_, id)| id.port_space == request.port_space && id.source.port() == wanted.port())
-            .filter(|(_, id)| id.place().is_none_or(|place| place.0 == device))
+            .filter(|(_, id)| id.bound_port().is_none_or(|place| place.0 == device))
             .collect();
         let takes_it = |id: &Id| {
             let by_address = match self.is_wildcard(&id.source) {
@@ -56,7 +56,7 @@ impl State {
                 false => id.source.ip() == wanted.ip(),
             };
             by_address
-                && [qp_type::ANY, super::connection::counterpart(request.qp_type)].contains(&id.qp_type)
+                && [qp_type::ANY, super::connection::peer_qp_type(request.qp_type)].contains(&id.qp_type)
         };
         on_port.iter().find(|(_, id)| takes_it(id)).map(|&(number, _)| number).ok_or(!on_port.is_empty())
     }
@@ -66,7 +66,7 @@ impl ConnectionManager<'_> {
     pub(super) fn bind(&mut self, number: u32, address: SocketAddress) -> Result<()> {
         let fabric = &mut *self.fabric;
         let mut id = fabric.cm.ids[number];
-        require(id.stage == Stage::Idle && address.scope() != Some(0), Errno::INVAL)?;
+        require(id.state == RdmaCmState::Idle && address.scope() != Some(0), Errno::INVAL)?;
         (id.source, id.destination) = (address, address.wildcard());
         if !fabric.is_wildcard(&address) {
             let netdev = match address.scope() {
@@ -93,14 +93,14 @@ impl ConnectionManager<'_> {
             fabric.check_port(number, &id, id.reuse_address)?;
         }
         fabric.cm.holders[usize::from(id.source.port())] += 1;
-        fabric.cm.ids[number] = Id { stage: Stage::Bound, holds_port: true, ..id };
+        fabric.cm.ids[number] = Id { state: RdmaCmState::AddrBound, holds_port: true, ..id };
         Ok(())
     }
 
     pub(super) fn listen(&mut self, number: u32, backlog: u32) -> Result<()> {
         /// Linux's default `net.rdma_ucm.max_backlog`.
         const MAX_BACKLOG: u32 = 1024;
-        if self.fabric.cm.ids[number].stage != Stage::Bound {
+        if self.fabric.cm.ids[number].state != RdmaCmState::AddrBound {
             self.bind(number, SocketAddress::new(Ipv4Addr::UNSPECIFIED.into(), 0, 0))?;
         }
         let id = self.fabric.cm.ids[number];
@@ -109,7 +109,7 @@ impl ConnectionManager<'_> {
         }
         self.fabric.cm.listeners.insert(self.host.me, number)?;
         let backlog = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
-        self.fabric.cm.ids[number] = Id { stage: Stage::Listening, reuse_address: false, backlog, ..id };
+        self.fabric.cm.ids[number] = Id { state: RdmaCmState::Listen, reuse_address: false, backlog, ..id };
         Ok(())
     }
 
@@ -118,7 +118,7 @@ impl ConnectionManager<'_> {
         if std::mem::take(&mut cm.ids[number].holds_port) {
             cm.holders[usize::from(cm.ids[number].source.port())] -= 1;
         }
-        if cm.ids[number].stage == Stage::Listening {
+        if cm.ids[number].state == RdmaCmState::Listen {
             for entry in cm.listeners.select(|&listener| listener == number) {
                 cm.listeners.remove(entry);
             }

@@ -1,4 +1,4 @@
-//! Event channels, and the way of an event or a timer to the process that owns the id.
+//! Event channels, and the delivery of events and timers to the process that owns an id.
 //!
 //! A channel's descriptor is a real socket that holds a byte or more exactly while events are waiting,
 //! so `poll`, `epoll` and `O_NONBLOCK` work on it unaided.
@@ -16,7 +16,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::ConnectionManager;
 use crate::device::Interrupts;
-use crate::fabric::cm::{Kind, Report};
+use crate::fabric::cm::{CmEvent, CmEventType};
 use crate::fabric::{Event, Interrupt, ProcessId, Subject};
 use crate::fd::PrivateFd;
 use crate::linux::descriptors::{self, File, Status};
@@ -24,21 +24,21 @@ use crate::report;
 use crate::{Errno, Kernel, Machine, Result, require};
 
 struct Queue {
-    reports: VecDeque<Report>,
+    events: VecDeque<CmEvent>,
     writer: PrivateFd,
     reader: Arc<PrivateFd>,
 }
 
 impl Queue {
-    fn push(&mut self, report: Report) {
-        self.reports.push_back(report);
+    fn push(&mut self, event: CmEvent) {
+        self.events.push_back(event);
         // A full socket is readable already.
         let _ = rustix::net::send(&self.writer, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 
     /// Makes the descriptor unreadable if no event is left.
     fn update_readiness(&self) {
-        while self.reports.is_empty()
+        while self.events.is_empty()
             && matches!(rustix::net::recv(&self.reader, &mut [0; 512], RecvFlags::DONTWAIT), Ok((1.., _)))
         {
         }
@@ -87,7 +87,7 @@ impl ChannelFile {
         let (owner, channels) = (machine.me, &mut machine.host.local.cm);
         channels.serial += 1;
         let number = channels.serial;
-        channels.queues.insert(number, Queue { reports: VecDeque::new(), writer, reader: reader.clone() });
+        channels.queues.insert(number, Queue { events: VecDeque::new(), writer, reader: reader.clone() });
         drop(machine);
         Ok(descriptors::install(
             theirs,
@@ -101,18 +101,19 @@ impl ChannelFile {
         require(machine.me == self.owner, Errno::ACCESS).map(|()| machine)
     }
 
-    /// Lets another thread that reads this channel take an id's DISCONNECTED before the id's end discards it. On a
-    /// card, destroying the QP takes long enough. A thread that loses the race after `poll`, as rping's can, hangs.
+    /// Before an id is destroyed, which discards its unread events, lets the channel's event thread read its
+    /// DISCONNECTED. rping's thread would otherwise see the event in `poll`, and then block for ever in
+    /// `rdma_get_cm_event`. On a card, destroying the QP first takes long enough to hide that race.
     pub(super) fn await_event_thread(&self, id: u32) -> Result<()> {
-        const PATIENCE: Duration = Duration::from_millis(200);
+        const TIMEOUT: Duration = Duration::from_millis(200);
         let (start, this_thread) = (Instant::now(), rustix::thread::gettid().as_raw_pid());
         let is_unread = |queue: &Queue| {
-            queue.reports.iter().any(|report| report.id == id && report.is(Kind::Disconnected))
+            queue.events.iter().any(|event| event.id == id && event.is(CmEventType::Disconnected))
         };
         while ![0, this_thread].contains(&self.event_thread.load(Relaxed))
             && self.lock()?.host.local.cm.queues.get(&self.number).is_some_and(is_unread)
         {
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > TIMEOUT {
                 self.event_thread.store(0, Relaxed);
             }
             std::thread::sleep(Duration::from_micros(200));
@@ -172,17 +173,17 @@ impl ConnectionManager<'_> {
     }
 
     /// Queues an event on the channel of an id.
-    pub(super) fn queue_event(&mut self, id: u32, mut event: Report) {
+    pub(super) fn queue_event(&mut self, id: u32, mut event: CmEvent) {
         let cm = &mut self.fabric.cm;
         let Some(owner) = cm.ids.owner(id) else { return };
         (event.id, event.response.uid) = (id, cm.ids[id].uid);
-        if !event.is(Kind::ConnectRequest) {
+        if !event.is(CmEventType::ConnectRequest) {
             event.response.id = id;
             if event.response.uid == 0 {
                 return;
             }
         }
-        match cm.reports.insert(owner, event) {
+        match cm.events.insert(owner, event) {
             Ok(number) => self.notify_owner(id, Subject::CmEvent, number),
             Err(_) => report("an rdma_cm event is lost: stopped processes have too many waiting"),
         }
@@ -202,8 +203,8 @@ impl ConnectionManager<'_> {
             channels.timers.push(timer);
             return channels.timers.peek() == Some(&timer);
         }
-        let event = cm.reports[interrupt.number];
-        cm.reports.remove(interrupt.number);
+        let event = cm.events[interrupt.number];
+        cm.events.remove(interrupt.number);
         if let Some(queue) = cm.ids.get(event.id).and_then(|id| channels.queues.get_mut(&id.channel)) {
             queue.push(event);
         }
@@ -232,15 +233,15 @@ impl ConnectionManager<'_> {
     ) -> Result<bool> {
         let channels = &mut self.host.local.cm;
         let queue = channels.queues.get_mut(&channel).ok_or(Errno::BADF)?;
-        let Some(&event) = queue.reports.front() else { return Ok(false) };
+        let Some(&event) = queue.events.front() else { return Ok(false) };
         copy_out(&event.response)?;
-        queue.reports.pop_front();
+        queue.events.pop_front();
         queue.update_readiness();
         let id = &mut self.fabric.cm.ids[event.id];
         id.events_reported += 1;
-        id.backlog += u32::from(event.is(Kind::ConnectRequest));
+        id.backlog += u32::from(event.is(CmEventType::ConnectRequest));
         if let Some(group) =
-            channels.groups.get_mut(&event.response.id).filter(|_| event.is(Kind::MulticastJoin))
+            channels.groups.get_mut(&event.response.id).filter(|_| event.is(CmEventType::MulticastJoin))
         {
             group.events_reported += 1;
         }
@@ -248,19 +249,21 @@ impl ConnectionManager<'_> {
     }
 
     /// Takes unread events off an id's channel.
-    fn withdraw(&mut self, id: u32, wanted: impl Fn(&Report) -> bool) -> VecDeque<Report> {
+    fn withdraw(&mut self, id: u32, wanted: impl Fn(&CmEvent) -> bool) -> VecDeque<CmEvent> {
         let Some(queue) = self.host.local.cm.queues.get_mut(&self.fabric.cm.ids[id].channel) else {
             return VecDeque::new();
         };
-        let (taken, kept) = queue.reports.iter().partition(|event| event.id == id && wanted(event));
-        queue.reports = kept;
+        let (taken, kept) = queue.events.iter().partition(|event| event.id == id && wanted(event));
+        queue.events = kept;
         queue.update_readiness();
         taken
     }
 
     /// Destroys an id with its unread events and requests, and counts the events that were read.
     pub(super) fn close_id(&mut self, id: u32) -> u32 {
-        for request in self.withdraw(id, |_| true).iter().filter(|event| event.is(Kind::ConnectRequest)) {
+        for request in
+            self.withdraw(id, |_| true).iter().filter(|event| event.is(CmEventType::ConnectRequest))
+        {
             self.destroy_id(request.response.id);
         }
         self.host.local.cm.groups.retain(|_, group| group.id != id);
@@ -271,7 +274,7 @@ impl ConnectionManager<'_> {
     /// Moves an id to another channel with its unread events, and counts those that were read.
     pub(super) fn migrate(&mut self, id: u32, channel: u32) -> u32 {
         for event in self.withdraw(id, |_| true) {
-            if event.is(Kind::ConnectRequest) {
+            if event.is(CmEventType::ConnectRequest) {
                 self.fabric.cm.ids[event.response.id].channel = channel;
             }
             self.host.local.cm.queues.entry(channel).and_modify(|queue| queue.push(event));
@@ -281,12 +284,12 @@ impl ConnectionManager<'_> {
     }
 
     /// Records that an id has joined a group, queues the event, and gives the group's number.
-    pub(super) fn add_group(&mut self, id: u32, uid: u64, joined: Report) -> u32 {
+    pub(super) fn add_group(&mut self, id: u32, uid: u64, joined: CmEvent) -> u32 {
         let channels = &mut self.host.local.cm;
         channels.serial += 1;
         channels.groups.insert(channels.serial, Group { id, events_reported: 0 });
         let event =
-            Report { id, response: rdma_ucm_event_resp { uid, id: channels.serial, ..joined.response } };
+            CmEvent { id, response: rdma_ucm_event_resp { uid, id: channels.serial, ..joined.response } };
         channels.queues.entry(self.fabric.cm.ids[id].channel).and_modify(|queue| queue.push(event));
         channels.serial
     }
@@ -296,7 +299,7 @@ impl ConnectionManager<'_> {
         let &Group { id, events_reported } = self.host.local.cm.groups.get(&number).ok_or(Errno::NOENT)?;
         require(self.fabric.cm.ids[id].channel == channel, Errno::INVAL)?;
         self.host.local.cm.groups.remove(&number);
-        self.withdraw(id, |event| event.is(Kind::MulticastJoin) && event.response.id == number);
+        self.withdraw(id, |event| event.is(CmEventType::MulticastJoin) && event.response.id == number);
         Ok(events_reported)
     }
 }

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use super::connection::{first_psn, reason};
 use super::{ChannelFile, ConnectionManager};
 use crate::fabric::Event;
-use crate::fabric::cm::{Exchange, Id, SocketAddress, Stage, qp_type};
+use crate::fabric::cm::{IbCmState, Id, RdmaCmState, SocketAddress, qp_type};
 use crate::linux::descriptors;
 use crate::linux::memory::ProcessMemory;
 use crate::{Errno, Result, require};
@@ -85,13 +85,17 @@ impl ChannelFile {
 
     /// Checks that an id is on this channel, and that its device has not been removed.
     fn find(&self, manager: &ConnectionManager, id: u32) -> Result<u32> {
-        require(manager.fabric.cm.ids[self.owned(manager, id)?].stage != Stage::DeviceRemoved, Errno::NXIO)
-            .map(|()| id)
+        require(
+            manager.fabric.cm.ids[self.owned(manager, id)?].state != RdmaCmState::DeviceRemoval,
+            Errno::NXIO,
+        )
+        .map(|()| id)
     }
 
     /// Checks that an id is on this channel, and is bound to a device that is still there.
-    fn find_placed(&self, manager: &ConnectionManager, id: u32) -> Result<u32> {
-        require(manager.fabric.cm.ids[self.find(manager, id)?].place().is_some(), Errno::INVAL).map(|()| id)
+    fn find_bound(&self, manager: &ConnectionManager, id: u32) -> Result<u32> {
+        require(manager.fabric.cm.ids[self.find(manager, id)?].bound_port().is_some(), Errno::INVAL)
+            .map(|()| id)
     }
 
     fn execute_locked(&self, manager: &mut ConnectionManager, call: &Call) -> Result<()> {
@@ -120,7 +124,7 @@ impl ChannelFile {
             }
             RDMA_USER_CM_CMD_RESOLVE_ROUTE => {
                 let rdma_ucm_resolve_route { id, timeout_ms } = call.arguments()?;
-                manager.resolve_route(self.find_placed(manager, id)?, timeout_ms)
+                manager.resolve_route(self.find_bound(manager, id)?, timeout_ms)
             }
             RDMA_USER_CM_CMD_QUERY_ROUTE => {
                 call.needs_room(offset_of!(rdma_ucm_query_route_resp, ibdev_index))?;
@@ -137,12 +141,12 @@ impl ChannelFile {
             RDMA_USER_CM_CMD_CONNECT => {
                 let rdma_ucm_connect { conn_param, id, ece, .. } = call.arguments()?;
                 require(conn_param.valid != 0, Errno::INVAL)?;
-                manager.connect(self.find_placed(manager, id)?, &conn_param, ece)
+                manager.connect(self.find_bound(manager, id)?, &conn_param, ece)
             }
             RDMA_USER_CM_CMD_ACCEPT => {
                 let rdma_ucm_accept { uid, conn_param, id, ece, .. } = call.arguments()?;
                 let given = (conn_param.valid != 0).then_some(&conn_param);
-                manager.accept(self.find_placed(manager, id)?, given, ece)?;
+                manager.accept(self.find_bound(manager, id)?, given, ece)?;
                 if given.is_some() {
                     manager.fabric.cm.ids[id].uid = uid;
                 }
@@ -153,19 +157,19 @@ impl ChannelFile {
                 let reason = if reason == 0 { reason::CONSUMER } else { reason };
                 require(matches!(reason, reason::CONSUMER | reason::VENDOR_OPTION), Errno::INVAL)?;
                 manager.reject(
-                    self.find_placed(manager, id)?,
+                    self.find_bound(manager, id)?,
                     reason,
                     &private_data[..private_data_len.into()],
                 )
             }
             RDMA_USER_CM_CMD_DISCONNECT => {
                 let rdma_ucm_disconnect { id } = call.arguments()?;
-                manager.disconnect(self.find_placed(manager, id)?)
+                manager.disconnect(self.find_bound(manager, id)?)
             }
             RDMA_USER_CM_CMD_INIT_QP_ATTR => {
                 call.needs_room(size_of::<ferroce_kernel_abi::uverbs::ib_uverbs_qp_attr>())?;
                 let rdma_ucm_init_qp_attr { response, id, qp_state } = call.arguments()?;
-                let id = &manager.fabric.cm.ids[self.find_placed(manager, id)?];
+                let id = &manager.fabric.cm.ids[self.find_bound(manager, id)?];
                 call.respond(response, &manager.fabric.qp_attributes(id, qp_state)?)
             }
             RDMA_USER_CM_CMD_SET_OPTION => {
@@ -175,9 +179,9 @@ impl ChannelFile {
             }
             RDMA_USER_CM_CMD_NOTIFY => {
                 let rdma_ucm_notify { id, event } = call.arguments()?;
-                let exchange = manager.fabric.cm.ids[self.find_placed(manager, id)?].exchange;
+                let cm_state = manager.fabric.cm.ids[self.find_bound(manager, id)?].cm_state;
                 require(
-                    exchange != Exchange::None && event == Event::CommunicationEstablished as u32,
+                    cm_state != IbCmState::None && event == Event::CommunicationEstablished as u32,
                     Errno::INVAL,
                 )?;
                 manager.establish(id)
@@ -185,7 +189,7 @@ impl ChannelFile {
             RDMA_USER_CM_CMD_JOIN_IP_MCAST => {
                 call.needs_room(size_of::<rdma_ucm_create_id_resp>())?;
                 let rdma_ucm_join_ip_mcast { response, uid, addr, id } = call.arguments()?;
-                let joined = manager.join(self.find_placed(manager, id)?, SocketAddress::parse(addr)?)?;
+                let joined = manager.join(self.find_bound(manager, id)?, SocketAddress::parse(addr)?)?;
                 call.respond(response, &rdma_ucm_create_id_resp { id: manager.add_group(id, uid, joined) })
             }
             RDMA_USER_CM_CMD_LEAVE_MCAST => {
@@ -237,11 +241,14 @@ fn set_option(id: &mut Id, option: &rdma_ucm_set_option, memory: &ProcessMemory)
         (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS) => id.type_of_service = byte()?,
         (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR) => {
             let reuse = flag()?;
-            require(id.stage == Stage::Idle || (reuse && id.stage != Stage::Listening), Errno::INVAL)?;
+            require(
+                id.state == RdmaCmState::Idle || (reuse && id.state != RdmaCmState::Listen),
+                Errno::INVAL,
+            )?;
             id.reuse_address = reuse;
         }
         (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY) => {
-            require(matches!(id.stage, Stage::Idle | Stage::Bound), Errno::INVAL)?;
+            require(matches!(id.state, RdmaCmState::Idle | RdmaCmState::AddrBound), Errno::INVAL)?;
             (id.family_only, id.family_only_chosen) = (flag()?, true);
         }
         (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => {

@@ -7,7 +7,7 @@ use ferroce_kernel_abi::rdma_cm::{rdma_ucm_conn_param, rdma_ucm_ece, rdma_ucm_ud
 use zerocopy::FromZeros;
 
 use super::ConnectionManager;
-use crate::fabric::cm::{Exchange, Id, Kind, Report, Route, Stage, Terms, qp_type};
+use crate::fabric::cm::{CmEvent, CmEventType, IbCmState, Id, QpParams, RdmaCmState, Route, qp_type};
 use crate::{Errno, Result, require};
 
 /// `enum ib_cm_rej_reason`.
@@ -29,8 +29,9 @@ const REJECT_DATA: u8 = 148;
 const SERVICE_REQUEST_DATA: u8 = 180;
 const SERVICE_REPLY_DATA: u8 = 136;
 
-/// `CMA_CM_RESPONSE_TIMEOUT`; and `CMA_CM_MRA_SETTING`, the longer wait that a receiver asks for.
+/// `CMA_CM_RESPONSE_TIMEOUT`.
 const RESPONSE_TIMEOUT: u8 = 20;
+/// `CMA_CM_MRA_SETTING`: the longer wait that a receiver asks for with an MRA.
 const ACKNOWLEDGED_TIMEOUT: u8 = 24;
 /// `CMA_MAX_CM_RETRIES`.
 const RETRIES: u8 = 15;
@@ -43,15 +44,15 @@ fn nanoseconds(exponent: u8) -> u64 {
     1_000_000 << exponent.saturating_sub(8)
 }
 
-/// The type of queue pair that answers one of this type.
-pub(super) fn counterpart(kind: u8) -> u8 {
+/// The QP type of the passive side, given that of the active side.
+pub(super) fn peer_qp_type(kind: u8) -> u8 {
     if kind == qp_type::XRC_SEND { qp_type::XRC_RECEIVE } else { kind }
 }
 
-/// What a message keeps of the program's parameters.
-fn offer(given: &rdma_ucm_conn_param, room: u8) -> Result<rdma_ucm_conn_param> {
+/// The program's parameters, cut to the widths of a REQ's or REP's fields. `room` is that for private data.
+fn conn_param(given: &rdma_ucm_conn_param, room: u8) -> Result<rdma_ucm_conn_param> {
     require(given.private_data_len <= room, Errno::INVAL)?;
-    let mut offer = rdma_ucm_conn_param {
+    let mut conn_param = rdma_ucm_conn_param {
         qp_num: given.qp_num & 0xff_ffff,
         qkey: 0,
         private_data_len: room,
@@ -62,41 +63,43 @@ fn offer(given: &rdma_ucm_conn_param, room: u8) -> Result<rdma_ucm_conn_param> {
         valid: 0,
         ..*given
     };
-    offer.private_data[given.private_data_len.into()..].fill(0);
-    Ok(offer)
+    conn_param.private_data[given.private_data_len.into()..].fill(0);
+    Ok(conn_param)
 }
 
 impl Id {
-    /// Takes on what the peer's request or reply says, and gives it as the program sees it.
-    fn agree(&mut self, peer: &Id) -> rdma_ucm_conn_param {
-        let offer = &peer.offer;
-        let (responder_resources, initiator_depth) = (offer.initiator_depth, offer.responder_resources);
-        self.terms = Terms {
-            remote_qp: offer.qp_num,
+    /// Sets our QP's parameters from the peer's REQ or REP. Gives the `conn_param` of the program's event.
+    fn take_peer_params(&mut self, peer: &Id) -> rdma_ucm_conn_param {
+        let conn_param = &peer.conn_param;
+        let (responder_resources, initiator_depth) =
+            (conn_param.initiator_depth, conn_param.responder_resources);
+        self.qp_params = QpParams {
+            remote_qp: conn_param.qp_num,
             send_psn: peer.receive_psn,
             responder_resources,
             initiator_depth,
-            retries: self.terms.retries,
-            rnr_retries: offer.rnr_retry_count,
+            retries: self.qp_params.retries,
+            rnr_retries: conn_param.rnr_retry_count,
         };
-        rdma_ucm_conn_param { responder_resources, initiator_depth, ..*offer }
+        rdma_ucm_conn_param { responder_resources, initiator_depth, ..*conn_param }
     }
 
-    /// Notes the request or reply that is about to be sent.
-    fn propose(&mut self, offer: rdma_ucm_conn_param, ece: rdma_ucm_ece) {
-        (self.terms.responder_resources, self.terms.initiator_depth) =
-            (offer.responder_resources, offer.initiator_depth);
-        (self.offer, self.ece) = (offer, rdma_ucm_ece { vendor_id: ece.vendor_id & 0xff_ffff, ..ece });
+    /// Keeps the parameters of the REQ or REP that is about to be sent.
+    fn set_conn_param(&mut self, conn_param: rdma_ucm_conn_param, ece: rdma_ucm_ece) {
+        (self.qp_params.responder_resources, self.qp_params.initiator_depth) =
+            (conn_param.responder_resources, conn_param.initiator_depth);
+        (self.conn_param, self.ece) =
+            (conn_param, rdma_ucm_ece { vendor_id: ece.vendor_id & 0xff_ffff, ..ece });
     }
 
-    /// The private data of a datagram service's request or reply, as the program sees it.
-    fn service_data(&self) -> rdma_ucm_ud_param {
-        let rdma_ucm_conn_param { private_data, private_data_len, .. } = self.offer;
+    /// The private data of a SIDR REQ or REP, for the program's event.
+    fn sidr_data(&self) -> rdma_ucm_ud_param {
+        let rdma_ucm_conn_param { private_data, private_data_len, .. } = self.conn_param;
         rdma_ucm_ud_param { private_data, private_data_len, ..Default::default() }
     }
 }
 
-/// Any value will do, as long as the two directions differ and a program cannot count on zero.
+/// An id's starting PSN. Any value will do, as long as the two directions differ and a program cannot count on zero.
 pub(super) fn first_psn() -> u32 {
     (crate::now().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32
 }
@@ -106,10 +109,10 @@ impl ConnectionManager<'_> {
         &mut self.fabric.cm.ids[number]
     }
 
-    fn pass_to(&mut self, number: u32, exchange: Exchange) {
+    fn set_cm_state(&mut self, number: u32, cm_state: IbCmState) {
         let id = self.id(number);
-        (id.exchange, id.due, id.attempts, id.delivered) = (exchange, 0, 0, false);
-        if exchange == Exchange::TimeWait {
+        (id.cm_state, id.due, id.attempts, id.delivered) = (cm_state, 0, 0, false);
+        if cm_state == IbCmState::TimeWait {
             let wait = self.fabric.round_trip_timeout(&self.fabric.cm.ids[number].route);
             self.start_timer(number, nanoseconds(wait));
         }
@@ -117,8 +120,8 @@ impl ConnectionManager<'_> {
 
     /// Whether a message between this id and its peer's port would arrive now.
     fn link_is_up(&self, id: &Id) -> bool {
-        let far = id.place().and_then(|place| self.fabric.reach(place, id.destination.gid()));
-        far.is_some() && self.fabric.port_behind(id.route.netdev) == id.place()
+        let far = id.bound_port().and_then(|place| self.fabric.reach(place, id.destination.gid()));
+        far.is_some() && self.fabric.port_behind(id.route.netdev) == id.bound_port()
     }
 
     /// The peer, if it still exists and a message would get to it.
@@ -132,10 +135,10 @@ impl ConnectionManager<'_> {
             .map(|_| id.peer)
     }
 
-    /// An event of the protocol. Linux drops those that come after a disconnection or a removal.
-    fn tell(&mut self, number: u32, report: Report) {
-        if self.id(number).stage == Stage::Connecting {
-            self.queue_event(number, report);
+    /// Queues an event that a CM message causes. Linux drops those that come after a disconnection or a removal.
+    fn queue_protocol_event(&mut self, number: u32, event: CmEvent) {
+        if self.id(number).state == RdmaCmState::Connect {
+            self.queue_event(number, event);
         }
     }
 
@@ -146,30 +149,33 @@ impl ConnectionManager<'_> {
         ece: rdma_ucm_ece,
     ) -> Result<()> {
         let id = self.id(number);
-        require(id.stage == Stage::Routed, Errno::INVAL)?;
-        id.propose(offer(given, if id.is_datagram() { SERVICE_REQUEST_DATA } else { REQUEST_DATA })?, ece);
-        (id.stage, id.terms.retries) = (Stage::Connecting, id.offer.retry_count);
-        self.pass_to(number, Exchange::RequestSent);
+        require(id.state == RdmaCmState::RouteResolved, Errno::INVAL)?;
+        id.set_conn_param(
+            conn_param(given, if id.is_datagram() { SERVICE_REQUEST_DATA } else { REQUEST_DATA })?,
+            ece,
+        );
+        (id.state, id.qp_params.retries) = (RdmaCmState::Connect, id.conn_param.retry_count);
+        self.set_cm_state(number, IbCmState::ReqSent);
         self.transmit(number);
         Ok(())
     }
 
     /// Sends, or sends again, the message whose answer the id is waiting for.
     fn transmit(&mut self, number: u32) {
-        let Id { exchange, delivered, delays, .. } = *self.id(number);
-        if exchange == Exchange::RequestSent && !delivered && delays < MOST_DELAYS && self.is_early(number) {
+        let Id { cm_state, delivered, delays, .. } = *self.id(number);
+        if cm_state == IbCmState::ReqSent && !delivered && delays < MOST_DELAYS && self.is_early(number) {
             self.id(number).delays += 1;
             return self.start_timer(number, DELAY);
         }
         let delivered = delivered
-            || match exchange {
-                Exchange::RequestSent => self.deliver_request(number),
-                Exchange::ReplySent => self.deliver_reply(number),
+            || match cm_state {
+                IbCmState::ReqSent => self.deliver_request(number),
+                IbCmState::RepSent => self.deliver_reply(number),
                 _ => self.deliver_disconnection(number),
             };
         let id = self.id(number);
-        if id.exchange == exchange {
-            let acknowledged = delivered && exchange != Exchange::DisconnectSent && !id.is_datagram();
+        if id.cm_state == cm_state {
+            let acknowledged = delivered && cm_state != IbCmState::DreqSent && !id.is_datagram();
             (id.delivered, id.attempts) = (delivered, id.attempts + 1);
             self.start_timer(
                 number,
@@ -185,7 +191,7 @@ impl ConnectionManager<'_> {
         let on_port =
             |id: &Id| id.port_space == client.port_space && id.source.port() == client.destination.port();
         self.fabric.cm.listeners.iter().all(|(_, &listener)| !on_port(&ids[listener]))
-            && ids.iter().any(|(_, id)| id.stage == Stage::Bound && on_port(id))
+            && ids.iter().any(|(_, id)| id.state == RdmaCmState::AddrBound && on_port(id))
     }
 
     fn deliver_request(&mut self, number: u32) -> bool {
@@ -219,43 +225,44 @@ impl ConnectionManager<'_> {
         let mut server = Id {
             channel: fabric.cm.ids[listener].channel,
             port_space: client.port_space,
-            qp_type: counterpart(client.qp_type),
-            stage: Stage::Connecting,
+            qp_type: peer_qp_type(client.qp_type),
+            state: RdmaCmState::Connect,
             source: client.destination,
             destination: client.source,
             route,
-            exchange: Exchange::RequestReceived,
+            cm_state: IbCmState::ReqRcvd,
             peer: number,
             receive_psn: first_psn(),
-            terms: client.terms,
+            qp_params: client.qp_params,
             ..Id::new_zeroed()
         };
-        let (terms, report) = (server.agree(&client), Report::new(Kind::ConnectRequest).ece(client.ece));
-        let report =
-            if client.is_datagram() { report.with(&client.service_data()) } else { report.with(&terms) };
+        let (qp_params, event) =
+            (server.take_peer_params(&client), CmEvent::new(CmEventType::ConnectRequest).ece(client.ece));
+        let event =
+            if client.is_datagram() { event.with(&client.sidr_data()) } else { event.with(&qp_params) };
         // Beyond the backlog Linux drops a request, and the sender's next attempt may find room.
         let cm = &mut self.fabric.cm;
         let owner = cm.ids.owner(listener).filter(|_| cm.ids[listener].backlog > 0);
         let Some(Ok(created)) = owner.map(|owner| cm.ids.insert(owner, server)) else { return false };
         (cm.ids[number].peer, cm.ids[listener].backlog) = (created, cm.ids[listener].backlog - 1);
-        self.queue_event(listener, report.about(created));
+        self.queue_event(listener, event.about(created));
         true
     }
 
-    /// Accepts a request; or with no parameters, a reply.
+    /// Accepts a REQ; or, without parameters, a REP.
     pub(super) fn accept(
         &mut self,
         number: u32,
         given: Option<&rdma_ucm_conn_param>,
         ece: rdma_ucm_ece,
     ) -> Result<()> {
-        require(self.id(number).stage == Stage::Connecting, Errno::INVAL)?;
+        require(self.id(number).state == RdmaCmState::Connect, Errno::INVAL)?;
         let accepted = match given {
             _ if self.id(number).is_datagram() => {
-                self.offer_service(number, given.unwrap_or(&Default::default()), ece)
+                self.send_sidr_reply(number, given.unwrap_or(&Default::default()), ece)
             }
             Some(given) => self.reply(number, given, ece),
-            None => self.confirm(number),
+            None => self.send_rtu(number),
         };
         if accepted.is_err() {
             let _ = self.reject(number, reason::CONSUMER, &[]);
@@ -263,79 +270,77 @@ impl ConnectionManager<'_> {
         accepted
     }
 
-    fn offer_service(&mut self, number: u32, given: &rdma_ucm_conn_param, ece: rdma_ucm_ece) -> Result<()> {
-        require(self.id(number).exchange == Exchange::RequestReceived, Errno::INVAL)?;
-        self.id(number).propose(offer(given, SERVICE_REPLY_DATA)?, ece);
-        self.pass_to(number, Exchange::Idle);
-        if let Some(client) = self.peer_in(number, &[Exchange::RequestSent]) {
+    fn send_sidr_reply(&mut self, number: u32, given: &rdma_ucm_conn_param, ece: rdma_ucm_ece) -> Result<()> {
+        require(self.id(number).cm_state == IbCmState::ReqRcvd, Errno::INVAL)?;
+        self.id(number).set_conn_param(conn_param(given, SERVICE_REPLY_DATA)?, ece);
+        self.set_cm_state(number, IbCmState::Idle);
+        if let Some(client) = self.peer_in(number, &[IbCmState::ReqSent]) {
             let server = *self.id(number);
             let ah_attr = self.fabric.address_vector(&self.fabric.cm.ids[client].route);
             let service = rdma_ucm_ud_param {
-                qp_num: server.offer.qp_num,
+                qp_num: server.conn_param.qp_num,
                 qkey: server.qkey(),
                 ah_attr,
-                ..server.service_data()
+                ..server.sidr_data()
             };
-            self.pass_to(client, Exchange::Idle);
-            self.tell(client, Report::new(Kind::Established).with(&service));
+            self.set_cm_state(client, IbCmState::Idle);
+            self.queue_protocol_event(client, CmEvent::new(CmEventType::Established).with(&service));
         }
         Ok(())
     }
 
     /// The peer, if a message would get to it and find it in one of these states.
-    fn peer_in(&self, number: u32, states: &[Exchange]) -> Option<u32> {
-        self.reachable_peer(number).filter(|&peer| states.contains(&self.fabric.cm.ids[peer].exchange))
+    fn peer_in(&self, number: u32, states: &[IbCmState]) -> Option<u32> {
+        self.reachable_peer(number).filter(|&peer| states.contains(&self.fabric.cm.ids[peer].cm_state))
     }
 
     fn reply(&mut self, number: u32, given: &rdma_ucm_conn_param, ece: rdma_ucm_ece) -> Result<()> {
-        require(self.id(number).exchange == Exchange::RequestReceived, Errno::INVAL)?;
-        self.id(number).propose(rdma_ucm_conn_param { retry_count: 0, ..offer(given, REPLY_DATA)? }, ece);
-        self.pass_to(number, Exchange::ReplySent);
+        require(self.id(number).cm_state == IbCmState::ReqRcvd, Errno::INVAL)?;
+        self.id(number)
+            .set_conn_param(rdma_ucm_conn_param { retry_count: 0, ..conn_param(given, REPLY_DATA)? }, ece);
+        self.set_cm_state(number, IbCmState::RepSent);
         self.transmit(number);
         Ok(())
     }
 
     fn deliver_reply(&mut self, number: u32) -> bool {
-        let Some(client) = self.peer_in(number, &[Exchange::RequestSent]) else { return false };
+        let Some(client) = self.peer_in(number, &[IbCmState::ReqSent]) else { return false };
         let server = *self.id(number);
-        let terms = self.id(client).agree(&server);
-        self.pass_to(client, Exchange::ReplyReceived);
-        self.tell(client, Report::new(Kind::ConnectResponse).with(&terms).ece(server.ece));
+        let qp_params = self.id(client).take_peer_params(&server);
+        self.set_cm_state(client, IbCmState::RepRcvd);
+        self.queue_protocol_event(
+            client,
+            CmEvent::new(CmEventType::ConnectResponse).with(&qp_params).ece(server.ece),
+        );
         true
     }
 
-    /// Sends "ready to use".
-    fn confirm(&mut self, number: u32) -> Result<()> {
-        require(self.id(number).exchange == Exchange::ReplyReceived, Errno::INVAL)?;
-        self.pass_to(number, Exchange::Established);
-        self.peer_in(number, &[Exchange::ReplySent]).map_or(Ok(()), |server| self.establish(server))
+    /// Sends the RTU.
+    fn send_rtu(&mut self, number: u32) -> Result<()> {
+        require(self.id(number).cm_state == IbCmState::RepRcvd, Errno::INVAL)?;
+        self.set_cm_state(number, IbCmState::Established);
+        self.peer_in(number, &[IbCmState::RepSent]).map_or(Ok(()), |server| self.establish(server))
     }
 
-    /// The passive end learns that the connection is in use.
+    /// Establishes the passive side, on an RTU or on `rdma_notify`.
     pub(super) fn establish(&mut self, number: u32) -> Result<()> {
-        require(self.id(number).exchange != Exchange::Established, Errno::ISCONN)?;
-        require(self.id(number).exchange == Exchange::ReplySent, Errno::INVAL)?;
-        self.pass_to(number, Exchange::Established);
-        self.tell(number, Report::new(Kind::Established));
+        require(self.id(number).cm_state != IbCmState::Established, Errno::ISCONN)?;
+        require(self.id(number).cm_state == IbCmState::RepSent, Errno::INVAL)?;
+        self.set_cm_state(number, IbCmState::Established);
+        self.queue_protocol_event(number, CmEvent::new(CmEventType::Established));
         Ok(())
     }
 
     pub(super) fn reject(&mut self, number: u32, reason: u8, data: &[u8]) -> Result<()> {
-        use Exchange::*;
+        use IbCmState::*;
         let id = *self.id(number);
         let (status, room, allowed) = match id.is_datagram() {
-            true => (SERVICE_REJECTED, SERVICE_REPLY_DATA, id.exchange == RequestReceived),
-            false => (
-                reason,
-                REJECT_DATA,
-                matches!(id.exchange, RequestSent | RequestReceived | ReplySent | ReplyReceived),
-            ),
+            true => (SERVICE_REJECTED, SERVICE_REPLY_DATA, id.cm_state == ReqRcvd),
+            false => (reason, REJECT_DATA, matches!(id.cm_state, ReqSent | ReqRcvd | RepSent | RepRcvd)),
         };
         require(allowed && data.len() <= room.into(), Errno::INVAL)?;
-        self.pass_to(number, Idle);
-        if let Some(peer) =
-            self.peer_in(number, &[RequestSent, RequestReceived, ReplySent, ReplyReceived, Established])
-        {
+        self.set_cm_state(number, Idle);
+        if let Some(peer) = self.peer_in(number, &[ReqSent, ReqRcvd, RepSent, RepRcvd, Established]) {
             self.receive_rejection(peer, status, data);
         }
         Ok(())
@@ -344,36 +349,34 @@ impl ConnectionManager<'_> {
     fn receive_rejection(&mut self, number: u32, status: u8, data: &[u8]) {
         let mut private_data = [0; 256];
         private_data[..data.len()].copy_from_slice(data);
-        let report = if self.id(number).is_datagram() {
+        let event = if self.id(number).is_datagram() {
             let data = rdma_ucm_ud_param {
                 private_data,
                 private_data_len: SERVICE_REPLY_DATA,
                 ..Default::default()
             };
-            Report::new(Kind::Unreachable).with(&data)
+            CmEvent::new(CmEventType::Unreachable).with(&data)
         } else {
             let data =
                 rdma_ucm_conn_param { private_data, private_data_len: REJECT_DATA, ..Default::default() };
-            Report::new(Kind::Rejected).with(&data)
+            CmEvent::new(CmEventType::Rejected).with(&data)
         };
-        self.pass_to(number, Exchange::Idle);
-        self.tell(number, report.status(status.into()));
+        self.set_cm_state(number, IbCmState::Idle);
+        self.queue_protocol_event(number, event.status(status.into()));
     }
 
-    /// Asks the peer to disconnect, or answers its request to. At any other time it does nothing.
+    /// Sends a DREQ, or answers the peer's with a DREP. In any other state it does nothing.
     pub(super) fn disconnect(&mut self, number: u32) -> Result<()> {
-        match self.id(number).exchange {
-            Exchange::None => return Err(Errno::INVAL),
-            Exchange::Established => {
-                self.pass_to(number, Exchange::DisconnectSent);
+        match self.id(number).cm_state {
+            IbCmState::None => return Err(Errno::INVAL),
+            IbCmState::Established => {
+                self.set_cm_state(number, IbCmState::DreqSent);
                 self.transmit(number);
             }
-            Exchange::DisconnectReceived => {
-                self.pass_to(number, Exchange::TimeWait);
-                if let Some(peer) =
-                    self.peer_in(number, &[Exchange::DisconnectSent, Exchange::DisconnectReceived])
-                {
-                    self.end(peer, Exchange::TimeWait, Report::new(Kind::Disconnected));
+            IbCmState::DreqRcvd => {
+                self.set_cm_state(number, IbCmState::TimeWait);
+                if let Some(peer) = self.peer_in(number, &[IbCmState::DreqSent, IbCmState::DreqRcvd]) {
+                    self.end(peer, IbCmState::TimeWait, CmEvent::new(CmEventType::Disconnected));
                 }
             }
             _ => {}
@@ -382,62 +385,64 @@ impl ConnectionManager<'_> {
     }
 
     fn deliver_disconnection(&mut self, number: u32) -> bool {
-        use Exchange::*;
-        if let Some(peer) = self.peer_in(number, &[ReplySent, Established, DisconnectSent]) {
-            self.end(peer, DisconnectReceived, Report::new(Kind::Disconnected));
+        use IbCmState::*;
+        if let Some(peer) = self.peer_in(number, &[RepSent, Established, DreqSent]) {
+            self.end(peer, DreqRcvd, CmEvent::new(CmEventType::Disconnected));
             return true;
         }
         // The peer's kernel answers for an id that it no longer has.
         let answered = self.link_is_up(&self.fabric.cm.ids[number]);
         if answered {
-            self.end(number, TimeWait, Report::new(Kind::Disconnected));
+            self.end(number, TimeWait, CmEvent::new(CmEventType::Disconnected));
         }
         answered
     }
 
-    /// Gives an id its one disconnection event.
-    fn end(&mut self, number: u32, exchange: Exchange, report: Report) {
-        self.pass_to(number, exchange);
-        if self.id(number).stage == Stage::Connecting {
-            self.id(number).stage = Stage::Disconnected;
-            self.queue_event(number, report);
+    /// Queues an id's DISCONNECTED event, unless it has had one.
+    fn end(&mut self, number: u32, cm_state: IbCmState, event: CmEvent) {
+        self.set_cm_state(number, cm_state);
+        if self.id(number).state == RdmaCmState::Connect {
+            self.id(number).state = RdmaCmState::Disconnect;
+            self.queue_event(number, event);
         }
     }
 
     /// Tells the peer of an id that is being destroyed (`cm_destroy_id`).
-    pub(super) fn abandon(&mut self, number: u32) {
-        let Id { exchange, qp_type: kind, .. } = *self.id(number);
-        let _ = match exchange {
-            Exchange::RequestSent => self.reject(number, reason::TIMEOUT, &[]),
-            Exchange::Established if kind == qp_type::XRC_RECEIVE => Ok(()),
-            Exchange::Established | Exchange::DisconnectReceived => self.disconnect(number),
+    pub(super) fn notify_peer_of_destroy(&mut self, number: u32) {
+        let Id { cm_state, qp_type: kind, .. } = *self.id(number);
+        let _ = match cm_state {
+            IbCmState::ReqSent => self.reject(number, reason::TIMEOUT, &[]),
+            IbCmState::Established if kind == qp_type::XRC_RECEIVE => Ok(()),
+            IbCmState::Established | IbCmState::DreqRcvd => self.disconnect(number),
             _ => self.reject(number, reason::CONSUMER, &[]),
         };
         let id = self.id(number);
-        (id.exchange, id.peer, id.due) = (Exchange::Idle, 0, 0);
+        (id.cm_state, id.peer, id.due) = (IbCmState::Idle, 0, 0);
     }
 
     /// An id's timer has run out.
     pub(super) fn expire(&mut self, number: u32) {
-        let Id { stage, exchange, attempts, .. } = *self.id(number);
+        let Id { state, cm_state, attempts, .. } = *self.id(number);
         self.id(number).due = 0;
-        let timed_out = |kind| Report::new(kind).failed(Errno::TIMEDOUT);
-        match exchange {
-            Exchange::None => {
-                self.id(number).stage = Stage::Bound;
-                self.queue_event(number, timed_out(Kind::AddressError));
+        let timed_out = |kind| CmEvent::new(kind).failed(Errno::TIMEDOUT);
+        match cm_state {
+            IbCmState::None => {
+                self.id(number).state = RdmaCmState::AddrBound;
+                self.queue_event(number, timed_out(CmEventType::AddressError));
             }
-            Exchange::TimeWait => {
-                self.pass_to(number, Exchange::Idle);
-                if stage == Stage::Disconnected {
-                    self.queue_event(number, Report::new(Kind::TimeWaitExit));
+            IbCmState::TimeWait => {
+                self.set_cm_state(number, IbCmState::Idle);
+                if state == RdmaCmState::Disconnect {
+                    self.queue_event(number, CmEvent::new(CmEventType::TimeWaitExit));
                 }
             }
             _ if attempts <= RETRIES => self.transmit(number),
-            Exchange::DisconnectSent => self.end(number, Exchange::TimeWait, timed_out(Kind::Disconnected)),
+            IbCmState::DreqSent => {
+                self.end(number, IbCmState::TimeWait, timed_out(CmEventType::Disconnected))
+            }
             _ => {
-                self.pass_to(number, Exchange::Idle);
-                self.tell(number, timed_out(Kind::Unreachable));
+                self.set_cm_state(number, IbCmState::Idle);
+                self.queue_protocol_event(number, timed_out(CmEventType::Unreachable));
             }
         }
     }

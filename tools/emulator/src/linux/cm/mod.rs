@@ -14,7 +14,7 @@ mod route;
 pub(super) use channel::{ChannelFile, Channels};
 
 use super::host::ProcessHost;
-use crate::fabric::cm::{Id, Kind, Report, Stage};
+use crate::fabric::cm::{CmEvent, CmEventType, Id, RdmaCmState};
 use crate::fabric::network::NetdevId;
 use crate::fabric::{ProcessId, State};
 
@@ -30,11 +30,11 @@ impl ConnectionManager<'_> {
         for id in self.fabric.cm.ids.owned_by(process) {
             self.destroy_id(id);
         }
-        self.fabric.cm.reports.remove_all(process);
+        self.fabric.cm.events.remove_all(process);
     }
 
     fn destroy_id(&mut self, id: u32) {
-        self.abandon(id);
+        self.notify_peer_of_destroy(id);
         self.release_port(id);
         self.fabric.cm.ids.remove(id);
     }
@@ -42,22 +42,22 @@ impl ConnectionManager<'_> {
     /// Tells the ids of a bond if its MAC is no longer the one that they were bound with.
     pub fn bond_failed_over(&mut self, bond: NetdevId) {
         let mac = self.fabric.network[bond].mac;
-        let stale = |id: &Id| id.place().is_some() && id.route.netdev == bond && id.route.mac != mac;
+        let stale = |id: &Id| id.bound_port().is_some() && id.route.netdev == bond && id.route.mac != mac;
         for id in self.fabric.cm.ids.select(stale) {
-            self.queue_event(id, Report::new(Kind::AddressChange));
+            self.queue_event(id, CmEvent::new(CmEventType::AddressChange));
         }
     }
 
     /// Tells the ids of a device that it is gone, and ends their connections.
     pub fn device_removed(&mut self, device: u8) {
-        let affected = self.fabric.cm.ids.select(|id| id.place().is_some_and(|place| place.0 == device));
+        let affected = self.fabric.cm.ids.select(|id| id.bound_port().is_some_and(|place| place.0 == device));
         for &id in &affected {
             self.release_port(id);
-            self.fabric.cm.ids[id].stage = Stage::DeviceRemoved;
-            self.queue_event(id, Report::new(Kind::DeviceRemoval));
+            self.fabric.cm.ids[id].state = RdmaCmState::DeviceRemoval;
+            self.queue_event(id, CmEvent::new(CmEventType::DeviceRemoval));
         }
         for id in affected {
-            self.abandon(id);
+            self.notify_peer_of_destroy(id);
             self.fabric.cm.ids[id].route.port = 0;
         }
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ferroce_kernel_abi::rdma_cm::{RDMA_PS_UDP, rdma_ucm_ud_param};
 
 use super::ConnectionManager;
-use crate::fabric::cm::{Id, Kind, Report, Route, SocketAddress, Stage};
+use crate::fabric::cm::{CmEvent, CmEventType, Id, RdmaCmState, Route, SocketAddress};
 use crate::{Errno, Result, require};
 
 const MULTICAST_QP: u32 = 0xff_ffff;
@@ -26,9 +26,12 @@ fn infiniband_group(id: &Id, group: IpAddr) -> [u8; 16] {
 
 impl ConnectionManager<'_> {
     /// The event that tells an id how to send to a group.
-    pub(super) fn join(&self, number: u32, group: SocketAddress) -> Result<Report> {
+    pub(super) fn join(&self, number: u32, group: SocketAddress) -> Result<CmEvent> {
         let id = &self.fabric.cm.ids[number];
-        require(matches!(id.stage, Stage::Bound | Stage::Resolved) && id.is_datagram(), Errno::INVAL)?;
+        require(
+            matches!(id.state, RdmaCmState::AddrBound | RdmaCmState::AddrResolved) && id.is_datagram(),
+            Errno::INVAL,
+        )?;
         require(!group.ip().is_unspecified(), Errno::INVAL)?;
         let (destination, destination_lid) =
             if self.fabric.port_at((id.route.device, id.route.port)).infiniband {
@@ -42,6 +45,6 @@ impl ConnectionManager<'_> {
         (ah_attr.is_global, ah_attr.grh.dgid) = (1, destination);
         let parameters =
             rdma_ucm_ud_param { qp_num: MULTICAST_QP, qkey: id.qkey(), ah_attr, ..Default::default() };
-        Ok(Report::new(Kind::MulticastJoin).with(&parameters))
+        Ok(CmEvent::new(CmEventType::MulticastJoin).with(&parameters))
     }
 }

@@ -7,7 +7,7 @@ use ferroce_kernel_abi::uverbs::{self as abi, ib_uverbs_ah_attr, ib_uverbs_globa
 use zerocopy::FromZeros;
 
 use super::ConnectionManager;
-use crate::fabric::cm::{Exchange, Id, Kind, Report, Route, SocketAddress, Stage, qp_type};
+use crate::fabric::cm::{CmEvent, CmEventType, IbCmState, Id, RdmaCmState, Route, SocketAddress, qp_type};
 use crate::fabric::network::{LOOPBACK_INDEX, NetdevId};
 use crate::fabric::{GidKind, Linux, QpState, State};
 use crate::linux::uverbs::Mask;
@@ -40,7 +40,7 @@ impl State {
         self.network.owner(gid).or(by_index).or(self.network.find(|netdev| netdev.bond == 0))
     }
 
-    /// The port and GID that stand for an address of a netdev (`cma_acquire_dev_by_src_ip`).
+    /// The port and GID that belong to an address of a netdev (`cma_acquire_dev_by_src_ip`).
     pub(super) fn acquire_port(&self, port_space: u16, netdev: NetdevId, gid: [u8; 16]) -> Result<Route> {
         let (device, number) = self.port_behind(netdev).ok_or(Errno::NODEV)?;
         let port = self.port_at((device, number));
@@ -73,7 +73,7 @@ impl State {
     fn look_up_route(&self, id: &Id, to: &SocketAddress) -> Result<(NetdevId, [u8; 16])> {
         let gid = to.gid();
         let on_link = |netdev: NetdevId| Some((netdev, self.network[netdev].source_for(gid)?));
-        if id.place().is_some() {
+        if id.bound_port().is_some() {
             let known = self.network.has_route(self.network[id.route.netdev].index, gid);
             return known.then_some((id.route.netdev, id.source.gid())).ok_or(Errno::NETUNREACH);
         }
@@ -119,7 +119,7 @@ impl State {
     pub(super) fn query_route(&self, id: &Id) -> rdma_ucm_query_route_resp {
         let (src_addr, dst_addr) = (zerocopy::transmute!(id.source), zerocopy::transmute!(id.destination));
         let mut response = rdma_ucm_query_route_resp { src_addr, dst_addr, ..Default::default() };
-        let Some((device, port_num)) = id.place() else { return response };
+        let Some((device, port_num)) = id.bound_port() else { return response };
         let route = &id.route;
         let ends = ib_user_path_rec {
             sgid: route.source,
@@ -153,11 +153,11 @@ impl State {
         const RTR: u32 = QpState::ReadyToReceive as u32;
         const RTS: u32 = QpState::ReadyToSend as u32;
         require(qp_state <= QpState::Error as u32, Errno::INVAL)?;
-        let (terms, placed) = (&id.terms, Mask::PKEY_INDEX | Mask::PORT);
+        let (qp_params, placed) = (&id.qp_params, Mask::PKEY_INDEX | Mask::PORT);
         let mut attributes = ib_uverbs_qp_attr { qp_state, port_num: id.route.port, ..Default::default() };
         let agreed = matches!(
-            id.exchange,
-            Exchange::RequestReceived | Exchange::ReplySent | Exchange::ReplyReceived | Exchange::Established
+            id.cm_state,
+            IbCmState::ReqRcvd | IbCmState::RepSent | IbCmState::RepRcvd | IbCmState::Established
         );
         let (requester, responder) = (
             matches!(id.qp_type, qp_type::RC | qp_type::XRC_SEND),
@@ -169,24 +169,25 @@ impl State {
                 attributes.qkey = id.qkey();
                 placed | Mask::QKEY
             }
-            _ if id.exchange == Exchange::None => placed | Mask::ACCESS,
-            INIT if agreed || id.exchange == Exchange::RequestSent => {
+            _ if id.cm_state == IbCmState::None => placed | Mask::ACCESS,
+            INIT if agreed || id.cm_state == IbCmState::ReqSent => {
                 let reads = abi::IB_UVERBS_ACCESS_REMOTE_READ | abi::IB_UVERBS_ACCESS_REMOTE_ATOMIC;
-                let reads = if terms.responder_resources == 0 { 0 } else { reads };
+                let reads = if qp_params.responder_resources == 0 { 0 } else { reads };
                 attributes.qp_access_flags = abi::IB_UVERBS_ACCESS_REMOTE_WRITE | reads;
                 placed | Mask::ACCESS
             }
             RTR if agreed => {
                 (attributes.ah_attr, attributes.path_mtu) =
                     (self.address_vector(&id.route), id.route.mtu.into());
-                (attributes.dest_qp_num, attributes.rq_psn) = (terms.remote_qp, id.receive_psn);
-                attributes.max_dest_rd_atomic = terms.responder_resources;
+                (attributes.dest_qp_num, attributes.rq_psn) = (qp_params.remote_qp, id.receive_psn);
+                attributes.max_dest_rd_atomic = qp_params.responder_resources;
                 let path = Mask::ADDRESS | Mask::PATH_MTU | Mask::DESTINATION_QPN | Mask::RECEIVE_PSN;
                 path | only_if(responder, Mask::RESPONDER_DEPTH | Mask::RNR_TIMER)
             }
             RTS if agreed => {
-                (attributes.sq_psn, attributes.max_rd_atomic) = (terms.send_psn, terms.initiator_depth);
-                (attributes.retry_cnt, attributes.rnr_retry) = (terms.retries, terms.rnr_retries);
+                (attributes.sq_psn, attributes.max_rd_atomic) =
+                    (qp_params.send_psn, qp_params.initiator_depth);
+                (attributes.retry_cnt, attributes.rnr_retry) = (qp_params.retries, qp_params.rnr_retries);
                 attributes.timeout =
                     if id.ack_timeout_chosen { id.ack_timeout } else { self.round_trip_timeout(&id.route) };
                 let retries = Mask::RETRY_COUNT | Mask::RNR_RETRY | Mask::READ_DEPTH;
@@ -206,7 +207,7 @@ impl ConnectionManager<'_> {
         mut to: SocketAddress,
         timeout_ms: u32,
     ) -> Result<()> {
-        if self.fabric.cm.ids[number].stage != Stage::Bound {
+        if self.fabric.cm.ids[number].state != RdmaCmState::AddrBound {
             self.bind(number, from.unwrap_or(to.wildcard()))?;
         }
         let mut id = self.fabric.cm.ids[number];
@@ -216,7 +217,7 @@ impl ConnectionManager<'_> {
             let loopback: IpAddr =
                 if to.ip().is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
             to = SocketAddress::new(
-                if id.place().is_some() { id.source.ip() } else { loopback },
+                if id.bound_port().is_some() { id.source.ip() } else { loopback },
                 to.port(),
                 0,
             );
@@ -225,11 +226,11 @@ impl ConnectionManager<'_> {
         id.destination = to;
         if self.fabric.network.owner(to.gid()).is_none() && !to.ip().is_multicast() {
             // Nobody answers neighbour resolution.
-            self.fabric.cm.ids[number] = Id { stage: Stage::Resolving, ..id };
+            self.fabric.cm.ids[number] = Id { state: RdmaCmState::AddrQuery, ..id };
             self.start_timer(number, u64::from(timeout_ms) * 1_000_000);
             return Ok(());
         }
-        let route = if id.place().is_some() {
+        let route = if id.bound_port().is_some() {
             Ok(id.route)
         } else {
             self.fabric.acquire_port(id.port_space, netdev, source)
@@ -243,22 +244,22 @@ impl ConnectionManager<'_> {
                     far.map_or((to.gid(), 0), |port| (port.gids[0].address, port.lid));
                 id.source = id.source.moved_to(source, id.source.scope().or(to.scope()).unwrap_or(0));
                 let route = Route { destination, destination_lid, ..route };
-                self.fabric.cm.ids[number] = Id { stage: Stage::Resolved, route, ..id };
-                self.queue_event(number, Report::new(Kind::AddressResolved));
+                self.fabric.cm.ids[number] = Id { state: RdmaCmState::AddrResolved, route, ..id };
+                self.queue_event(number, CmEvent::new(CmEventType::AddressResolved));
             }
-            Err(error) => self.queue_event(number, Report::new(Kind::AddressError).failed(error)),
+            Err(error) => self.queue_event(number, CmEvent::new(CmEventType::AddressError).failed(error)),
         }
         Ok(())
     }
 
     pub(super) fn resolve_route(&mut self, number: u32, timeout_ms: u32) -> Result<()> {
         let mut id = self.fabric.cm.ids[number];
-        require(timeout_ms != 0 && id.stage == Stage::Resolved, Errno::INVAL)?;
+        require(timeout_ms != 0 && id.state == RdmaCmState::AddrResolved, Errno::INVAL)?;
         let place = (id.route.device, id.route.port);
         let port = self.fabric.port_at(place);
         if port.infiniband && self.fabric.reach(place, id.destination.gid()).is_none() {
             // The subnet administrator cannot be asked, or knows of no path.
-            self.queue_event(number, Report::new(Kind::RouteError).failed(Errno::TIMEDOUT));
+            self.queue_event(number, CmEvent::new(CmEventType::RouteError).failed(Errno::TIMEDOUT));
             return Ok(());
         }
         // `CMA_IBOE_PACKET_LIFETIME` was 18 up to Linux 6.1, as OpenSM's still is.
@@ -271,8 +272,8 @@ impl ConnectionManager<'_> {
             id.route.flow_label =
                 (u32::from(id.source.port()) * 31 + u32::from(id.destination.port())) & 0xf_ffff;
         }
-        self.fabric.cm.ids[number] = Id { stage: Stage::Routed, ..id };
-        self.queue_event(number, Report::new(Kind::RouteResolved));
+        self.fabric.cm.ids[number] = Id { state: RdmaCmState::RouteResolved, ..id };
+        self.queue_event(number, CmEvent::new(CmEventType::RouteResolved));
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::devices::{device_in, handle, port_in};
 use super::message::{Attributes, Request};
-use crate::fabric::cm::{Id, SocketAddress, Stage, qp_type};
+use crate::fabric::cm::{Id, RdmaCmState, SocketAddress, qp_type};
 use crate::fabric::{ProcessId, State, Transport};
 use crate::{Errno, Machine, Result};
 
@@ -197,18 +197,19 @@ fn cm_ids(fabric: &State, device: u8) -> Vec<Resource> {
     };
     let describe = |number| {
         let id = &fabric.cm.ids[number];
-        let qpn = Some(id.offer.qp_num).filter(|&qpn| qpn != 0);
+        let qpn = Some(id.conn_param.qp_num).filter(|&qpn| qpn != 0);
         let attributes = Attributes::default()
             .with_optional(RDMA_NLDEV_ATTR_RES_LQPN, qpn)
             .with_optional(RDMA_NLDEV_ATTR_RES_TYPE, qpn.map(|_| id.qp_type))
             .with(RDMA_NLDEV_ATTR_RES_PS, &u32::from(id.port_space))
-            .with(RDMA_NLDEV_ATTR_RES_STATE, &(id.stage as u8))
+            .with(RDMA_NLDEV_ATTR_RES_STATE, &(id.state as u8))
             .with_optional(RDMA_NLDEV_ATTR_RES_SRC_ADDR, storage(id.source))
             .with_optional(RDMA_NLDEV_ATTR_RES_DST_ADDR, storage(id.destination));
         Resource { number, port: id.route.port, owner: fabric.cm.ids.owner(number), attributes }
     };
     // An id that listens on a wildcard address does so on every device.
-    let is_on_device = |id: &Id| id.place().map_or(id.stage == Stage::Listening, |place| place.0 == device);
+    let is_on_device =
+        |id: &Id| id.bound_port().map_or(id.state == RdmaCmState::Listen, |place| place.0 == device);
     fabric.cm.ids.select(is_on_device).into_iter().map(describe).collect()
 }
 
