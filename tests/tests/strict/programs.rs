@@ -34,6 +34,19 @@ fn perftest() {
     }
 }
 
+/// It arms its CQ again before it polls, and takes each event for a new completion.
+#[test]
+fn perftest_with_events() {
+    assert_clean(&strict("cx5"), "ib_read_lat -e -x 3 -F -n 20");
+}
+
+/// Its client connects straight after a message, which the server must complete before it listens.
+#[test]
+fn perftest_over_rdma_cm() {
+    let (setup, line) = (strict("cx5"), "ib_send_lat -R -F -n 10");
+    setup.cm_pair(line, &setup, &format!("{line} 127.0.0.1")).assert_served();
+}
+
 #[test]
 fn ucx() {
     for test in ["-x rc_verbs -t put_bw -D zcopy -s 65536", "-x ud_verbs -t am_bw -D bcopy -s 2000"] {

@@ -205,6 +205,8 @@ pub struct Cq {
     pub consumed: u32,
     /// The value of `produced` just after the last solicited completion.
     pub solicited: u32,
+    /// `produced`, at the last completion event.
+    pub notified: u32,
     pub armed: Armed,
     /// Completion events raised so far.
     pub events: u32,

@@ -18,9 +18,11 @@ fn an_armed_cq_raises_one_event_for_a_fitting_completion() {
     };
     bench.receive_cq.arm(true).unwrap();
     assert_eq!([0, IBV_SEND_SOLICITED, IBV_SEND_SOLICITED].map(send), [false, true, false]);
-    // ConnectX counts the entries that wait to be polled when it is armed.
-    bench.receive_cq.arm(false).unwrap();
-    assert!(raised());
+    // When it is armed, ConnectX counts the entries that have come since its last event and wait to be polled.
+    for has_new_entry in [true, false] {
+        bench.receive_cq.arm(false).unwrap();
+        assert_eq!(raised(), has_new_entry);
+    }
     bench.receive_cq.wait(3).unwrap();
     bench.receive_cq.arm(false).unwrap();
     assert_eq!([raised(), send(0), send(0)], [false, true, false]);

@@ -14,10 +14,11 @@ use crate::fabric::{
 use crate::{Errno, Result};
 
 impl Cq {
-    /// Arms the CQ. The event comes at once if a fitting entry lies beyond `consumer`, of which the
-    /// doorbell has the bits in `mask`.
+    /// Arms the CQ. The event comes at once if a fitting entry has come since the last event and lies beyond
+    /// `consumer`, of which the doorbell has the bits in `mask`.
     pub fn arm(&mut self, armed: Armed, consumer: u32, mask: u32) {
-        let unseen = self.produced.wrapping_sub(consumer) & mask;
+        let unseen =
+            (self.produced.wrapping_sub(consumer) & mask).min(self.produced.wrapping_sub(self.notified));
         let solicited_unseen = self.solicited != 0 && self.produced.wrapping_sub(self.solicited) < unseen;
         if armed == Armed::Any && unseen > 0 || solicited_unseen {
             self.fire();
@@ -27,7 +28,7 @@ impl Cq {
     }
 
     fn fire(&mut self) {
-        (self.armed, self.events) = (Armed::No, self.events.wrapping_add(1));
+        (self.armed, self.notified, self.events) = (Armed::No, self.produced, self.events.wrapping_add(1));
     }
 }
 

@@ -38,6 +38,8 @@ const RETRIES: u8 = 15;
 /// How often, and for how many nanoseconds, a request is delayed for a server that is about to listen.
 const MOST_DELAYS: u8 = 50;
 const DELAY: u64 = 10_000_000;
+/// How often it is delayed on a strict fabric for a server that has not even bound the port.
+const STRICT_DELAYS: u8 = 10;
 
 /// A time in the protocol's logarithmic unit, rounded as `cm_convert_to_ms` does.
 fn nanoseconds(exponent: u8) -> u64 {
@@ -185,13 +187,15 @@ impl ConnectionManager<'_> {
     }
 
     /// Whether a request's port is bound, but not yet listened on. qperf tells its client the port in between,
-    /// and counts on the time that a real request takes.
+    /// and counts on the time that a real request takes. A strict card's delays can hold perftest's server back from
+    /// even binding.
     fn is_early(&self, number: u32) -> bool {
         let (ids, client) = (&self.fabric.cm.ids, &self.fabric.cm.ids[number]);
         let on_port =
             |id: &Id| id.port_space == client.port_space && id.source.port() == client.destination.port();
+        let may_yet_bind = self.fabric.settings.strict && client.delays < STRICT_DELAYS;
         self.fabric.cm.listeners.iter().all(|(_, &listener)| !on_port(&ids[listener]))
-            && ids.iter().any(|(_, id)| id.state == RdmaCmState::AddrBound && on_port(id))
+            && (may_yet_bind || ids.iter().any(|(_, id)| id.state == RdmaCmState::AddrBound && on_port(id)))
     }
 
     fn deliver_request(&mut self, number: u32) -> bool {
