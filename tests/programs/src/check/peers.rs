@@ -232,15 +232,17 @@ fn overlap() -> io::Result<()> {
     let mut peer = Peer::connected(&Context::open_first()?, "write")?;
     let fixture = &peer.end.fixture;
     let (qp, target, length) = (fixture.loopback(), fixture.memory.remote(0), fixture.memory.size());
-    let own = fixture.pd.register_new(2 * length, ALL_ACCESS)?;
-    own.write(length, &vec![3; length]);
+    let source = fixture.pd.register_new(length, 0)?;
+    source.write(0, &vec![3; length]);
     writeln!(peer.process.stdin.as_mut().expect("a pipe"), "{}\n{}", target.address, target.rkey)?;
     while fixture.memory.read(0, 1) == [0] {}
     for round in 0..ROUNDS {
-        for (op, offset) in [(Op::Write(target), length), (Op::Read(target), 0)] {
-            assert_eq!(fixture.run(&qp, Work::new(0, op, &[own.sge(offset, length)])).status, IBV_WC_SUCCESS);
+        // Page faults make the read slow, so that a write which ran beside it would overtake it.
+        let sink = fixture.pd.register_new(length, ALL_ACCESS | IBV_ACCESS_ON_DEMAND)?;
+        for (op, region) in [(Op::Write(target), &source), (Op::Read(target), &sink)] {
+            assert_eq!(fixture.run(&qp, Work::new(0, op, &[region.sge(0, length)])).status, IBV_WC_SUCCESS);
         }
-        let found = own.read(0, length);
+        let found = sink.read(0, length);
         assert!(found[1..] == found[..length - 1], "round {round} read a mixture");
     }
     println!("read {ROUNDS} whole writes");
