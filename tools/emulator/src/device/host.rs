@@ -118,7 +118,7 @@ pub trait Host: Interrupts {
     /// Lets time pass.
     fn pause(&mut self, pause: Pause) {}
 
-    /// A quicker way to read up to a page of pinned memory, of a process that [`Self::memory`] has just found.
+    /// A quicker way to read up to a cache line of pinned memory, of a process that [`Self::memory`] has just found.
     fn memory_for_short_read(&self, process: ProcessId) -> Option<Self::Memory> {
         None
     }

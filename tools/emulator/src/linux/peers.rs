@@ -93,7 +93,7 @@ impl Peers {
         self.0.get_mut(process.slot()).map(Option::take);
     }
 
-    /// A quicker way to read up to a page of a process that [`Self::route`] has found: Linux checks the right to
+    /// A quicker way to read a few bytes of a process that [`Self::route`] has found: Linux checks the right to
     /// its file only at the opening. Like a NIC with pinned pages, this ignores their protection.
     #[inline(always)]
     pub fn file_route(&self, shared: &Shared, me: ProcessId, process: ProcessId) -> Option<Route> {

@@ -9,11 +9,12 @@ use crate::device::{
     Span, Work,
 };
 use crate::fabric::{
-    Access, Counter, Event, Extent, Footprint, PSN_MASK, ProcessId, QpState, Transport, mtu_bytes,
+    Access, CACHE_LINE_BYTES, Counter, Event, Extent, Footprint, PSN_MASK, ProcessId, QpState, Transport,
+    mtu_bytes,
 };
 use crate::{Errno, Few, WqeBytes};
 
-/// Beyond this, the copy that `/proc/PID/mem` adds costs more than it saves.
+/// A read of up to this size is over sooner than the fabric could be unlocked and locked again.
 const SHORT_READ_BYTES: usize = 4096;
 
 /// Why a request was not carried out.
@@ -242,9 +243,9 @@ impl<H: Host> Engine<'_, H> {
             // The zeros come from this side.
             memory = self.host.memory(self.me).map_err(|_| Nak::Silence)?;
         } else if span.length <= SHORT_READ_BYTES {
-            // It is over sooner than the lock could be released and taken again.
             self.await_copies();
-            let owner = self.fabric.owner_of_pinned(remote.rkey).filter(|_| message.local.len() == 1);
+            let is_one_piece = message.local.len() == 1 && message.length <= CACHE_LINE_BYTES;
+            let owner = self.fabric.owner_of_pinned(remote.rkey).filter(|_| is_one_piece);
             memory = owner.and_then(|owner| self.host.memory_for_short_read(owner)).unwrap_or(memory);
         }
         self.order_transfer(message, owner, &[span]);
