@@ -48,7 +48,7 @@ impl RingLayout {
         Self {
             record: queue.record,
             doorbell: queue.doorbell,
-            next: queue.cursor.taken,
+            next: queue.cursor.consumer,
             number,
             ..Self::bare(queue.ring)
         }

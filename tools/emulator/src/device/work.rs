@@ -55,7 +55,7 @@ pub struct Sge {
 /// A part of a request's local data.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
-pub enum Piece {
+pub enum DataSegment {
     Pointer(Sge),
     /// This range of [`Wqe::bytes`].
     Inline(Range<usize>),
@@ -71,7 +71,7 @@ pub struct Remote {
 
 /// What a message carries besides its data.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Extra {
+pub enum ImmOrInvalidate {
     /// Nothing.
     None,
     /// Immediate data, as a number whose big-endian bytes are those on the wire.
@@ -110,8 +110,8 @@ pub struct Bind {
 #[allow(missing_docs)]
 pub enum Operation {
     Nop,
-    Send(Extra),
-    Write(Remote, Extra),
+    Send(ImmOrInvalidate),
+    Write(Remote, ImmOrInvalidate),
     Read(Remote),
     Atomic(Remote, Atomic),
     Bind(Bind),
@@ -150,7 +150,7 @@ pub struct Request {
     pub operation: Operation,
     pub signaled: bool,
     pub solicited: bool,
-    pub data: Few<Piece>,
+    pub data: Few<DataSegment>,
     pub datagram: Option<Datagram>,
     /// On an XRC QP, the responder's SRQ.
     pub xrc_srq: u32,
@@ -159,14 +159,16 @@ pub struct Request {
 impl Request {
     /// Its buffers, without any inline data.
     pub fn sges(&self) -> impl Iterator<Item = Sge> {
-        self.data.iter().filter_map(|piece| if let Piece::Pointer(sge) = piece { Some(*sge) } else { None })
+        self.data
+            .iter()
+            .filter_map(|piece| if let DataSegment::Pointer(sge) = piece { Some(*sge) } else { None })
     }
 
     /// The length of its data.
     pub fn length(&self) -> u64 {
-        let length = |piece: &Piece| match piece {
-            Piece::Pointer(sge) => sge.length,
-            Piece::Inline(bytes) => bytes.len() as u64,
+        let length = |piece: &DataSegment| match piece {
+            DataSegment::Pointer(sge) => sge.length,
+            DataSegment::Inline(bytes) => bytes.len() as u64,
         };
         self.data.iter().map(length).sum()
     }
@@ -219,7 +221,7 @@ pub enum Failure {
 /// The network header of a received packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[allow(missing_docs)]
-pub enum Header {
+pub enum NetworkHeader {
     /// InfiniBand without a GRH.
     #[default]
     None,
@@ -232,12 +234,12 @@ pub enum Header {
 /// Who sent a message.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs)]
-pub struct Origin {
+pub struct PacketSource {
     pub qpn: u32,
     pub lid: u16,
     pub mac: [u8; 6],
     pub service_level: u8,
-    pub header: Header,
+    pub header: NetworkHeader,
 }
 
 /// Which kind of work has completed.
@@ -247,7 +249,7 @@ pub enum Work {
     /// `opcode` is [`Wqe::opcode`].
     Sent { opcode: u8 },
     /// `written` tells a write with immediate data from a send. `srq` is 0 for the QP's own queue.
-    Received { written: bool, extra: Extra, origin: Origin, srq: u32 },
+    Received { written: bool, extra: ImmOrInvalidate, origin: PacketSource, srq: u32 },
 }
 
 /// What a CQE has to say.

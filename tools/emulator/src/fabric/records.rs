@@ -55,8 +55,8 @@ impl Ring {
 /// How far the device has got in a work queue.
 #[derive(Clone, Copy, Debug, FromZeros)]
 pub struct Cursor {
-    /// Entries consumed since the queue was reset.
-    pub taken: u32,
+    /// The consumer index: the entries consumed since the queue was reset.
+    pub consumer: u32,
     /// In a queue that is a linked list, the entry to consume next.
     pub link: u32,
 }
@@ -71,8 +71,8 @@ pub struct WorkQueue {
     pub record: u64,
     /// The device's view of the page that has this queue's doorbell, or 0.
     pub doorbell: u64,
-    /// The producer index that the last doorbell announced, in the units of [`Cursor::taken`].
-    pub rung: u32,
+    /// The producer index that the last doorbell announced, in the units of [`Cursor::consumer`].
+    pub producer: u32,
     pub cursor: Cursor,
     /// The sequence number of the next packet.
     pub psn: u32,
@@ -223,8 +223,8 @@ pub struct Srq {
     /// An XRC SRQ has a domain and a CQ. In others they are 0.
     pub xrc_domain: u32,
     pub cq: u32,
-    pub max_requests: u32,
-    pub max_pieces: u32,
+    pub max_wr: u32,
+    pub max_sge: u32,
     pub limit: u32,
     pub queue: WorkQueue,
     pub nic: NicContext,

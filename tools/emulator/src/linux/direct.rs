@@ -64,7 +64,7 @@ impl Machine {
             let fabric = &self.fabric;
             let (owner, counter) = match queue {
                 Posted::Send(qpn) | Posted::Receive(qpn) => {
-                    (fabric.qps.owner(qpn), fabric.qps[qpn].send.rung)
+                    (fabric.qps.owner(qpn), fabric.qps[qpn].send.producer)
                 }
                 Posted::SharedReceive(number) => (fabric.srqs.owner(number), 0),
                 Posted::Arm(cqn) => (fabric.cqs.owner(cqn), fabric.cqs[cqn].produced),

@@ -7,7 +7,7 @@ use zerocopy::FromZeros;
 
 use super::Engine;
 use crate::device::model::ReceiveQueue;
-use crate::device::{Completion, Extra, Failure, Host, Origin, Pause, Receive, Work, Wqe};
+use crate::device::{Completion, Failure, Host, ImmOrInvalidate, PacketSource, Pause, Receive, Work, Wqe};
 use crate::fabric::{
     Armed, Cq, CqeJournal, Cursor, Event, Interrupt, QpState, QueueKind, QueuedCqe, Subject,
 };
@@ -35,7 +35,12 @@ impl Cq {
 impl Completion<'_> {
     /// A successful receive of nothing, from nobody.
     pub(super) fn of_receive(qpn: u32, srq: u32, receive: &Receive) -> Self {
-        let work = Work::Received { written: false, extra: Extra::None, origin: Origin::default(), srq };
+        let work = Work::Received {
+            written: false,
+            extra: ImmOrInvalidate::None,
+            origin: PacketSource::default(),
+            srq,
+        };
         Self { qpn, work, index: receive.index, failure: None, length: 0, solicited: false, data: &[] }
     }
 }
@@ -69,7 +74,7 @@ impl<H: Host> Engine<'_, H> {
     /// Consumes the WQE at the head of a send queue, with a CQE if it failed or asked for one.
     pub(super) fn complete_send(&mut self, qpn: u32, wqe: &Wqe, failure: Option<Failure>, data: &[u8]) {
         let qp = &mut self.fabric.qps[qpn];
-        let (index, cq, request) = (qp.send.cursor.taken, qp.send_cq, wqe.request.as_ref().ok());
+        let (index, cq, request) = (qp.send.cursor.consumer, qp.send_cq, wqe.request.as_ref().ok());
         self.host.send_wqe_done(qpn, index, &wqe.bytes);
         // A store would take the line from the cache of any peer that reads it.
         if qp.retries.due != 0 {

@@ -3,7 +3,7 @@
 use super::Engine;
 use super::requester::Message;
 use super::responder::{Nak, Target};
-use crate::device::{Datagram, Extra, Failure, Header, Host, Operation, Origin, Span};
+use crate::device::{Datagram, Failure, Host, ImmOrInvalidate, NetworkHeader, Operation, PacketSource, Span};
 use crate::fabric::{GidKind, Path, Port, Qp, State, Transport, ipv4_of, mtu_bytes};
 
 const MULTICAST_QPN: u32 = 0xff_ffff;
@@ -19,16 +19,16 @@ const NEXT_HEADER_BTH: u8 = 0x1b;
 impl<H: Host> Engine<'_, H> {
     /// What a receiver learns of the sender of a packet on `path`.
     #[inline(always)]
-    pub(super) fn origin(&self, qpn: u32, path: &Path) -> Option<Origin> {
+    pub(super) fn origin(&self, qpn: u32, path: &Path) -> Option<PacketSource> {
         let port = self.fabric.device(self.fabric.qps[qpn].device).port(path.port).ok()?;
         let source = &port.gids[usize::from(path.source_index)];
         let header = match source.kind {
-            _ if !path.global => Header::None,
-            GidKind::RoceV2 if ipv4_of(source.address).is_some() => Header::Ipv4,
-            GidKind::RoceV2 => Header::Ipv6,
-            _ => Header::Grh,
+            _ if !path.global => NetworkHeader::None,
+            GidKind::RoceV2 if ipv4_of(source.address).is_some() => NetworkHeader::Ipv4,
+            GidKind::RoceV2 => NetworkHeader::Ipv6,
+            _ => NetworkHeader::Grh,
         };
-        Some(Origin { qpn, lid: port.lid, mac: port.mac, service_level: path.service_level, header })
+        Some(PacketSource { qpn, lid: port.lid, mac: port.mac, service_level: path.service_level, header })
     }
 
     pub(super) fn send_datagram(&mut self, message: &Message, datagram: Datagram) -> Result<(), Failure> {
@@ -86,8 +86,9 @@ impl<H: Host> Engine<'_, H> {
         }
 
         let Operation::Send(extra) = message.request.operation else { return Err(Failure::LocalOperation) };
-        let payload =
-            message.length.next_multiple_of(4) + TRANSPORT_BYTES + if extra == Extra::None { 0 } else { 4 };
+        let payload = message.length.next_multiple_of(4)
+            + TRANSPORT_BYTES
+            + if extra == ImmOrInvalidate::None { 0 } else { 4 };
         let header =
             network_header(origin.header, port.gids[usize::from(path.source_index)].address, &path, payload);
         for qpn in receivers {
@@ -109,11 +110,11 @@ fn answers(fabric: &State, port: &Port, path: &Path) -> bool {
 }
 
 /// The first 40 bytes of a received datagram. An IPv4 header takes the last 20 of them.
-fn network_header(kind: Header, source: [u8; 16], path: &Path, payload: u64) -> [u8; HEADER_BYTES] {
+fn network_header(kind: NetworkHeader, source: [u8; 16], path: &Path, payload: u64) -> [u8; HEADER_BYTES] {
     let mut header = [0; HEADER_BYTES];
     match kind {
-        Header::None => {}
-        Header::Ipv4 => {
+        NetworkHeader::None => {}
+        NetworkHeader::Ipv4 => {
             const DO_NOT_FRAGMENT: u8 = 0x40;
             let [high, low] = ((20 + UDP_BYTES + payload) as u16).to_be_bytes();
             let fixed = [
@@ -136,8 +137,8 @@ fn network_header(kind: Header, source: [u8; 16], path: &Path, payload: u64) -> 
             let folded = (sum & 0xffff) + (sum >> 16);
             header[30..32].copy_from_slice(&(!((folded + (folded >> 16)) as u16)).to_be_bytes());
         }
-        Header::Grh | Header::Ipv6 => {
-            let (length, next) = if kind == Header::Grh {
+        NetworkHeader::Grh | NetworkHeader::Ipv6 => {
+            let (length, next) = if kind == NetworkHeader::Grh {
                 (payload, NEXT_HEADER_BTH)
             } else {
                 (payload + UDP_BYTES, NEXT_HEADER_UDP)

@@ -54,15 +54,15 @@ impl<H: Host> Engine<'_, H> {
             .host
             .prefetched()?
             .take()
-            .filter(|known| known.valid_for == (qpn, qp.started, queue.cursor.taken));
+            .filter(|known| known.valid_for == (qpn, qp.started, queue.cursor.consumer));
         let (receive, snapshot) = known.and_then(|known| read(known.snapshot)).or_else(|| {
-            let address = queue.ring.entry(queue.cursor.taken);
+            let address = queue.ring.entry(queue.cursor.consumer);
             let length = (queue.ring.address + queue.ring.bytes() - address).min(PREFETCH_BYTES) as usize;
             let record = Some(Span { address: queue.record, length: 4 }).filter(|_| queue.record != 0)?;
             read(Snapshot::take(&memory, record, Span { address, length }).ok()?)
         })?;
         *self.host.prefetched()? =
-            Some(Prefetched { valid_for: (qpn, qp.started, receive.next.taken), snapshot });
+            Some(Prefetched { valid_for: (qpn, qp.started, receive.next.consumer), snapshot });
         Some((receive, memory))
     }
 }

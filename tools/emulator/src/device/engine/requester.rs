@@ -4,7 +4,7 @@ use smallvec::smallvec;
 
 use super::Engine;
 use super::responder::Nak;
-use crate::device::{Failure, Host, Operation, Piece, Request, Span, Step, Wqe};
+use crate::device::{DataSegment, Failure, Host, Operation, Request, Span, Step, Wqe};
 use crate::fabric::{Counter, QpState, State, Transport};
 use crate::{Few, WqeBytes};
 
@@ -31,7 +31,7 @@ impl Message<'_> {
     /// Adds its data to `all`, and says whether the WQE holds all of that.
     pub fn copy_inline_data(&self, all: &mut WqeBytes) -> bool {
         self.request.data.iter().all(|piece| {
-            let Piece::Inline(range) = piece else { return false };
+            let DataSegment::Inline(range) = piece else { return false };
             all.extend_from_slice(&self.wqe_bytes[range.clone()]);
             true
         })
@@ -52,7 +52,7 @@ impl<H: Host> Engine<'_, H> {
             if qp.retries.due != 0 && crate::now() < qp.retries.due {
                 return;
             }
-            let (counter, Some(wqe)) = (qp.send.cursor.taken, self.next_send(qpn)) else { return };
+            let (counter, Some(wqe)) = (qp.send.cursor.consumer, self.next_send(qpn)) else { return };
             if self.host.is_strict() {
                 match self.host.next_step(self.fabric, qpn, &wqe) {
                     Step::Wait => return,
@@ -68,7 +68,7 @@ impl<H: Host> Engine<'_, H> {
                 self.execute(qpn, (request, &wqe.bytes), &mut answer).map(|()| request.length())
             });
             // A peer may have failed the QP, and flushed the request, once its copy was over.
-            if self.fabric.qps[qpn].send.cursor.taken != counter {
+            if self.fabric.qps[qpn].send.cursor.consumer != counter {
                 continue;
             }
             let failure = match outcome {
@@ -110,7 +110,7 @@ impl<H: Host> Engine<'_, H> {
         let fault = match &wqe.request {
             Err(fault) => fault.to_string(),
             Ok(request) => {
-                let inline = request.data.iter().any(|piece| matches!(piece, Piece::Inline(_)));
+                let inline = request.data.iter().any(|piece| matches!(piece, DataSegment::Inline(_)));
                 match (request.operation, qp.transport) {
                     (Operation::Read(_) | Operation::Atomic(..), _) if inline => {
                         "data is inline, but must be written".into()
@@ -128,7 +128,7 @@ impl<H: Host> Engine<'_, H> {
             qp.device,
             "QP",
             qpn,
-            format!("malformed send WQE {}: {fault}", qp.send.cursor.taken),
+            format!("malformed send WQE {}: {fault}", qp.send.cursor.consumer),
         );
         Err(Failure::LocalOperation)
     }
@@ -149,10 +149,10 @@ impl<H: Host> Engine<'_, H> {
         let mut message = Message { qpn, request, local: Few::new(), length, wqe_bytes };
         for piece in &request.data {
             message.local.push(match piece {
-                Piece::Pointer(sge) => {
+                DataSegment::Pointer(sge) => {
                     self.fabric.local_span(domain, *sge, writing).ok_or(Failure::LocalProtection)?
                 }
-                Piece::Inline(range) => Span::of(&wqe_bytes[range.clone()]),
+                DataSegment::Inline(range) => Span::of(&wqe_bytes[range.clone()]),
             });
         }
         Ok(message)

@@ -5,8 +5,8 @@ use zerocopy::IntoBytes;
 use super::Engine;
 use super::requester::Message;
 use crate::device::{
-    Atomic, Completion, Dma, Extra, Failure, Host, Operation, Origin, Receive, Remote, ResponderAccess, Sge,
-    Span, Work,
+    Atomic, Completion, Dma, Failure, Host, ImmOrInvalidate, Operation, PacketSource, Receive, Remote,
+    ResponderAccess, Sge, Span, Work,
 };
 use crate::fabric::{
     Access, CACHE_LINE_BYTES, Counter, Event, Extent, Footprint, PSN_MASK, ProcessId, QpState, Transport,
@@ -40,7 +40,7 @@ impl From<Failure> for Nak {
 pub(super) struct Target {
     pub qpn: u32,
     pub srq: u32,
-    pub origin: Origin,
+    pub origin: PacketSource,
 }
 
 impl QpState {
@@ -74,7 +74,7 @@ impl<H: Host> Engine<'_, H> {
         }
         match message.request.operation {
             Operation::Send(extra) => self.receive(message, target, extra, &[])?,
-            Operation::Write(remote, Extra::None) => {
+            Operation::Write(remote, ImmOrInvalidate::None) => {
                 return self.transfer(message, target, remote, Access::REMOTE_WRITE);
             }
             Operation::Write(remote, extra) => self.write_with_immediate(message, target, remote, extra)?,
@@ -178,7 +178,7 @@ impl<H: Host> Engine<'_, H> {
     /// consumed, which then stands in for the asynchronous event.
     #[cold]
     fn reject_access(&mut self, message: &Message, target: Target) -> Nak {
-        if let Operation::Write(_, extra @ Extra::Immediate(_)) = message.request.operation
+        if let Operation::Write(_, extra @ ImmOrInvalidate::Immediate(_)) = message.request.operation
             && self.fabric.qps[target.qpn].transport.is_reliable()
             && let Ok((receive, _)) = self.take_receive(target)
         {
@@ -291,7 +291,7 @@ impl<H: Host> Engine<'_, H> {
         message: &Message,
         target: Target,
         remote: Remote,
-        extra: Extra,
+        extra: ImmOrInvalidate,
     ) -> Result<(), Nak> {
         let (owner, memory, sink) = self.check_remote(message, target, remote, Access::REMOTE_WRITE)?;
         let (receive, _) = self.take_receive(target)?;
@@ -379,7 +379,7 @@ impl<H: Host> Engine<'_, H> {
         &mut self,
         message: &Message,
         target: Target,
-        extra: Extra,
+        extra: ImmOrInvalidate,
         header: &[Span],
     ) -> Result<(), Nak> {
         let Target { qpn, srq, origin } = target;
@@ -424,7 +424,7 @@ impl<H: Host> Engine<'_, H> {
                 }
             }
         }
-        if let (None, Extra::Invalidate(key)) = (failure, extra) {
+        if let (None, ImmOrInvalidate::Invalidate(key)) = (failure, extra) {
             let domain = self.fabric.domain(qpn, if self.fabric.qps[qpn].xrc_domain == 0 { 0 } else { srq });
             failure = self.keys_mut().invalidate(domain, key).map_or(Some(Failure::LocalAccess), |()| None);
         }

@@ -139,7 +139,7 @@ pub trait Model: Sync {
         0
     }
 
-    /// Looks for a QP's send doorbell, and if it was rung sets `qp.send.rung`.
+    /// Looks for a QP's send doorbell, and if it was rung sets `qp.send.producer`.
     ///
     /// Where [`Doorbells::may_be_overwritten`] says so, another thread's doorbell may have overwritten it.
     fn send_doorbell(

@@ -22,9 +22,9 @@ pub fn resize(call: &mut Call, number: u32, ring: Ring, marker: Cqe) -> Result<(
 
 /// The drivers derive the shape of an SRQ's ring from its sizes. One slot always stays free.
 pub fn lay_out_srq(srq: &mut Srq, address: u64) {
-    let stride = ((srq.max_pieces + 1) * SEGMENT_BYTES as u32).next_power_of_two().max(32);
-    srq.queue.ring = Ring { address, entries: (srq.max_requests + 1).next_power_of_two(), stride };
-    srq.max_requests = srq.queue.ring.entries - 1;
+    let stride = ((srq.max_sge + 1) * SEGMENT_BYTES as u32).next_power_of_two().max(32);
+    srq.queue.ring = Ring { address, entries: (srq.max_wr + 1).next_power_of_two(), stride };
+    srq.max_wr = srq.queue.ring.entries - 1;
 }
 
 /// The NIC keeps read depths as powers of two, and the drivers know no send limits.

@@ -181,7 +181,7 @@ impl Driver for Context {
 
     /// `mlx4_ib_create_srq`.
     fn create_srq(&mut self, call: &mut Call, number: u32, srq: &mut Srq) -> Result<()> {
-        require(srq.max_requests < MAX_QUEUE_ENTRIES && srq.max_pieces < MAX_SGES, Errno::INVAL)?;
+        require(srq.max_wr < MAX_QUEUE_ENTRIES && srq.max_sge < MAX_SGES, Errno::INVAL)?;
         let request: mlx4_ib_create_srq = call.arguments.whole_driver_request()?;
         connectx::lay_out_srq(srq, request.buf_addr);
         call.pin(request.buf_addr, srq.queue.ring.bytes(), false)?;

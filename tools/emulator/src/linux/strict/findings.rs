@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use super::{Posting, StrictCard};
-use crate::device::{Atomic, Extra, Operation, Sge, Wqe};
+use crate::device::{Atomic, ImmOrInvalidate, Operation, Sge, Wqe};
 use crate::fabric::strict::BadMemory;
 use crate::report;
 
@@ -74,10 +74,10 @@ pub(super) fn describe_send(wqe: &Wqe, posting: Option<&Posting>) -> String {
     };
     let opcode = match request.operation {
         Operation::Nop => "NOP",
-        Operation::Send(Extra::None) => "SEND",
-        Operation::Send(Extra::Immediate(_)) => "SEND_WITH_IMM",
-        Operation::Send(Extra::Invalidate(_)) => "SEND_WITH_INV",
-        Operation::Write(_, Extra::None) => "RDMA_WRITE",
+        Operation::Send(ImmOrInvalidate::None) => "SEND",
+        Operation::Send(ImmOrInvalidate::Immediate(_)) => "SEND_WITH_IMM",
+        Operation::Send(ImmOrInvalidate::Invalidate(_)) => "SEND_WITH_INV",
+        Operation::Write(_, ImmOrInvalidate::None) => "RDMA_WRITE",
         Operation::Write(..) => "RDMA_WRITE_WITH_IMM",
         Operation::Read(_) => "RDMA_READ",
         Operation::Atomic(_, Atomic::CompareSwap { .. }) => "ATOMIC_CMP_AND_SWP",

@@ -104,11 +104,11 @@ impl StrictCard<'_> {
             receives.clear();
         }
         let consumed =
-            receives.front().map_or(0, |first| cursor.taken.wrapping_sub(first.cursor.taken) as usize);
+            receives.front().map_or(0, |first| cursor.consumer.wrapping_sub(first.cursor.consumer) as usize);
         // The link that the card followed, as late as it could, must be the one that was there from the start.
         let last_consumed = consumed.checked_sub(1).and_then(|last| receives.get(last));
         if let Some(relinked) = last_consumed.filter(|last| last.wqe.next.link != cursor.link) {
-            let counter = relinked.cursor.taken;
+            let counter = relinked.cursor.consumer;
             self.report_receive(queue, counter, Mistake::WqeChanged);
             self.strict.receives.get_mut(&queue)?.receives.clear();
             return Some((cursor, [None; 3]));
@@ -121,13 +121,13 @@ impl StrictCard<'_> {
 
     fn receive_at(&mut self, queue: ReceiveQueueId, counter: u32) -> Option<&mut FetchedReceive> {
         let receives = &mut self.strict.receives.get_mut(&queue)?.receives;
-        receives.get_mut(counter.wrapping_sub(receives.front()?.cursor.taken) as usize)
+        receives.get_mut(counter.wrapping_sub(receives.front()?.cursor.consumer) as usize)
     }
 
     fn compare_receive(&mut self, queue: ReceiveQueueId, cursor: Cursor, wqe: Option<Receive>) {
-        let Some(fetched) = self.receive_at(queue, cursor.taken) else { return };
+        let Some(fetched) = self.receive_at(queue, cursor.consumer) else { return };
         if wqe.is_none_or(|wqe| (wqe.index, &wqe.bytes) != (fetched.wqe.index, &fetched.wqe.bytes)) {
-            self.report_receive(queue, cursor.taken, Mistake::WqeChanged);
+            self.report_receive(queue, cursor.consumer, Mistake::WqeChanged);
         }
     }
 
@@ -159,7 +159,7 @@ impl StrictCard<'_> {
         };
         let shared = &mut self.fabric.processes[owner.slot()].strict;
         if let Some(place) = shared.receive_faults.get_mut(shared.receive_fault_count) {
-            *place = ReceiveFault { qpn, srq, counter: cursor.taken, memory };
+            *place = ReceiveFault { qpn, srq, counter: cursor.consumer, memory };
             shared.receive_fault_count += 1;
         }
         let slot = self.host.kernel.shared.slot(owner.slot());

@@ -84,7 +84,7 @@ impl FetchedSends {
 
     /// Drops the requests before `cursor`, which have completed or been flushed.
     fn advance_to(&mut self, cursor: Cursor) {
-        let is_behind = |counter: u32| (counter.wrapping_sub(cursor.taken) as i32) < 0;
+        let is_behind = |counter: u32| (counter.wrapping_sub(cursor.consumer) as i32) < 0;
         while self.requests.pop_front_if(|first| is_behind(first.counter)).is_some() {}
         if self.requests.is_empty() {
             self.end = cursor;
@@ -208,7 +208,7 @@ impl StrictCard<'_> {
 
         let Some(sends) = self.sends(qpn) else { return };
         let was_held = sends.requests.back().is_some_and(|last| last.stage == Stage::Held);
-        let (counter, delays) = (std::mem::replace(&mut sends.end, wqe.next).taken, sends.delays.next());
+        let (counter, delays) = (std::mem::replace(&mut sends.end, wqe.next).consumer, sends.delays.next());
         sends.requests.push_back(FetchedSend {
             counter,
             wqe,

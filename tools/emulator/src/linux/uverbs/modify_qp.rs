@@ -212,7 +212,7 @@ fn modify(
             ib_uverbs_query_qp_resp { sq_sig_all: qp.attributes.sq_sig_all, ..Default::default() };
         (qp.established, qp.retries, qp.send.last_was_unsignaled) = (false, Retries::new_zeroed(), false);
         for queue in [&mut qp.send, &mut qp.receive] {
-            (queue.rung, queue.cursor, queue.psn) = (0, Cursor::new_zeroed(), 0);
+            (queue.producer, queue.cursor, queue.psn) = (0, Cursor::new_zeroed(), 0);
         }
     }
     if from == QpState::Reset {

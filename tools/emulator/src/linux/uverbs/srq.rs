@@ -16,12 +16,8 @@ fn create(
     request: &ib_uverbs_create_xsrq,
     events: Events,
 ) -> Result<ib_uverbs_create_srq_resp> {
-    let mut srq = Srq {
-        device: call.device,
-        max_requests: request.max_wr,
-        max_pieces: request.max_sge,
-        ..Srq::new_zeroed()
-    };
+    let mut srq =
+        Srq { device: call.device, max_wr: request.max_wr, max_sge: request.max_sge, ..Srq::new_zeroed() };
     match request.srq_type {
         IB_UVERBS_SRQT_BASIC => {}
         IB_UVERBS_SRQT_XRC => {
@@ -38,8 +34,8 @@ fn create(
     call.machine.fabric.srqs.put(number, me, srq);
     Ok(ib_uverbs_create_srq_resp {
         srq_handle: call.insert_queue(UVERBS_OBJECT_SRQ, number, events)?,
-        max_wr: srq.max_requests,
-        max_sge: srq.max_pieces,
+        max_wr: srq.max_wr,
+        max_sge: srq.max_sge,
         srqn: if srq.xrc_domain == 0 { 0 } else { number },
         driver_data: [],
     })
@@ -94,7 +90,7 @@ pub(super) fn modify(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
     require(request.attr_mask & RESIZE == 0, driver.refuse_srq_resize())?;
     if request.attr_mask & LIMIT != 0 {
         let srq = &mut call.machine.fabric.srqs[number];
-        require(request.srq_limit <= srq.max_requests, Errno::INVAL)?;
+        require(request.srq_limit <= srq.max_wr, Errno::INVAL)?;
         srq.limit = request.srq_limit;
     }
     Ok(())
@@ -103,11 +99,6 @@ pub(super) fn modify(call: &mut Call, driver: &mut dyn Driver) -> Result<()> {
 pub(super) fn query(call: &mut Call, _: &mut dyn Driver) -> Result<()> {
     let number =
         call.number(UVERBS_OBJECT_SRQ, call.arguments.request::<ib_uverbs_query_srq>()?.srq_handle)?;
-    let Srq { max_requests, max_pieces, limit, .. } = call.machine.fabric.srqs[number];
-    call.arguments.respond(ib_uverbs_query_srq_resp {
-        max_wr: max_requests,
-        max_sge: max_pieces,
-        srq_limit: limit,
-        reserved: 0,
-    })
+    let Srq { max_wr, max_sge, limit, .. } = call.machine.fabric.srqs[number];
+    call.arguments.respond(ib_uverbs_query_srq_resp { max_wr, max_sge, srq_limit: limit, reserved: 0 })
 }

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::device::DmaRead;
 use crate::device::model::ReceiveQueue;
-use crate::device::{Atomic, Extra, Malformed, Operation, Piece, Receive, Remote, Sge};
+use crate::device::{Atomic, DataSegment, ImmOrInvalidate, Malformed, Operation, Receive, Remote, Sge};
 use crate::fabric::Cursor;
 use crate::{Few, Result, WqeBytes};
 
@@ -37,11 +37,13 @@ impl Segments<'_> {
     pub fn operation(&mut self, opcode: u8, immediate: u32) -> Result<Operation, Malformed> {
         Ok(match opcode {
             opcode::NOP => Operation::Nop,
-            opcode::SEND => Operation::Send(Extra::None),
-            opcode::SEND_IMMEDIATE => Operation::Send(Extra::Immediate(immediate)),
-            opcode::SEND_INVALIDATE => Operation::Send(Extra::Invalidate(immediate)),
-            opcode::WRITE => Operation::Write(self.remote()?, Extra::None),
-            opcode::WRITE_IMMEDIATE => Operation::Write(self.remote()?, Extra::Immediate(immediate)),
+            opcode::SEND => Operation::Send(ImmOrInvalidate::None),
+            opcode::SEND_IMMEDIATE => Operation::Send(ImmOrInvalidate::Immediate(immediate)),
+            opcode::SEND_INVALIDATE => Operation::Send(ImmOrInvalidate::Invalidate(immediate)),
+            opcode::WRITE => Operation::Write(self.remote()?, ImmOrInvalidate::None),
+            opcode::WRITE_IMMEDIATE => {
+                Operation::Write(self.remote()?, ImmOrInvalidate::Immediate(immediate))
+            }
             opcode::READ => Operation::Read(self.remote()?),
             opcode::COMPARE_SWAP | opcode::FETCH_ADD => {
                 let (remote, operands) = (self.remote()?, self.take::<AtomicOperands>("AtomicOperands")?);
@@ -63,10 +65,10 @@ impl Segments<'_> {
 
     /// Adds the WQE's remaining segments, which are data, to `pieces`.
     #[inline(always)]
-    pub fn data(mut self, pieces: &mut Few<Piece>) -> Result<(), Malformed> {
+    pub fn data(mut self, pieces: &mut Few<DataSegment>) -> Result<(), Malformed> {
         while let Ok((word, after)) = U32::read_from_prefix(&self.bytes[self.at..]) {
             if word.get() & INLINE_DATA == 0 {
-                pieces.push(Piece::Pointer(sge(self.take("DataPointer")?)));
+                pieces.push(DataSegment::Pointer(sge(self.take("DataPointer")?)));
                 continue;
             }
             let (start, length) = (self.at + size_of::<U32>(), (word.get() & !INLINE_DATA) as usize);
@@ -74,7 +76,7 @@ impl Segments<'_> {
                 let problem = format!("is {length}, which is beyond the WQE's size");
                 return Err(Malformed::new("inline length", problem));
             }
-            pieces.push(Piece::Inline(start..start + length));
+            pieces.push(DataSegment::Inline(start..start + length));
             self.at = (start + length).next_multiple_of(SEGMENT_BYTES);
         }
         Ok(())
@@ -93,12 +95,12 @@ pub fn next_receive(source: ReceiveQueue, signed: bool, memory: &dyn DmaRead) ->
         ReceiveQueue::Own(qp) => (&qp.receive, false),
         ReceiveQueue::Shared(srq) => (&srq.queue, true),
     };
-    let Cursor { taken, link } = queue.cursor;
-    let index = if linked { link } else { taken };
+    let Cursor { consumer, link } = queue.cursor;
+    let index = if linked { link } else { consumer };
     let (mut counter, mut bytes) = (U32::ZERO, WqeBytes::from_elem(0, queue.ring.stride as usize));
     let record = queue.record + 4 * RECORD_RECEIVE as u64;
     memory.read_in_order(&mut [(record, counter.as_mut_bytes()), (queue.ring.entry(index), &mut bytes)])?;
-    let posted = u32::from((counter.get() as u16).wrapping_sub(taken as u16));
+    let posted = u32::from((counter.get() as u16).wrapping_sub(consumer as u16));
     if posted == 0 {
         return Ok(None);
     }
@@ -115,6 +117,6 @@ pub fn next_receive(source: ReceiveQueue, signed: bool, memory: &dyn DmaRead) ->
     } else {
         Ok(pointers.take_while(|pointer| pointer.lkey.get() != TERMINATOR_LKEY).map(sge).collect())
     };
-    let next = Cursor { taken: taken.wrapping_add(1), link };
+    let next = Cursor { consumer: consumer.wrapping_add(1), link };
     Ok(Some(Receive { index, next, remaining: posted - 1, bytes, scatter }))
 }

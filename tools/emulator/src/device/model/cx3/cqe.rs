@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::QpContext;
 use crate::device::model::connectx::{cycles, syndromes};
-use crate::device::{self, Completion, Extra, Header, Work};
+use crate::device::{self, Completion, ImmOrInvalidate, NetworkHeader, Work};
 use crate::fabric::{Cq, Qp, Transport};
 
 pub(super) fn encode(cq: &Cq, qp: &Qp, completion: &Completion) -> device::Cqe {
@@ -21,14 +21,14 @@ pub(super) fn encode(cq: &Cq, qp: &Qp, completion: &Completion) -> device::Cqe {
         Work::Sent { opcode } => cqe_kind::IS_SEND | opcode & cqe_kind::MASK,
         Work::Received { written, extra, origin, srq } => {
             let (kind, immediate) = match extra {
-                Extra::None => (cqe_kind::RECEIVED, qp.attributes.pkey_index.into()),
-                Extra::Immediate(value) if written => (cqe_kind::WRITE_IMMEDIATE, value),
-                Extra::Immediate(value) => (cqe_kind::RECEIVED_IMMEDIATE, value),
-                Extra::Invalidate(key) => (cqe_kind::RECEIVED_INVALIDATE, key),
+                ImmOrInvalidate::None => (cqe_kind::RECEIVED, qp.attributes.pkey_index.into()),
+                ImmOrInvalidate::Immediate(value) if written => (cqe_kind::WRITE_IMMEDIATE, value),
+                ImmOrInvalidate::Immediate(value) => (cqe_kind::RECEIVED_IMMEDIATE, value),
+                ImmOrInvalidate::Invalidate(key) => (cqe_kind::RECEIVED_INVALIDATE, key),
             };
             cqe.immediate.set(immediate);
             // Only a datagram's buffer gets the header.
-            let has_header = qp.transport == Transport::Ud && origin.header != Header::None;
+            let has_header = qp.transport == Transport::Ud && origin.header != NetworkHeader::None;
             cqe.source.set(if xrc { srq } else { origin.qpn } | if has_header { CQE_HAS_GRH } else { 0 });
             let level_shift = if QpContext::has(qp, QpContext::INFINIBAND) { 12 } else { 13 };
             cqe.level_vlan.set(u16::from(origin.service_level) << level_shift);

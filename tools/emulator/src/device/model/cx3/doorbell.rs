@@ -29,7 +29,7 @@ pub(super) fn send(
     memory: &dyn DmaRead,
     doorbells: &dyn Doorbells,
 ) -> Result<(), Malformed> {
-    let (ring, mut end) = (qp.send.ring, qp.send.rung);
+    let (ring, mut end) = (qp.send.ring, qp.send.producer);
     // A provider need not have set it up before INIT.
     if ring.entries == 0 || qp.state == crate::fabric::QpState::Reset {
         return Ok(());
@@ -40,21 +40,21 @@ pub(super) fn send(
     let copied = take_blueflame(page(doorbells, qp.nic.get::<QpContext>().blueflame), qpn);
     while is_handed_over(&ring, end, memory)? {
         end = end.wrapping_add(1);
-        if end.wrapping_sub(qp.send.cursor.taken) + headroom(ring.stride) > ring.entries {
+        if end.wrapping_sub(qp.send.cursor.consumer) + headroom(ring.stride) > ring.entries {
             return Err(Malformed::new("Control.owner", "is set in the slots that prefetching needs free"));
         }
     }
     if !doorbells.may_be_overwritten() {
         if let Some(copied) = &copied {
             check_copy(&ring, end.wrapping_sub(1), copied, memory)?;
-        } else if !rung && end != qp.send.rung {
+        } else if !rung && end != qp.send.producer {
             return Err(Malformed::new("doorbell", "is missing, though a WQE has its owner bit"));
         }
         if QpContext::has(qp, QpContext::PREFETCHES) {
             check_stamps(&ring, end, memory)?;
         }
     }
-    qp.send.rung = end;
+    qp.send.producer = end;
     Ok(())
 }
 

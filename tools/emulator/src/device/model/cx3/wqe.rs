@@ -8,13 +8,13 @@ use zerocopy::FromZeros;
 use super::QpContext;
 use crate::device::DmaRead;
 use crate::device::model::connectx::Segments;
-use crate::device::{Bind, Datagram, Malformed, Operation, Piece, Request, Sge, Wqe};
+use crate::device::{Bind, DataSegment, Datagram, Malformed, Operation, Request, Sge, Wqe};
 use crate::fabric::{Access, Cursor, Path, Qp, Transport};
 use crate::{Few, Result, WqeBytes};
 
 pub(super) fn next_send(qp: &Qp, memory: &dyn DmaRead) -> Option<Wqe> {
-    let (ring, counter) = (&qp.send.ring, qp.send.cursor.taken);
-    if counter == qp.send.rung {
+    let (ring, counter) = (&qp.send.ring, qp.send.cursor.consumer);
+    if counter == qp.send.producer {
         return None;
     }
     let control: Control = memory.get(ring.entry(counter)).ok()?;
@@ -23,7 +23,7 @@ pub(super) fn next_send(qp: &Qp, memory: &dyn DmaRead) -> Option<Wqe> {
     memory.read(ring.entry(counter), &mut bytes).ok()?;
     let request =
         check_control(&control, qp, length == bytes.len()).and_then(|()| decode(&control, qp, &bytes));
-    let next = Cursor { taken: counter.wrapping_add(1), link: 0 };
+    let next = Cursor { consumer: counter.wrapping_add(1), link: 0 };
     Some(Wqe { next, opcode: control.opcode, bytes, request })
 }
 
@@ -69,7 +69,7 @@ fn decode(control: &Control, qp: &Qp, bytes: &[u8]) -> Result<Request, Malformed
         }
     }
     // An inline segment of no bytes is how an empty SGE is written, also in a read.
-    data.retain(|piece| !matches!(piece, Piece::Inline(range) if Range::is_empty(range)));
+    data.retain(|piece| !matches!(piece, DataSegment::Inline(range) if Range::is_empty(range)));
     let (signaled, solicited) = (flags & control::SIGNALED != 0, flags & control::SOLICITED != 0);
     Ok(Request { operation, signaled, solicited, data, datagram, xrc_srq: flags >> 8 })
 }

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 
 use super::QueueContext;
 use crate::device::model::connectx::{cycles, syndromes};
-use crate::device::{self, Completion, Extra, Header, Origin, Work};
+use crate::device::{self, Completion, ImmOrInvalidate, NetworkHeader, PacketSource, Work};
 use crate::fabric::{Cq, Qp, Srq, Transport};
 
 /// In `kind_owner`: the message was solicited, or the request failed. No provider reads it.
@@ -49,27 +49,27 @@ pub(super) fn encode(cq: &Cq, qp: &Qp, srq: Option<&Srq>, completion: &Completio
         return finish(cq, cqe, cqe_kind::SENT << 4, completion.data);
     };
     let (kind, immediate) = match extra {
-        Extra::None => (cqe_kind::RECEIVED, qp.attributes.pkey_index.into()),
-        Extra::Immediate(value) if written => (cqe_kind::WRITE_IMMEDIATE, value),
-        Extra::Immediate(value) => (cqe_kind::RECEIVED_IMMEDIATE, value),
-        Extra::Invalidate(key) => (cqe_kind::RECEIVED_INVALIDATE, key),
+        ImmOrInvalidate::None => (cqe_kind::RECEIVED, qp.attributes.pkey_index.into()),
+        ImmOrInvalidate::Immediate(value) if written => (cqe_kind::WRITE_IMMEDIATE, value),
+        ImmOrInvalidate::Immediate(value) => (cqe_kind::RECEIVED_IMMEDIATE, value),
+        ImmOrInvalidate::Invalidate(key) => (cqe_kind::RECEIVED_INVALIDATE, key),
     };
     cqe.immediate.set(immediate);
     cqe.source_lid.set(origin.lid);
     // Only a datagram's buffer gets the header.
-    let has_header = qp.transport == Transport::Ud && origin.header != Header::None;
+    let has_header = qp.transport == Transport::Ud && origin.header != NetworkHeader::None;
     cqe.flags_source_qpn.set(u32::from(has_header) << 28 | level_or_header(&origin) << 24 | origin.qpn);
     finish(cq, cqe, kind << 4 | if completion.solicited { SOLICITED } else { 0 }, completion.data)
 }
 
 /// `handle_responder` in cq.c. A RoCE packet, which has no LID, gives the kind of its network header in
 /// the place of the service level. UCX reads `wc.sl` to find the destination in a datagram's header.
-fn level_or_header(origin: &Origin) -> u32 {
+fn level_or_header(origin: &PacketSource) -> u32 {
     match origin.header {
         _ if origin.lid != 0 => u32::from(origin.service_level & 0xf),
-        Header::None | Header::Grh => 0,
-        Header::Ipv6 => 1,
-        Header::Ipv4 => 2,
+        NetworkHeader::None | NetworkHeader::Grh => 0,
+        NetworkHeader::Ipv6 => 1,
+        NetworkHeader::Ipv4 => 2,
     }
 }
 

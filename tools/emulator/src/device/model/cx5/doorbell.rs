@@ -27,9 +27,9 @@ pub(super) fn send(
     }
     let written = take_blueflame(&uar(doorbells, qp.send.doorbell)[UAR_BLUEFLAME / 8..], qpn);
     let counter = record(memory, qp.send.record, RECORD_SEND).map_err(unreadable)?;
-    let new = u32::from((counter as u16).wrapping_sub(qp.send.rung as u16));
-    let end = qp.send.rung.wrapping_add(new);
-    if end.wrapping_sub(qp.send.cursor.taken) > qp.send.ring.entries {
+    let new = u32::from((counter as u16).wrapping_sub(qp.send.producer as u16));
+    let end = qp.send.producer.wrapping_add(new);
+    if end.wrapping_sub(qp.send.cursor.consumer) > qp.send.ring.entries {
         let problem = format!("is {counter:#x}: more than the ring's {} blocks ahead", qp.send.ring.entries);
         return Err(Malformed::new("send record", problem));
     }
@@ -45,7 +45,7 @@ pub(super) fn send(
             Some(written) => check_rung(qp, memory, written, end, doorbells)?,
         }
     }
-    qp.send.rung = end;
+    qp.send.producer = end;
     Ok(())
 }
 

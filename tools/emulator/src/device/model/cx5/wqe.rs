@@ -23,8 +23,8 @@ pub(super) fn read_blocks(ring: &Ring, memory: &dyn DmaRead, counter: u32, count
 }
 
 pub(super) fn next_send(qpn: u32, qp: &Qp, memory: &dyn DmaRead) -> Option<Wqe> {
-    let (ring, counter) = (&qp.send.ring, qp.send.cursor.taken);
-    let posted = qp.send.rung.wrapping_sub(counter);
+    let (ring, counter) = (&qp.send.ring, qp.send.cursor.consumer);
+    let posted = qp.send.producer.wrapping_sub(counter);
     if posted == 0 {
         return None;
     }
@@ -35,7 +35,7 @@ pub(super) fn next_send(qpn: u32, qp: &Qp, memory: &dyn DmaRead) -> Option<Wqe> 
     bytes.truncate(length.max(SEGMENT_BYTES));
     let request =
         check_control(&control, qpn, counter, bytes.len()).and_then(|()| decode(&control, qpn, qp, &bytes));
-    let next = Cursor { taken: counter.wrapping_add(blocks), link: 0 };
+    let next = Cursor { consumer: counter.wrapping_add(blocks), link: 0 };
     Some(Wqe { next, opcode: control.opcode, bytes, request })
 }
 

@@ -4,7 +4,7 @@ use ferroce_kernel_abi::hns::{self, *};
 use zerocopy::IntoBytes;
 
 use super::QpContext;
-use crate::device::{self, Completion, Extra, Failure, Header, Work};
+use crate::device::{self, Completion, Failure, ImmOrInvalidate, NetworkHeader, Work};
 use crate::fabric::{Cq, Qp, Transport};
 
 /// `QPC_CQEIE`, which `modify_qp_init_to_rtr` in hns_roce_hw_v2.c sets.
@@ -50,10 +50,10 @@ pub(super) fn encode(cq: &Cq, qp: &Qp, completion: &Completion) -> device::Cqe {
         }
         Work::Received { written, extra, origin, srq } => {
             (cqe.kind, cqe.immediate) = match extra {
-                Extra::None => (cqe_kind::RECEIVED, 0),
-                Extra::Immediate(value) if written => (cqe_kind::WRITE_IMMEDIATE, value),
-                Extra::Immediate(value) => (cqe_kind::RECEIVED_IMMEDIATE, value),
-                Extra::Invalidate(key) => (cqe_kind::RECEIVED_INVALIDATE, key),
+                ImmOrInvalidate::None => (cqe_kind::RECEIVED, 0),
+                ImmOrInvalidate::Immediate(value) if written => (cqe_kind::WRITE_IMMEDIATE, value),
+                ImmOrInvalidate::Immediate(value) => (cqe_kind::RECEIVED_IMMEDIATE, value),
+                ImmOrInvalidate::Invalidate(key) => (cqe_kind::RECEIVED_INVALIDATE, key),
             };
             cqe.kind |= cqe_kind::IS_RECEIVE;
             cqe.srq_flags = if qp.transport == Transport::XrcReceive { srq } else { 0 };
@@ -65,9 +65,9 @@ pub(super) fn encode(cq: &Cq, qp: &Qp, completion: &Completion) -> device::Cqe {
             }
             if qp.transport == Transport::Ud {
                 cqe.packet_vlan = match origin.header {
-                    Header::Ipv4 => packet::IPV4,
-                    Header::Ipv6 => packet::IPV6,
-                    Header::Grh | Header::None => packet::ROCE_V1,
+                    NetworkHeader::Ipv4 => packet::IPV4,
+                    NetworkHeader::Ipv6 => packet::IPV6,
+                    NetworkHeader::Grh | NetworkHeader::None => packet::ROCE_V1,
                 };
                 let level = u32::from(origin.service_level & HIGHEST_LEVEL);
                 (cqe.source, cqe.source_mac) = (CQE_HAS_GRH | level << 24 | origin.qpn, origin.mac);

@@ -67,15 +67,15 @@ pub(super) fn send(
     }
     let rung = take_send(qpn, qp, doorbells)?;
     let counter: u32 = memory.get(qp.send.record).map_err(unreadable)?;
-    let end = extend(qp.send.rung, counter);
+    let end = extend(qp.send.producer, counter);
     // Reading ahead, the NIC may be beyond the doorbell.
-    if end.wrapping_sub(qp.send.cursor.taken) as i32 > qp.send.ring.entries as i32 || counter > 0xffff {
+    if end.wrapping_sub(qp.send.cursor.consumer) as i32 > qp.send.ring.entries as i32 || counter > 0xffff {
         let problem = format!("is {counter:#x}: more than the ring's {} WQEs ahead", qp.send.ring.entries);
         return Err(Malformed::new("send record", problem));
     }
     match rung {
         _ if doorbells.may_be_overwritten() => {}
-        None if end == qp.send.rung => {}
+        None if end == qp.send.producer => {}
         None => {
             return Err(Malformed::new(
                 "doorbell",
@@ -84,7 +84,7 @@ pub(super) fn send(
         }
         Some(rung) => check_rung(qp, memory, &rung, end)?,
     }
-    qp.send.rung = end;
+    qp.send.producer = end;
     Ok(())
 }
 
@@ -99,7 +99,7 @@ fn check_rung(qp: &Qp, memory: &dyn DmaRead, rung: &Rung, end: u32) -> Result<()
         _ => qp.path.service_level,
     };
     // A QP that has failed sends nothing, and may never have had a path.
-    let (running, new) = (qp.state == QpState::ReadyToSend, end.wrapping_sub(qp.send.rung));
+    let (running, new) = (qp.state == QpState::ReadyToSend, end.wrapping_sub(qp.send.producer));
     match *rung {
         Rung::Direct(wqe) if wqe != last => {
             Err(Malformed::new("direct WQE", "differs from the last WQE in the ring"))
@@ -132,11 +132,11 @@ pub(super) fn shared_receive(number: u32, srq: &mut Srq, doorbells: &dyn Doorbel
     let mut context: SrqContext = srq.nic.get();
     context.announced = context.announced.wrapping_add(doorbells.argument());
     srq.nic.set(context);
-    let behind = context.announced.wrapping_sub(srq.queue.rung) as i32 > 0;
+    let behind = context.announced.wrapping_sub(srq.queue.producer) as i32 > 0;
     match take(doorbells, srq.queue.doorbell, ring::SHARED_RECEIVE, number) {
-        Some(parameter) => srq.queue.rung = extend(srq.queue.rung, parameter),
+        Some(parameter) => srq.queue.producer = extend(srq.queue.producer, parameter),
         None if !behind || doorbells.argument() == 0 => {}
-        None if doorbells.may_be_overwritten() => srq.queue.rung = context.announced,
+        None if doorbells.may_be_overwritten() => srq.queue.producer = context.announced,
         None => return Err(Malformed::new("doorbell", "is missing")),
     }
     Ok(())

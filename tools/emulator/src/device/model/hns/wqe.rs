@@ -7,14 +7,14 @@ use super::{Hip, QpContext, SrqContext, extend};
 use crate::device::DmaRead;
 use crate::device::model::ReceiveQueue;
 use crate::device::{
-    Atomic, Datagram, Extra, Malformed, Operation, Piece, Receive, Remote, Request, Sge, Wqe,
+    Atomic, DataSegment, Datagram, ImmOrInvalidate, Malformed, Operation, Receive, Remote, Request, Sge, Wqe,
 };
 use crate::fabric::{Cursor, Path, Qp, QpState, Transport, mtu_bytes};
 use crate::{Few, Result, WqeBytes};
 
 pub(super) fn next_send(chip: &Hip, qp: &Qp, memory: &dyn DmaRead) -> Option<Wqe> {
-    let (ring, counter, context) = (&qp.send.ring, qp.send.cursor.taken, qp.nic.get::<QpContext>());
-    let is_rung = qp.send.rung.wrapping_sub(counter) as i32 > 0;
+    let (ring, counter, context) = (&qp.send.ring, qp.send.cursor.consumer, qp.nic.get::<QpContext>());
+    let is_rung = qp.send.producer.wrapping_sub(counter) as i32 > 0;
     let reads_ahead = context.flags & HNS_ROCE_QP_CAP_OWNER_DB != 0 && qp.state == QpState::ReadyToSend;
     if !is_rung && !reads_ahead {
         return None;
@@ -45,7 +45,7 @@ pub(super) fn next_send(chip: &Hip, qp: &Qp, memory: &dyn DmaRead) -> Option<Wqe
             }
             decode(qp, &header, &bytes)
         });
-    let next = Cursor { taken: counter.wrapping_add(1), link: 0 };
+    let next = Cursor { consumer: counter.wrapping_add(1), link: 0 };
     Some(Wqe { next, opcode: (header.control & opcode::MASK) as u8, bytes, request })
 }
 
@@ -69,7 +69,7 @@ fn sges(bytes: &[u8]) -> impl Iterator<Item = hns::Sge> {
 }
 
 /// The data of a WQE, whose `bytes` go on with its entries of the extended SGE ring.
-fn data(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Few<Piece>, Malformed> {
+fn data(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Few<DataSegment>, Malformed> {
     let (is_datagram, count) = (qp.transport == Transport::Ud, header.sges_srq >> 24);
     let (in_wqe, extended) = (&bytes[size_of::<ConnectedWqe>()..], &bytes[WQE_BYTES as usize..]);
     if header.control & control::INLINE == 0 {
@@ -85,7 +85,7 @@ fn data(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Few<Piece>, Malf
             u64::from(header.length),
             list.iter().map(|sge| u64::from(sge.length)).sum(),
         )?;
-        return Ok(list.into_iter().map(buffer).map(Piece::Pointer).collect());
+        return Ok(list.into_iter().map(buffer).map(DataSegment::Pointer).collect());
     }
     let from = |start: usize| start..bytes.len();
     let (length, places) = if header.first_extended & INLINE_EXTENDED != 0 {
@@ -99,7 +99,7 @@ fn data(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Few<Piece>, Malf
     let (mut pieces, mut left) = (Few::new(), length as usize);
     for place in places {
         let share = left.min(place.len());
-        pieces.push(Piece::Inline(place.start..place.start + share));
+        pieces.push(DataSegment::Inline(place.start..place.start + share));
         left -= share;
     }
     if left != 0 || !is_datagram && u64::from(length) > mtu_bytes(qp.attributes.path_mtu) {
@@ -113,11 +113,11 @@ fn decode(qp: &Qp, header: &ConnectedWqe, bytes: &[u8]) -> Result<Request, Malfo
     let (remote, immediate) =
         (Remote { address: header.remote_address, rkey: header.rkey }, header.immediate);
     let operation = match header.control & opcode::MASK {
-        opcode::SEND => Operation::Send(Extra::None),
-        opcode::SEND_IMMEDIATE => Operation::Send(Extra::Immediate(immediate)),
-        opcode::SEND_INVALIDATE => Operation::Send(Extra::Invalidate(immediate)),
-        opcode::WRITE => Operation::Write(remote, Extra::None),
-        opcode::WRITE_IMMEDIATE => Operation::Write(remote, Extra::Immediate(immediate)),
+        opcode::SEND => Operation::Send(ImmOrInvalidate::None),
+        opcode::SEND_IMMEDIATE => Operation::Send(ImmOrInvalidate::Immediate(immediate)),
+        opcode::SEND_INVALIDATE => Operation::Send(ImmOrInvalidate::Invalidate(immediate)),
+        opcode::WRITE => Operation::Write(remote, ImmOrInvalidate::None),
+        opcode::WRITE_IMMEDIATE => Operation::Write(remote, ImmOrInvalidate::Immediate(immediate)),
         opcode::READ => Operation::Read(remote),
         atomic @ (opcode::COMPARE_SWAP | opcode::FETCH_ADD) => {
             Malformed::expect("count of SGEs of an atomic", header.sges_srq >> 24, 1)?;
@@ -173,12 +173,12 @@ pub(super) fn next_receive(
         ReceiveQueue::Own(qp) => &qp.receive,
         ReceiveQueue::Shared(srq) => &srq.queue,
     };
-    let (taken, entries) = (queue.cursor.taken, queue.ring.entries);
-    let end = if queue.record == 0 { queue.rung } else { extend(taken, memory.get(queue.record)?) };
-    let Some(remaining) = end.wrapping_sub(taken).checked_sub(1) else { return Ok(None) };
+    let (consumer, entries) = (queue.cursor.consumer, queue.ring.entries);
+    let end = if queue.record == 0 { queue.producer } else { extend(consumer, memory.get(queue.record)?) };
+    let Some(remaining) = end.wrapping_sub(consumer).checked_sub(1) else { return Ok(None) };
     let index = match source {
-        ReceiveQueue::Own(_) => taken & (entries - 1),
-        ReceiveQueue::Shared(srq) => memory.get(SrqContext::order(srq).entry(taken))?,
+        ReceiveQueue::Own(_) => consumer & (entries - 1),
+        ReceiveQueue::Shared(srq) => memory.get(SrqContext::order(srq).entry(consumer))?,
     };
     let mut bytes = WqeBytes::from_elem(0, queue.ring.stride as usize);
     memory.read(queue.ring.entry(index), &mut bytes)?;
@@ -201,7 +201,7 @@ pub(super) fn next_receive(
     bytes.truncate(marker.map_or(usize::MAX, |position| (position + 1) * SGE_BYTES as usize));
     Ok(Some(Receive {
         index,
-        next: Cursor { taken: taken.wrapping_add(1), link: 0 },
+        next: Cursor { consumer: consumer.wrapping_add(1), link: 0 },
         remaining,
         bytes,
         scatter,

@@ -73,11 +73,10 @@ pub(super) fn create_srq(context: &Context, call: &mut Call, number: u32, srq: &
     let request: hns_roce_ib_create_srq = call.arguments.driver_request();
     // Linux 5.10 keeps one entry spare.
     let spare = u32::from(context.linux == Linux::V5_10);
-    require(srq.max_requests <= MAX_QUEUE_ENTRIES - spare, Errno::INVAL)?;
-    require((1..=most_receive_sges(context)).contains(&srq.max_pieces), Errno::INVAL)?;
-    let (entries, sges) =
-        ((srq.max_requests + spare).next_power_of_two(), srq.max_pieces.next_power_of_two());
-    (srq.max_requests, srq.max_pieces) = (entries - spare, sges);
+    require(srq.max_wr <= MAX_QUEUE_ENTRIES - spare, Errno::INVAL)?;
+    require((1..=most_receive_sges(context)).contains(&srq.max_sge), Errno::INVAL)?;
+    let (entries, sges) = ((srq.max_wr + spare).next_power_of_two(), srq.max_sge.next_power_of_two());
+    (srq.max_wr, srq.max_sge) = (entries - spare, sges);
     srq.queue.ring = Ring { address: request.buf_addr, entries, stride: sges * SGE_BYTES };
     srq.nic.set(SrqContext { order_address: request.que_addr, announced: 0, reserved: 0 });
     for ring in [SrqContext::order(srq), srq.queue.ring] {
@@ -209,7 +208,7 @@ pub(super) fn modify_qp(call: &mut Call, qp: &mut Qp, Change { mask, from, to }:
     require(!mask.contains(Mask::ADDRESS) || qp.path.service_level <= HIGHEST_LEVEL, Errno::INVAL)?;
     if fails {
         // `v2_set_flushed_fields`: the NIC flushes as far as the record says.
-        qp.send.rung = extend(qp.send.rung, call.machine.user_memory()?.get(qp.send.record)?);
+        qp.send.producer = extend(qp.send.producer, call.machine.user_memory()?.get(qp.send.record)?);
     }
     if call.linux() >= Linux::V6_12 {
         let priority = qp.path.service_level;

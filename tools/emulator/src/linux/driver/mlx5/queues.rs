@@ -93,10 +93,7 @@ pub(super) fn resize_cq(call: &mut Call, number: u32, entries: u32) -> Result<u3
 
 /// `mlx5_ib_create_srq` and `create_srq_user`.
 pub(super) fn create_srq(context: &Context, call: &mut Call, number: u32, srq: &mut Srq) -> Result<()> {
-    require(
-        srq.max_requests < MAX_QUEUE_ENTRIES && srq.max_pieces < MAX_RECEIVE_WQE_BYTES / 16,
-        Errno::INVAL,
-    )?;
+    require(srq.max_wr < MAX_QUEUE_ENTRIES && srq.max_sge < MAX_RECEIVE_WQE_BYTES / 16, Errno::INVAL)?;
     let (request, bytes): (mlx5_ib_create_srq, _) =
         (call.arguments.driver_request(), call.arguments.driver_bytes());
     require(
