@@ -1,19 +1,12 @@
 /* Two processes with connected QPs, and a socket by which they take turns. */
-#define _GNU_SOURCE
-#include <infiniband/verbs.h>
+#include "../everyday/loopback.h"
+
 #include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#define MUST(condition) \
-	((condition) ? (void)0 : (printf("line %d: not so: %s\n", __LINE__, #condition), exit(2)))
 #define RIGHTS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ)
-#define GID_INDEX 3
 
 struct remote {
 	uint64_t address;
@@ -29,7 +22,7 @@ static struct ibv_cq *cq;
 /* Gives the other process `mine`, and waits for what it gives. */
 static inline void trade(const void *mine, void *theirs, ssize_t size)
 {
-	MUST(write(peer, mine, size) == size && recv(peer, theirs, size, MSG_WAITALL) == size);
+	CHECK(write(peer, mine, size) == size && recv(peer, theirs, size, MSG_WAITALL) == size);
 }
 
 static inline void meet(void)
@@ -49,14 +42,14 @@ static inline struct remote trade_regions(const struct ibv_mr *mr)
 static inline void start(void)
 {
 	int ends[2];
-	MUST(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
 	is_child = !fork();
 	peer = ends[is_child];
 	close(ends[!is_child]);
 	struct ibv_device **devices = ibv_get_device_list(NULL);
-	MUST(devices && (context = ibv_open_device(devices[0])));
+	CHECK(devices && (context = ibv_open_device(devices[0])));
 	ibv_free_device_list(devices);
-	MUST((pd = ibv_alloc_pd(context)) && (cq = ibv_create_cq(context, 256, NULL, NULL, 0)));
+	CHECK((pd = ibv_alloc_pd(context)) && (cq = ibv_create_cq(context, 256, NULL, NULL, 0)));
 }
 
 /* Gives the exit status of the parent, which is 0 if the child's is. */
@@ -64,7 +57,7 @@ static inline int finish(void)
 {
 	int status = 0;
 	meet();
-	MUST(is_child || wait(&status) > 0);
+	CHECK(is_child || wait(&status) > 0);
 	return status != 0;
 }
 
@@ -77,26 +70,8 @@ static inline struct ibv_qp *create_qp(struct ibv_srq *srq, bool with_builder)
 		.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE,
 	};
 	struct ibv_qp *qp = ibv_create_qp_ex(context, &init);
-	MUST(qp);
+	CHECK(qp);
 	return qp;
-}
-
-static inline void connect_to(struct ibv_qp *qp, uint32_t qpn)
-{
-	struct ibv_qp_attr attr = {
-		.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = RIGHTS, .path_mtu = IBV_MTU_1024,
-		.dest_qp_num = qpn, .max_dest_rd_atomic = 1, .max_rd_atomic = 1, .min_rnr_timer = 12,
-		.timeout = 14, .retry_cnt = 7, .rnr_retry = 7,
-		.ah_attr = {.is_global = 1, .port_num = 1, .grh = {.sgid_index = GID_INDEX, .hop_limit = 1}},
-	};
-	MUST(!ibv_query_gid(context, 1, GID_INDEX, &attr.ah_attr.grh.dgid));
-	MUST(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS));
-	attr.qp_state = IBV_QPS_RTR;
-	MUST(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-					       IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
-	attr.qp_state = IBV_QPS_RTS;
-	MUST(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-					       IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
 }
 
 /* Connects a QP to the one that the other process gives in the same call. */
@@ -104,7 +79,7 @@ static inline struct ibv_qp *connected(struct ibv_qp *qp)
 {
 	uint32_t qpn;
 	trade(&qp->qp_num, &qpn, sizeof(qpn));
-	connect_to(qp, qpn);
+	connect_qp(qp, qpn);
 	meet();
 	return qp;
 }
@@ -114,14 +89,14 @@ static inline void *map(void *address, size_t size)
 {
 	int flags = MAP_PRIVATE | MAP_ANONYMOUS | (address ? MAP_FIXED : 0);
 	void *pages = mmap(address, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-	MUST(pages != MAP_FAILED);
+	CHECK(pages != MAP_FAILED);
 	return pages;
 }
 
 static inline struct ibv_mr *region(void *memory, size_t size)
 {
 	struct ibv_mr *mr = ibv_reg_mr(pd, memory, size, RIGHTS);
-	MUST(mr);
+	CHECK(mr);
 	return mr;
 }
 
@@ -137,13 +112,13 @@ static inline void post(struct ibv_qp *qp, uint64_t wr_id, enum ibv_wr_opcode op
 		.wr_id = wr_id, .sg_list = &sge, .num_sge = sge.length > 0, .opcode = opcode,
 		.send_flags = IBV_SEND_SIGNALED | flags, .wr.rdma = {remote.address, remote.rkey},
 	};
-	MUST(!ibv_post_send(qp, &wr, &bad));
+	CHECK(!ibv_post_send(qp, &wr, &bad));
 }
 
 static inline void post_receive(struct ibv_qp *qp, uint64_t wr_id, struct ibv_sge sge)
 {
 	struct ibv_recv_wr *bad, wr = {.wr_id = wr_id, .sg_list = &sge, .num_sge = sge.length > 0};
-	MUST(!(qp->srq ? ibv_post_srq_recv(qp->srq, &wr, &bad) : ibv_post_recv(qp, &wr, &bad)));
+	CHECK(!(qp->srq ? ibv_post_srq_recv(qp->srq, &wr, &bad) : ibv_post_recv(qp, &wr, &bad)));
 }
 
 static inline struct ibv_wc completion(void)
@@ -152,11 +127,11 @@ static inline struct ibv_wc completion(void)
 	int count;
 	while (!(count = ibv_poll_cq(cq, 1, &wc)))
 		;
-	MUST(count == 1);
+	CHECK(count == 1);
 	return wc;
 }
 
 static inline void succeeds(void)
 {
-	MUST(completion().status == IBV_WC_SUCCESS);
+	CHECK(completion().status == IBV_WC_SUCCESS);
 }

@@ -17,7 +17,7 @@ static struct remote theirs;
 
 static void completes(void)
 {
-	MUST(completion().status == IBV_WC_SUCCESS || is_wrong);
+	CHECK(completion().status == IBV_WC_SUCCESS || is_wrong);
 }
 
 static void source_reused(void)
@@ -49,7 +49,7 @@ static void source_reused_with_builder(void)
 		qp->wr_id = 2;
 		ibv_wr_rdma_write(qp, theirs.rkey, theirs.address);
 		ibv_wr_set_sge_list(qp, 1, &other);
-		MUST(!ibv_wr_complete(qp)); /* source-reused-with-builder */
+		CHECK(!ibv_wr_complete(qp)); /* source-reused-with-builder */
 		*(char *)buffer->addr += is_wrong;
 		succeeds();
 	}
@@ -82,7 +82,7 @@ static void deregistered(void)
 		post(qp, GUILTY, IBV_WR_RDMA_READ, 0, first_bytes(mr, SIZE), theirs); /* deregistered */
 		if (!is_wrong)
 			succeeds();
-		MUST(!ibv_dereg_mr(mr) && !ibv_destroy_qp(qp));
+		CHECK(!ibv_dereg_mr(mr) && !ibv_destroy_qp(qp));
 	}
 }
 
@@ -96,7 +96,7 @@ static void deregistered_remote(void)
 	}
 	meet();
 	if (is_child) {
-		MUST(!is_wrong || !ibv_dereg_mr(buffer));
+		CHECK(!is_wrong || !ibv_dereg_mr(buffer));
 		post_receive(qp, 1, first_bytes(region(map(NULL, SIZE), SIZE), 0));
 	}
 	succeeds();
@@ -142,12 +142,12 @@ static void write_through(struct ibv_mr *mr, bool is_remote, void (*spoil)(struc
 
 static void deregister(struct ibv_mr *mr)
 {
-	MUST(!ibv_dereg_mr(mr));
+	CHECK(!ibv_dereg_mr(mr));
 }
 
 static void unmap(struct ibv_mr *mr)
 {
-	MUST(!munmap(mr->addr, mr->length));
+	CHECK(!munmap(mr->addr, mr->length));
 }
 
 static void replace(struct ibv_mr *mr)
@@ -164,7 +164,7 @@ static void replace_and_register(struct ibv_mr *mr)
 
 static void discard(struct ibv_mr *mr)
 {
-	MUST(!madvise(mr->addr, mr->length, MADV_DONTNEED));
+	CHECK(!madvise(mr->addr, mr->length, MADV_DONTNEED));
 }
 
 static void release(struct ibv_mr *mr)
@@ -176,13 +176,13 @@ static void release(struct ibv_mr *mr)
 static void reallocate(struct ibv_mr *mr)
 {
 	free(mr->addr);
-	MUST(malloc(mr->length));
+	CHECK(malloc(mr->length));
 }
 
 /* Unmapping a registered region's other pages is right, as long as no transfer uses them. */
 static void unmap_the_end(struct ibv_mr *mr)
 {
-	MUST(!munmap((char *)mr->addr + mr->length / 2, mr->length / 2));
+	CHECK(!munmap((char *)mr->addr + mr->length / 2, mr->length / 2));
 }
 
 /* A region whose first bytes are in the middle of `large`, where the card locks no page. */
@@ -231,16 +231,30 @@ static void last_message(bool destroys)
 	meet();
 	if (is_child) {
 		post(qp, 1, IBV_WR_SEND, 0, first_bytes(buffer, SIZE), theirs);
-		MUST(!destroys || !ibv_destroy_qp(qp));
+		CHECK(!destroys || !ibv_destroy_qp(qp));
 		exit(0);
 	}
 	succeeds();
 	exit(0);
 }
 
+/* A real card has also delivered a write by the time that the responder has heard of its post and torn down. */
+static void responder_leaves(void)
+{
+	struct ibv_qp *qp = connected(create_qp(NULL, false));
+	if (!is_child)
+		post(qp, 1, IBV_WR_RDMA_WRITE, 0, first_bytes(buffer, SIZE), theirs);
+	meet();
+	if (is_child)
+		CHECK(!ibv_destroy_qp(qp));
+	meet();
+	if (!is_child)
+		succeeds();
+}
+
 int main(int argc, char **argv)
 {
-	MUST(argc == 3);
+	CHECK(argc == 3);
 	is_wrong = !strcmp(argv[2], "wrong");
 	start();
 	buffer = region(map(NULL, SIZE), SIZE);
@@ -249,7 +263,7 @@ int main(int argc, char **argv)
 	struct ibv_mr *small = region(calloc(1, SIZE), SIZE), *large = region(calloc(1, 1 << 22), 1 << 22);
 	struct ibv_mr middle = middle_of(region(map(NULL, 1 << 22), 1 << 22));
 	struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {.max_wr = 8, .max_sge = 1}});
-	MUST(srq);
+	CHECK(srq);
 
 #define CASE(name, call) \
 	if (!strcmp(argv[1], name)) \
@@ -277,5 +291,6 @@ int main(int argc, char **argv)
 	CASE("order-between-qps", order_between_qps());
 	CASE("last-message-before-destroy", last_message(true));
 	CASE("last-message-before-exit", last_message(false));
-	MUST(!"a known case");
+	CASE("responder-leaves", responder_leaves());
+	CHECK(!"a known case");
 }

@@ -117,9 +117,9 @@ fn a_program_that_does_not_wait_for_its_completions_gets_the_wrong_data() {
 }
 
 #[test]
-fn a_last_message_leaves_before_its_qp_or_its_process_goes() {
+fn a_last_message_arrives_before_either_qp_or_its_process_goes() {
     let program = Program::build(&[]);
-    for case in ["last-message-before-destroy", "last-message-before-exit"] {
+    for case in ["last-message-before-destroy", "last-message-before-exit", "responder-leaves"] {
         program.run(&strict("cx5"), case, "right").assert_served();
     }
 }

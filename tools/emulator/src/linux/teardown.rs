@@ -35,9 +35,13 @@ impl Machine {
         let Some((peer, owner)) = fabric.qps.get(peer_qpn).zip(fabric.qps.owner(peer_qpn)) else {
             return false;
         };
+        // A strict card may still hold what a real one would have delivered by now.
+        let is_held = fabric.settings.strict
+            && peer.send.producer != peer.send.cursor.consumer
+            && peer.retries.due == 0;
         [qp, peer].iter().all(|end| end.transport == Transport::Rc && end.state == QpState::ReadyToSend)
             && peer.attributes.dest_qp_num == qpn
-            && peer.send.last_was_unsignaled
+            && (peer.send.last_was_unsignaled || is_held)
             && owner != self.me
             && fabric.processes[owner.slot()].tearing_down_since == 0
             && self.host.kernel.shared.is_alive(owner)

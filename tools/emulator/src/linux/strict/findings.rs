@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
+use super::site::ReturnAddresses;
 use super::{Posting, StrictCard};
 use crate::device::{Atomic, ImmOrInvalidate, Operation, Sge, Wqe};
 use crate::fabric::strict::BadMemory;
@@ -57,7 +58,7 @@ pub(super) struct Finding {
 }
 
 /// The mistakes that this process has printed, each with the return addresses of its post.
-pub(super) type Printed = HashSet<(Mistake, Vec<usize>)>;
+pub(super) type Printed = HashSet<(Mistake, Option<ReturnAddresses>)>;
 
 fn describe(opcode: &str, posting: Option<&Posting>, length: u64, sges: impl Iterator<Item = Sge>) -> String {
     let wr_id = posting.map_or("unknown".into(), |posting| format!("{:#x}", posting.wr_id));
@@ -105,7 +106,7 @@ impl StrictCard<'_> {
         let Finding { device, queue: (kind, number), mistake, request, posting } = finding;
         self.fabric.findings.count_one();
         let site = posting.map(|posting| posting.site);
-        if !self.strict.printed.insert((mistake, site.as_ref().map_or(Vec::new(), |site| site.addresses()))) {
+        if !self.strict.printed.insert((mistake, site.as_ref().map(|site| site.addresses))) {
             return;
         }
         let (name, process) = (self.fabric.device(device).name.as_str(), std::process::id());

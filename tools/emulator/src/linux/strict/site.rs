@@ -12,7 +12,7 @@ use crate::linux::checkers::Unchecked;
 /// How many return addresses tell one site from another. The first three or so are the emulator's own.
 const DEPTH: usize = 9;
 
-type ReturnAddresses = [usize; DEPTH];
+pub(super) type ReturnAddresses = [usize; DEPTH];
 
 /// A call in the program or in one of its libraries.
 struct Frame {
@@ -23,6 +23,8 @@ struct Frame {
 
 /// The calls that led to a post.
 pub struct Site {
+    /// They are equal for equal sites of different threads.
+    pub(super) addresses: ReturnAddresses,
     frames: Vec<Frame>,
     /// It has the names, files and lines, which it looks up only when it is printed.
     backtrace: Backtrace,
@@ -68,12 +70,7 @@ impl Site {
             address: *address,
             place: format!("{path}+{:#x}", address - 1 - base),
         });
-        Arc::new(Self { frames: frames.collect(), backtrace: Backtrace::force_capture() })
-    }
-
-    /// Its return addresses, which are equal for equal sites of different threads.
-    pub(super) fn addresses(&self) -> Vec<usize> {
-        self.frames.iter().map(|frame| frame.address).collect()
+        Arc::new(Self { addresses, frames: frames.collect(), backtrace: Backtrace::force_capture() })
     }
 
     /// A line for each function, inlined ones included, from the innermost out to `main`.
