@@ -36,13 +36,21 @@ pub enum Counter {
     LinkDowned,
 }
 
+/// The part of each of a port's counters that some processes have counted.
 #[derive(Clone, Copy, FromZeros)]
 #[repr(align(64))]
-struct Shard([u64; Counter::LinkDowned as usize + 1]);
+pub(crate) struct CounterShard([u64; Counter::LinkDowned as usize + 1]);
+
+impl CounterShard {
+    #[inline(always)]
+    pub fn add(&mut self, counter: Counter, amount: u64) {
+        self.0[counter as usize] += amount;
+    }
+}
 
 /// Processes count in separate shards, so that they seldom share a cache line.
 #[derive(FromZeros)]
-pub(super) struct Counters([Shard; 8]);
+pub(super) struct Counters([CounterShard; 8]);
 
 impl Port {
     /// The value of a counter.
@@ -51,8 +59,8 @@ impl Port {
     }
 
     #[inline(always)]
-    pub(crate) fn count(&mut self, by: ProcessId, counter: Counter, amount: u64) {
+    pub(crate) fn counters_for(&mut self, process: ProcessId) -> &mut CounterShard {
         let shards = &mut self.counters.0;
-        shards[by.slot() % shards.len()].0[counter as usize] += amount;
+        &mut shards[process.slot() % shards.len()]
     }
 }

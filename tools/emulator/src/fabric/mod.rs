@@ -20,6 +20,7 @@ pub mod strict;
 mod table;
 
 pub use counters::Counter;
+pub(crate) use counters::CounterShard;
 pub use footprint::{CACHE_LINE_BYTES, Extent, Footprint};
 pub use inbox::QueuedCqe;
 pub use journal::Cqe;

@@ -54,7 +54,7 @@ impl Hotplug<'_> {
         }
         let place = self.fabric.port_behind(id).ok_or_else(|| format!("the device of {name} was removed"))?;
         if std::mem::replace(&mut self.fabric.port_at_mut(place).up, up) != up {
-            self.fabric.port_at_mut(place).count(self.host.me, Counter::LinkDowned, (!up).into());
+            self.fabric.port_at_mut(place).counters_for(self.host.me).add(Counter::LinkDowned, (!up).into());
             self.broadcast(place.0, place.1, if up { Event::PortActive } else { Event::PortError });
             self.monitor(bond);
         }

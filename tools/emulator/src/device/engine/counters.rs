@@ -3,16 +3,22 @@
 use super::Engine;
 use super::requester::Message;
 use crate::device::{Completion, Failure, Host, Operation, Work};
-use crate::fabric::{Counter, Transport, mtu_bytes};
+use crate::fabric::{Counter, CounterShard, Transport, mtu_bytes};
 
 impl<H: Host> Engine<'_, H> {
-    /// Adds to a counter of a QP's port, if it has one yet.
+    /// Our share of the counters of a QP's port, if it has a port yet.
     #[inline(always)]
-    pub(super) fn count(&mut self, qpn: u32, counter: Counter, amount: u64) {
+    fn counters_of(&mut self, qpn: u32) -> Option<&mut CounterShard> {
         let qp = &self.fabric.qps[qpn];
         let (device, port) = (usize::from(qp.device), usize::from(qp.attributes.port_num).wrapping_sub(1));
-        if let Some(port) = self.fabric.devices[device].ports.get_mut(port) {
-            port.count(self.me, counter, amount);
+        Some(self.fabric.devices.get_mut(device)?.ports.get_mut(port)?.counters_for(self.me))
+    }
+
+    /// Adds to a counter of a QP's port.
+    #[inline(always)]
+    pub(super) fn count(&mut self, qpn: u32, counter: Counter, amount: u64) {
+        if let Some(counters) = self.counters_of(qpn) {
+            counters.add(counter, amount);
         }
     }
 
@@ -38,14 +44,18 @@ impl<H: Host> Engine<'_, H> {
 
     #[inline(always)]
     fn count_tx(&mut self, qpn: u32, (bytes, packets): (u64, u64)) {
-        self.count(qpn, Counter::TxBytes, bytes);
-        self.count(qpn, Counter::TxPackets, packets);
+        if let Some(counters) = self.counters_of(qpn) {
+            counters.add(Counter::TxBytes, bytes);
+            counters.add(Counter::TxPackets, packets);
+        }
     }
 
     #[inline(always)]
     fn count_rx(&mut self, qpn: u32, (bytes, packets): (u64, u64)) {
-        self.count(qpn, Counter::RxBytes, bytes);
-        self.count(qpn, Counter::RxPackets, packets);
+        if let Some(counters) = self.counters_of(qpn) {
+            counters.add(Counter::RxBytes, bytes);
+            counters.add(Counter::RxPackets, packets);
+        }
     }
 
     /// Counts one transmission of a request.
