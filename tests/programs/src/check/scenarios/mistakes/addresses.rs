@@ -17,11 +17,11 @@ impl User {
         let [init, rtr, _] = path.transitions(IBV_QPT_RC, qp.number());
         qp.modify(&init.0, init.1)?;
         let subject = format!("{name} port 1: QP {:#x} cannot go to RTR: ", qp.number());
-        self.is_told(verdict(qp.modify(&rtr.0, rtr.1)), errno, &[facts, &[subject]].concat());
+        self.expect_printed(verdict(qp.modify(&rtr.0, rtr.1)), errno, &[facts, &[subject]].concat());
         // These two drivers look the peer up themselves, and have errno values of their own for that.
         if !matches!(self.nic, Nic::Hns | Nic::Mlx4) {
             let subject = format!("{name} port 1: cannot create an address handle: ");
-            self.is_told(verdict(self.pd.create_ah(&address)), errno, &[facts, &[subject]].concat());
+            self.expect_printed(verdict(self.pd.create_ah(&address)), errno, &[facts, &[subject]].concat());
         }
         Ok(())
     }
@@ -64,10 +64,14 @@ pub fn refused(user: &User) -> io::Result<()> {
     qp.modify(&init.0, init.1)?;
     // This repeats a printed cause with other numbers, so it is not printed.
     let to_zero = qp.modify(&ibv_qp_attr { ah_attr: vector(six, "::"), ..rtr }, mask);
-    user.is_spared(verdict(to_zero), "ENETUNREACH", facts!["destination GID is all zeros", "{from_six}"]);
+    user.expect_held_back(
+        verdict(to_zero),
+        "ENETUNREACH",
+        facts!["destination GID is all zeros", "{from_six}"],
+    );
     let alternate = ibv_qp_attr { alt_ah_attr: rtr.ah_attr, alt_port_num: 1, ..rtr };
     let outcome = verdict(qp.modify(&alternate, mask | IBV_QP_ALT_PATH));
-    user.is_told(outcome, "EINVAL", facts!["RoCE has no alternate paths", "IBV_QP_ALT_PATH"]);
+    user.expect_printed(outcome, "EINVAL", facts!["RoCE has no alternate paths", "IBV_QP_ALT_PATH"]);
     Ok(())
 }
 
@@ -109,9 +113,9 @@ pub fn wrong_gid(user: &User) -> io::Result<()> {
     // Linux accepts the RoCE v1 twin of an address. The first request finds the mistake.
     let (path, twin) = (user.path()?, four - 1);
     let [(qp, cq), _peer] = user.pair([Path { address: vector(twin, IPV4), ..path }, path])?;
-    user.quiet("a RoCE v1 source");
+    user.expect_silence("a RoCE v1 source");
     qp.post_send(&mut SendWr::new(1, Op::Write(user.memory.remote(64)), &[user.memory.sge(0, 8)]))?;
-    user.is_told(
+    user.expect_printed(
         status(&cq)?,
         "transport retry counter exceeded",
         facts![

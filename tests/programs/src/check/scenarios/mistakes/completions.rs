@@ -28,12 +28,12 @@ impl User {
             format!("peer QP {:#x} at {IPV4}", peer.number()),
             "(wr_id 0xbad)".into(),
         ];
-        self.is_told(status(&cq)?, expected, &[facts, &ends].concat());
+        self.expect_printed(status(&cq)?, expected, &[facts, &ends].concat());
         self.require(
             cq.wait(2)?.iter().all(|it| it.status == IBV_WC_WR_FLUSH_ERR),
             "the rest are not flushed",
         );
-        self.quiet("a flush");
+        self.expect_silence("a flush");
         Ok(())
     }
 }
@@ -105,7 +105,7 @@ fn peer_elsewhere(user: &User) -> io::Result<()> {
     peer.connect(&path, qp.number())?;
     qp.post_send(&mut SendWr::new(1, Op::FetchAdd(user.memory.remote(64), 1), &[user.memory.sge(0, 8)]))?;
     let facts = facts!["ATOMIC_FETCH_AND_ADD", "Possible causes", "IBV_ACCESS_REMOTE_ATOMIC"];
-    user.is_told(status(&cq)?, "remote access error", facts);
+    user.expect_printed(status(&cq)?, "remote access error", facts);
     Ok(())
 }
 
@@ -117,12 +117,12 @@ fn short_receive(user: &User) -> io::Result<()> {
         Nic::Rxe => ("remote operation error", "local QP operation error"),
         _ => ("remote invalid request error", "local length error"),
     };
-    user.is_told(
+    user.expect_printed(
         status(&cq)?,
         here,
         facts!["SEND (wr_id 0x1) of 100 bytes", "receive is shorter than 100 bytes"],
     );
-    user.is_told(
+    user.expect_printed(
         status(&peer_cq)?,
         there,
         facts!["receive (wr_id 0x7) of 40 bytes", "longer than this receive"],
@@ -145,14 +145,14 @@ pub fn unreachable_peer(user: &User) -> io::Result<()> {
         "traffic class 104, hop limit 64 (the route's; the program gave hop limit 1)",
         "No send on this QP has ever completed",
     ];
-    user.is_told(status(&cq)?, NO_ANSWER, facts);
+    user.expect_printed(status(&cq)?, NO_ANSWER, facts);
 
     let [(qp, cq), (peer, _)] = user.pair([Path { timeout: 16, retries: 2, ..path }; 2])?;
     write(&qp)?;
     user.require(status(&cq)? == "success", "a good write failed");
     peer.set_state(IBV_QPS_RESET)?;
     write(&qp)?;
-    user.is_told(
+    user.expect_printed(
         status(&cq)?,
         NO_ANSWER,
         facts!["at least 805.3 ms", "Earlier sends on this QP did complete"],
@@ -165,7 +165,7 @@ pub fn unreachable_peer(user: &User) -> io::Result<()> {
         let [(qp, cq), (peer, _)] = user.pair([path; 2])?;
         peer.set_state(IBV_QPS_RESET)?;
         write(&qp)?;
-        user.is_told(status(&cq)?, NO_ANSWER, facts!["hop limit 1, which no router passes"]);
+        user.expect_printed(status(&cq)?, NO_ANSWER, facts!["hop limit 1, which no router passes"]);
     }
     Ok(())
 }
@@ -174,17 +174,17 @@ pub fn path_mtu(user: &User) -> io::Result<()> {
     let facts = facts!["path_mtu is 4096", "active MTU is 1024", "Use IBV_MTU_1024"];
     let pair = user.pair([Path { mtu: IBV_MTU_4096, ..user.path()? }; 2]);
     if user.nic == Nic::Hns {
-        user.is_told(verdict(pair), "EINVAL", facts);
+        user.expect_printed(verdict(pair), "EINVAL", facts);
         return Ok(());
     }
     let [(qp, cq), (peer, _)] = pair?;
-    user.quiet("a path MTU that Linux accepts");
+    user.expect_silence("a path MTU that Linux accepts");
     // Soft-RoCE loops packets of any size back, so there the peer has to go.
     if user.nic == Nic::Rxe {
         peer.set_state(IBV_QPS_RESET)?;
     }
     qp.post_send(&mut SendWr::new(1, Op::Write(user.memory.remote(4096)), &[user.memory.sge(0, 4096)]))?;
-    user.is_told(status(&cq)?, NO_ANSWER, facts);
+    user.expect_printed(status(&cq)?, NO_ANSWER, facts);
     Ok(())
 }
 
@@ -206,6 +206,6 @@ pub fn cq_overrun(user: &User) -> io::Result<()> {
     let event = user.context.async_event(PATIENCE)?.ok_or(io::ErrorKind::TimedOut)?;
     let facts =
         facts!["overrun", "holds {entries} completions", "{max_send_wr} sends and {max_recv_wr} receives"];
-    user.is_told(async_event_name(event.event_type)?, "CQ error", facts);
+    user.expect_printed(async_event_name(event.event_type)?, "CQ error", facts);
     Ok(())
 }

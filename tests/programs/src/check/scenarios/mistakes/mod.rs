@@ -50,9 +50,9 @@ pub fn run(name: &str) -> io::Result<()> {
     };
     std::panic::set_hook(Box::new(|panic| println!("{panic}")));
     let user = User::new()?;
-    scenario(&user).inspect_err(|error| println!("{error}\n{}", user.hear()))?;
-    user.quiet("the end");
-    if user.is_misled.get() { Err(io::ErrorKind::InvalidData.into()) } else { Ok(()) }
+    scenario(&user).inspect_err(|error| println!("{error}\n{}", user.read_printed()))?;
+    user.expect_silence("the end");
+    if user.has_failed.get() { Err(io::ErrorKind::InvalidData.into()) } else { Ok(()) }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,7 +70,7 @@ struct User {
     pd: Pd,
     memory: Mr,
     standard_error: RefCell<File>,
-    is_misled: Cell<bool>,
+    has_failed: Cell<bool>,
 }
 
 impl User {
@@ -90,7 +90,7 @@ impl User {
         let pd = context.alloc_pd()?;
         let memory = pd.register_new(8192, ALL_ACCESS)?;
         let standard_error = file.reopen()?.into();
-        Ok(Self { nic, context, pd, memory, standard_error, is_misled: false.into() })
+        Ok(Self { nic, context, pd, memory, standard_error, has_failed: false.into() })
     }
 
     /// From the port's IPv4 address to itself. A request that is not answered fails soon.
@@ -116,7 +116,7 @@ impl User {
     }
 
     /// What the provider has printed since the last call.
-    fn hear(&self) -> String {
+    fn read_printed(&self) -> String {
         let mut text = String::new();
         self.standard_error.borrow_mut().read_to_string(&mut text).expect("standard error");
         let is_ours = |line: &&str| line.starts_with("ferroce: ") && !line.starts_with("ferroce: emulator");
@@ -126,13 +126,13 @@ impl User {
     fn require(&self, holds: bool, complaint: impl std::fmt::Display) {
         if !holds {
             println!("WRONG: {complaint}");
-            self.is_misled.set(true);
+            self.has_failed.set(true);
         }
     }
 
     /// Checks a failure, and its one explanation. That is printed at once, unless it `is_held_back`.
-    fn judge(&self, is_held_back: bool, outcome: &str, expected: &str, facts: &[String]) {
-        let (printed, kept) = (self.hear(), last_explanation());
+    fn expect_failure(&self, is_held_back: bool, outcome: &str, expected: &str, facts: &[String]) {
+        let (printed, kept) = (self.read_printed(), last_explanation());
         print!(
             "\n{outcome}\n{}",
             if is_held_back { format!("held back: {kept}\n") } else { printed.clone() }
@@ -150,16 +150,16 @@ impl User {
         }
     }
 
-    fn is_told(&self, outcome: String, expected: &str, facts: &[String]) {
-        self.judge(false, &outcome, expected, facts);
+    fn expect_printed(&self, outcome: String, expected: &str, facts: &[String]) {
+        self.expect_failure(false, &outcome, expected, facts);
     }
 
-    fn is_spared(&self, outcome: String, expected: &str, facts: &[String]) {
-        self.judge(true, &outcome, expected, facts);
+    fn expect_held_back(&self, outcome: String, expected: &str, facts: &[String]) {
+        self.expect_failure(true, &outcome, expected, facts);
     }
 
-    fn quiet(&self, what: &str) {
-        let printed = self.hear();
+    fn expect_silence(&self, what: &str) {
+        let printed = self.read_printed();
         self.require(printed.is_empty(), format_args!("{what} printed {printed:?}"));
     }
 }

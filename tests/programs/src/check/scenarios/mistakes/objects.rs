@@ -13,7 +13,11 @@ pub fn caps(user: &User) -> io::Result<()> {
     let (limits, (qp, cq)) = (user.context.query_device()?, user.qp()?);
     let (entries, most) = (limits.max_cqe + 1, limits.max_cqe);
     let outcome = verdict(user.context.create_cq(entries, None));
-    user.is_spared(outcome, "EINVAL", facts!["a CQ's cqe", "it is {entries}, and the maximum is {most}."]);
+    user.expect_held_back(
+        outcome,
+        "EINVAL",
+        facts!["a CQ's cqe", "it is {entries}, and the maximum is {most}."],
+    );
 
     type Field = fn(&mut ibv_qp_cap) -> &mut u32;
     let fields: [(&str, Field); 5] = [
@@ -31,7 +35,11 @@ pub fn caps(user: &User) -> io::Result<()> {
             verdict(user.pd.create_qp(&spec))
         };
         let outcome = create(2_000_000);
-        user.is_spared(outcome, "EINVAL", facts!["a QP's {name}", "it is 2000000, and the maximum is "]);
+        user.expect_held_back(
+            outcome,
+            "EINVAL",
+            facts!["a QP's {name}", "it is 2000000, and the maximum is "],
+        );
         let said = super::last_explanation();
         let most = said.trim_end_matches('.').rsplit(' ').next().and_then(|most| most.parse::<u32>().ok());
         // A ring of a million entries is too much for a virtual machine.
@@ -45,7 +53,11 @@ pub fn caps(user: &User) -> io::Result<()> {
     qp.modify(&init.0, init.1).and_then(|()| qp.modify(&rtr.0, rtr.1))?;
     let (outcome, most) =
         (qp.modify(&ibv_qp_attr { max_rd_atomic: 255, ..rts }, mask), limits.max_qp_init_rd_atom);
-    user.is_told(verdict(outcome), "EINVAL", facts!["max_rd_atomic is 255, and the maximum is {most}."]);
+    user.expect_printed(
+        verdict(outcome),
+        "EINVAL",
+        facts!["max_rd_atomic is 255, and the maximum is {most}."],
+    );
     Ok(())
 }
 
@@ -53,11 +65,15 @@ pub fn caps(user: &User) -> io::Result<()> {
 pub fn locked_memory(user: &User) -> io::Result<()> {
     let limit = "the locked-memory limit is 64 KiB, with 8 KiB already pinned";
     let outcome = verdict(user.pd.register_new(1 << 20, ALL_ACCESS));
-    user.is_told(outcome, "ENOMEM", facts!["cannot register 1 MiB at 0x", "{limit}", "ulimit -l unlimited"]);
+    user.expect_printed(
+        outcome,
+        "ENOMEM",
+        facts!["cannot register 1 MiB at 0x", "{limit}", "ulimit -l unlimited"],
+    );
     // Soft-RoCE's rings are the kernel's own memory.
     if user.nic != Nic::Rxe {
         let outcome = verdict(user.context.create_cq(4000, None));
-        user.is_told(
+        user.expect_printed(
             outcome,
             "ENOMEM",
             facts!["cannot create a CQ: that pins ", " KiB and a doorbell", "{limit}"],
@@ -70,7 +86,7 @@ pub fn transitions(user: &User) -> io::Result<()> {
     let (qp, _) = user.qp()?;
     let ([init, rtr, rts], number) = (user.path()?.transitions(IBV_QPT_RC, qp.number()), qp.number());
     let refused = |(attributes, mask): Transition, facts: &[String]| {
-        user.is_told(verdict(qp.modify(&attributes, mask)), "EINVAL", facts);
+        user.expect_printed(verdict(qp.modify(&attributes, mask)), "EINVAL", facts);
     };
     refused(rtr, facts!["QP {number:#x} cannot go to RTR: it is in RESET"]);
     refused((init.0, init.1 & !IBV_QP_PKEY_INDEX), facts!["to INIT", "needs IBV_QP_PKEY_INDEX in attr_mask"]);
@@ -91,19 +107,27 @@ pub fn transitions(user: &User) -> io::Result<()> {
 pub fn misuse(user: &User) -> io::Result<()> {
     let (verbs, (qp, cq)) = (library()?, user.qp()?);
     let outcome = verdict(user.pd.register(&user.memory, IBV_ACCESS_REMOTE_WRITE));
-    user.is_told(outcome, "EINVAL", facts!["8 KiB", "IBV_ACCESS_REMOTE_WRITE needs IBV_ACCESS_LOCAL_WRITE"]);
-    user.is_told(verdict(user.context.create_cq(0, None)), "EINVAL", facts!["at least one entry"]);
+    user.expect_printed(
+        outcome,
+        "EINVAL",
+        facts!["8 KiB", "IBV_ACCESS_REMOTE_WRITE needs IBV_ACCESS_LOCAL_WRITE"],
+    );
+    user.expect_printed(verdict(user.context.create_cq(0, None)), "EINVAL", facts!["at least one entry"]);
     let number = qp.number();
     // SAFETY: the kernel only tries to pin the page, which is never mapped. The QP keeps the domain and the CQ.
     unsafe {
         let is_refused = (verbs.ibv_reg_mr)(user.pd.raw(), 4096 as _, 4096, 0).is_null();
         let outcome = verdict(check(-i32::from(is_refused)));
         let errno = if user.nic == Nic::Hns { "ENOMEM" } else { "EFAULT" };
-        user.is_told(outcome, errno, facts!["4 KiB at 0x1000", "unmapped"]);
+        user.expect_printed(outcome, errno, facts!["4 KiB at 0x1000", "unmapped"]);
         let outcome = verdict(check((verbs.ibv_dealloc_pd)(user.pd.raw())));
-        user.is_spared(outcome, "EBUSY", facts!["protection domain", "QP {number:#x}, 1 memory region"]);
+        user.expect_held_back(
+            outcome,
+            "EBUSY",
+            facts!["protection domain", "QP {number:#x}, 1 memory region"],
+        );
         let outcome = verdict(check((verbs.ibv_destroy_cq)(cq.raw())));
-        user.is_spared(outcome, "EBUSY", facts!["a CQ that is still in use, by QP {number:#x}."]);
+        user.expect_held_back(outcome, "EBUSY", facts!["a CQ that is still in use, by QP {number:#x}."]);
     }
 
     // A verb that is missing gives NULL and errno, or a positive number. Libraries probe for these too.
@@ -114,14 +138,14 @@ pub fn misuse(user: &User) -> io::Result<()> {
         // SAFETY: live objects, and attributes that point to nothing.
         unsafe {
             let is_refused = create(user.context.raw(), &mut Default::default()).is_null();
-            user.is_spared(
+            user.expect_held_back(
                 verdict(check(-i32::from(is_refused))),
                 "EOPNOTSUPP",
                 facts!["ibv_create_wq: ferroce has no"],
             );
             if user.nic == Nic::Rxe {
                 let mut change = ibv_modify_cq_attr { attr_mask: IBV_CQ_ATTR_MODERATE, ..Default::default() };
-                user.is_spared(
+                user.expect_held_back(
                     modify(cq.raw(), &mut change).to_string(),
                     "95",
                     facts!["has no", "moderation"],

@@ -27,7 +27,7 @@ pub fn million_failures(user: &User) -> io::Result<()> {
         qp.post_send(link(&mut [SendWr::new(round as u64, Op::Send, &piece); 8]))?;
         failures += cq.wait(8)?.iter().filter(|completion| completion.status != IBV_WC_SUCCESS).count();
     }
-    let printed = user.hear();
+    let printed = user.read_printed();
     print!("{printed}");
     user.require(failures == 1_000_400, format_args!("{failures} failures"));
     user.require(printed.lines().count() == 4, "three causes should take four lines");
@@ -43,7 +43,7 @@ pub fn many_causes(user: &User) -> io::Result<()> {
         let extra = bits * IBV_QP_TIMEOUT;
         user.require(qp.modify(&init, mask | extra).is_err(), "a wrong attr_mask was accepted");
     }
-    let printed = user.hear();
+    let printed = user.read_printed();
     print!("{printed}");
     user.require(printed.lines().count() == 25, "there should be 24 causes and a last line");
     user.require(

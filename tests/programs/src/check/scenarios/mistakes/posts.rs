@@ -19,23 +19,23 @@ pub fn refused(user: &User) -> io::Result<()> {
         facts!["QP {number:#x} cannot take RDMA_WRITE (wr_id 0x2a): it is in RESET, and sends need RTS"];
     // Stock mlx4 takes the request, which is then lost.
     if user.nic != Nic::Mlx4 || user.context.is_ferroce() {
-        user.is_told(post(&idle, SendWr::new(42, write, &piece)), not_ready, facts);
+        user.expect_printed(post(&idle, SendWr::new(42, write, &piece)), not_ready, facts);
     }
 
     let path = Path { timeout: 20, rnr_retries: 7, ..user.path()? };
     let [(qp, _), (peer, _)] = user.pair([path; 2])?;
     let ibv_qp_cap { max_send_wr, max_send_sge, max_recv_sge, max_inline_data, .. } = qp.cap;
     let facts = facts!["num_sge is 40, and the QP's max_send_sge is {max_send_sge}."];
-    user.is_told(post(&qp, SendWr::new(1, write, &[piece[0]; 40])), too_large, facts);
+    user.expect_printed(post(&qp, SendWr::new(1, write, &[piece[0]; 40])), too_large, facts);
     let facts = facts!["2000 bytes inline, and the QP's max_inline_data is {max_inline_data}."];
-    user.is_told(
+    user.expect_printed(
         post(&qp, SendWr::new(1, write, &[user.memory.sge(0, 2000)]).flags(IBV_SEND_INLINE)),
         too_large,
         facts,
     );
     let outcome = verdict(qp.post_recv(&mut RecvWr::new(1, &[piece[0]; 40])));
     let facts = facts!["num_sge is 40, and its max_recv_sge is {max_recv_sge}."];
-    user.is_told(outcome, if user.nic == Nic::Mlx4 { "ENOMEM" } else { "EINVAL" }, facts);
+    user.expect_printed(outcome, if user.nic == Nic::Mlx4 { "ENOMEM" } else { "EINVAL" }, facts);
 
     // Sends that wait for a receive fill a queue on any NIC.
     let fill = |qp: &Qp, flags| {
@@ -43,11 +43,11 @@ pub fn refused(user: &User) -> io::Result<()> {
         outcomes.find(|outcome| outcome != "ok").unwrap_or_default()
     };
     let full = format!("the send queue is full (max_send_wr is {max_send_wr})");
-    user.is_spared(fill(&qp, IBV_SEND_SIGNALED), "ENOMEM", facts!["{full}", "Poll the send CQ"]);
+    user.expect_held_back(fill(&qp, IBV_SEND_SIGNALED), "ENOMEM", facts!["{full}", "Poll the send CQ"]);
     // Soft-RoCE frees a request's place whether or not it is signaled.
     if user.nic != Nic::Rxe {
         let facts = facts!["{full}", "none of its {max_send_wr} requests is signaled", "IBV_SEND_SIGNALED"];
-        user.is_told(fill(&peer, 0), "ENOMEM", facts);
+        user.expect_printed(fill(&peer, 0), "ENOMEM", facts);
     }
     Ok(())
 }
