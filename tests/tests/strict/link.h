@@ -9,8 +9,7 @@
 #define RIGHTS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ)
 
 struct remote {
-	uint64_t address;
-	uint32_t rkey;
+	uint64_t address, rkey;
 };
 
 static bool is_child;

@@ -25,7 +25,9 @@ impl Program {
     }
 
     fn run(&self, setup: &Setup, case: &str, variant: &str) -> Outcome {
-        setup.spawn([self.path.as_os_str(), case.as_ref(), variant.as_ref()]).wait()
+        // GCC 12's AddressSanitizer cannot start if the kernel randomises as many bits of addresses as newer ones do.
+        let path = self.path.to_str().expect("a path");
+        setup.spawn(["setarch", "-R", path, case, variant]).wait()
     }
 
     /// `post` is the comment on the line that posts the request.
