@@ -86,6 +86,21 @@ static void deregistered(void)
 	}
 }
 
+/* A send waits for ever: wrongly, for a receive, or rightly, for a peer that has gone. */
+static void deregistered_while_retrying(void)
+{
+	struct ibv_qp *qp = connected(create_qp(NULL, false));
+	if (is_child && !is_wrong)
+		CHECK(!ibv_destroy_qp(qp));
+	meet();
+	if (is_child)
+		return;
+	post(qp, GUILTY, IBV_WR_SEND, 0, first_bytes(buffer, SIZE), theirs); /* deregistered-while-retrying */
+	/* The card makes its first try before it takes this command. */
+	CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){.min_rnr_timer = 1}, IBV_QP_MIN_RNR_TIMER) || !is_wrong);
+	CHECK(!ibv_dereg_mr(buffer) && !ibv_destroy_qp(qp));
+}
+
 /* The write stays in flight behind a send that has no receive yet. */
 static void deregistered_remote(void)
 {
@@ -272,6 +287,7 @@ int main(int argc, char **argv)
 	CASE("source-reused-with-builder", source_reused_with_builder());
 	CASE("source-changed-rightly", source_changed_rightly());
 	CASE("deregistered", deregistered());
+	CASE("deregistered-while-retrying", deregistered_while_retrying());
 	CASE("deregistered-remote", deregistered_remote());
 	CASE("deregistered-receive", receive_into(mapped, NULL, deregister));
 	CASE("unmapped", write_through(mapped, false, unmap));

@@ -71,6 +71,8 @@ fn a_region_that_is_deregistered_too_early_is_found() {
         program.assert_found(&setup, "deregistered-remote", (&remote, "RDMA_WRITE", "deregistered-remote"));
         program.assert_found(&setup, "deregistered-receive", (&local, "receive", "receive"));
     }
+    let case = "deregistered-while-retrying";
+    program.assert_found(&strict("cx5"), case, (&local, "SEND", case));
 }
 
 #[test]

@@ -56,9 +56,20 @@ fn ucx() {
 
 #[test]
 fn threads_post_and_poll_while_the_card_reads_their_rings() {
-    for (model, seed) in MODELS.into_iter().zip(["1", "2", "3", "4"]) {
+    for (model, flags) in
+        MODELS.into_iter().zip(["--seed 1", "--seed 2", "--seed 3", "--seed 4 --read-ahead"])
+    {
         let _cores = reserve_two_cores();
-        let outcome = strict(model).flag("--seed", seed).check("stress threads 30000").wait();
+        let outcome = strict(model).flags(flags).check("stress threads 30000").wait();
         outcome.assert_served().assert_prints("completed exactly once").assert_omits("emulator");
     }
+}
+
+#[test]
+fn a_device_that_is_removed_during_traffic() {
+    let (setup, _cores) = (strict("cx5"), reserve_two_cores());
+    let mut running = setup.check("stress removal");
+    running.wait_for_output("busy");
+    setup.ferroce(&format!("fabric --fabric {} remove mlx5_0", setup.fabric())).assert_success();
+    running.wait().assert_served().assert_prints("outlived the device");
 }

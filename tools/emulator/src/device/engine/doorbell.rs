@@ -2,7 +2,7 @@
 
 use super::Engine;
 use crate::device::{Doorbells, Host};
-use crate::fabric::{Event, Interrupt, Subject};
+use crate::fabric::{Event, Interrupt, Qp, QpState, Subject};
 
 /// The queue that a doorbell may have been rung for, by its number.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,7 +40,11 @@ impl<H: Host> Engine<'_, H> {
     /// Learns how far the send queue of one of this process's QPs is posted, and runs nothing.
     pub fn read_send_doorbell(&mut self, qpn: u32, doorbells: &dyn Doorbells) {
         let (true, Ok(memory)) = (self.owns_qp(qpn), self.host.memory(self.me)) else { return };
-        let device = self.fabric.qps[qpn].device;
+        let Qp { device, state, .. } = self.fabric.qps[qpn];
+        // The provider clears the record only after the reset.
+        if state == QpState::Reset && doorbells.is_unprompted() {
+            return;
+        }
         if let Err(fault) =
             self.model(device).send_doorbell(qpn, &mut self.fabric.qps[qpn], &memory, doorbells)
         {

@@ -9,7 +9,7 @@ use super::findings::{Finding, Mistake, Side, describe_send};
 use super::{Posting, Postings, StrictCard};
 use crate::device::{Doorbells, Request, Span, Step, Wqe};
 use crate::fabric::strict::BadMemory;
-use crate::fabric::{Cursor, ProcessId, QpState};
+use crate::fabric::{Cursor, ProcessId, Qp, QpState};
 use crate::linux::Machine;
 use crate::{Few, now};
 
@@ -97,6 +97,11 @@ impl FetchedSends {
         let second = self.requests.get(1).filter(|_| first.stage == Stage::Executed);
         Some(second.map_or(first.due, |second| second.due.min(first.due)))
     }
+}
+
+/// A program may give up on such a QP, and release it and its regions in any order.
+fn has_lost_its_peer(qp: &Qp) -> bool {
+    qp.retries.unanswered > 0 || qp.retries.due == u64::MAX
 }
 
 /// For a look at doorbell records and owner bits that leaves the real registers to the thread that is writing them.
@@ -318,7 +323,8 @@ impl StrictCard<'_> {
         let (request, was_located, checksum) =
             (wqe.request.as_ref().ok()?, first.spans.is_some(), first.checksum);
         let Some(spans) = self.spans(qpn, request) else {
-            return was_located.then_some(Mistake::Memory(Side::Local, BadMemory::Deregistered));
+            let is_mistake = was_located && !has_lost_its_peer(&self.fabric.qps[qpn]);
+            return is_mistake.then_some(Mistake::Memory(Side::Local, BadMemory::Deregistered));
         };
         for (sge, &span) in request.sges().zip(&spans) {
             if let Some(bad) = self.check_memory(me, sge.key, span, request.operation.has_response(), since) {
@@ -355,13 +361,11 @@ impl StrictCard<'_> {
     }
 
     /// Reports the requests that still need a region which is being deregistered.
-    ///
-    /// It leaves out QPs that are retrying: a program may give up on a dead peer, and release things in any order.
     pub(super) fn check_sends_without(&mut self, lkey: u32) {
         let busy = self.strict.sends.iter().filter(|(_, sends)| !sends.is_idle());
         for qpn in busy.map(|(&qpn, _)| qpn).collect::<Vec<_>>() {
             let qp = &self.fabric.qps[qpn];
-            let is_moving = qp.state == QpState::ReadyToSend && qp.retries.due == 0;
+            let is_moving = qp.state == QpState::ReadyToSend && !has_lost_its_peer(qp);
             let Some(sends) = self.sends(qpn).filter(|_| is_moving) else { continue };
             let needs_it = |send: &FetchedSend| {
                 send.stage != Stage::Executed

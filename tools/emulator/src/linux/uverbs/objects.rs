@@ -224,8 +224,12 @@ impl<'a> Call<'a> {
     ) -> Result<ib_uverbs_destroy_cq_resp> {
         let object = self.objects.get(kind, handle)?;
         require(object.users == 0 && object.groups.is_empty(), Errno::BUSY)?;
-        if let (UVERBS_OBJECT_MR, Ok(number)) = (kind, self.number(kind, handle)) {
-            self.machine.strictly(|card| card.check_deregistration(number));
+        match (kind, self.number(kind, handle)) {
+            (UVERBS_OBJECT_MR, Ok(number)) => {
+                _ = self.machine.strictly(|card| card.check_deregistration(number))
+            }
+            (UVERBS_OBJECT_QP, Ok(qpn)) => self.machine.catch_up(qpn),
+            _ => {}
         }
         if let (UVERBS_OBJECT_QP, Ok(qpn)) = (kind, self.number(kind, handle)) {
             self.machine.let_peer_flush(qpn)?;
@@ -253,9 +257,6 @@ impl<'a> Call<'a> {
             return read;
         }
         let Object { kind, number, user_handle, .. } = object;
-        if kind == UVERBS_OBJECT_QP {
-            self.machine.catch_up(number);
-        }
         self.machine.strictly(|card| match kind {
             UVERBS_OBJECT_QP => card.forget_qp(number),
             UVERBS_OBJECT_SRQ => card.forget_srq(number),
