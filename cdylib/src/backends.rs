@@ -4,11 +4,7 @@ use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 
 use ferroce_provider::Result;
-use ferroce_provider::nic::hns::Hns;
-use ferroce_provider::nic::mlx4::Mlx4;
-use ferroce_provider::nic::mlx5::Mlx5;
-use ferroce_provider::nic::rxe::Rxe;
-use ferroce_provider::nic::{Driver, Nic};
+use ferroce_provider::nic::{Driver, Hns, Mlx4, Mlx5, Nic, Rxe};
 
 use crate::context::{self, OpenRequest};
 use crate::ops;

@@ -5,13 +5,12 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ferroce_provider::device::Device;
-use ferroce_provider::explain::{Level, log};
+use ferroce_provider::ffi::{Library, Public};
 use ferroce_provider::heap::{self, Place};
 use ferroce_provider::nic::Nic;
-use ferroce_provider::uverbs::Kernel;
-use ferroce_provider::verbs::{Context, Public};
-use ferroce_provider::{Error, Result};
+use ferroce_provider::report::{Level, log};
+use ferroce_provider::verbs::Context;
+use ferroce_provider::{Device, Error, Kernel, Result, explain};
 use ferroce_verbs_abi::ibv_context;
 
 use crate::host::Host;
@@ -53,6 +52,7 @@ struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        self.device.inspect(|device| device.close());
         // SAFETY: only `open` and `free_context` make an `Allocation`, from memory of libibverbs' `calloc` that nothing
         // else uses any more. The device's rings go after its file, so the NIC has stopped using them.
         unsafe {
@@ -75,14 +75,20 @@ pub unsafe fn open<N: Nic>(request: OpenRequest, operations: &Operations) -> Res
     };
     let mut allocation =
         Allocation { host, start: NonNull::new(start).ok_or(Error::NO_MEMORY)?, device: None };
-    // SAFETY: the `ibv_context` is at the end of the prefix, and the device's name is a C string.
-    let (open, public, name) = unsafe {
+    // SAFETY: the `ibv_context` is at the end of the prefix, and the device's name is a C string. The `Open` gets
+    // its context below.
+    let (open, public, library, name) = unsafe {
         let open = start.add(host.context_prefix).cast::<Open<N>>();
-        (open, &*open.cast::<Public<ibv_context>>(), CStr::from_ptr((*listed).public.name.as_ptr()))
+        let public = &*open.cast::<Public<ibv_context>>();
+        (
+            open,
+            public,
+            Library::new(public, host.fork_guard, host.resolve_neighbour),
+            CStr::from_ptr((*listed).public.name.as_ptr()),
+        )
     };
     let name = String::from_utf8(heap::collect(name.to_bytes().iter().copied())?.into()).unwrap_or_default();
-    let device =
-        Place::new()?.fill(Device::new(name, Kernel::new(cmd_fd, N::DRIVER.id), public, host.library));
+    let device = Device::new(name, Kernel::new(cmd_fd, N::DRIVER.id), library)?;
     allocation.device = Some(device);
 
     let place = Place::new()?;
@@ -119,6 +125,7 @@ pub unsafe extern "C" fn free_context<N: Nic>(open: NonNull<Open<N>>) {
     // SAFETY: the caller's promise.
     unsafe {
         let Open { context, host, .. } = *open.as_ptr();
+        explain::before_closing(context.device);
         let start = open.cast::<u8>().sub(host.context_prefix);
         let allocation = Allocation { host, start, device: Some(context.device) };
         heap::free(context);

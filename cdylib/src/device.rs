@@ -7,10 +7,10 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
 use std::sync::OnceLock;
 
-use ferroce_provider::explain::{Level, conclude, log};
+use ferroce_provider::explain::conclude;
 use ferroce_provider::nic::Driver;
-use ferroce_provider::uverbs::Kernel;
-use ferroce_provider::{Result, heap};
+use ferroce_provider::report::{Level, log};
+use ferroce_provider::{Kernel, Result, heap};
 use ferroce_verbs_abi::ibv_device;
 
 use crate::backends::{BACKENDS, Backend};

@@ -9,8 +9,8 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 
-use ferroce_provider::explain::{Level, report};
-use ferroce_provider::nic::UNSUPPORTED;
+use ferroce_provider::Error;
+use ferroce_provider::report::{Level, report};
 use ferroce_verbs_abi::{ibv_context, ibv_device, ibv_qp};
 use libc::EOPNOTSUPP;
 
@@ -32,7 +32,7 @@ unsafe fn stock<F: Copy>(device: *const ibv_device, name: &CStr) -> Option<F> {
 }
 
 fn unsupported<T>() -> *mut T {
-    ops::set_errno(UNSUPPORTED);
+    ops::set_errno(Error::UNSUPPORTED);
     ptr::null_mut()
 }
 
@@ -60,7 +60,7 @@ unsafe extern "C" fn mlx5dv_open_device(device: *mut ibv_device, attr: *mut c_vo
                 Level::Info,
                 format_args!("mlx5dv_open_device: ferroce has no DEVX. Use ibv_open_device."),
             );
-            return ops::pointer::<ibv_context>("open_device", Err(UNSUPPORTED)).cast_mut();
+            return ops::pointer::<ibv_context>("open_device", Err(Error::UNSUPPORTED)).cast_mut();
         }
         stock::<unsafe extern "C" fn(_, _) -> _>(device, c"mlx5dv_open_device")
             .map_or_else(unsupported, |real| real(device, attr))

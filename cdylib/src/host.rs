@@ -6,8 +6,8 @@ use std::ffi::{CStr, c_int, c_void};
 use std::mem::offset_of;
 use std::ptr::{self, NonNull};
 
-use ferroce_provider::device::Library;
-use ferroce_provider::hw::ForkGuard;
+use ferroce_provider::ForkGuard;
+use ferroce_provider::ffi::ResolveNeighbour;
 use ferroce_verbs_abi::{ibv_context, ibv_port_attr, ibv_qp, ibv_qp_ex, verbs_context};
 
 use crate::dynlink::{SharedObject, Symbol};
@@ -80,7 +80,8 @@ pub struct Host {
     pub alloc_context: AllocContext,
     pub set_ops: unsafe extern "C" fn(*mut u8, *const *const ()),
     pub uninit_context: unsafe extern "C" fn(*mut u8),
-    pub library: Library,
+    pub fork_guard: ForkGuard,
+    pub resolve_neighbour: ResolveNeighbour,
     /// How many bytes of `verbs_context` come before its `ibv_context`.
     pub context_prefix: usize,
     /// Where `verbs_qp` has its `comp_mask`: right behind that release's `ibv_qp_ex`.
@@ -122,13 +123,11 @@ impl Host {
                 alloc_context: library.symbol(c"_verbs_init_and_alloc_context")?.function(),
                 set_ops: library.symbol(c"verbs_set_ops")?.function(),
                 uninit_context: library.symbol(c"verbs_uninit_context")?.function(),
-                library: Library {
-                    fork_guard: ForkGuard {
-                        keep: library.symbol(c"ibv_dontfork_range")?.function(),
-                        release: library.symbol(c"ibv_dofork_range")?.function(),
-                    },
-                    resolve_neighbour: interposable(library, c"ibv_resolve_eth_l2_from_gid")?.function(),
-                },
+                fork_guard: ForkGuard::new(
+                    library.symbol(c"ibv_dontfork_range")?.function(),
+                    library.symbol(c"ibv_dofork_range")?.function(),
+                ),
+                resolve_neighbour: interposable(library, c"ibv_resolve_eth_l2_from_gid")?.function(),
                 context_prefix: 0,
                 qp_mask_offset: 0,
             })

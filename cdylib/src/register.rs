@@ -10,8 +10,9 @@
 use std::ffi::c_void;
 use std::sync::{Mutex, Once, PoisonError};
 
-use ferroce_provider::explain::{Level, log};
-use ferroce_provider::{hw, settings};
+use ferroce_provider::enable_bias;
+use ferroce_provider::ffi::settings;
+use ferroce_provider::report::{Level, log};
 
 use crate::device;
 use crate::dynlink::{SharedObject, Symbol};
@@ -31,7 +32,7 @@ unsafe fn register_with(library: SharedObject) {
     // SAFETY: the caller's promise.
     match unsafe { Host::examine(library) } {
         Ok(host) => {
-            ENABLE_BIAS.call_once(hw::enable_bias);
+            ENABLE_BIAS.call_once(enable_bias);
             if device::register_with(host).is_err() {
                 log(Level::Warn, format_args!("standing aside for the stock providers: out of memory."));
             }

@@ -1,9 +1,12 @@
 //! A userspace driver for RoCE NICs.
 //!
-//! [`verbs`] holds the objects that programs see, written once and generic over a [`nic::Nic`].
+//! [`verbs`] holds the objects that programs see, written once and generic over a [`nic::Nic`]. Each module below uses
+//! only those that are declared before it.
 //!
 //! Objects refer to their parents as `&'static`. Verbs makes a program destroy children first, and the
 //! kernel refuses any other order, so a parent does outlive every such reference.
+
+#![deny(unsafe_code)]
 
 #[cfg(not(all(
     target_os = "linux",
@@ -22,15 +25,31 @@ macro_rules! convert {
     }};
 }
 
-pub mod address;
-pub mod device;
-pub mod explain;
-pub mod heap;
-pub mod hw;
+mod error;
+
+#[allow(unsafe_code, reason = "the boundary to the hardware")]
+mod hw;
+
+#[allow(unsafe_code, reason = "the boundary to C")]
+pub mod ffi;
+
+#[allow(unsafe_code, reason = "the boundary to the kernel")]
+mod uverbs;
+
+mod device;
+
+pub mod report;
+
+mod queue;
+
 pub mod nic;
-pub mod queue;
-pub mod settings;
-pub mod uverbs;
+
+pub mod explain;
+
 pub mod verbs;
 
-pub use explain::{Error, Result};
+pub use device::Device;
+pub use error::{Error, Refusal, Result};
+pub use hw::{Allocator, ForkGuard, QueueLock, align_function, enable_bias, heap, rarely, runs_tuned_code};
+pub use queue::Opcodes;
+pub use uverbs::{Backing, Kernel};

@@ -1,20 +1,19 @@
 //! The `ibv_wr_*` calls, which go through pointers in the QP itself.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
+use std::iter::once;
 use std::mem::offset_of;
+use std::slice;
 
-use ferroce_provider::device::Device;
-use ferroce_provider::hw::{align_function, rarely, runs_tuned_code};
+use ferroce_provider::ffi::{AddressHandle, Destination, SendWr, Sge, Transport, sge_list};
 use ferroce_provider::nic::Nic;
-use ferroce_provider::queue::{Opcodes, Refusal, Target, Transport};
 use ferroce_provider::verbs::{Builder, Qp};
-use ferroce_provider::{Result, decline};
+use ferroce_provider::{Device, Opcodes, Refusal, Result, align_function, decline, rarely, runs_tuned_code};
 use ferroce_verbs_abi::*;
 
 use super::assign;
+use super::memory::c_array;
 use crate::host::{Host, QP_IS_EXTENDED};
-
-const CONNECTED: u8 = Transport::Connected as u8;
 
 /// Refuses operations whose pointer would lie on top of an older libibverbs' own field.
 pub fn check_room(host: &Host, device: &Device, declared: Opcodes) -> Result<()> {
@@ -33,8 +32,8 @@ pub fn check_room(host: &Host, device: &Device, declared: Opcodes) -> Result<()>
 }
 
 /// Makes a new QP an extended one.
-pub fn add<N: Nic>(host: &Host, qp: &Qp<N>, kind: ibv_qp_type) {
-    let public = qp.public.get();
+pub fn add<N: Nic>(host: &Host, qp: &Qp<N>) {
+    let public = qp.base.public.get();
     assign! { public:
         wr_start = start::<N>,
         wr_complete = complete::<N>,
@@ -42,66 +41,72 @@ pub fn add<N: Nic>(host: &Host, qp: &Qp<N>, kind: ibv_qp_type) {
         wr_send_tso = send_tso::<N>,
         wr_atomic_write = atomic_write::<N>,
         wr_flush = flush::<N>,
+        wr_bind_mw = bind_mw::<N>,
+        wr_local_inv = local_inv::<N>,
     }
     general_operations::add::<N>(public);
-    general_setters::add::<N, 0>(public);
-    match kind {
-        _ if !N::POSTS_DIRECTLY || !runs_tuned_code() => {}
-        IBV_QPT_UD => tune::<N, { Transport::Datagram as u8 }>(qp),
-        IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => tune::<N, { Transport::Xrc as u8 }>(qp),
-        _ => tune::<N, CONNECTED>(qp),
+    general_setters::add::<N>(public);
+    if const { N::POSTS_DIRECTLY } && runs_tuned_code() {
+        tuned_setters::add::<N>(public);
+        match qp.transport() {
+            Transport::Connected => {
+                quick_operations::add::<N, false>(qp);
+                assign! { public:
+                    wr_set_sge = quick_set_sge::<N, false>,
+                    wr_set_inline_data = quick_set_inline_data::<N>,
+                }
+            }
+            Transport::Datagram => {
+                quick_operations::add::<N, true>(qp);
+                assign!(public: wr_set_sge = quick_set_sge::<N, true>,);
+            }
+            Transport::Xrc => {}
+        }
     }
     // SAFETY: the QP has room for `verbs_qp`'s mask in any release.
     unsafe { public.byte_add(host.qp_mask_offset).cast::<u64>().write(QP_IS_EXTENDED.into()) };
 }
 
-fn tune<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>) {
-    tuned_operations::add::<N, TRANSPORT>(qp);
-    let public = qp.public.get();
-    tuned_setters::add::<N, TRANSPORT>(public);
-    if TRANSPORT == CONNECTED {
-        assign! { public:
-            wr_set_inline_data = set_short_inline_data::<N>,
-            wr_set_inline_data_list = set_inline_pair::<N>,
-        }
-    }
-}
-
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-unsafe extern "C" fn set_short_inline_data<N: Nic>(qp: Started<N>, addr: *mut c_void, length: usize) {
-    align_function();
-    // SAFETY: the program passes that many bytes.
-    unsafe {
-        if qp.builder().set_short_inline(addr, length).is_none() {
-            rarely();
-            tuned_setters::set_inline_data::<N, CONNECTED>(qp, addr, length);
-        }
-    }
-}
-
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-unsafe extern "C" fn set_inline_pair<N: Nic>(qp: Started<N>, count: usize, list: *const ibv_data_buf) {
-    align_function();
-    // SAFETY: the program passes that many pieces, each of readable bytes.
-    unsafe {
-        let pair = if count == 2 { list.cast::<[ibv_data_buf; 2]>().as_ref() } else { None };
-        if pair.and_then(|pair| qp.builder().set_short_pair(pair)).is_none() {
-            rarely();
-            tuned_setters::set_inline_data_list::<N, CONNECTED>(qp, count, list);
-        }
-    }
-}
-
-/// A QP between `ibv_wr_start` and the end of its list.
+/// A QP between `ibv_wr_start` and the end of its batch. Only C makes one, by a call that verbs allows only there.
 #[repr(transparent)]
 struct Started<N: Nic>(&'static Qp<N>);
 
 impl<N: Nic> Started<N> {
     #[inline(always)]
-    fn builder(&self) -> Builder<'static, N> {
-        // SAFETY: only C makes a `Started`, by a call that verbs allows only inside a list.
+    fn builder(&mut self) -> Builder<'_, N> {
+        // SAFETY: the call is inside the batch, and the builder borrows its only `Started`.
         unsafe { self.0.builder() }
     }
+
+    /// Gives `operation` the request that has this `opcode` and whatever `operands` adds.
+    ///
+    /// # Safety
+    /// Handles that `operands` adds must be null or live.
+    #[inline(always)]
+    unsafe fn with_request<R>(
+        &mut self,
+        (transport, opcode): (Transport, ibv_wr_opcode),
+        operands: impl FnOnce(&mut ibv_send_wr),
+        operation: impl FnOnce(Builder<'_, N>, SendWr<'_, N::Address>) -> R,
+    ) -> R {
+        let mut wr = self.0.current_request(opcode);
+        operands(&mut wr);
+        // SAFETY: the caller's promise. The request has no SGEs, and no datagram has operands.
+        operation(self.builder(), unsafe { SendWr::new(&wr, transport) })
+    }
+
+    /// Starts a request whose `operands` are integers.
+    #[inline(always)]
+    fn operation(mut self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
+        // SAFETY: they have no handles.
+        unsafe {
+            self.with_request((self.0.transport(), opcode), operands, |builder, wr| builder.operation(wr))
+        }
+    }
+}
+
+const fn quick_transport(is_datagram: bool) -> Transport {
+    if is_datagram { Transport::Datagram } else { Transport::Connected }
 }
 
 // What each operation adds to its request.
@@ -129,49 +134,61 @@ fn atomic(rkey: u32, remote_addr: u64, compare_add: u64, swap: u64) -> impl Fn(&
     move |wr| wr.wr.atomic = ibv_send_wr__bindgen_ty_2__bindgen_ty_2 { remote_addr, compare_add, swap, rkey }
 }
 
-#[inline(always)]
-fn binding(mw: *mut ibv_mw, rkey: u32, range: &ibv_mw_bind_info) -> impl Fn(&mut ibv_send_wr) {
-    move |wr| {
-        wr.__bindgen_anon_2.bind_mw = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info: *range }
-    }
-}
-
-unsafe extern "C" fn start<N: Nic>(qp: &Qp<N>) {
+extern "C" fn start<N: Nic>(qp: &Qp<N>) {
     align_function();
-    // SAFETY: only a QP that was created has this function.
-    unsafe { qp.start_list() }
+    qp.start_batch();
 }
 
 extern "C" fn complete<N: Nic>(qp: Started<N>) -> c_int {
     align_function();
-    qp.builder().complete()
+    // SAFETY: the call is inside the batch.
+    unsafe { qp.0.complete_batch() }
 }
 
 extern "C" fn abort<N: Nic>(qp: Started<N>) {
-    qp.builder().abort();
+    // SAFETY: the call is inside the batch.
+    unsafe { qp.0.abort_batch() }
 }
 
-/// No QP of ours has this operation, so the list fails with the reason.
+/// No QP of ours has this operation, so the batch fails with the reason.
 extern "C" fn send_tso<N: Nic>(qp: Started<N>) {
-    qp.builder().operation(IBV_WR_TSO, |_| {});
+    qp.operation(IBV_WR_TSO, |_| {});
 }
 
 extern "C" fn atomic_write<N: Nic>(qp: Started<N>, rkey: u32, address: u64, value: &[u8; 8]) {
-    qp.builder().operation(IBV_WR_ATOMIC_WRITE, |wr| {
+    qp.operation(IBV_WR_ATOMIC_WRITE, |wr| {
         at(rkey, address)(wr);
         wr.wr.atomic.swap = u64::from_ne_bytes(*value);
     });
 }
 
 extern "C" fn flush<N: Nic>(qp: Started<N>, rkey: u32, address: u64, length: u64, kind: u8, level: u8) {
-    qp.builder().operation(IBV_WR_FLUSH, |wr| {
+    qp.operation(IBV_WR_FLUSH, |wr| {
         at(rkey, address)(wr);
         (wr.wr.atomic.swap, wr.wr.atomic.rkey) = (length, u32::from_le_bytes([kind, level, 0, 0]));
     });
 }
 
-/// Defines the operations in both modules, and the functions that add them. A tuned one leaves what is unusual to the
-/// general one.
+unsafe extern "C" fn bind_mw<N: Nic>(
+    mut qp: Started<N>,
+    mw: *mut ibv_mw,
+    rkey: u32,
+    range: &ibv_mw_bind_info,
+) {
+    let bind = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info: *range };
+    let operands = |wr: &mut ibv_send_wr| wr.__bindgen_anon_2.bind_mw = bind;
+    // SAFETY: the program names a window and a region of this context.
+    unsafe {
+        qp.with_request((qp.0.transport(), IBV_WR_BIND_MW), operands, |builder, wr| builder.operation(wr))
+    }
+}
+
+extern "C" fn local_inv<N: Nic>(qp: Started<N>, rkey: u32) {
+    qp.operation(IBV_WR_LOCAL_INV, with(rkey));
+}
+
+/// Defines the operations that move data in both modules, and the functions that add them. A quick one has its opcode
+/// and its transport as constants, and leaves what is unusual to the general one.
 macro_rules! operations {
     ($($field:ident = $name:ident($($argument:ident: $type:ty),*): $opcode:ident, $operands:expr;)*) => {
         mod general_operations {
@@ -183,24 +200,26 @@ macro_rules! operations {
 
             $(#[inline(never)]
             pub extern "C" fn $name<N: Nic>(qp: Started<N>, $($argument: $type),*) {
-                qp.builder().operation($opcode, $operands);
+                qp.operation($opcode, $operands);
             })*
         }
 
-        mod tuned_operations {
+        mod quick_operations {
             use super::*;
 
-            pub fn add<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>) {
-                let public = qp.public.get();
-                $(if const { is_tuned(Transport::numbered(TRANSPORT), $opcode) } && qp.is_common($opcode) {
-                    assign!(public: $field = $name::<N, TRANSPORT>,);
+            pub fn add<N: Nic, const DATAGRAM: bool>(qp: &Qp<N>) {
+                let (public, quick) = (qp.base.public.get(), qp.quick_operations());
+                $(if const { !DATAGRAM || Opcodes::SEND.has($opcode) } && quick.has($opcode) {
+                    assign!(public: $field = $name::<N, DATAGRAM>,);
                 })*
             }
 
             $(#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-            extern "C" fn $name<N: Nic, const TRANSPORT: u8>(qp: Started<N>, $($argument: $type),*) {
+            extern "C" fn $name<N: Nic, const DATAGRAM: bool>(mut qp: Started<N>, $($argument: $type),*) {
                 align_function();
-                if qp.builder().common_operation(Transport::numbered(TRANSPORT), $opcode, $operands).is_none() {
+                let kind = (quick_transport(DATAGRAM), $opcode);
+                // SAFETY: the operands are integers.
+                if unsafe { qp.with_request(kind, $operands, #[inline(always)] |builder, wr| builder.quick_operation(wr)) }.is_none() {
                     rarely();
                     general_operations::$name(qp, $($argument),*);
                 }
@@ -221,103 +240,112 @@ operations! {
         IBV_WR_ATOMIC_CMP_AND_SWP, atomic(rkey, address, compare, swap);
     wr_atomic_fetch_add = atomic_fetch_add(rkey: u32, address: u64, add: u64):
         IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(rkey, address, add, 0);
-    wr_bind_mw = bind_mw(mw: *mut ibv_mw, rkey: u32, range: &ibv_mw_bind_info): IBV_WR_BIND_MW, binding(mw, rkey, range);
-    wr_local_inv = local_inv(rkey: u32): IBV_WR_LOCAL_INV, with(rkey);
 }
 
-const fn is_tuned(transport: Transport, opcode: ibv_wr_opcode) -> bool {
-    match transport {
-        Transport::Connected => true,
-        Transport::Datagram => Opcodes::SEND.has(opcode),
-        Transport::Xrc => !Opcodes::WINDOW.has(opcode),
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+extern "C" fn quick_set_sge<N: Nic, const DATAGRAM: bool>(
+    mut qp: Started<N>,
+    lkey: u32,
+    addr: u64,
+    length: u32,
+) {
+    align_function();
+    if qp.builder().quick_set_sge(quick_transport(DATAGRAM), Sge::new(addr, length, lkey)).is_none() {
+        rarely();
+        tuned_setters::set_sge(qp, lkey, addr, length);
     }
 }
 
-/// Defines the setters. `$transport` says, for a `TRANSPORT`, which common path they may take.
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+unsafe extern "C" fn quick_set_inline_data<N: Nic>(mut qp: Started<N>, addr: *const u8, length: usize) {
+    align_function();
+    // SAFETY: the program passes that many bytes.
+    unsafe {
+        if addr.is_null() || qp.builder().quick_set_inline_data(slice::from_raw_parts(addr, length)).is_none()
+        {
+            rarely();
+            tuned_setters::set_inline_data(qp, addr, length);
+        }
+    }
+}
+
+/// Defines the setters that take any data.
 macro_rules! setters {
-    ($transport:expr $(, #[$features:meta])?) => {
+    ($(#[$features:meta])?) => {
         use super::*;
 
-        pub fn add<N: Nic, const TRANSPORT: u8>(public: *mut ibv_qp_ex) {
+        pub fn add<N: Nic>(public: *mut ibv_qp_ex) {
             assign! { public:
-                wr_set_sge = set_sge::<N, TRANSPORT>,
-                wr_set_sge_list = set_sge_list::<N, TRANSPORT>,
-                wr_set_inline_data = set_inline_data::<N, TRANSPORT>,
-                wr_set_inline_data_list = set_inline_data_list::<N, TRANSPORT>,
+                wr_set_sge = set_sge::<N>,
+                wr_set_sge_list = set_sge_list::<N>,
+                wr_set_inline_data = set_inline_data::<N>,
+                wr_set_inline_data_list = set_inline_data_list::<N>,
                 wr_set_ud_addr = set_ud_addr::<N>,
                 wr_set_xrc_srqn = set_xrc_srqn::<N>,
             }
         }
 
         $(#[$features])?
-        unsafe extern "C" fn set_ud_addr<N: Nic>(qp: Started<N>, ah: *mut ibv_ah, qpn: u32, qkey: u32) {
+        extern "C" fn set_ud_addr<N: Nic>(mut qp: Started<N>, ah: Option<&AddressHandle<N::Address>>, qpn: u32, qkey: u32) {
             align_function();
-            // SAFETY: the program names an address handle of this context.
-            qp.builder().set_target(unsafe { Target::datagram(ah, qpn, qkey) });
+            match Destination::datagram(ah, qpn, qkey) {
+                Ok(destination) => qp.builder().set_destination(destination),
+                Err(refusal) => qp.builder().refuse(refusal, 0),
+            }
         }
 
         $(#[$features])?
-        extern "C" fn set_xrc_srqn<N: Nic>(qp: Started<N>, number: u32) {
-            align_function();
-            qp.builder().set_target(Ok(Target::Srq(number)));
+        extern "C" fn set_xrc_srqn<N: Nic>(mut qp: Started<N>, srqn: u32) {
+            qp.builder().set_destination(Destination::XrcSrq(srqn));
         }
 
         $(#[$features])?
-        extern "C" fn set_sge<N: Nic, const TRANSPORT: u8>(qp: Started<N>, lkey: u32, addr: u64, length: u32) {
-            align_function();
-            qp.builder().set_sge($transport, lkey, addr, length);
+        #[inline(never)]
+        pub extern "C" fn set_sge<N: Nic>(mut qp: Started<N>, lkey: u32, addr: u64, length: u32) {
+            match qp.builder() {
+                mut builder if builder.max_sge() == 0 => builder.refuse(Refusal::TooManySges, 1),
+                mut builder => builder.set_sges(&[ibv_sge { addr, length, lkey }]),
+            }
         }
 
         $(#[$features])?
-        unsafe extern "C" fn set_sge_list<N: Nic, const TRANSPORT: u8>(
-            qp: Started<N>,
-            count: usize,
-            list: *const ibv_sge,
-        ) {
-            align_function();
+        unsafe extern "C" fn set_sge_list<N: Nic>(mut qp: Started<N>, count: usize, list: *const ibv_sge) {
+            let mut builder = qp.builder();
             // SAFETY: the program passes that many.
-            unsafe { qp.builder().set_gather($transport, count, list) }
+            match unsafe { sge_list(list, count, builder.max_sge()) } {
+                Ok(sges) => builder.set_sges(sges),
+                Err(refusal) => builder.refuse(refusal, count as i64),
+            }
         }
 
         $(#[$features])?
         #[inline(never)]
-        pub unsafe extern "C" fn set_inline_data<N: Nic, const TRANSPORT: u8>(
-            qp: Started<N>,
-            addr: *mut c_void,
-            length: usize,
-        ) {
-            align_function();
+        pub unsafe extern "C" fn set_inline_data<N: Nic>(mut qp: Started<N>, addr: *const u8, length: usize) {
             // SAFETY: the program passes that many bytes.
-            unsafe { qp.builder().set_inline($transport, addr, length) }
+            qp.builder().set_inline_data(length as u64, once(length).map(|_| unsafe { &*c_array(addr, length) }));
         }
 
         $(#[$features])?
-        #[inline(never)]
-        pub unsafe extern "C" fn set_inline_data_list<N: Nic, const TRANSPORT: u8>(
-            qp: Started<N>,
-            count: usize,
-            list: *const ibv_data_buf,
-        ) {
-            align_function();
-            let list = if count == 0 { std::ptr::dangling() } else { list };
-            if list.is_null() || count > c_int::MAX as usize {
-                return qp.builder().refuse(if list.is_null() { Refusal::NullPointer } else { Refusal::TooManySges });
+        unsafe extern "C" fn set_inline_data_list<N: Nic>(mut qp: Started<N>, count: usize, list: *const ibv_data_buf) {
+            if list.is_null() && count != 0 || count > c_int::MAX as usize {
+                return qp.builder().refuse(if list.is_null() { Refusal::NullPointer } else { Refusal::TooManySges }, count as i64);
             }
             // SAFETY: the program passes that many pieces, each of readable bytes.
-            unsafe { qp.builder().set_inline_list($transport, std::slice::from_raw_parts(list, count)) }
+            unsafe {
+                let list = &*c_array(list, count);
+                let length = list.iter().fold(0u64, |sum, piece| sum.saturating_add(piece.length as u64));
+                qp.builder().set_inline_data(length, list.iter().map(|piece| &*c_array(piece.addr.cast(), piece.length)));
+            }
         }
     };
 }
 
-/// For any QP on any CPU.
+/// For any CPU.
 mod general_setters {
-    setters!(None);
+    setters!();
 }
 
-/// Each transport has its own, without the others' branches.
+/// For a CPU that runs tuned code.
 mod tuned_setters {
-    setters! {
-        Some(Transport::numbered(TRANSPORT)),
-        #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    }
+    setters!(#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]);
 }

@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 
 use ferroce_provider::nic::Nic;
-use ferroce_provider::refuse;
 use ferroce_provider::verbs::{Ah, Pd, Td, Xrcd};
+use ferroce_provider::{Allocator, refuse};
 use ferroce_verbs_abi::*;
 
 use super::{Doomed, install, ours, pointer};
@@ -36,11 +36,22 @@ unsafe extern "C" fn alloc_parent_domain<N: Nic>(
     context: &Open<N>,
     wanted: &ibv_parent_domain_init_attr,
 ) -> *const Pd<N> {
-    // SAFETY: the program names domains of this context.
-    let (pd, thread) = unsafe { (ours::<Pd<N>, _>(wanted.pd), ours(wanted.td)) };
+    let given = |bit: u32| wanted.comp_mask & bit != 0;
+    let argument =
+        if given(IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT) { wanted.pd_context } else { std::ptr::null_mut() };
+    let callbacks =
+        given(IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS).then(|| wanted.alloc.zip(wanted.free)).flatten();
+    // SAFETY: the program names domains of this context, and callbacks that are an allocator.
+    let (pd, thread, allocator) = unsafe {
+        (
+            ours::<Pd<N>, _>(wanted.pd),
+            ours(wanted.td),
+            callbacks.map(|(alloc, free)| Allocator::new(argument, alloc, free)),
+        )
+    };
     let pd =
         pd.ok_or_else(|| refuse!(context.device, libc::EINVAL, "a parent domain needs a protection domain."));
-    pointer("alloc_parent_domain", pd.and_then(|pd| pd.alloc_parent(thread, wanted)))
+    pointer("alloc_parent_domain", pd.and_then(|pd| pd.alloc_parent(thread, allocator, wanted.comp_mask)))
 }
 
 extern "C" fn alloc_td<N: Nic>(context: &'static Open<N>, wanted: &ibv_td_init_attr) -> *const Td<N> {

@@ -4,9 +4,8 @@ use std::ffi::c_int;
 use std::ptr;
 
 use ferroce_provider::nic::Nic;
-use ferroce_provider::uverbs::Backing;
-use ferroce_provider::verbs::{Buffer, Dm, Dmah, Mr, Mw, Pd, Qp};
-use ferroce_provider::{Result, refuse};
+use ferroce_provider::verbs::{Buffer, Dm, Dmah, Mr, Mw, Pd, QpBase};
+use ferroce_provider::{Backing, Result, refuse};
 use ferroce_verbs_abi::*;
 
 use super::{Doomed, assign, install, ours, pointer, status};
@@ -144,16 +143,21 @@ extern "C" fn alloc_mw<N: Nic>(pd: &'static Pd<N>, kind: ibv_mw_type) -> *const 
     pointer("alloc_mw", Mw::alloc(pd, kind))
 }
 
-unsafe extern "C" fn bind_mw<N: Nic>(qp: &Qp<N>, window: &mut ibv_mw, bind: &ibv_mw_bind) -> c_int {
+unsafe extern "C" fn bind_mw<N: Nic>(qp: &QpBase<N>, window: &Mw<N>, bind: &ibv_mw_bind) -> c_int {
+    let only_opened =
+        || refuse!(qp.context.device, libc::EINVAL, "a QP that was only opened has no send queue.");
     // SAFETY: the program names a region of this context.
-    status("bind_mw", unsafe { qp.bind_window(window, bind) })
+    status(
+        "bind_mw",
+        qp.with_queues().ok_or_else(only_opened).and_then(|qp| unsafe { qp.bind_window(window, bind) }),
+    )
 }
 
 extern "C" fn dealloc_mw<N: Nic>(mw: Doomed<Mw<N>>) -> c_int {
     mw.after("dealloc_mw", Mw::destroy)
 }
 
-fn with_copying<N: Nic>(verb: &str, memory: Result<&Dm<N>>) -> *const Dm<N> {
+fn with_copying<N: Nic>(verb: &'static str, memory: Result<&Dm<N>>) -> *const Dm<N> {
     pointer(
         verb,
         memory.inspect(|memory| {
@@ -206,6 +210,7 @@ unsafe extern "C" fn memcpy_from_dm<N: Nic>(
 }
 
 /// An array of the program's, which may be NULL when it is empty.
+#[inline(always)]
 pub(super) fn c_array<T>(first: *const T, count: usize) -> *mut [T] {
     let (first, count) = if first.is_null() { (ptr::dangling(), 0) } else { (first, count) };
     ptr::slice_from_raw_parts_mut(first.cast_mut(), count)

@@ -27,7 +27,7 @@ macro_rules! install {
 }
 use install;
 
-/// The same for functions that [`data_path`] defines.
+/// Puts the functions that [`data_path`] defines in the slots of their first names.
 macro_rules! install_for_cpu {
     ($operations:ident: $($name:ident $tuned:ident),*) => {
         $($operations.set($crate::slots::Slot::$name, $crate::ops::for_cpu!($name $tuned));)*
@@ -37,7 +37,7 @@ use install_for_cpu;
 
 macro_rules! for_cpu {
     ($name:ident $tuned:ident) => {
-        if const { N::POSTS_DIRECTLY } && ferroce_provider::hw::runs_tuned_code() {
+        if const { N::POSTS_DIRECTLY } && ferroce_provider::runs_tuned_code() {
             $tuned::<N> as *const ()
         } else {
             $name::<N> as *const ()
@@ -58,7 +58,7 @@ macro_rules! data_path {
         #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
         unsafe extern "C" fn $tuned<N: Nic> $arguments -> c_int {
             const TUNED: bool = true;
-            ferroce_provider::hw::align_function();
+            ferroce_provider::align_function();
             $body
         }
     )*};
@@ -82,13 +82,13 @@ pub fn set_errno(error: Error) -> c_int {
 }
 
 /// The result of a verb that makes an object. Verbs are named without their `ibv_`.
-pub fn pointer<T>(verb: &str, outcome: Result<&T>) -> *const T {
+pub fn pointer<T>(verb: &'static str, outcome: Result<&T>) -> *const T {
     explain::conclude(verb, outcome.map(|object| Some(ptr::from_ref(object).cast())));
     outcome.map_err(set_errno).map_or(ptr::null(), ptr::from_ref)
 }
 
 /// The result of a verb on the control path. Some callers read the return value and others errno.
-fn status(verb: &str, outcome: Result<()>) -> c_int {
+fn status(verb: &'static str, outcome: Result<()>) -> c_int {
     explain::conclude(verb, outcome.map(|()| None));
     outcome.map_or_else(set_errno, |()| 0)
 }
@@ -99,20 +99,26 @@ struct Doomed<T>(NonNull<T>);
 
 impl<T> Doomed<T> {
     /// Frees the object if `destroy` succeeds.
-    fn after(self, verb: &str, destroy: impl FnOnce(&T) -> Result<()>) -> c_int {
+    fn after(self, verb: &'static str, destroy: impl FnOnce(&T) -> Result<()>) -> c_int {
         self.after_with(verb, destroy, heap::free)
     }
 
-    /// The same for an object that has its own way to be freed.
+    /// [`Self::after`] for an object that has its own way to be freed.
     fn after_with(
         self,
-        verb: &str,
+        verb: &'static str,
         destroy: impl FnOnce(&T) -> Result<()>,
         free: unsafe fn(*const T),
     ) -> c_int {
         // SAFETY: only C makes a `Doomed`, by passing an object of ours to the verb that ends its life.
         status(verb, destroy(unsafe { self.0.as_ref() }).map(|()| unsafe { free(self.0.as_ptr()) }))
     }
+}
+
+/// Returns a new object once `attach` has made it known to its CQs, and frees it if that fails.
+fn attached<T>(object: &'static T, attach: fn(&'static T) -> Result<()>) -> Result<&'static T> {
+    // SAFETY: `attach` has destroyed the object, and the program never knew it.
+    attach(object).map(|()| object).inspect_err(|_| unsafe { heap::free(object) })
 }
 
 /// Follows a pointer in a structure of the program's to one of our objects.

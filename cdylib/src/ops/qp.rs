@@ -3,14 +3,17 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
+use ferroce_provider::ffi::{RecvWr, SendWr, Transport};
 use ferroce_provider::nic::Nic;
-use ferroce_provider::queue::Opcodes;
-use ferroce_provider::verbs::{Context, Pd, Qp, QpWanted};
-use ferroce_provider::{Result, refuse};
+use ferroce_provider::verbs::{BadWr, Context, Pd, Qp, QpBase, QpWanted};
+use ferroce_provider::{Opcodes, Result, rarely, refuse};
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
-use super::{Doomed, builder, data_path, install, install_for_cpu, ours, pointer, status, write_prefix};
+use super::cq::named_cq;
+use super::{
+    Doomed, attached, builder, data_path, install, install_for_cpu, ours, pointer, status, write_prefix,
+};
 use crate::context::Open;
 use crate::slots::Operations;
 
@@ -27,7 +30,7 @@ pub fn add<N: Nic>(operations: &mut Operations) {
 unsafe fn basics<N: Nic>(wanted: &ibv_qp_init_attr, pd: Option<&'static Pd<N>>) -> QpWanted<N> {
     // SAFETY: the caller's promise.
     let (send_cq, receive_cq, srq) =
-        unsafe { (ours(wanted.send_cq), ours(wanted.recv_cq), ours(wanted.srq)) };
+        unsafe { (named_cq(wanted.send_cq), named_cq(wanted.recv_cq), ours(wanted.srq)) };
     let ibv_qp_init_attr { qp_type: kind, cap: sizes, qp_context, .. } = *wanted;
     let signal_all = wanted.sq_sig_all != 0;
     QpWanted {
@@ -50,10 +53,8 @@ fn create<N: Nic>(
     wanted: QpWanted<N>,
     granted: &mut ibv_qp_cap,
 ) -> Result<&'static Qp<N>> {
-    Qp::create(context, wanted).map(|(qp, sizes)| {
-        *granted = sizes;
-        qp
-    })
+    let (qp, sizes) = Qp::create(context, wanted)?;
+    attached(qp, Qp::attach).inspect(|_| *granted = sizes)
 }
 
 unsafe extern "C" fn create_qp<N: Nic>(pd: &'static Pd<N>, wanted: &mut ibv_qp_init_attr) -> *const Qp<N> {
@@ -78,7 +79,7 @@ pub(super) unsafe extern "C" fn create_qp_ex<N: Nic>(
             ..basics(&*std::ptr::from_ref(attributes).cast(), pd)
         }
     };
-    let (kind, declared) = (wanted.kind, wanted.declared);
+    let declared = wanted.declared;
     let known = IBV_QP_INIT_ATTR_PD
         | IBV_QP_INIT_ATTR_XRCD
         | IBV_QP_INIT_ATTR_CREATE_FLAGS
@@ -88,12 +89,15 @@ pub(super) unsafe extern "C" fn create_qp_ex<N: Nic>(
         .and_then(|()| builder::check_room(context.host, context.device, declared.unwrap_or_default()))
         .and_then(|()| create(context, wanted, &mut attributes.cap));
     if let (Ok(qp), Some(_)) = (qp, declared) {
-        builder::add(context.host, qp, kind);
+        builder::add(context.host, qp);
     }
     pointer("create_qp_ex", qp)
 }
 
-unsafe extern "C" fn open_qp<N: Nic>(context: &'static Open<N>, wanted: &ibv_qp_open_attr) -> *const Qp<N> {
+unsafe extern "C" fn open_qp<N: Nic>(
+    context: &'static Open<N>,
+    wanted: &ibv_qp_open_attr,
+) -> *const QpBase<N> {
     let needed = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
     // SAFETY: the program names a domain of this context.
     let xrcd = (wanted.comp_mask & needed == needed).then(|| unsafe { ours(wanted.xrcd) }).flatten();
@@ -104,15 +108,15 @@ unsafe extern "C" fn open_qp<N: Nic>(context: &'static Open<N>, wanted: &ibv_qp_
         wanted.comp_mask,
         IBV_QP_OPEN_ATTR_RESERVED - 1,
     );
-    pointer("open_qp", known.and_then(|()| Qp::open(context, xrcd.ok_or_else(incomplete)?, wanted)))
+    pointer("open_qp", known.and_then(|()| QpBase::open(context, xrcd.ok_or_else(incomplete)?, wanted)))
 }
 
-extern "C" fn modify_qp<N: Nic>(qp: &Qp<N>, attributes: &ibv_qp_attr, mask: u32) -> c_int {
+extern "C" fn modify_qp<N: Nic>(qp: &QpBase<N>, attributes: &ibv_qp_attr, mask: u32) -> c_int {
     status("modify_qp", qp.modify(attributes, mask))
 }
 
 unsafe extern "C" fn query_qp<N: Nic>(
-    qp: &Qp<N>,
+    qp: &QpBase<N>,
     attributes: *mut ibv_qp_attr,
     mask: u32,
     creation: &mut ibv_qp_init_attr,
@@ -127,38 +131,52 @@ unsafe extern "C" fn query_qp<N: Nic>(
     )
 }
 
-extern "C" fn destroy_qp<N: Nic>(qp: Doomed<Qp<N>>) -> c_int {
-    qp.after("destroy_qp", Qp::destroy)
+extern "C" fn destroy_qp<N: Nic>(qp: Doomed<QpBase<N>>) -> c_int {
+    qp.after_with("destroy_qp", QpBase::destroy, QpBase::free)
 }
 
 data_path! {
-    fn post_send or tuned_post_send(qp: &Qp<N>, first: *mut ibv_send_wr, refused: Option<&mut *mut ibv_send_wr>) {
-        // SAFETY: the program passes a valid list.
-        unsafe { qp.post_send::<TUNED>(first, refused) }
+    fn post_send or tuned_post_send(qp: &QpBase<N>, first: Option<&ibv_send_wr>, bad_wr: BadWr<'_, ibv_send_wr>) {
+        let Some(first) = first else { return 0 };
+        // SAFETY: the program passes a list that is valid for this QP, and `for_cpu` has picked this function.
+        unsafe {
+            if TUNED && let Some(qp) = qp.connected() {
+                return qp.post_send_connected(SendWr::new(first, Transport::Connected), bad_wr);
+            }
+            rarely();
+            let Some(qp) = qp.with_queues() else { return qp.refuse_without_queues(first, bad_wr) };
+            let first = SendWr::new(first, qp.transport());
+            if TUNED { qp.post_send_tuned(first, bad_wr) } else { qp.post_send(first, bad_wr) }
+        }
     }
 
-    fn post_recv or tuned_post_recv(qp: &Qp<N>, first: *mut ibv_recv_wr, refused: Option<&mut *mut ibv_recv_wr>) {
-        // SAFETY: the program passes a valid list.
-        unsafe { qp.post_receive::<TUNED>(first, refused) }
+    fn post_recv or tuned_post_recv(qp: &QpBase<N>, first: Option<&ibv_recv_wr>, bad_wr: BadWr<'_, ibv_recv_wr>) {
+        let Some(first) = first else { return 0 };
+        let Some(qp) = qp.with_queues() else { return qp.refuse_without_queues(first, bad_wr) };
+        // SAFETY: the program passes a valid list, and `for_cpu` has picked this function.
+        unsafe {
+            let first = RecvWr::new(first);
+            if TUNED { qp.post_recv_tuned(first, bad_wr) } else { qp.post_recv(first, bad_wr) }
+        }
     }
 }
 
-extern "C" fn attach_mcast<N: Nic>(qp: &Qp<N>, gid: &[u8; 16], lid: u16) -> c_int {
+extern "C" fn attach_mcast<N: Nic>(qp: &QpBase<N>, gid: &[u8; 16], lid: u16) -> c_int {
     status("attach_mcast", qp.set_multicast(*gid, lid, true))
 }
 
-extern "C" fn detach_mcast<N: Nic>(qp: &Qp<N>, gid: &[u8; 16], lid: u16) -> c_int {
+extern "C" fn detach_mcast<N: Nic>(qp: &QpBase<N>, gid: &[u8; 16], lid: u16) -> c_int {
     status("detach_mcast", qp.set_multicast(*gid, lid, false))
 }
 
-extern "C" fn modify_qp_rate_limit<N: Nic>(qp: &Qp<N>, limit: &ibv_qp_rate_limit_attr) -> c_int {
+extern "C" fn modify_qp_rate_limit<N: Nic>(qp: &QpBase<N>, limit: &ibv_qp_rate_limit_attr) -> c_int {
     status("modify_qp_rate_limit", qp.limit_rate(limit))
 }
 
-extern "C" fn query_ece<N: Nic>(qp: &Qp<N>, answer: &mut ibv_ece) -> c_int {
+extern "C" fn query_ece<N: Nic>(qp: &QpBase<N>, answer: &mut ibv_ece) -> c_int {
     status("query_ece", qp.query_ece().map(|options| *answer = options))
 }
 
-extern "C" fn set_ece<N: Nic>(qp: &Qp<N>, options: &ibv_ece) -> c_int {
+extern "C" fn set_ece<N: Nic>(qp: &QpBase<N>, options: &ibv_ece) -> c_int {
     status("set_ece", qp.set_ece(options))
 }

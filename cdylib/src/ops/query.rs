@@ -16,8 +16,10 @@ pub fn add<N: Nic>(operations: &mut Operations) {
 
 /// libibverbs shows us each event on its way to the program.
 unsafe extern "C" fn async_event<N: Nic>(context: &Open<N>, event: &ibv_async_event) {
-    // SAFETY: the program has not acknowledged it yet.
-    unsafe { explain::event::happened(context.device, event) }
+    // SAFETY: each is called only for an event that is about such an object, which lives until that is acknowledged.
+    let (qp_num, cq) =
+        unsafe { (|| (*event.element.qp).qp_num, || ((*event.element.cq).handle, (*event.element.cq).cqe)) };
+    explain::event::happened(context.device, event.event_type, &qp_num, &cq);
 }
 
 unsafe extern "C" fn query_device<N: Nic>(context: &Open<N>, answer: *mut ibv_device_attr) -> c_int {

@@ -2,12 +2,14 @@
 
 use std::ffi::c_int;
 
+use ferroce_provider::ffi::RecvWr;
 use ferroce_provider::nic::Nic;
-use ferroce_provider::verbs::{Pd, Srq};
+use ferroce_provider::verbs::{BadWr, Pd, Srq};
 use ferroce_provider::{decline, refuse};
 use ferroce_verbs_abi::*;
 
-use super::{Doomed, data_path, install, install_for_cpu, ours, pointer, status};
+use super::cq::named_cq;
+use super::{Doomed, attached, data_path, install, install_for_cpu, ours, pointer, status};
 use crate::context::Open;
 use crate::slots::Operations;
 
@@ -31,7 +33,7 @@ unsafe extern "C" fn create_srq_ex<N: Nic>(
         (
             given(IBV_SRQ_INIT_ATTR_PD).then(|| ours(wanted.pd)).flatten(),
             given(IBV_SRQ_INIT_ATTR_XRCD).then(|| ours(wanted.xrcd)).flatten(),
-            given(IBV_SRQ_INIT_ATTR_CQ).then(|| ours(wanted.cq)).flatten(),
+            given(IBV_SRQ_INIT_ATTR_CQ).then(|| named_cq(wanted.cq)).flatten(),
         )
     };
     let kind = if given(IBV_SRQ_INIT_ATTR_TYPE) { wanted.srq_type } else { IBV_SRQT_BASIC };
@@ -48,6 +50,7 @@ unsafe extern "C" fn create_srq_ex<N: Nic>(
             (IBV_SRQT_BASIC, Some(pd), _) => Srq::create(pd, wanted.srq_context, &mut wanted.attr, None),
             (IBV_SRQT_XRC, Some(pd), xrc @ Some(_)) => {
                 Srq::create(pd, wanted.srq_context, &mut wanted.attr, xrc)
+                    .and_then(|srq| attached(srq, Srq::attach))
             }
             _ => Err(refuse!(
                 device,
@@ -75,8 +78,12 @@ extern "C" fn destroy_srq<N: Nic>(srq: Doomed<Srq<N>>) -> c_int {
 }
 
 data_path! {
-    fn post_srq_recv or tuned_post_srq_recv(srq: &Srq<N>, first: *mut ibv_recv_wr, refused: Option<&mut *mut ibv_recv_wr>) {
-        // SAFETY: the program passes a valid list.
-        unsafe { srq.post_receive::<TUNED>(first, refused) }
+    fn post_srq_recv or tuned_post_srq_recv(srq: &Srq<N>, first: Option<&ibv_recv_wr>, bad_wr: BadWr<'_, ibv_recv_wr>) {
+        let Some(first) = first else { return 0 };
+        // SAFETY: the program passes a valid list, and `for_cpu` has picked this function.
+        unsafe {
+            let first = RecvWr::new(first);
+            if TUNED { srq.post_recv_tuned(first, bad_wr) } else { srq.post_recv(first, bad_wr) }
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use ferroce_provider::decline;
 use ferroce_provider::nic::Nic;
-use ferroce_provider::verbs::Qp;
+use ferroce_provider::verbs::QpBase;
 
 use super::{install, pointer};
 use crate::context::Open;
@@ -23,7 +23,7 @@ macro_rules! unsupported {
 }
 
 unsupported! {
-    create_flow(qp: Qp) on qp.context.device, "flow steering";
+    create_flow(qp: QpBase) on qp.context.device, "flow steering";
     create_flow_action_esp(context: Open) on context.device, "flow steering";
     create_wq(context: Open) on context.device, "work queues, which serve raw Ethernet";
     create_rwq_ind_table(context: Open) on context.device, "receive-side scaling, which serves raw Ethernet";

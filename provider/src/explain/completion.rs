@@ -1,40 +1,59 @@
 //! Why a request completed with an error.
 
-use std::fmt::{self, Display, Formatter};
-use std::sync::atomic::Ordering::Relaxed;
+use std::fmt::{self, Display, Formatter, Write};
 
 use ferroce_verbs_abi::*;
 
-use super::census::Object;
-use super::log::{Message, keeping_errno, tell};
-use super::memory::Touch;
+use super::memory::MemoryAccess;
 use super::names::{OPCODES, STATUSES, mtu_bytes};
 use super::path::Route;
-use super::text::{count, list};
 use super::transition::mtu_above_port;
-use super::{Level, QpFacts};
-use crate::device::Device;
-use crate::nic::{CqeOf, Nic, Wqe};
-use crate::queue::{Opcodes, Sources};
+use super::{Moment, explain_noted};
+use crate::device::{Device, Object};
+use crate::queue::Opcodes;
+use crate::report::{Causes, FailedCompletion, Failure, Level, WqeFacts, count, last, list, tell};
 
-/// Explains the error completion that has just been decoded from `cqe`.
-#[cold]
-#[inline(never)]
-pub fn failed<N: Nic>(
-    device: &Device,
-    queue: &N::CompletionQueue,
-    cqe: CqeOf<N>,
-    sources: &Sources<N>,
-    completion: &ibv_wc,
-) {
-    let origin = sources.qps.get(completion.qp_num);
-    let told = origin.is_none_or(|origin| origin.facts.told.swap(true, Relaxed));
-    if completion.status == IBV_WC_WR_FLUSH_ERR && told {
-        return;
+/// No NIC has more in one request.
+pub(super) const MOST_SGES: usize = 128;
+
+/// Notes an error completion and the `sges` of its WQE, and explains it if its cause may be new.
+#[inline(always)]
+pub fn failed(device: &Device, completion: FailedCompletion, sges: impl Iterator<Item = ibv_sge>) {
+    /// By status. When thousands of connections fail, each with keys of its own, only the first few are looked into.
+    static CAUSES: [Causes<8>; 32] = [const { Causes::new() }; 32];
+    let key = last::note(
+        device,
+        #[inline(always)]
+        |noted| {
+            noted.failure = Some(Failure::Completion(completion));
+            noted.sges.clear();
+            if noted.sges.try_reserve(MOST_SGES).is_ok() {
+                sges.take(MOST_SGES).for_each(|sge| noted.sges.push(sge));
+            }
+            cause(&completion, &noted.sges)
+        },
+    );
+    if key.is_some_and(|key| CAUSES[completion.status as usize % CAUSES.len()].wants(key)) {
+        explain_noted(device, Moment::AtOnce);
     }
-    let request = origin.and_then(|origin| N::failed_request(queue, cqe, origin, completion));
-    let request = request.filter(|request| request.id == completion.wr_id);
-    keeping_errno(|| explain(device, origin.map(|origin| &origin.facts), request.as_ref(), completion));
+}
+
+/// What tells two failures of one status apart, without a search or a system call.
+#[inline(always)]
+fn cause(completion: &FailedCompletion, sges: &[ibv_sge]) -> u64 {
+    let wqe = completion.wqe.unwrap_or_default();
+    let detail = match completion.status {
+        IBV_WC_RETRY_EXC_ERR => {
+            let path = completion.qp.map_or([0; 2], |qp| [qp.sgid_index, qp.hop_limit]);
+            u32::from_le_bytes([path[0], path[1], completion.is_first.into(), 0])
+        }
+        IBV_WC_REM_ACCESS_ERR => wqe.remote.map_or(0, |(_, rkey)| rkey),
+        IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_QP_OP_ERR | IBV_WC_LOC_LEN_ERR | IBV_WC_WR_FLUSH_ERR => {
+            sges.iter().fold(0, |all: u32, sge| all.rotate_left(5) ^ sge.lkey)
+        }
+        _ => 0,
+    };
+    u64::from(wqe.opcode.map_or(0, |opcode| opcode + 1)) << 32 | u64::from(detail)
 }
 
 /// Explains a CQE that answers no request of ours.
@@ -44,19 +63,34 @@ pub fn unknown(device: &Device) {
     tell(Level::Warn, format_args!("{}: {why}. Its ring may have been overwritten.", device.name));
 }
 
-impl Display for Wqe {
+/// A work request as its WQE tells it.
+#[derive(Clone, Copy)]
+pub(super) struct Wqe<'a> {
+    pub facts: &'a WqeFacts,
+    pub sges: &'a [ibv_sge],
+}
+
+impl Wqe<'_> {
+    /// The length of its data.
+    fn bytes(self) -> u64 {
+        self.facts.inline.map_or_else(|| self.sges.iter().map(|sge| u64::from(sge.length)).sum(), u64::from)
+    }
+}
+
+impl Display for Wqe<'_> {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        match self.opcode {
+        let WqeFacts { opcode, wr_id, inline, remote, .. } = *self.facts;
+        match opcode {
             Some(opcode) => write!(out, "{}", OPCODES.of(opcode))?,
             None => write!(out, "receive")?,
         }
-        write!(out, " (wr_id {:#x})", self.id)?;
-        if self.opcode.is_some_and(|opcode| Opcodes::WINDOW.has(opcode)) {
+        write!(out, " (wr_id {wr_id:#x})")?;
+        if opcode.is_some_and(|opcode| Opcodes::WINDOW.has(opcode)) {
             return Ok(());
         }
         write!(out, " of {}", count(self.bytes(), "byte"))?;
-        match self.sges() {
-            [] if self.inline.is_some() => write!(out, " inline")?,
+        match self.sges {
+            [] if inline.is_some() => write!(out, " inline")?,
             [] => {}
             [sge] => write!(out, ", local {:#x} lkey {:#x}", sge.addr, sge.lkey)?,
             several => {
@@ -68,29 +102,38 @@ impl Display for Wqe {
                 write!(out, "]")?;
             }
         }
-        self.remote.map_or(Ok(()), |(address, rkey)| write!(out, ", remote {address:#x} rkey {rkey:#x}"))
+        remote.map_or(Ok(()), |(address, rkey)| write!(out, ", remote {address:#x} rkey {rkey:#x}"))
     }
 }
 
 /// All that is known of a failure.
-struct Failure<'a> {
+struct Inquiry<'a> {
     device: &'a Device,
-    facts: Option<&'a QpFacts>,
-    request: Option<&'a Wqe>,
+    completion: &'a FailedCompletion,
+    request: Option<Wqe<'a>>,
     /// The QP's attributes and path, if it is connected.
     connection: Option<(&'a ibv_qp_attr, Route<'a>)>,
 }
 
-fn explain(device: &Device, facts: Option<&QpFacts>, request: Option<&Wqe>, completion: &ibv_wc) {
-    let ibv_wc { qp_num, wr_id, status, vendor_err, .. } = *completion;
-    let connected = facts.filter(|facts| facts.kind != IBV_QPT_UD);
+/// The attributes of a connected QP, unless it has been destroyed since.
+#[inline(never)]
+fn query_connection(device: &Device, completion: &FailedCompletion) -> Option<ibv_qp_attr> {
+    let qp = completion.qp?.identity;
+    (qp.qp_type != IBV_QPT_UD && device.registry.lock().has_qp(qp.handle, qp.number)).then_some(())?;
     let wanted =
         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
-    let attributes = connected.and_then(|facts| device.kernel.query_qp(facts.handle, wanted).ok());
+    device.kernel.query_qp(qp.handle, wanted).ok().map(|(attributes, _)| attributes)
+}
+
+#[inline(never)]
+pub(super) fn explain(device: &Device, completion: &FailedCompletion, sges: &[ibv_sge]) {
+    let FailedCompletion { qpn: qp_num, wr_id, status, vendor_err, .. } = *completion;
+    let (request, attributes) =
+        (completion.wqe.as_ref().map(|facts| Wqe { facts, sges }), query_connection(device, completion));
     let connection = attributes
         .as_ref()
-        .and_then(|(attributes, _)| Some((attributes, Route::of(device, &attributes.ah_attr)?)));
-    let failure = Failure { device, facts, request, connection };
+        .and_then(|attributes| Some((attributes, Route::of(device, &attributes.ah_attr)?)));
+    let failure = Inquiry { device, completion, request, connection };
 
     let what = fmt::from_fn(|out| {
         write!(out, "{}", device.name)?;
@@ -118,26 +161,25 @@ fn explain(device: &Device, facts: Option<&QpFacts>, request: Option<&Wqe>, comp
     });
     // A flush usually has its cause in another completion or an event. Soft-RoCE may report a bad key as one.
     let is_news = status != IBV_WC_WR_FLUSH_ERR
-        || request.is_some_and(|it| it.opcode.is_some()) && failure.local_miss().is_some();
+        || request.is_some_and(|it| it.facts.opcode.is_some()) && failure.local_miss().is_some();
     tell(if is_news { Level::Warn } else { Level::Info }, format_args!("{what}\n{why}"));
 }
 
-impl Failure<'_> {
+impl Inquiry<'_> {
     fn opcode_is(&self, these: Opcodes) -> bool {
-        self.request.and_then(|request| request.opcode).is_some_and(|opcode| these.has(opcode))
+        self.request.and_then(|request| request.facts.opcode).is_some_and(|opcode| these.has(opcode))
     }
 
     fn is_receive(&self) -> bool {
-        self.request.is_some_and(|request| request.opcode.is_none())
+        self.request.is_some_and(|request| request.facts.opcode.is_none())
     }
 
     /// The first of the request's own buffers that its key does not cover.
     fn local_miss(&self) -> Option<impl Display> {
         let is_written = self.is_receive() || self.opcode_is(Opcodes::READ.and(Opcodes::ATOMIC));
-        let (needs, facts) = (if is_written { IBV_ACCESS_LOCAL_WRITE } else { 0 }, self.facts?);
-        let pd = facts.pd(self.is_receive());
-        let (index, miss) = self.request?.sges().iter().enumerate().find_map(|(index, sge)| {
-            let touch = Touch {
+        let (needs, pd) = (if is_written { IBV_ACCESS_LOCAL_WRITE } else { 0 }, self.completion.qp?.pd);
+        let (index, miss) = self.request?.sges.iter().enumerate().find_map(|(index, sge)| {
+            let access = MemoryAccess {
                 address: sge.addr,
                 length: sge.length.into(),
                 key: sge.lkey,
@@ -145,7 +187,7 @@ impl Failure<'_> {
                 needs,
                 pd,
             };
-            Some((index, touch.miss(self.device)?))
+            Some((index, access.miss(self.device)?))
         })?;
         Some(fmt::from_fn(move |out| write!(out, "In SGE {index}, {miss}.")))
     }
@@ -166,16 +208,24 @@ impl Failure<'_> {
     /// How the request misses the peer's regions, which we know if the peer is a QP of this context.
     fn remote_miss(&self) -> Option<impl Display> {
         let (attributes, _) = self.connection.as_ref().filter(|(_, route)| route.is_loopback())?;
-        let pd = self.device.census.lock().all.iter().find_map(|object| match *object {
+        let pd = self.device.registry.lock().all.iter().find_map(|object| match *object {
             Object::Qp { number, pd, .. } if number == attributes.dest_qp_num => pd,
             _ => None,
         });
-        let ((address, key), length) = (self.request?.remote?, self.request?.bytes());
-        Touch { address, length, key, remote: true, needs: self.remote_right().0, pd: Some(pd?) }
+        let ((address, key), length) = (self.request?.facts.remote?, self.request?.bytes());
+        MemoryAccess { address, length, key, remote: true, needs: self.remote_right().0, pd: Some(pd?) }
             .miss(self.device)
     }
 
     fn cause(&self, status: ibv_wc_status, out: &mut Formatter<'_>) -> fmt::Result {
+        if self.completion.is_undeliverable {
+            return write!(
+                out,
+                "The NIC returned the data inside the CQE, and the CPU cannot reach its region: a dma-buf, or one that \
+                 was imported or deregistered. Register such regions before creating the QP, or set \
+                 MLX5_SCATTER_TO_CQE=0."
+            );
+        }
         let may_be_local = matches!(
             status,
             IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_QP_OP_ERR | IBV_WC_LOC_LEN_ERR | IBV_WC_WR_FLUSH_ERR
@@ -219,7 +269,7 @@ impl Failure<'_> {
                  the two QPs differ in path_mtu. The peer's own completion tells which.",
                 count(bytes, "byte")
             ),
-            IBV_WC_REM_INV_REQ_ERR => match self.request.and_then(|request| request.remote) {
+            IBV_WC_REM_INV_REQ_ERR => match self.request.and_then(|request| request.facts.remote) {
                 Some((address, _)) if self.opcode_is(Opcodes::ATOMIC) && !address.is_multiple_of(8) => {
                     write!(out, "The remote address of an atomic must be a multiple of 8.")
                 }
@@ -269,7 +319,7 @@ impl Failure<'_> {
             write!(out, "{}", route.ends())?;
             if is_global != 0 {
                 write!(out, ", traffic class {}, hop limit {}", grh.traffic_class, grh.hop_limit)?;
-                let asked = self.facts.map_or(grh.hop_limit, |facts| facts.hop_limit.load(Relaxed));
+                let asked = self.completion.qp.map_or(grh.hop_limit, |qp| qp.hop_limit);
                 if asked != grh.hop_limit {
                     write!(out, " (the route's; the program gave hop limit {asked})")?;
                 } else if asked <= 1 {
@@ -277,7 +327,7 @@ impl Failure<'_> {
                 }
             }
         }
-        let (history, causes) = match self.request.map(|request| request.is_first) {
+        let (history, causes) = match self.request.map(|_| self.completion.is_first) {
             Some(true) => (
                 " No send on this QP has ever completed.",
                 "the peer's QP is not in RTR yet, or has ended; its number, PSN or GID is wrong; the network drops RoCE",
@@ -291,14 +341,13 @@ impl Failure<'_> {
         };
         writeln!(out, ".{history}")?;
         // What is known to be wrong comes before what may be.
-        let known = Message::of(fmt::from_fn(|out| {
-            self.mtu(out)?;
-            self.connection.as_ref().map_or(Ok(()), |(_, route)| route.obstacles(out))
-        }));
-        match known.as_str().trim_start() {
-            "" => write!(out, "Possible causes: {causes}."),
-            known => write!(out, "{known} Other possible causes: {causes}."),
+        let mut known = Sentences { out, is_empty: true };
+        write!(known, "{}", fmt::from_fn(|out| self.mtu(out)))?;
+        if let Some((_, route)) = &self.connection {
+            write!(known, "{}", fmt::from_fn(|out| route.obstacles(out)))?;
         }
+        let possible = if known.is_empty { "Possible" } else { " Other possible" };
+        write!(out, "{possible} causes: {causes}.")
     }
 
     /// Most drivers accept a path MTU that the port cannot carry, so this is the first chance to say so.
@@ -311,5 +360,19 @@ impl Failure<'_> {
             }
             _ => Ok(()),
         }
+    }
+}
+
+/// Takes sentences that each start with a space, and drops that of the first.
+struct Sentences<'a, 'b> {
+    out: &'a mut Formatter<'b>,
+    is_empty: bool,
+}
+
+impl Write for Sentences<'_, '_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let text = if self.is_empty { text.trim_start() } else { text };
+        self.is_empty &= text.is_empty();
+        self.out.write_str(text)
     }
 }

@@ -2,28 +2,24 @@
 
 use ferroce_verbs_abi::*;
 
-use super::Level;
-use super::census::Object;
-use super::log::{log, tell};
-use super::text::count;
-use crate::device::Device;
+use crate::device::{Device, Object};
+use crate::report::{Level, count, log, tell};
 
-/// Explains an event that the program has just read.
-///
-/// # Safety
-/// The object that it names must be live, as it is until the event is acknowledged.
+/// Explains an event that the program has just read. For the events that are about a QP or a CQ, `qp_num` gives the
+/// number of that QP, and `cq` the handle and the size of that CQ.
 #[cold]
-pub unsafe fn happened(device: &Device, event: &ibv_async_event) {
+pub fn happened(
+    device: &Device,
+    event_type: ibv_event_type,
+    qp_num: &dyn Fn() -> u32,
+    cq: &dyn Fn() -> (u32, i32),
+) {
     let name = &device.name;
-    log(Level::Debug, format_args!("ibv_get_async_event: {name}: event {}", event.event_type));
-    let on_qp = |what: &str| {
-        // SAFETY: the caller's promise, for the events that are about a QP.
-        let number = unsafe { (*event.element.qp).qp_num };
-        tell(Level::Warn, format_args!("{name}: QP {number:#x} has stopped: {what}."));
-    };
-    match event.event_type {
-        // SAFETY: the caller's promise.
-        IBV_EVENT_CQ_ERR => unsafe { overrun(device, (*event.element.cq).handle, (*event.element.cq).cqe) },
+    log(Level::Debug, format_args!("ibv_get_async_event: {name}: event {event_type}"));
+    let on_qp =
+        |what: &str| tell(Level::Warn, format_args!("{name}: QP {:#x} has stopped: {what}.", qp_num()));
+    match event_type {
+        IBV_EVENT_CQ_ERR => overrun(device, cq()),
         IBV_EVENT_QP_ACCESS_ERR => on_qp(
             "its peer used a wrong rkey, a range outside the region, or a right that the region or qp_access_flags lacks",
         ),
@@ -43,9 +39,9 @@ pub unsafe fn happened(device: &Device, event: &ibv_async_event) {
     }
 }
 
-fn overrun(device: &Device, handle: u32, entries: i32) {
+fn overrun(device: &Device, (handle, entries): (u32, i32)) {
     let (mut qps, mut depths, mut shared) = (0u32, [0u64; 2], false);
-    for object in &device.census.lock().all {
+    for object in &device.registry.lock().all {
         let Object::Qp { queues, srq, .. } = object else { continue };
         let here = queues.map(|queue| queue.filter(|(cq, _)| *cq == handle).map(|(_, depth)| depth));
         qps += u32::from(here != [None; 2]);

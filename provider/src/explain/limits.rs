@@ -1,56 +1,35 @@
 //! Why a queue could not be made: the device's caps, and the limit on locked memory.
 
-use std::fmt::{Arguments, Display};
+use std::fmt::Arguments;
+use std::hash::{Hash, Hasher};
 
-use ferroce_verbs_abi::*;
-
-use super::text::{Text, size};
-use super::{Error, Result, is_open};
 use crate::device::Device;
 use crate::hw::page_size;
-use crate::{decline, refuse};
+use crate::report::{Text, WantedQueue as Queue, check_size, size};
+use crate::{Error, ffi, refuse};
 
 const CAP_IPC_LOCK: u32 = 14;
 
-/// A queue that was asked for.
-#[allow(missing_docs)]
-pub enum Queue {
-    Cq {
-        entries: u32,
-        vector: u32,
-    },
-    /// A CQ that is to have this many entries.
-    Resized(u32),
-    Qp(ibv_qp_cap),
-    Srq(ibv_srq_attr),
-}
-
-/// Refuses a size above a cap. Libraries find the caps this way, so the explanation is held back.
-pub fn check_size(device: &Device, field: impl Display, wanted: u32, most: u32) -> Result<()> {
-    if wanted > most {
-        return Err(decline!(
-            device,
-            libc::EINVAL,
-            "{field} is too large: it is {wanted}, and the maximum is {most}."
-        ));
-    }
-    Ok(())
+/// Sizes of one magnitude count as one cause.
+pub fn hash_cause(queue: &Queue, key: &mut impl Hasher) {
+    let sizes = match *queue {
+        Queue::Cq { entries, vector } => [entries, vector, 0, 0],
+        Queue::ResizedCq(entries) => [entries, 0, 0, 0],
+        Queue::Qp(sizes) => [sizes.max_send_wr, sizes.max_recv_wr, sizes.max_send_sge, sizes.max_recv_sge],
+        Queue::Srq(sizes) => [sizes.max_wr, sizes.max_sge, sizes.srq_limit, 0],
+    };
+    sizes.map(|size| size.checked_ilog2()).hash(key);
 }
 
 /// Explains why a queue could not be made or resized.
-#[cold]
-pub fn refused(device: &Device, queue: Queue, error: Error) -> Error {
-    let ring_bytes = device.take_last_ring();
-    let (true, Ok(limits)) = (is_open(error), device.kernel.query_device(Default::default())) else {
-        return error;
-    };
-    // SAFETY: the field is set once, while the device is being opened.
-    let (limits, vectors) = (limits.base, unsafe { (*device.public.get()).num_comp_vectors } as u32);
-    let (object, fields): (_, &[_]) = match queue {
+pub fn explain(device: &Device, queue: &Queue, ring_bytes: Option<u64>, error: Error) {
+    let Ok(limits) = device.kernel.query_device(Default::default()) else { return };
+    let (limits, vectors) = (limits.base, device.library.context.completion_vectors() as u32);
+    let (object, fields): (_, &[_]) = match *queue {
         Queue::Cq { entries, vector } => {
             ("a CQ", &[("cqe", entries, limits.max_cqe), ("comp_vector", vector, vectors.saturating_sub(1))])
         }
-        Queue::Resized(entries) => ("a resized CQ", &[("cqe", entries, limits.max_cqe)]),
+        Queue::ResizedCq(entries) => ("a resized CQ", &[("cqe", entries, limits.max_cqe)]),
         Queue::Qp(sizes) => (
             "a QP",
             &[
@@ -74,15 +53,11 @@ pub fn refused(device: &Device, queue: Queue, error: Error) -> Error {
         // Its doorbell record may need a page of its own.
         locked_memory(device, format_args!("cannot create {object}"), bytes, page_size() as u64, error);
     }
-    error
 }
 
 /// Explains `error`, if pinning `bytes` and perhaps `slack` more would pass the limit.
 pub(super) fn locked_memory(device: &Device, subject: Arguments<'_>, bytes: u64, slack: u64, error: Error) {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: the structure is ours.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    let (limit, status) = (limit.rlim_cur, Text::<4096>::read("/proc/self/status"));
+    let (limit, status) = (ffi::locked_memory_limit(), Text::<4096>::read("/proc/self/status"));
     let field = |name, radix| {
         let value = status.as_str().lines().find_map(|line| line.strip_prefix(name))?;
         u64::from_str_radix(value.split_whitespace().next()?, radix).ok()

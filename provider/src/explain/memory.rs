@@ -4,23 +4,18 @@ use std::fmt::{self, Display};
 
 use ferroce_verbs_abi::*;
 
-use super::census::Region;
+use super::limits;
 use super::names::ACCESS;
-use super::text::{count, size};
-use super::{Error, is_open, limits};
-use crate::device::Device;
+use crate::device::{Device, Region};
 use crate::hw::page_size;
-use crate::{decline, refuse};
+use crate::report::{count, last, size};
+use crate::{Error, decline, refuse};
 
 /// Explains the kernel's refusal to register memory.
-#[cold]
-pub fn refused(device: &Device, start: u64, length: u64, access: u32, error: Error) -> Error {
+pub fn explain(device: &Device, start: u64, length: u64, access: u32, error: Error) {
     const NEED_LOCAL_WRITE: u32 = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
     const OPTIONAL: u32 = 0x3ff * IBV_ACCESS_OPTIONAL_FIRST;
     const NEWER: u32 = IBV_ACCESS_ON_DEMAND | IBV_ACCESS_FLUSH_GLOBAL | IBV_ACCESS_FLUSH_PERSISTENT;
-    if !is_open(error) {
-        return error;
-    }
     let subject = format_args!("cannot register {} at {start:#x}", size(length));
     let flags = |mask: u32| ACCESS.bits("IBV_ACCESS_", access & mask);
     let unknown = !(OPTIONAL | (2 * IBV_ACCESS_FLUSH_PERSISTENT - 1));
@@ -44,8 +39,8 @@ pub fn refused(device: &Device, start: u64, length: u64, access: u32, error: Err
             let page = page_size() as u64;
             let pages = length.saturating_add(start % page).div_ceil(page);
             limits::locked_memory(device, subject, pages.saturating_mul(page), 0, error);
-            if !is_open(error) || !matches!(errno, libc::EFAULT | libc::EACCES | libc::ENOMEM) {
-                return error;
+            if last::is_pending() || !matches!(errno, libc::EFAULT | libc::EACCES | libc::ENOMEM) {
+                return;
             }
             // hns_roce gives ENOMEM for any failure to pin.
             refuse!(
@@ -57,12 +52,12 @@ pub fn refused(device: &Device, start: u64, length: u64, access: u32, error: Err
                 if errno == libc::ENOMEM { " Or the kernel or the NIC has run out of memory." } else { "" }
             )
         }
-    }
+    };
 }
 
 /// A request's use of some memory.
 #[derive(Clone, Copy)]
-pub(super) struct Touch {
+pub(super) struct MemoryAccess {
     pub address: u64,
     pub length: u64,
     pub key: u32,
@@ -75,10 +70,10 @@ pub(super) struct Touch {
 }
 
 impl Region {
-    fn covers(&self, touch: &Touch) -> bool {
-        let offset = touch.address.checked_sub(self.start);
+    fn covers(&self, access: &MemoryAccess) -> bool {
+        let offset = access.address.checked_sub(self.start);
         self.pd.is_some()
-            && offset.and_then(|at| at.checked_add(touch.length)).is_some_and(|end| end <= self.length)
+            && offset.and_then(|at| at.checked_add(access.length)).is_some_and(|end| end <= self.length)
     }
 }
 
@@ -88,10 +83,10 @@ impl Display for Region {
     }
 }
 
-impl Touch {
+impl MemoryAccess {
     /// A clause on how this misses the context's regions, if it is known to.
     pub fn miss(self, device: &Device) -> Option<impl Display + use<>> {
-        let (objects, Self { address, length, key, .. }) = (device.census.lock(), self);
+        let (objects, Self { address, length, key, .. }) = (device.registry.lock(), self);
         let (name, key_of): (_, fn(&Region) -> u32) =
             if self.remote { ("rkey", |region| region.rkey) } else { ("lkey", |region| region.lkey) };
         let named = objects.regions().find(|region| key_of(region) == key);

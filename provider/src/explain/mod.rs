@@ -1,162 +1,87 @@
-//! Why a call or a completion failed. All of the work here is on the failing path, and none of it can abort.
+//! Puts failures into words.
 //!
-//! A mistake that the driver finds itself is explained on the spot, by [`refuse!`](crate::refuse) or
-//! [`decline!`](crate::decline). Where the kernel answers with a bare errno, the verb asks one of these modules
-//! for the cause, and [`conclude`] speaks for whatever is left.
+//! A failing call only notes plain facts, and works out a cheap key of their cause. The words cost system calls and
+//! searches, so they are made only if that key is new, or when the program asks for them. Nothing here can abort.
 
-mod census;
-pub mod completion;
+pub(crate) mod completion;
 pub mod event;
-mod last;
-pub mod limits;
-mod log;
-pub mod memory;
+mod in_use;
+mod limits;
+mod memory;
 mod names;
-pub mod path;
-pub mod post;
-mod text;
+mod path;
+pub(crate) mod post;
 pub mod trace;
-pub mod transition;
+mod transition;
+pub(crate) mod verb;
 
-use std::collections::TryReserveError;
-use std::ffi::CStr;
-use std::{fmt, io};
+use std::ffi::c_char;
+use std::mem::take;
 
-pub use census::{Census, Listed, Object, QpFacts, Region, in_use};
-pub use last::{adopt, last_explanation};
-pub use log::{HELD_BACK_VARIABLE, Level, enabled, log, report};
-pub use text::size;
+use corosensei::stack::DefaultStack;
+pub use verb::conclude;
 
-/// A failure, as the errno that the program gets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Error(pub i32);
+use crate::device::Device;
+use crate::ffi::output;
+use crate::report::{Failure, Level, last, tell};
 
-/// The result of a verb.
-pub type Result<T> = std::result::Result<T, Error>;
+/// Room for an explanation, and for any signal handler that interrupts it.
+const STACK_BYTES: usize = 256 << 10;
 
-impl Error {
-    /// An allocation failed.
-    pub const NO_MEMORY: Self = Self(libc::ENOMEM);
-    /// The kernel's answer makes no sense.
-    pub const BAD_ANSWER: Self = Self(libc::EPROTO);
-
-    /// The errno of an outcome, or zero.
-    #[inline(always)]
-    pub fn code(outcome: Result<()>) -> i32 {
-        outcome.map_or_else(|error| error.0, |()| 0)
+/// This thread's last explanation, or null. It lasts until the thread's next one.
+pub fn last_explanation() -> *const c_char {
+    if let Some(Some(weak)) = last::with_noted(|noted| noted.device.clone()) {
+        last::on_demand(|| {
+            weak.with(|device| match device {
+                Some(device) => explain_noted(device, Moment::Later),
+                None => {
+                    tell(Level::Info, format_args!("a call failed on a device that has since been closed."))
+                }
+            })
+        });
     }
+    last::message()
+}
 
-    /// The error of the system call that has just failed.
-    pub fn last() -> Self {
-        io::Error::last_os_error().into()
+/// Puts this thread's last failure into words while it still can, if that was on a device which is being closed.
+pub fn before_closing(device: &Device) {
+    if last::with_noted(|noted| noted.device.as_ref().is_some_and(|weak| weak.is(device))) == Some(true) {
+        last::on_demand(|| explain_noted(device, Moment::Later));
     }
+    last::forget(device);
 }
 
-impl From<io::Error> for Error {
-    fn from(error: io::Error) -> Self {
-        Self(error.raw_os_error().unwrap_or(libc::EINVAL))
-    }
+/// When a failure is put into words.
+#[derive(Clone, Copy, PartialEq)]
+enum Moment {
+    /// Inside the call that failed.
+    AtOnce,
+    /// The program may have changed or destroyed its objects since.
+    Later,
 }
 
-impl From<TryReserveError> for Error {
-    fn from(_: TryReserveError) -> Self {
-        Self::NO_MEMORY
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut words = [0u8; 96];
-        // SAFETY: the buffer has that many bytes. The standard library would allocate.
-        unsafe { libc::strerror_r(self.0, words.as_mut_ptr().cast(), words.len()) };
-        let words = CStr::from_bytes_until_nul(&words).unwrap_or_default().to_str().unwrap_or_default();
-        write!(out, "{words} (errno {})", self.0)
-    }
-}
-
-/// Explains a mistake at once, and gives its [`Error`]: `refuse!(device, EINVAL, "format", ...)`.
-#[macro_export]
-macro_rules! refuse {
-    ($device:expr, $errno:expr, $($why:tt)+) => {{
-        $crate::explain::report_on(&$device, $crate::explain::Level::Warn, format_args!($($why)+));
-        $crate::Error($errno)
-    }};
-}
-
-/// As [`refuse!`], for what libraries provoke on purpose to find limits: the explanation is held back.
-#[macro_export]
-macro_rules! decline {
-    ($device:expr, $errno:expr, $($why:tt)+) => {{
-        $crate::explain::report_on(&$device, $crate::explain::Level::Info, format_args!($($why)+));
-        $crate::Error($errno)
-    }};
-}
-
-/// As [`report`], behind the device's name.
 #[cold]
 #[inline(never)]
-pub fn report_on(device: &crate::device::Device, level: Level, why: fmt::Arguments<'_>) {
-    report(level, format_args!("{}: {why}", device.name));
+fn explain_noted(device: &Device, moment: Moment) {
+    // A poller may be a fiber with a small stack.
+    output::unnoticed(|| match DefaultStack::new(STACK_BYTES) {
+        Ok(stack) => corosensei::on_stack(stack, || put_into_words(device, moment)),
+        Err(_) => put_into_words(device, moment),
+    });
 }
 
-/// Whether a failure is still worth looking into. Of a device that is gone, nothing can be learnt.
-fn is_open(error: Error) -> bool {
-    error != Error(libc::EIO) && !last::is_explained()
-}
-
-/// Ends a control verb, named without its `ibv_`. A failure that has no explanation yet gets a general one.
-pub fn conclude(verb: &str, outcome: Result<Option<*const ()>>) {
-    if let Err(error) = outcome
-        && !last::is_explained()
-    {
-        explain_errno(verb, error);
-    }
-    last::settle();
-    if enabled(Level::Debug) {
-        match outcome {
-            Ok(Some(object)) => log(Level::Debug, format_args!("ibv_{verb} = {object:p}")),
-            Ok(None) => log(Level::Debug, format_args!("ibv_{verb} = 0")),
-            Err(error) => log(Level::Debug, format_args!("ibv_{verb} fails: {error}")),
-        }
-    }
-}
-
-#[cold]
-fn explain_errno(verb: &str, error: Error) {
-    let (level, meaning) = match (verb, error.0) {
-        (_, libc::EIO) => {
-            (Level::Warn, "The device has been removed or reset, or its firmware refused: see dmesg.")
-        }
-        (_, libc::EOPNOTSUPP | libc::ENOSYS | libc::EPROTONOSUPPORT) => {
-            (Level::Info, "The device, or its kernel driver, does not have this.")
-        }
-        ("alloc_dm", _) => (Level::Info, "max_dm_size bounds what all programs together can have."),
-        ("reg_dmabuf_mr", _) => (Level::Info, "fd must be a dma-buf, and the range must lie inside it."),
-        (_, libc::ENOMEM) => {
-            (Level::Warn, "The process, the kernel or the NIC has run out of memory or objects.")
-        }
-        (_, libc::EMFILE) => (Level::Warn, "Raise the limit on open files: ulimit -n."),
-        ("query_port", libc::EINVAL) => (Level::Info, "There is no such port. Ports count from 1."),
-        ("destroy_qp", libc::EBUSY) => (Level::Info, "Detach the QP from its multicast groups first."),
-        ("dereg_mr", libc::EBUSY | libc::EINVAL) => {
-            (Level::Warn, "A memory window may still be bound to it.")
-        }
-        ("resize_cq", libc::EINVAL) => {
-            (Level::Warn, "More completions may be waiting than the new size holds. Poll them first.")
-        }
-        ("modify_qp_rate_limit", libc::EINVAL) => {
-            (Level::Warn, "packet_pacing_caps must have this type of QP and this rate, and the QP be in RTS.")
-        }
-        ("free_dm", libc::EBUSY) => (Level::Info, "Deregister the regions on this device memory first."),
-        ("close_xrcd", libc::EBUSY) => (Level::Info, "Destroy the domain's QPs and SRQs first."),
-        ("attach_mcast", libc::EINVAL) => {
-            (Level::Warn, "It needs a UD QP, a multicast GID, and on InfiniBand a LID from 0xc000 to 0xfffe.")
-        }
-        ("detach_mcast", libc::EINVAL) => (Level::Warn, "The QP is not attached with this GID and LID."),
-        ("create_qp" | "create_qp_ex" | "create_srq" | "create_srq_ex", _) => {
-            (Level::Info, "Each size is within the device's limit, but they may be too large together.")
-        }
-        _ => (Level::Warn, "The kernel gave no reason, and ferroce found none. dmesg may have one."),
+#[inline(never)]
+fn put_into_words(device: &Device, moment: Moment) {
+    let Some((Some(failure), sges)) = last::with_noted(|noted| (noted.failure.take(), take(&mut noted.sges)))
+    else {
+        return;
     };
-    report(level, format_args!("ibv_{verb} failed: {error}. {meaning}"));
+    match &failure {
+        Failure::Send(send) => post::explain_send(device, send),
+        Failure::Receive(receive) => post::explain_receive(device, receive),
+        Failure::Completion(completion) => completion::explain(device, completion, &sges),
+        Failure::Verb(verb) => verb::explain(device, verb, moment),
+    }
+    // The next failure then needs no allocation.
+    last::note(device, |noted| noted.sges = sges);
 }

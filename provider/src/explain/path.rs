@@ -1,15 +1,16 @@
 //! Why an address was refused, or does not reach its peer.
 
-use std::fmt::{self, Arguments, Display, Formatter};
+use std::fmt::{self, Display, Formatter};
+use std::hash::{Hash, Hasher};
 use std::net::Ipv6Addr;
 
 use ferroce_verbs_abi::*;
 
-use super::text::{Text, count, list};
-use super::{Error, Level, is_open, report};
-use crate::address::{Gid, GidKind, GidTable, destination};
-use crate::device::{Device, Link};
-use crate::refuse;
+use super::names::STATES;
+use crate::device::{Device, Gid, GidKind, GidTable, Link};
+use crate::ffi::dgid;
+use crate::report::{Level, QpChange, Text, count, list, report};
+use crate::{Error, refuse};
 
 /// An address, beside the present state of its port.
 pub(super) struct Route<'a> {
@@ -22,11 +23,12 @@ pub(super) struct Route<'a> {
 }
 
 impl<'a> Route<'a> {
+    #[inline(never)]
     pub fn of(device: &'a Device, address: &'a ibv_ah_attr) -> Option<Self> {
         let port = device.kernel.query_port(address.port_num).ok()?;
-        let table = GidTable::read(device).ok()?;
+        let table = GidTable::read(&device.kernel).ok()?;
         let source = table.get(address.port_num, address.grh.sgid_index.into());
-        Some(Self { device, address, port, table, source, to: destination(&address.grh).into() })
+        Some(Self { device, address, port, table, source, to: dgid(&address.grh).into() })
     }
 
     fn entries(&self) -> impl Iterator<Item = Gid> + Clone {
@@ -207,26 +209,50 @@ fn scope(address: Ipv6Addr) -> &'static str {
     }
 }
 
+impl Display for QpChange {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match self.new_state {
+            Some(state) => write!(out, "QP {:#x} cannot go to {}", self.qpn, STATES.of(state)),
+            None => write!(out, "QP {:#x} cannot be modified", self.qpn),
+        }
+    }
+}
+
+/// How the message about an address starts. It is for an address handle, unless there is a `change` of a QP.
+fn subject(change: Option<QpChange>) -> impl Display {
+    fmt::from_fn(move |out| match change {
+        Some(change) => change.fmt(out),
+        None => out.write_str("cannot create an address handle"),
+    })
+}
+
+/// Peers of one family and scope count as one cause.
+pub fn hash_cause(address: &ibv_ah_attr, key: &mut impl Hasher) {
+    let to = Ipv6Addr::from(dgid(&address.grh));
+    (address.port_num, address.is_global, address.grh.sgid_index, scope(to), to.is_unspecified()).hash(key);
+}
+
 /// Explains that a device has no such port.
-pub fn no_port(device: &Device, subject: Arguments<'_>, port: u8) -> Error {
+pub fn no_port(device: &Device, change: Option<QpChange>, port: u8) {
+    let subject = subject(change);
     let ports = device.kernel.query_device(Default::default()).map_or(1, |answer| answer.base.phys_port_cnt);
     let ports = count(ports, "port");
     refuse!(
         device,
         libc::EINVAL,
         "{subject}: there is no port {port}. The device has {ports}, counted from 1."
-    )
+    );
 }
 
 /// Explains an address that lacks the GRH that its port needs. `field` is its name in the call.
-#[cold]
-pub fn no_grh(device: &Device, subject: Arguments<'_>, field: &str, port: u8, link: Link) -> Error {
+pub fn no_grh(device: &Device, change: Option<QpChange>, field: &str, port: u8, link: Link) {
+    let subject = subject(change);
     let needs = match link {
         Link::Roce => "every address on RoCE needs one",
         _ => "this port requires one (IBV_QPF_GRH_REQUIRED)",
     };
     let advice = fmt::from_fn(|out| {
-        match Gid::best(GidTable::read(device).unwrap_or_default().of_port(port)) {
+        match Gid::best(GidTable::read(&device.kernel).unwrap_or_default().of_port(port)) {
             Some(gid @ Gid { index, .. }) => write!(
                 out,
                 "GID index {gid} is the one to try: -g {index} for the rdma-core examples, -x {index} for perftest. \
@@ -243,18 +269,13 @@ pub fn no_grh(device: &Device, subject: Arguments<'_>, field: &str, port: u8, li
             device.name
         ),
     );
-    Error(libc::EINVAL)
 }
 
 /// Explains the kernel's refusal, if `address` is the cause.
-#[cold]
-pub fn refused(device: &Device, subject: Arguments<'_>, address: &ibv_ah_attr, error: Error) -> Error {
-    let port = address.port_num;
-    if !is_open(error) {
-        return error;
-    }
+pub fn explain(device: &Device, change: Option<QpChange>, address: &ibv_ah_attr, error: Error) {
+    let (port, subject) = (address.port_num, subject(change));
     if device.kernel.query_port(port).is_err_and(|error| error.0 == libc::EINVAL) {
-        no_port(device, subject, port);
+        no_port(device, change, port);
     } else if address.is_global != 0
         && let Some(route) = Route::of(device, address).filter(|route| route.is_at_fault(error))
     {
@@ -273,5 +294,4 @@ pub fn refused(device: &Device, subject: Arguments<'_>, address: &ibv_ah_attr, e
         });
         report(Level::Warn, format_args!("{} port {port}: {subject}: {why}", device.name));
     }
-    error
 }

@@ -1,134 +1,132 @@
 //! Why a work request was refused.
 
-use std::fmt::{self, Arguments, Display};
+use std::fmt::{self, Arguments};
 
-use ferroce_verbs_abi::*;
-
-use super::log::{keeping_errno, tell};
 use super::names::{OPCODES, QP_TYPES, STATES};
-use super::text::count;
-use super::{Level, QpFacts};
+use super::{Moment, explain_noted};
+use crate::Refusal;
 use crate::device::Device;
-use crate::nic::{Nic, SendQueue};
-use crate::queue::{Opcodes, Origin, Refusal, SendLimits};
+use crate::queue::Opcodes;
+use crate::report::{
+    Backlog, Causes, Failure, Level, ReceiveQueue, RefusedReceive, RefusedSend, count, last, tell,
+};
 
-/// What a send queue holds that is published and not yet retired.
-#[derive(Clone, Copy, Default)]
-pub struct Backlog {
-    requests: u32,
-    /// None of them will ever complete, so waiting does not help.
-    is_stuck: bool,
-}
+/// By [`Refusal`].
+type RefusalCauses = [Causes<8>; 16];
 
-impl Backlog {
-    /// Looks through a queue, from the newest request to the first that is signaled.
-    pub fn of<N: Nic>(queue: &N::SendQueue, origin: &Origin<N>, published: u32) -> Self {
-        let requests = published.wrapping_sub(queue.retired(origin, published));
-        let sent = N::sent_requests(queue, origin, published).take(requests as usize);
-        let silent = || sent.take_while(|request| !request.signaled).count();
-        Self { requests, is_stuck: !N::FREES_UNSIGNALED && requests != 0 && silent() == requests as usize }
+/// Notes the refusal of a send request, and explains it if its cause is new.
+#[inline(always)]
+pub fn send_refused(device: &Device, send: RefusedSend) {
+    static CAUSES: RefusalCauses = [const { Causes::new() }; _];
+    let key = match (send.refusal, send.backlog) {
+        (Refusal::NotReady, _) => send.state,
+        (Refusal::Opcode, _) => send.opcode,
+        (_, Backlog::Draining) => 0,
+        (_, Backlog::Unsignaled(_)) => 1,
+        (_, Backlog::Unpublished) => 2 + u32::from(send.limit == 0),
+    };
+    last::note(device, |noted| noted.failure = Some(Failure::Send(send)));
+    if CAUSES[send.refusal as usize].wants(key.into()) {
+        explain_noted(device, Moment::AtOnce);
     }
 }
 
-/// A send request that was refused.
-#[allow(missing_docs)]
-pub struct Send<'a> {
-    pub qp: u32,
-    pub facts: &'a QpFacts,
-    pub limits: &'a SendLimits,
-    pub request: &'a ibv_send_wr,
-    /// The length of its payload.
-    pub bytes: u64,
-    /// Only for a full queue.
-    pub backlog: Backlog,
+/// Notes the refusal of a receive request, and explains it if its cause is new.
+#[inline(always)]
+pub fn receive_refused(device: &Device, receive: RefusedReceive) {
+    static CAUSES: RefusalCauses = [const { Causes::new() }; _];
+    let key = match receive.queue {
+        ReceiveQueue::Qp(_) => 0,
+        ReceiveQueue::QpWithSrq(_) => 1,
+        ReceiveQueue::Srq => 2,
+    };
+    last::note(device, |noted| noted.failure = Some(Failure::Receive(receive)));
+    if CAUSES[receive.refusal as usize].wants(key) {
+        explain_noted(device, Moment::AtOnce);
+    }
 }
 
-fn state(device: &Device, facts: &QpFacts) -> impl Display + use<> {
-    let mut state = None;
-    keeping_errno(|| state = device.kernel.query_qp(facts.handle, IBV_QP_STATE).ok().map(|it| it.0.qp_state));
-    fmt::from_fn(move |out| match state {
-        Some(state) => write!(out, "it is in {}", STATES.of(state)),
-        None => write!(out, "it is not ready"),
-    })
+/// The rule, in a user's words.
+fn rule(refusal: Refusal) -> &'static str {
+    match refusal {
+        Refusal::NotReady => "the QP's state does not allow it yet",
+        Refusal::QueueFull => "the queue is full",
+        Refusal::TooManySges => "it has more SGEs than the queue takes",
+        Refusal::InlineTooLong => "its inline data is longer than max_inline_data",
+        Refusal::InlineAboveMtu => "its inline data is longer than path_mtu, which this device cannot send",
+        Refusal::Opcode => "this QP does not support the operation",
+        Refusal::CannotInline => "only SEND and RDMA WRITE can have inline data",
+        Refusal::NullPointer => "its SGE list, address handle or memory window is NULL",
+        Refusal::MessageTooLong => "its SGEs add up to 4 GiB or more",
+        Refusal::SgeTooLong => "one of its SGEs is 2 GiB or longer",
+        Refusal::LargerThanWqe => "it is larger than the operations in the QP's send_ops_flags left room for",
+        Refusal::AtomicOperand => {
+            "an atomic needs one SGE of 8 bytes, and a remote address that is a multiple of 8"
+        }
+        Refusal::WindowTooLong => "a memory window cannot be longer than 2 GiB",
+        Refusal::Misordered => {
+            "each ibv_wr_* operation needs its own data and, on UD and XRC, its own target"
+        }
+    }
 }
 
-/// Explains the refusal of a send request.
-#[cold]
-pub fn send(device: &Device, refused: &Send<'_>, refusal: Refusal) {
-    let Send { qp, facts, limits, request, bytes, backlog } = *refused;
+pub(super) fn explain_send(device: &Device, send: &RefusedSend) {
+    let RefusedSend { qpn, qp_type, state, refusal, wr_id, opcode, size, limit, backlog } = *send;
     let say = |level, why: Arguments<'_>| {
-        let (name, opcode) = (&device.name, OPCODES.of(request.opcode));
-        let numbered = if request.opcode < 16 { "" } else { "opcode " };
+        let (name, numbered) = (&device.name, if opcode < 16 { "" } else { "opcode " });
+        let opcode = OPCODES.of(opcode);
         tell(
             level,
-            format_args!(
-                "{name}: QP {qp:#x} cannot take {numbered}{opcode} (wr_id {:#x}): {why}.",
-                request.wr_id
-            ),
+            format_args!("{name}: QP {qpn:#x} cannot take {numbered}{opcode} (wr_id {wr_id:#x}): {why}."),
         );
     };
     let warn = |why: Arguments<'_>| say(Level::Warn, why);
-    let full = format_args!("the send queue is full (max_send_wr is {})", limits.requests);
-    match refusal {
-        Refusal::NotReady => warn(format_args!("{}, and sends need RTS", state(device, facts))),
-        Refusal::QueueFull if limits.requests == 0 => warn(format_args!("it was created with max_send_wr 0")),
-        Refusal::QueueFull if backlog.requests == 0 => {
+    let full = format_args!("the send queue is full (max_send_wr is {limit})");
+    match (refusal, backlog) {
+        (Refusal::NotReady, _) => warn(format_args!("it is in {}, and sends need RTS", STATES.of(state))),
+        (Refusal::QueueFull, _) if limit == 0 => warn(format_args!("it was created with max_send_wr 0")),
+        (Refusal::QueueFull, Backlog::Unpublished) => {
             warn(format_args!("{full}: this one list has more requests than that"));
         }
-        Refusal::QueueFull if backlog.is_stuck => warn(format_args!(
+        (Refusal::QueueFull, Backlog::Unsignaled(requests)) => warn(format_args!(
             "{full}, and none of its {} is signaled, so it will never drain.\nSet IBV_SEND_SIGNALED on at least one \
-             request in every {}, and poll for it",
-            count(backlog.requests, "request"),
-            limits.requests
+             request in every {limit}, and poll for it",
+            count(requests, "request"),
         )),
         // Many programs post until they are refused.
-        Refusal::QueueFull => say(Level::Info, format_args!("{full}. Poll the send CQ to make room")),
-        Refusal::TooManySges => {
-            warn(format_args!(
-                "num_sge is {}, and the QP's max_send_sge is {}",
-                request.num_sge, limits.sges
-            ));
+        (Refusal::QueueFull, _) => say(Level::Info, format_args!("{full}. Poll the send CQ to make room")),
+        (Refusal::TooManySges, _) => {
+            warn(format_args!("num_sge is {size}, and the QP's max_send_sge is {limit}"))
         }
-        Refusal::InlineTooLong => warn(format_args!(
-            "it has {} inline, and the QP's max_inline_data is {}",
-            count(bytes, "byte"),
-            limits.inline
+        (Refusal::InlineTooLong, _) => warn(format_args!(
+            "it has {} inline, and the QP's max_inline_data is {limit}",
+            count(size as u64, "byte"),
         )),
-        Refusal::Opcode if Opcodes::of_qp_type(facts.kind).has(request.opcode) => {
+        (Refusal::Opcode, _) if Opcodes::of_qp_type(qp_type).has(opcode) => {
             warn(format_args!("the device lacks this operation, or send_ops_flags did not name it"));
         }
-        Refusal::Opcode => warn(format_args!("{} QPs do not have this operation", QP_TYPES.of(facts.kind))),
-        other => warn(format_args!("{}", other.rule())),
+        (Refusal::Opcode, _) => warn(format_args!("{} QPs do not have this operation", QP_TYPES.of(qp_type))),
+        (other, _) => warn(format_args!("{}", rule(other))),
     }
 }
 
-/// Explains the refusal of a receive request, by a QP or else an SRQ, which takes `most_sges`.
-#[cold]
-pub fn receive(
-    device: &Device,
-    qp: Option<&ibv_qp>,
-    request: &ibv_recv_wr,
-    most_sges: u32,
-    refusal: Refusal,
-) {
-    let queue = fmt::from_fn(|out| match qp {
-        Some(qp) => write!(out, "QP {:#x}", qp.qp_num),
-        None => write!(out, "an SRQ"),
+pub(super) fn explain_receive(device: &Device, receive: &RefusedReceive) {
+    let RefusedReceive { queue, refusal, wr_id, num_sge, max_sge } = *receive;
+    let name = fmt::from_fn(|out| match queue {
+        ReceiveQueue::Qp(qpn) | ReceiveQueue::QpWithSrq(qpn) => write!(out, "QP {qpn:#x}"),
+        ReceiveQueue::Srq => write!(out, "an SRQ"),
     });
     let say = |level, why: Arguments<'_>| {
-        tell(
-            level,
-            format_args!(
-                "{}: {queue} cannot take a receive (wr_id {:#x}): {why}.",
-                device.name, request.wr_id
-            ),
-        );
+        tell(level, format_args!("{}: {name} cannot take a receive (wr_id {wr_id:#x}): {why}.", device.name));
     };
-    let (depth, width) = if qp.is_some() { ("max_recv_wr", "max_recv_sge") } else { ("max_wr", "max_sge") };
-    match refusal {
-        _ if qp.is_some_and(|qp| !qp.srq.is_null()) => {
-            say(Level::Warn, format_args!("it receives through an SRQ. Use ibv_post_srq_recv"));
+    let (depth, width) = match queue {
+        ReceiveQueue::Qp(_) => ("max_recv_wr", "max_recv_sge"),
+        ReceiveQueue::Srq => ("max_wr", "max_sge"),
+        ReceiveQueue::QpWithSrq(_) => {
+            return say(Level::Warn, format_args!("it receives through an SRQ. Use ibv_post_srq_recv"));
         }
+    };
+    match refusal {
         Refusal::NotReady => say(Level::Warn, format_args!("it is in RESET. Take it to INIT first")),
         // Programs fill a receive queue this way.
         Refusal::QueueFull => {
@@ -138,17 +136,8 @@ pub fn receive(
             );
         }
         Refusal::TooManySges => {
-            say(Level::Warn, format_args!("num_sge is {}, and its {width} is {most_sges}", request.num_sge));
+            say(Level::Warn, format_args!("num_sge is {num_sge}, and its {width} is {max_sge}"))
         }
-        other => say(Level::Warn, format_args!("{}", other.rule())),
+        other => say(Level::Warn, format_args!("{}", rule(other))),
     }
-}
-
-/// Explains a post to a QP that was only opened.
-#[cold]
-pub fn no_queues(device: &Device, qp: u32) {
-    tell(
-        Level::Warn,
-        format_args!("{}: QP {qp:#x} is an XRC target, and has no queue to post to.", device.name),
-    );
 }

@@ -2,44 +2,35 @@
 
 use std::fmt;
 use std::net::Ipv6Addr;
-use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_verbs_abi::*;
 
+use super::completion::{MOST_SGES, Wqe};
 use super::names::{ACCESS, ATTRIBUTES, QP_TYPES, STATES, STATUSES, mtu_bytes};
-use super::{Level, Region, enabled, log};
-use crate::address::destination;
-use crate::device::Device;
-use crate::nic::{Nic, Wqe};
-use crate::verbs::Queues;
+use crate::device::{Device, Region};
+use crate::ffi::dgid;
+use crate::report::{Level, WqeFacts, enabled, log};
 
 macro_rules! trace {
     ($device:expr, $($what:tt)+) => { log(Level::Debug, format_args!("{}: {}", $device.name, format_args!($($what)+))) };
 }
 
-/// Shows the WQEs that have been published since the last call, as the ring has them.
-pub fn sent<N: Nic>(device: &Device, queues: &Queues<N>) {
-    let (sender, origin) = (queues.sender.lock(), &queues.origin);
-    let published = sender.window.head;
-    let new =
-        published.wrapping_sub(origin.facts.traced.swap(published, Relaxed)).min(sender.window.capacity());
-    let mut requests = Vec::new();
-    if requests.try_reserve_exact(new as usize).is_ok() {
-        requests.extend(N::sent_requests(&sender.queue, origin, published).take(new as usize));
-    }
-    for request in requests.iter().rev() {
-        trace!(
-            device,
-            "QP {:#x}: WQE {request}{}",
-            origin.number,
-            if request.signaled { ", signaled" } else { "" }
-        );
-    }
+/// Shows a send WQE that has been published.
+pub(crate) fn send(device: &Device, qp: u32, facts: &WqeFacts, sges: impl Iterator<Item = ibv_sge>) {
+    let mut list = [ibv_sge::default(); MOST_SGES];
+    let count = list.iter_mut().zip(sges).map(|(place, sge)| *place = sge).count();
+    let sges = &list[..count];
+    trace!(
+        device,
+        "QP {qp:#x}: WQE {}{}",
+        Wqe { facts, sges },
+        if facts.is_signaled { ", signaled" } else { "" }
+    );
 }
 
 /// Shows a receive that a QP, or else an SRQ, has taken.
-pub fn receive(device: &Device, qp: Option<u32>, id: u64, scatter: &[ibv_sge]) {
-    let request = Wqe::new(None, id).with_sges(scatter.iter().copied());
+pub fn receive(device: &Device, qp: Option<u32>, wr_id: u64, sges: &[ibv_sge]) {
+    let request = Wqe { facts: &WqeFacts { wr_id, ..Default::default() }, sges };
     match qp {
         Some(qp) => trace!(device, "QP {qp:#x}: WQE {request}"),
         None => trace!(device, "SRQ: WQE {request}"),
@@ -69,18 +60,18 @@ pub fn completion(device: &Device, completion: &ibv_wc) {
 }
 
 /// Shows a new region.
-pub fn region(device: &Device, region: &Region) {
+pub(crate) fn region(device: &Device, region: &Region) {
     let (Region { lkey, rkey, .. }, access) = (region, ACCESS.bits("", region.access));
     trace!(device, "region of {region}: lkey {lkey:#x}, rkey {rkey:#x}, {access}");
 }
 
 /// Shows a new CQ.
-pub fn cq(device: &Device, entries: u32) {
+pub(crate) fn cq(device: &Device, entries: u32) {
     trace!(device, "CQ of {entries} entries");
 }
 
 /// Shows a new QP.
-pub fn qp(device: &Device, number: u32, kind: ibv_qp_type, sizes: &ibv_qp_cap) {
+pub(crate) fn qp(device: &Device, number: u32, kind: ibv_qp_type, sizes: &ibv_qp_cap) {
     let ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } = sizes;
     trace!(
         device,
@@ -95,7 +86,7 @@ fn path(address: &ibv_ah_attr) -> impl fmt::Display {
         let ibv_ah_attr { port_num, dlid, sl, grh, is_global, .. } = address;
         write!(out, "port {port_num}, dlid {dlid:#x}, sl {sl}")?;
         let (ibv_global_route { sgid_index, hop_limit, traffic_class, .. }, to) =
-            (grh, Ipv6Addr::from(destination(grh)).to_canonical());
+            (grh, Ipv6Addr::from(dgid(grh)).to_canonical());
         match is_global {
             0 => write!(out, ", no GRH"),
             _ => write!(
@@ -107,12 +98,12 @@ fn path(address: &ibv_ah_attr) -> impl fmt::Display {
 }
 
 /// Shows the address that a handle is asked for.
-pub fn address(device: &Device, address: &ibv_ah_attr) {
+pub(crate) fn address(device: &Device, address: &ibv_ah_attr) {
     trace!(device, "address: {}", path(address));
 }
 
 /// Shows a change of a QP that is about to be made.
-pub fn change(device: &Device, number: u32, attributes: &ibv_qp_attr, mask: u32) {
+pub(crate) fn change(device: &Device, number: u32, attributes: &ibv_qp_attr, mask: u32) {
     if !enabled(Level::Debug) {
         return;
     }

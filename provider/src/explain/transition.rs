@@ -1,14 +1,15 @@
 //! Why `ibv_modify_qp` was refused.
 
 use std::fmt::{self, Display};
+use std::hash::{Hash, Hasher};
 
 use ferroce_verbs_abi::*;
 
 use super::names::{ATTRIBUTES, QP_TYPES, STATES, mtu_bytes};
-use super::{Error, is_open, path};
+use super::{Moment, path};
 use crate::device::Device;
-use crate::refuse;
-use crate::uverbs::ModifyQp;
+use crate::report::{QpChange, QpIdentity, last};
+use crate::{Error, refuse};
 
 const RC: u32 = 1 << IBV_QPT_RC;
 const UC: u32 = 1 << IBV_QPT_UC;
@@ -81,33 +82,63 @@ fn masks(from: ibv_qp_state, to: ibv_qp_state, kind: ibv_qp_type) -> Option<(u32
     }))
 }
 
-/// How the message about a change of QP `number` starts.
-pub fn subject(number: u32, attributes: &ibv_qp_attr, mask: u32) -> impl Display {
-    fmt::from_fn(move |out| match mask & IBV_QP_STATE {
-        0 => write!(out, "QP {number:#x} cannot be modified"),
-        _ => write!(out, "QP {number:#x} cannot go to {}", STATES.of(attributes.qp_state)),
-    })
+/// Hashes the attributes that may be a cause. Those that differ from peer to peer are not.
+pub fn hash_cause(wanted: &ibv_qp_attr, mask: u32, key: &mut impl Hasher) {
+    let values = [
+        (IBV_QP_STATE, wanted.qp_state),
+        (IBV_QP_CUR_STATE, wanted.cur_qp_state),
+        (IBV_QP_PORT, wanted.port_num.into()),
+        (IBV_QP_PATH_MTU, wanted.path_mtu),
+    ];
+    let all = values.into_iter().chain(capped(wanted, [0; 3]).map(|(bit, _, value, _)| (bit, value)));
+    all.filter(|(bit, _)| mask & bit != 0).for_each(|(_, value)| value.hash(key));
+    if mask & IBV_QP_AV != 0 {
+        path::hash_cause(&wanted.ah_attr, key);
+    }
 }
 
-/// Explains the kernel's refusal. `public` has the state that the program last set or saw.
-#[cold]
-pub fn refused(device: &Device, public: &ibv_qp, change: &ModifyQp<'_>, error: Error) -> Error {
-    let ModifyQp { attributes: wanted, mask, .. } = *change;
-    let subject = subject(public.qp_num, wanted, mask);
+/// The attributes that have a maximum: the bit, the name, the value and that maximum.
+fn capped(wanted: &ibv_qp_attr, [pkeys, issued, served]: [u32; 3]) -> [(u32, &'static str, u32, u32); 7] {
+    [
+        (IBV_QP_PKEY_INDEX, "pkey_index", wanted.pkey_index.into(), pkeys.saturating_sub(1)),
+        (IBV_QP_MAX_QP_RD_ATOMIC, "max_rd_atomic", wanted.max_rd_atomic.into(), issued),
+        (IBV_QP_MAX_DEST_RD_ATOMIC, "max_dest_rd_atomic", wanted.max_dest_rd_atomic.into(), served),
+        (IBV_QP_TIMEOUT, "timeout", wanted.timeout.into(), 31),
+        (IBV_QP_MIN_RNR_TIMER, "min_rnr_timer", wanted.min_rnr_timer.into(), 31),
+        (IBV_QP_RETRY_CNT, "retry_cnt", wanted.retry_cnt.into(), 7),
+        (IBV_QP_RNR_RETRY, "rnr_retry", wanted.rnr_retry.into(), 7),
+    ]
+}
+
+/// Explains the kernel's refusal. `known_state` is the one that the program last set or was told of.
+pub(super) fn explain(
+    device: &Device,
+    (qp, known_state): (QpIdentity, ibv_qp_state),
+    (wanted, mask): (&ibv_qp_attr, u32),
+    error: Error,
+    moment: Moment,
+) {
+    let new_state = (mask & IBV_QP_STATE != 0).then_some(wanted.qp_state);
+    let change = QpChange { qpn: qp.number, new_state };
     if mask & IBV_QP_AV != 0 {
-        path::refused(device, format_args!("{subject}"), &wanted.ah_attr, error);
+        path::explain(device, Some(change), &wanted.ah_attr, error);
     }
-    if !is_open(error) || !matches!(error.0, libc::EINVAL | libc::EPERM | libc::EOPNOTSUPP) {
-        return error;
+    if last::is_pending() || !matches!(error.0, libc::EINVAL | libc::EPERM | libc::EOPNOTSUPP) {
+        return;
     }
-    let known = device.kernel.query_qp(change.handle, IBV_QP_STATE | IBV_QP_PORT).map(|answer| answer.0);
-    let (from, own_port) = known.map_or((public.state, 0), |known| (known.qp_state, known.port_num));
-    let (state, kind) = (STATES.of(from), QP_TYPES.of(public.qp_type));
+    let exists = moment == Moment::AtOnce || device.registry.lock().has_qp(qp.handle, qp.number);
+    let now = exists.then(|| device.kernel.query_qp(qp.handle, IBV_QP_STATE | IBV_QP_PORT).ok()).flatten();
+    let own_port = now.map_or(0, |(now, _)| now.port_num);
+    let from = now.filter(|_| moment == Moment::AtOnce).map_or(known_state, |(now, _)| now.qp_state);
+    let (state, kind) = (STATES.of(from), QP_TYPES.of(qp.qp_type));
     macro_rules! because {
-        ($($why:tt)+) => { return refuse!(device, error.0, "{subject}: {}", format_args!($($why)+)) };
+        ($($why:tt)+) => {{
+            refuse!(device, error.0, "{change}: {}", format_args!($($why)+));
+            return;
+        }};
     }
 
-    let Some((required, allowed)) = masks(from, change.new_state().unwrap_or(from), public.qp_type) else {
+    let Some((required, allowed)) = masks(from, new_state.unwrap_or(from), qp.qp_type) else {
         let way = match from {
             IBV_QPS_ERR => "From there the only way is through RESET, then INIT, RTR and RTS",
             _ => "A QP goes from RESET to INIT, RTR and RTS, one call for each",
@@ -131,7 +162,7 @@ pub fn refused(device: &Device, public: &ibv_qp, change: &ModifyQp<'_>, error: E
     }
     let number = if given(IBV_QP_PORT) { wanted.port_num } else { own_port.max(1) };
     let Ok(port) = device.kernel.query_port(number) else {
-        return path::no_port(device, format_args!("{subject}"), number);
+        return path::no_port(device, Some(change), number);
     };
     if given(IBV_QP_AV) && wanted.ah_attr.port_num != number {
         because!("ah_attr.port_num is {}, but the QP is on port {number}.", wanted.ah_attr.port_num);
@@ -148,16 +179,8 @@ pub fn refused(device: &Device, public: &ibv_qp, change: &ModifyQp<'_>, error: E
     let limits = device.kernel.query_device(Default::default()).map(|answer| answer.base);
     let (issued, served) =
         limits.map_or((!0, !0), |limits| (limits.max_qp_init_rd_atom, limits.max_qp_rd_atom));
-    for (bit, field, value, most) in [
-        (IBV_QP_PKEY_INDEX, "pkey_index", wanted.pkey_index, u32::from(port.pkey_tbl_len).saturating_sub(1)),
-        (IBV_QP_MAX_QP_RD_ATOMIC, "max_rd_atomic", wanted.max_rd_atomic.into(), issued),
-        (IBV_QP_MAX_DEST_RD_ATOMIC, "max_dest_rd_atomic", wanted.max_dest_rd_atomic.into(), served),
-        (IBV_QP_TIMEOUT, "timeout", wanted.timeout.into(), 31),
-        (IBV_QP_MIN_RNR_TIMER, "min_rnr_timer", wanted.min_rnr_timer.into(), 31),
-        (IBV_QP_RETRY_CNT, "retry_cnt", wanted.retry_cnt.into(), 7),
-        (IBV_QP_RNR_RETRY, "rnr_retry", wanted.rnr_retry.into(), 7),
-    ] {
-        if given(bit) && u32::from(value) > most {
+    for (bit, field, value, most) in capped(wanted, [port.pkey_tbl_len.into(), issued, served]) {
+        if given(bit) && value > most {
             because!("{field} is {value}, and the maximum is {most}.");
         }
     }
@@ -165,10 +188,9 @@ pub fn refused(device: &Device, public: &ibv_qp, change: &ModifyQp<'_>, error: E
     if given(IBV_QP_PATH_MTU) && wanted.path_mtu > port.active_mtu {
         because!("{}", mtu_above_port(wanted.path_mtu, &port));
     }
-    if change.new_state() == Some(IBV_QPS_SQD) {
+    if new_state == Some(IBV_QPS_SQD) {
         because!("the call is in order, but not every kernel driver has this state.");
     }
-    error
 }
 
 /// A sentence on a path MTU that the port cannot carry.

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
 pub(super) use std::sync::atomic::{AtomicU32, AtomicUsize};
-use std::{fs, io, mem};
+use std::time::{Duration, Instant};
 
 pub(super) use crossbeam_utils::Backoff;
 
@@ -51,71 +51,17 @@ pub(super) fn half_barrier() {
     compiler_fence(SeqCst);
 }
 
-/// Waits for far longer than any store stays in a CPU's buffer.
-pub(super) fn pause() {
-    std::thread::sleep(std::time::Duration::from_millis(1));
-}
-
-/// Returns true only if every thread of the process has passed a full barrier since the call began.
-pub(super) fn barrier() -> bool {
+/// Makes every other thread's earlier stores visible here, and this thread's to their later loads.
+pub(super) fn barrier() {
     if membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
-        return true;
+        return;
     }
-    // A filter installed since load. Locks that are biased already must still be taken back.
+    // A filter installed since load denies the call, but locks that are biased must still be taken back. A store
+    // leaves a CPU's buffer within microseconds, so waiting has the same effect. Sleeping would be a cancellation point.
     BIAS_ENABLED.store(false, Relaxed);
-    preempt_every_thread().is_ok()
-}
-
-/// Makes other threads' earlier stores visible here, and this thread's to their later loads. Where the system
-/// allows no barrier, it only pauses. No lock may rest on that.
-pub fn fence_all_threads() {
-    if !barrier() {
-        pause();
-    }
-}
-
-/// Runs on each CPU that a thread of ours may be on. A thread that is switched out passes a full barrier.
-fn preempt_every_thread() -> io::Result<()> {
-    let own = Cpus::of(0)?;
-    let mut all = own.clone();
-    for task in fs::read_dir("/proc/self/task")? {
-        let thread = task?.file_name().to_string_lossy().parse().map_err(io::Error::other)?;
-        match Cpus::of(thread) {
-            Ok(cpus) => all.0.iter_mut().zip(cpus.0).for_each(|(all, word)| *all |= word),
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    let toured = (0..Cpus::MOST).filter(|cpu| all.0[cpu / 64] & 1 << (cpu % 64) != 0).try_for_each(|cpu| {
-        let mut one = Cpus([0; _]);
-        one.0[cpu / 64] = 1 << (cpu % 64);
-        one.move_here()
-    });
-    own.move_here().and(toured)
-}
-
-/// An affinity mask as large as Linux's largest, which `cpu_set_t` is not.
-#[derive(Clone)]
-struct Cpus([u64; Cpus::MOST / 64]);
-
-impl Cpus {
-    const MOST: usize = 8192;
-
-    fn of(thread: libc::pid_t) -> io::Result<Self> {
-        let mut cpus = Self([0; _]);
-        // SAFETY: the size is the mask's.
-        match unsafe { libc::sched_getaffinity(thread, mem::size_of::<Self>(), cpus.0.as_mut_ptr().cast()) } {
-            0 => Ok(cpus),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
-
-    fn move_here(&self) -> io::Result<()> {
-        // SAFETY: the size is the mask's.
-        match unsafe { libc::sched_setaffinity(0, mem::size_of::<Self>(), self.0.as_ptr().cast()) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_millis(1) {
+        std::thread::yield_now();
     }
 }
 
@@ -128,7 +74,7 @@ mod tests {
     use crate::hw::QueueLock;
 
     fn take_turns(lock: &QueueLock<u64>, turns: u32) {
-        (0..turns).for_each(|_| *lock.lock() += 1);
+        (0..turns).for_each(|_| *lock.lock_and_count() += 1);
     }
 
     #[test]
@@ -146,6 +92,25 @@ mod tests {
         });
         assert!(lock.lock_if_owner().is_none());
         assert_eq!(*lock.lock(), 72);
+    }
+
+    #[test]
+    fn turns_that_are_not_counted_earn_no_bias() {
+        enable_bias();
+        let lock = QueueLock::new(0);
+        (0..1000).for_each(|_| *lock.lock() += 1);
+        assert!(lock.lock_if_owner().is_none());
+    }
+
+    #[test]
+    fn the_owner_cannot_take_its_lock_twice() {
+        enable_bias();
+        let lock = QueueLock::new(0);
+        // The eighth turn earns the bias, and the later ones use it.
+        for _ in 0..10 {
+            let _held = lock.lock_and_count();
+            assert!(lock.lock_if_owner().is_none());
+        }
     }
 
     #[test]

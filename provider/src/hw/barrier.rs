@@ -3,9 +3,6 @@
 
 use std::arch::asm;
 
-/// Whether [`to_device`] is no instruction.
-pub const TO_DEVICE_IS_FREE: bool = cfg!(target_arch = "x86_64");
-
 macro_rules! barrier {
     ($(#[$doc:meta])* $name:ident, x86_64: $x86:literal, aarch64: $arm:literal) => {
         $(#[$doc])*

@@ -1,13 +1,14 @@
-//! Buffers that the kernel pins for the device: from the context's pages, or from the program's allocator.
+//! Buffers that hold rings and doorbell records, and where each goes back to.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use ferroce_verbs_abi::ibv_pd;
+use memmap2::MmapRaw;
+use triomphe::Arc;
 
-use super::pool::{Pages, Shape, SlabName};
-use super::{PagePool, Record, Ring, page_size};
-use crate::heap::{self, Spare};
+use super::pool::{BufferKind, Pages, SlabId};
+use super::{PagePool, heap, page_size};
 use crate::{Error, Result};
 
 /// `IBV_ALLOCATOR_USE_DEFAULT`: the program leaves this buffer to us.
@@ -15,16 +16,36 @@ const USE_DEFAULT: usize = usize::MAX;
 /// What a program's allocator is asked for, whatever the kind of record.
 const RECORD_BYTES: usize = 8;
 
+/// Takes the parent domain, the program's argument, the size, the alignment and the [`Purpose`].
+type Alloc = unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, usize, u64) -> *mut c_void;
+/// Takes the parent domain, the program's argument, the buffer and the [`Purpose`].
+type Free = unsafe extern "C" fn(*mut ibv_pd, *mut c_void, *mut c_void, u64);
+
 /// The allocation callbacks of a parent domain.
+#[derive(Clone, Copy)]
 pub struct Allocator {
-    /// The parent domain, as the callbacks know it.
-    pub domain: *mut ibv_pd,
-    /// The program's own argument.
-    pub argument: *mut c_void,
-    /// Takes the size, the alignment and the [`Purpose`].
-    pub alloc: unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, usize, u64) -> *mut c_void,
-    /// Takes the buffer and the [`Purpose`].
-    pub free: unsafe extern "C" fn(*mut ibv_pd, *mut c_void, *mut c_void, u64),
+    domain: u64,
+    argument: *mut c_void,
+    alloc: Alloc,
+    free: Free,
+}
+
+// SAFETY: verbs lets any thread call a parent domain's allocator.
+unsafe impl Send for Allocator {}
+// SAFETY: see `Send`.
+unsafe impl Sync for Allocator {}
+
+impl Allocator {
+    /// # Safety
+    /// The callbacks must behave as `ibv_alloc_parent_domain(3)` says, given `argument` and any domain.
+    pub unsafe fn new(argument: *mut c_void, alloc: Alloc, free: Free) -> Self {
+        Self { domain: 0, argument, alloc, free }
+    }
+
+    /// Names the parent domain that the callbacks are told of.
+    pub(crate) fn for_domain(self, address: u64) -> Self {
+        Self { domain: address, ..self }
+    }
 }
 
 /// Tells an [`Allocator`] what a buffer is for: the driver's id, above 32 bits that the driver defines.
@@ -43,57 +64,50 @@ pub struct DmaSource {
 /// Who writes a doorbell record, and how many bytes it takes in its page.
 #[derive(Clone, Copy)]
 pub enum RecordKind {
-    /// That of a QP or an SRQ.
+    /// The record of a QP or an SRQ.
     Posted(usize),
-    /// That of a CQ.
+    /// The record of a CQ.
     Polled(usize),
 }
 
-/// Zeroed memory for a device to use. It must outlive the kernel object that it was given to.
-pub struct DmaBuffer {
+/// Memory that lasts as long as any clone, ring or record of it. One of those must outlive the kernel object that the
+/// memory was given to.
+#[derive(Clone)]
+pub struct DmaBuffer(Arc<Allocation>);
+
+/// There is one for each ring and record, so it has only two words.
+struct Allocation {
     start: NonNull<u8>,
-    lender: NonNull<Lender>,
+    owner: Arc<BufferOwner>,
 }
 
-/// The size of a buffer, and where it goes back to. All buffers of a slab share one, and any other owns its own.
-#[derive(Clone, Copy)]
-pub(super) struct Lender {
-    bytes: usize,
-    owner: Owner,
-}
+// SAFETY: the buffer is plain memory.
+unsafe impl Send for Allocation {}
+// SAFETY: see `Send`.
+unsafe impl Sync for Allocation {}
 
-#[derive(Clone, Copy)]
-enum Owner {
-    Pool(SlabName),
-    Program(&'static Allocator, Purpose),
+/// Where a buffer goes back to, and its size. All buffers of a slab share one.
+pub(super) enum BufferOwner {
+    Slab(SlabId, usize),
+    Program(&'static Allocator, Purpose, usize),
+    Heap(usize),
+    Mapping(MmapRaw),
 }
-
-impl Lender {
-    pub(super) fn pool(slab: SlabName, bytes: usize) -> Self {
-        Self { bytes, owner: Owner::Pool(slab) }
-    }
-}
-
-// SAFETY: it does not change, and verbs lets any thread call a parent domain's allocator.
-unsafe impl Send for Lender {}
-// SAFETY: the buffer is plain memory, and its lender may be sent.
-unsafe impl Send for DmaBuffer {}
-// SAFETY: as above.
-unsafe impl Sync for DmaBuffer {}
 
 impl DmaSource {
-    /// Whole pages for `bytes` of rings.
+    /// Zeroed whole pages for `bytes` of rings.
     pub fn pages(self, bytes: usize, purpose: Purpose) -> Result<DmaBuffer> {
         let bytes = bytes.max(1).next_multiple_of(page_size());
         self.pool.note_ring(bytes);
-        self.buffer(bytes, page_size(), Shape { bytes, is_polled: false }, purpose)
+        self.buffer(bytes, page_size(), BufferKind { bytes, is_polled: false }, purpose)
     }
 
-    /// A doorbell record.
+    /// Zeroed memory for doorbell records.
     pub fn record(self, kind: RecordKind, purpose: Purpose) -> Result<DmaBuffer> {
         let (RecordKind::Posted(bytes) | RecordKind::Polled(bytes)) = kind;
-        let shape = Shape { bytes, is_polled: matches!(kind, RecordKind::Polled(_)) };
-        self.buffer(RECORD_BYTES, RECORD_BYTES, shape, purpose)
+        assert!(bytes.is_power_of_two() && bytes <= heap::CACHE_LINE);
+        let kind = BufferKind { bytes, is_polled: matches!(kind, RecordKind::Polled(_)) };
+        self.buffer(RECORD_BYTES, RECORD_BYTES, kind, purpose)
     }
 
     /// Whole pages for the program's own data. They are not written: registering them does that.
@@ -105,27 +119,28 @@ impl DmaSource {
     }
 
     #[inline(never)]
-    fn buffer(self, bytes: usize, alignment: usize, shape: Shape, purpose: Purpose) -> Result<DmaBuffer> {
+    fn buffer(self, bytes: usize, alignment: usize, kind: BufferKind, purpose: Purpose) -> Result<DmaBuffer> {
         let Some(buffer) = self.ask_allocator(bytes, alignment, purpose)? else {
-            return self.pool.take(shape).map(|(start, lender)| DmaBuffer { start, lender });
+            let (start, owner) = self.pool.take(kind)?;
+            return DmaBuffer::new(start, owner);
         };
         // SAFETY: the allocator returned `bytes` of memory.
-        unsafe { buffer.start.write_bytes(0, bytes) };
+        unsafe { buffer.0.start.write_bytes(0, bytes) };
         Ok(buffer)
     }
 
     /// Memory from the program's allocator, unless there is none or it leaves this buffer to us.
     fn ask_allocator(self, bytes: usize, alignment: usize, purpose: Purpose) -> Result<Option<DmaBuffer>> {
-        let Some(allocator) = self.allocator else { return Ok(None) };
-        let lender = heap::boxed(Lender { bytes, owner: Owner::Program(allocator, purpose) })?;
+        let Some(allocator @ &Allocator { domain, argument, alloc, .. }) = self.allocator else {
+            return Ok(None);
+        };
+        let owner = heap::shared(BufferOwner::Program(allocator, purpose, bytes))?;
         // SAFETY: the program gave us this callback for this use.
-        let given =
-            unsafe { (allocator.alloc)(allocator.domain, allocator.argument, bytes, alignment, purpose.0) };
+        let given = unsafe { alloc(domain as _, argument, bytes, alignment, purpose.0) };
         if given.addr() == USE_DEFAULT {
             return Ok(None);
         }
-        let start = NonNull::new(given.cast::<u8>()).ok_or(Error::NO_MEMORY)?;
-        let buffer = DmaBuffer { start, lender: Box::leak(lender).into() };
+        let buffer = DmaBuffer::new(NonNull::new(given.cast()).ok_or(Error::NO_MEMORY)?, owner)?;
         if given.addr().is_multiple_of(alignment) { Ok(Some(buffer)) } else { Err(Error(libc::EINVAL)) }
     }
 }
@@ -149,62 +164,65 @@ impl DataBuffer {
 }
 
 impl DmaBuffer {
-    fn lender(&self) -> Lender {
-        // SAFETY: it lives as long as any of its buffers.
-        unsafe { self.lender.read() }
+    fn new(start: NonNull<u8>, owner: Arc<BufferOwner>) -> Result<Self> {
+        heap::shared(Allocation { start, owner }).map(Self)
+    }
+
+    /// Zeroed memory that no device uses. Pages that are never touched cost nothing.
+    pub fn on_heap(bytes: usize) -> Result<Self> {
+        let owner = heap::shared(BufferOwner::Heap(bytes))?;
+        // SAFETY: calloc has no preconditions.
+        Self::new(NonNull::new(unsafe { libc::calloc(bytes, 1) }.cast()).ok_or(Error::NO_MEMORY)?, owner)
+    }
+
+    pub(super) fn of_mapping(mapping: MmapRaw) -> Result<Self> {
+        let start = NonNull::new(mapping.as_mut_ptr()).ok_or(Error::NO_MEMORY)?;
+        Self::new(start, heap::shared(BufferOwner::Mapping(mapping))?)
     }
 
     /// The address to give the kernel.
     pub fn address(&self) -> u64 {
-        self.start.as_ptr() as u64
+        self.0.start.addr().get() as u64
     }
 
-    /// The ring of `bytes` at `offset`.
-    ///
-    /// # Safety
-    /// It may be used only while `self` lives.
-    pub unsafe fn ring(&self, offset: usize, bytes: usize) -> Ring {
-        assert!(offset + bytes <= self.lender().bytes && offset.is_multiple_of(16));
-        // SAFETY: the range is inside the buffer, which the caller keeps.
-        unsafe { Ring::new(self.start.add(offset), bytes) }
-    }
-
-    /// What is left of the last page behind `used` bytes of rings. A program's allocator may hand out memory that
-    /// is slow to read, such as a GPU's, so that has none.
-    ///
-    /// # Safety
-    /// It may be taken once, and used only while `self` lives.
-    pub unsafe fn spare(&self, used: usize) -> Spare {
-        match self.lender() {
-            // SAFETY: these are zeroed bytes of the buffer, and the device keeps to its rings.
-            Lender { bytes, owner: Owner::Pool(_) } => unsafe {
-                Spare::before(self.start.add(bytes).as_ptr(), bytes.saturating_sub(used))
-            },
-            _ => Spare::default(),
+    /// The buffer's size.
+    pub fn bytes(&self) -> usize {
+        match &*self.0.owner {
+            BufferOwner::Slab(_, bytes) | BufferOwner::Program(.., bytes) | BufferOwner::Heap(bytes) => {
+                *bytes
+            }
+            BufferOwner::Mapping(mapping) => mapping.len(),
         }
     }
 
-    /// The buffer as a doorbell record.
-    ///
-    /// # Safety
-    /// It may be used only while `self` lives, and only for the words that its [`RecordKind`] has room for.
-    #[inline(always)]
-    pub unsafe fn as_record(&self) -> Record {
-        // SAFETY: the caller keeps the buffer, and stays inside it.
-        unsafe { Record::new(self.start) }
+    /// Whether it is from the context's own pages. A program's allocator may give memory that is slow to read, such
+    /// as a GPU's.
+    pub fn is_pooled(&self) -> bool {
+        matches!(*self.0.owner, BufferOwner::Slab(..))
+    }
+
+    /// Offsets and sizes may come from the kernel's answers, so they are checked like any input.
+    pub(super) fn range(&self, offset: usize, bytes: usize, alignment: usize) -> Result<NonNull<u8>> {
+        let fits = offset.checked_add(bytes).is_some_and(|end| end <= self.bytes());
+        NonNull::new(self.0.start.as_ptr().wrapping_add(offset))
+            .filter(|start| fits && start.addr().get().is_multiple_of(alignment))
+            .ok_or(Error::BAD_ANSWER)
     }
 }
 
-impl Drop for DmaBuffer {
+impl Drop for Allocation {
     #[inline(never)]
     fn drop(&mut self) {
-        match self.lender().owner {
-            Owner::Pool(slab) => slab.give_back(self.start),
-            // SAFETY: the buffer came from this allocator, for this purpose, and `ask_allocator` leaked its lender.
-            Owner::Program(allocator, purpose) => unsafe {
-                (allocator.free)(allocator.domain, allocator.argument, self.start.as_ptr().cast(), purpose.0);
-                drop(Box::from_raw(self.lender.as_ptr()));
-            },
+        // SAFETY: the buffer came from this owner, and its last handle is gone.
+        unsafe {
+            match *self.owner {
+                BufferOwner::Slab(slab, _) => slab.give_back(self.start),
+                BufferOwner::Program(&Allocator { domain, argument, free, .. }, purpose, _) => {
+                    free(domain as _, argument, self.start.as_ptr().cast(), purpose.0)
+                }
+                BufferOwner::Heap(_) => libc::free(self.start.as_ptr().cast()),
+                BufferOwner::Mapping(_) => {}
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Memory that a device reads or writes, and the ordering of accesses to it.
+//! Memory that a device reads or writes, the ordering of accesses to it, and the queue lock.
 
 mod all_threads;
 mod bar;
@@ -6,21 +6,20 @@ pub mod barrier;
 mod copy;
 mod cpu;
 mod dma;
+pub mod heap;
 mod lock;
 mod pool;
 mod ring;
-mod row;
 mod segment;
 
-pub use all_threads::{enable_bias, fence_all_threads, this_thread};
-pub use bar::{Access, Mapping, Register};
-pub use cpu::{Aside, align_function, by_now, opaque, prefetch, rarely, runs_tuned_code, settled};
+pub use all_threads::{enable_bias, this_thread};
+pub use bar::{Access, BlockRegister, Mapping, Register};
+pub use cpu::{align_function, prefetch, rarely, runs_tuned_code};
 pub use dma::{Allocator, DataBuffer, DmaBuffer, DmaSource, Purpose, RecordKind};
-pub use lock::{Guard, Held, QueueLock};
+pub use lock::{Guard, QueueLock};
 pub use pool::{ForkGuard, PagePool};
-pub use ring::{Block, Cursor, Record, Ring};
-pub use row::{MirroredRows, Row, Rows};
-pub use segment::{Lengths, NO, Segment};
+pub use ring::{DoorbellRecord, Ring, RingEntry, SharedArray, Wqebb};
+pub use segment::{NO, Segment};
 
 /// The system's page size: 4 KiB on x86-64, and up to 64 KiB on aarch64.
 pub fn page_size() -> usize {

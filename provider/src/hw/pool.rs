@@ -14,10 +14,11 @@ use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use triomphe::Arc;
 
-use super::dma::Lender;
-use super::page_size;
-use crate::{Error, Result, heap};
+use super::dma::BufferOwner;
+use super::{heap, page_size};
+use crate::{Error, Result};
 
 /// A slab holds no more than this, unless one buffer does.
 const SLAB_BYTES: usize = 4 << 20;
@@ -25,13 +26,21 @@ const SLAB_ROWS: usize = u64::BITS as usize;
 /// How much memory of freed buffers is kept, for programs that create and destroy queues in a loop.
 const MOST_IDLE_BYTES: usize = 8 << 20;
 
-/// libibverbs' `ibv_dontfork_range` and `ibv_dofork_range`. They do nothing unless fork safety is on.
+type RangeFunction = unsafe extern "C" fn(*mut c_void, usize) -> c_int;
+
+/// Keeps pinned pages from a child of `fork`, if fork safety is on.
 #[derive(Clone, Copy)]
 pub struct ForkGuard {
-    /// Keeps a range from children.
-    pub keep: unsafe extern "C" fn(*mut c_void, usize) -> c_int,
-    /// Undoes that.
-    pub release: unsafe extern "C" fn(*mut c_void, usize) -> c_int,
+    keep: RangeFunction,
+    release: RangeFunction,
+}
+
+impl ForkGuard {
+    /// # Safety
+    /// The functions must be libibverbs' `ibv_dontfork_range` and `ibv_dofork_range`, and stay loaded.
+    pub unsafe fn new(keep: RangeFunction, release: RangeFunction) -> Self {
+        Self { keep, release }
+    }
 }
 
 /// The pages of one context.
@@ -42,16 +51,16 @@ pub struct PagePool {
     last_ring: Mutex<(usize, u64)>,
 }
 
-/// A kind of buffer. Only those of one kind share a slab.
+/// Only buffers of one kind share a slab.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Shape {
+pub(super) struct BufferKind {
     /// A multiple of the page size, or a power of two up to a 64th of it.
     pub bytes: usize,
     /// It is a record that a poller writes, which should not share a line with a poster's.
     pub is_polled: bool,
 }
 
-impl Shape {
+impl BufferKind {
     fn row_bytes(self) -> usize {
         self.bytes.max(page_size() / SLAB_ROWS)
     }
@@ -73,7 +82,7 @@ impl Shape {
 
 /// Names a slab to the pool that has it.
 #[derive(Clone, Copy)]
-pub(super) struct SlabName {
+pub(super) struct SlabId {
     pool: &'static PagePool,
     class: u32,
     slab: u32,
@@ -87,7 +96,7 @@ struct Slabs {
 }
 
 struct SizeClass {
-    shape: Shape,
+    kind: BufferKind,
     /// How many buffers a slab holds.
     slots: u32,
     /// One that is not mapped leaves a gap.
@@ -98,8 +107,8 @@ struct SizeClass {
 
 struct Slab {
     pages: Pages,
-    /// What its buffers point at, to find their way back.
-    lender: Box<Lender>,
+    /// Shared by its buffers, which find the slab through it.
+    owner: Arc<BufferOwner>,
     /// A word for each column, with a bit for each row.
     taken: Box<[u64]>,
     count: u32,
@@ -109,23 +118,23 @@ struct Slab {
 
 impl Slab {
     /// The rows whose pages hold no buffer, but still take memory. Records share one page, which goes with the slab.
-    fn idle_rows(&self, shape: Shape) -> u64 {
-        if shape.bytes < page_size() && self.count != 0 { 0 } else { self.resident & !self.taken[0] }
+    fn idle_rows(&self, kind: BufferKind) -> u64 {
+        if kind.bytes < page_size() && self.count != 0 { 0 } else { self.resident & !self.taken[0] }
     }
 
-    fn idle_bytes(&self, shape: Shape) -> usize {
-        (self.idle_rows(shape).count_ones() as usize * shape.row_bytes()).next_multiple_of(page_size())
+    fn idle_bytes(&self, kind: BufferKind) -> usize {
+        (self.idle_rows(kind).count_ones() as usize * kind.row_bytes()).next_multiple_of(page_size())
     }
 
     /// Returns the pages of freed rings to the system, each run of neighbours at once.
-    fn release_idle_rows(&mut self, shape: Shape) {
-        let mut idle = self.idle_rows(shape);
+    fn release_idle_rows(&mut self, kind: BufferKind) {
+        let mut idle = self.idle_rows(kind);
         self.resident &= !idle;
         while idle != 0 {
             let first = idle.trailing_zeros();
             let rows = (idle >> first).trailing_ones();
             idle &= u64::MAX.checked_shl(first + rows).unwrap_or(0);
-            let [offset, bytes] = [first, rows].map(|rows| rows as usize * shape.bytes);
+            let [offset, bytes] = [first, rows].map(|rows| rows as usize * kind.bytes);
             // SAFETY: no buffer lies in these pages.
             unsafe {
                 // It fails under `mlockall`, and `take` counts on the rows being zero.
@@ -182,7 +191,7 @@ impl SizeClass {
     fn trim(&mut self) {
         for &index in &self.open {
             match &mut self.slabs[index as usize] {
-                Some(slab) if slab.count != 0 => slab.release_idle_rows(self.shape),
+                Some(slab) if slab.count != 0 => slab.release_idle_rows(self.kind),
                 empty => *empty = None,
             }
         }
@@ -214,43 +223,43 @@ impl PagePool {
         self.slabs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A zeroed buffer, and its lender, which lives until the buffer is given back.
-    pub(super) fn take(&'static self, shape: Shape) -> Result<(NonNull<u8>, NonNull<Lender>)> {
+    /// A zeroed buffer, which is the caller's until [`SlabId::give_back`].
+    pub(super) fn take(&'static self, kind: BufferKind) -> Result<(NonNull<u8>, Arc<BufferOwner>)> {
         let mut slabs = self.slabs();
         let Slabs { classes, idle_bytes } = &mut *slabs;
-        let class_index = classes.iter().position(|class| class.shape == shape).unwrap_or(classes.len());
+        let class_index = classes.iter().position(|class| class.kind == kind).unwrap_or(classes.len());
         if class_index == classes.len() {
             classes.try_reserve(1)?;
-            let slots = (shape.rows() * shape.columns()) as u32;
-            classes.push(SizeClass { shape, slots, slabs: Vec::new(), open: Vec::new() });
+            let slots = (kind.rows() * kind.columns()) as u32;
+            classes.push(SizeClass { kind, slots, slabs: Vec::new(), open: Vec::new() });
         }
         let class = &mut classes[class_index];
-        let name = SlabName { pool: self, class: class_index as u32, slab: class.open_slab()? };
-        let slab = match &mut class.slabs[name.slab as usize] {
+        let id = SlabId { pool: self, class: class_index as u32, slab: class.open_slab()? };
+        let slab = match &mut class.slabs[id.slab as usize] {
             Some(slab) => slab,
             gap => gap.insert(Slab {
-                lender: heap::boxed(Lender::pool(name, shape.bytes))?,
-                taken: heap::zeroed(shape.columns())?,
-                pages: Pages::new(shape.row_bytes() * shape.rows(), self.fork_guard)?,
+                owner: heap::shared(BufferOwner::Slab(id, kind.bytes))?,
+                taken: heap::zeroed(kind.columns())?,
+                pages: Pages::new(kind.row_bytes() * kind.rows(), self.fork_guard)?,
                 count: 0,
                 resident: 0,
             }),
         };
         let column = slab.taken.iter().take_while(|&&rows| rows == u64::MAX).count();
         let row = slab.taken[column].trailing_ones() as usize;
-        let offset = (row + shape.first_row()) % SLAB_ROWS * shape.row_bytes() + column * shape.bytes;
+        let offset = (row + kind.first_row()) % SLAB_ROWS * kind.row_bytes() + column * kind.bytes;
         // SAFETY: an open slab has a free slot, which lies inside its pages.
         let buffer = unsafe { NonNull::new_unchecked(slab.pages.map.as_mut_ptr().add(offset)) };
         let is_untouched = slab.resident & 1 << row == 0;
-        *idle_bytes -= slab.idle_bytes(shape);
+        *idle_bytes -= slab.idle_bytes(kind);
         slab.taken[column] |= 1 << row;
         slab.resident |= 1 << row;
         slab.count += 1;
-        *idle_bytes += slab.idle_bytes(shape);
+        *idle_bytes += slab.idle_bytes(kind);
         if slab.count == class.slots {
             class.open.pop();
         }
-        let lender = NonNull::from(&*slab.lender);
+        let owner = slab.owner.clone();
         drop(slabs);
         // Untouched pages are zero already, but must take a write fault too. Linux pins a ring without asking for
         // write access, and some of its builds then give the NIC the shared zero page, which our first store would
@@ -258,18 +267,21 @@ impl PagePool {
         // SAFETY: the slot is the caller's from now on.
         unsafe {
             let populate =
-                || libc::madvise(buffer.as_ptr().cast(), shape.bytes, libc::MADV_POPULATE_WRITE) == 0;
-            if !(is_untouched && shape.bytes > page_size() && populate()) {
-                buffer.write_bytes(0, shape.bytes);
+                || libc::madvise(buffer.as_ptr().cast(), kind.bytes, libc::MADV_POPULATE_WRITE) == 0;
+            if !(is_untouched && kind.bytes > page_size() && populate()) {
+                buffer.write_bytes(0, kind.bytes);
             }
         }
-        Ok((buffer, lender))
+        Ok((buffer, owner))
     }
 }
 
-impl SlabName {
+impl SlabId {
     /// Frees a buffer of this slab.
-    pub(super) fn give_back(self, buffer: NonNull<u8>) {
+    ///
+    /// # Safety
+    /// Nothing may use the buffer again.
+    pub(super) unsafe fn give_back(self, buffer: NonNull<u8>) {
         let Slabs { classes, idle_bytes } = &mut *self.pool.slabs();
         let class = &mut classes[self.class as usize];
         let Some(slab) = &mut class.slabs[self.slab as usize] else { return };
@@ -277,16 +289,27 @@ impl SlabName {
             class.open.push(self.slab);
         }
         let (offset, row_bytes) =
-            (buffer.addr().get() - slab.pages.map.as_ptr().addr(), class.shape.row_bytes());
-        let row = (offset / row_bytes + SLAB_ROWS - class.shape.first_row()) % SLAB_ROWS;
-        *idle_bytes -= slab.idle_bytes(class.shape);
-        slab.taken[offset % row_bytes / class.shape.bytes] &= !(1 << row);
+            (buffer.addr().get() - slab.pages.map.as_ptr().addr(), class.kind.row_bytes());
+        let row = (offset / row_bytes + SLAB_ROWS - class.kind.first_row()) % SLAB_ROWS;
+        *idle_bytes -= slab.idle_bytes(class.kind);
+        slab.taken[offset % row_bytes / class.kind.bytes] &= !(1 << row);
         slab.count -= 1;
-        *idle_bytes += slab.idle_bytes(class.shape);
+        *idle_bytes += slab.idle_bytes(class.kind);
         if *idle_bytes > MOST_IDLE_BYTES {
             classes.iter_mut().for_each(SizeClass::trim);
             *idle_bytes = 0;
         }
+    }
+}
+
+#[cfg(test)]
+impl super::DmaSource {
+    pub fn for_tests() -> Self {
+        extern "C" fn no_fork_safety(_: *mut c_void, _: usize) -> c_int {
+            0
+        }
+        let pool = PagePool::new(ForkGuard { keep: no_fork_safety, release: no_fork_safety });
+        Self { pool: Box::leak(Box::new(pool)), allocator: None }
     }
 }
 
@@ -296,15 +319,6 @@ mod tests {
 
     use super::*;
     use crate::hw::{DmaBuffer, DmaSource, Purpose, RecordKind};
-
-    extern "C" fn no_fork_safety(_: *mut c_void, _: usize) -> c_int {
-        0
-    }
-
-    fn source() -> DmaSource {
-        let pool = PagePool::new(ForkGuard { keep: no_fork_safety, release: no_fork_safety });
-        DmaSource { pool: Box::leak(Box::new(pool)), allocator: None }
-    }
 
     /// Checks that the buffers are zero and apart, and leaves them dirty.
     fn soil(buffers: &[DmaBuffer], bytes: usize) {
@@ -328,7 +342,7 @@ mod tests {
     #[test]
     fn rings_are_written_before_use_and_freed_ones_go_back_to_the_system() {
         const RING: usize = 64 << 10;
-        let source = source();
+        let source = DmaSource::for_tests();
         let mut kept = Vec::new();
         for _ in 0..2 {
             let mut rings: Vec<_> = (0..512).map(|_| source.pages(RING, Purpose(0)).unwrap()).collect();
@@ -345,7 +359,7 @@ mod tests {
 
     #[test]
     fn a_ring_that_is_freed_and_made_again_keeps_its_pages() {
-        let source = source();
+        let source = DmaSource::for_tests();
         let address = source.pages(1 << 20, Purpose(0)).unwrap().address();
         for _ in 0..20 {
             assert_eq!(resident_bytes(address, 1 << 20), 1 << 20);
@@ -355,7 +369,7 @@ mod tests {
 
     #[test]
     fn records_fill_a_page_but_the_first_have_a_line_each() {
-        for (bytes, source) in [4, 8, 64].map(|bytes| (bytes, source())) {
+        for (bytes, source) in [4, 8, 64].map(|bytes| (bytes, DmaSource::for_tests())) {
             let take = |kind, count| {
                 (0..count).map(|_| source.record(kind, Purpose(0)).unwrap()).collect::<Vec<_>>()
             };

@@ -1,29 +1,34 @@
 //! What differs between NICs. A back end implements [`Nic`] and the traits of its queues.
 
 mod connectx;
-pub mod hns;
-pub mod mlx4;
-pub mod mlx5;
-mod queues;
-mod recall;
-pub mod rxe;
+mod hns;
+mod mlx4;
+mod mlx5;
+mod poll;
+mod post;
+mod rxe;
 mod spec;
+mod wqe_reader;
 
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 
 use ferroce_verbs_abi::*;
-pub use queues::*;
-pub use recall::*;
-pub use spec::*;
-use zerocopy::FromZeros;
+pub use hns::Hns;
+pub use mlx4::Mlx4;
+pub use mlx5::Mlx5;
+pub(crate) use poll::*;
+pub(crate) use post::*;
+pub use rxe::Rxe;
+pub(crate) use spec::*;
+pub(crate) use wqe_reader::*;
 
 use crate::device::Device;
-pub use crate::explain::limits::check_size;
-use crate::hw::Mapping;
-use crate::queue::{Api, Opcodes, Refusal};
+use crate::hw::{Mapping, QueueLock};
+use crate::queue::{Opcodes, WridEntry};
+use crate::report::check_size;
 use crate::uverbs::{DriverData, ModifyQp, Owned, Session};
-use crate::{Error, Result};
+use crate::{Error, Refusal, Result};
 
 /// How to recognise the devices of a back end.
 pub struct Driver {
@@ -53,11 +58,11 @@ pub struct DeviceMemory {
     pub bytes: usize,
 }
 
-/// The answer of a back end to a verb that its NIC lacks. The caller gives the reason.
-pub const UNSUPPORTED: Error = Error(libc::EOPNOTSUPP);
+/// Runs a change on a QP's send encoder.
+pub type UpdateEncoder<'a, N> = &'a dyn Fn(&dyn Fn(&mut <N as Nic>::SendQueue));
 
 /// An open NIC. Methods with a body are for features that not every NIC has.
-pub trait Nic: Recall + Send + Sync + 'static {
+pub trait Nic: Sized + Send + Sync + 'static {
     /// Which devices this back end drives.
     const DRIVER: Driver;
     /// The `IBV_WC_EX_WITH_*` fields that its CQEs have.
@@ -66,6 +71,9 @@ pub trait Nic: Recall + Send + Sync + 'static {
     const POSTS_DIRECTLY: bool = true;
     /// Whether it serves `ibv_alloc_buf`. If not, libibverbs takes such buffers from the heap.
     const ALLOCATES_BUFFERS: bool = false;
+    /// Whether a failed QP is flushed only as far as its doorbell records reach each time that the kernel moves it to
+    /// the error state. See `verbs/flush.rs`.
+    const FLUSHES_ON_REQUEST: bool = false;
 
     /// What it keeps of a protection domain.
     type Pd: Copy + Default + Send + Sync;
@@ -75,22 +83,20 @@ pub trait Nic: Recall + Send + Sync + 'static {
     type Address: Send + Sync;
     /// The part of a CQ that needs no lock.
     type Cq: Notifier;
-    /// The poller's state.
+    /// The part of a CQ behind its lock.
     type CompletionQueue: CompletionQueue<Self>;
-    /// The part of a QP that needs no lock. It owns the memory that the two work queues use.
-    type Qp: Send + Sync;
-    /// What the encoder leaves for the decoder beside a send request's `wr_id`.
-    type SendNote: FromZeros + Send + Sync;
-    /// With `sq_sig_all`, each send CQE is for the oldest request, whatever its index says.
-    const SIGNALS_ALL_IN_ORDER: bool = false;
-    /// The state behind the send lock.
-    type SendQueue: SendQueue<Self>;
-    /// The state behind the receive lock.
-    type ReceiveQueue: ReceiveQueue<Self>;
-    /// The part of an SRQ that needs no lock.
-    type Srq: Send + Sync;
-    /// The state behind an SRQ's lock.
-    type SharedQueue: SharedQueue;
+    /// The part of a QP that needs no lock. It keeps the memory that the kernel was given.
+    type Qp: WqeReader<Self::SendWrid, Receives = Self::ReceiveWqes> + Send + Sync;
+    /// What the encoder leaves for the poller of each send request.
+    type SendWrid: WridEntry;
+    /// The encoder behind the send lock.
+    type SendQueue: SendQueue<Self::Address>;
+    /// The encoder behind the receive lock.
+    type ReceiveQueue: ReceiveQueue;
+    /// The encoder behind an SRQ's lock.
+    type SharedReceiveQueue: SharedReceiveQueue;
+    /// The reader of a QP's or an SRQ's receive WQEs.
+    type ReceiveWqes: ReceiveWqes;
 
     /// Why a device that matches is to be left to the stock provider, if it is. `open` gives a new file of the
     /// device, on which a context may be made to find out.
@@ -103,7 +109,7 @@ pub trait Nic: Recall + Send + Sync + 'static {
 
     /// Joins the context that the device's file is already.
     fn import(_: &'static Device) -> Result<(Self, Session)> {
-        Err(UNSUPPORTED)
+        Err(Error::UNSUPPORTED)
     }
 
     /// Writes the firmware version as the vendor does.
@@ -122,7 +128,7 @@ pub trait Nic: Recall + Send + Sync + 'static {
 
     /// Learns of a protection domain that another process made in this context.
     fn import_pd(&self, _handle: u32) -> Result<Self::Pd> {
-        Err(UNSUPPORTED)
+        Err(Error::UNSUPPORTED)
     }
 
     /// Makes a thread domain.
@@ -142,7 +148,7 @@ pub trait Nic: Recall + Send + Sync + 'static {
 
     /// Resizes a CQ whose lock the caller holds, and returns how many entries it now has room for.
     fn resize_cq(&self, _: ResizeCq<'_, Self>) -> Result<u32> {
-        Err(UNSUPPORTED)
+        Err(Error::UNSUPPORTED)
     }
 
     /// The operations that this device lacks, on any type of QP.
@@ -151,8 +157,8 @@ pub trait Nic: Recall + Send + Sync + 'static {
     /// Makes a QP.
     fn create_qp(&'static self, spec: QpSpec<'_, Self>) -> Result<NewQp<Self>>;
 
-    /// Sends a change of attributes to the kernel.
-    fn modify_qp(&self, _: &crate::verbs::Queues<Self>, change: &ModifyQp<'_>) -> Result<()> {
+    /// Sends a change of attributes to the kernel. `update` runs its argument on the encoder, under the send lock.
+    fn modify_qp(&self, _: &Self::Qp, change: &ModifyQp<'_>, _update: UpdateEncoder<'_, Self>) -> Result<()> {
         change.submit(DriverData::default())
     }
 
@@ -161,17 +167,11 @@ pub trait Nic: Recall + Send + Sync + 'static {
         (state != IBV_QPS_RESET, matches!(state, IBV_QPS_RTS | IBV_QPS_ERR))
     }
 
-    /// The count in a QP's doorbell record for receives, on a NIC whose CQEs need checking against it.
-    #[inline(always)]
-    fn published_receives(_: &Self::Qp) -> u16 {
-        0
-    }
-
     /// Makes an SRQ.
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>>;
 
     /// Resizes an SRQ or arms its limit.
-    fn modify_srq(&self, srq: ModifySrq<'_, Self>) -> Result<()> {
+    fn modify_srq(&self, srq: ModifySrq<'_>, _: &QueueLock<SrqPoster<Self>>) -> Result<()> {
         srq.kernel.modify_srq(srq.handle, srq.change, srq.mask, DriverData::default())
     }
 
@@ -182,31 +182,31 @@ pub trait Nic: Recall + Send + Sync + 'static {
 
     /// Allocates some of the NIC's own memory.
     fn alloc_device_memory(&self, _: &ibv_alloc_dm_attr) -> Result<(Owned, DeviceMemory)> {
-        Err(UNSUPPORTED)
+        Err(Error::UNSUPPORTED)
     }
 
     /// Maps memory that another process allocated in this context.
     fn import_device_memory(&self, _handle: u32) -> Result<DeviceMemory> {
-        Err(UNSUPPORTED)
+        Err(Error::UNSUPPORTED)
     }
 
     /// The clock that stamps completions.
     fn read_clock(&self) -> Result<u64> {
-        Err(UNSUPPORTED)
+        Err(Error::UNSUPPORTED)
     }
 
     /// Paces a QP.
     fn limit_rate(&self, _handle: u32, _: &ibv_qp_rate_limit_attr) -> Result<()> {
-        Err(UNSUPPORTED)
+        Err(Error::UNSUPPORTED)
     }
 
     /// The options of enhanced connection establishment that a QP offers or has agreed.
     fn query_ece(&self, _: &Self::Qp) -> Result<ibv_ece> {
-        Err(UNSUPPORTED)
+        Err(Error::UNSUPPORTED)
     }
 
     /// Sets the options for the QP's next change of state.
     fn set_ece(&self, _: &Self::Qp, _: &ibv_ece) -> Result<()> {
-        Err(UNSUPPORTED)
+        Err(Error::UNSUPPORTED)
     }
 }

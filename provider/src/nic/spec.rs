@@ -6,9 +6,9 @@
 use ferroce_verbs_abi::{ibv_qp_cap, ibv_srq_attr};
 
 use super::Nic;
-use crate::heap::Spare;
+use crate::ffi::Transport;
 use crate::hw::DmaSource;
-use crate::queue::{Opcodes, Shared, SlotLedger, Transport};
+use crate::queue::{Opcodes, SrqWrids, WqTail};
 use crate::uverbs::{CreateCq, CreateQp, CreateSrq, CreatedQp, CreatedSrq, Kernel, Owned};
 
 /// A CQ to make.
@@ -24,7 +24,6 @@ pub struct CqSpec {
 }
 
 /// A CQ.
-#[allow(missing_docs)]
 pub struct NewCq<N: Nic> {
     pub object: Owned,
     /// How many completions it has room for.
@@ -34,11 +33,10 @@ pub struct NewCq<N: Nic> {
 }
 
 /// A CQ to resize.
-#[allow(missing_docs)]
 pub struct ResizeCq<'a, N: Nic> {
     pub handle: u32,
-    pub cq: &'a N::Cq,
     pub queue: &'a mut N::CompletionQueue,
+    pub consumer_index: &'a mut u32,
     pub entries: u32,
     pub memory: DmaSource,
 }
@@ -55,8 +53,6 @@ pub struct QpSpec<'a, N: Nic> {
     pub declared: Option<Opcodes>,
     /// Whether every send request gets a completion.
     pub signal_all: bool,
-    /// The protection domain.
-    pub pd: N::Pd,
     /// The thread domain that it belongs to.
     pub thread_domain: Option<&'a N::ThreadDomain>,
     /// Where its buffers come from.
@@ -64,16 +60,13 @@ pub struct QpSpec<'a, N: Nic> {
 }
 
 /// A QP.
-#[allow(missing_docs)]
 pub struct NewQp<N: Nic> {
     /// With the sizes that the program is to be told, which are also the limits that posting keeps to.
     pub created: CreatedQp,
-    /// How many entries the ledger of the send queue needs, and that of the receive queue.
-    pub ledger_places: (u32, u32),
-    /// Memory of `qp` that the ledgers may have.
-    pub spare: Spare,
-    pub send: N::SendQueue,
-    pub receive: N::ReceiveQueue,
+    pub sq: N::SendQueue,
+    pub rq: N::ReceiveQueue,
+    pub sq_tail: WqTail<N::SendWrid>,
+    pub rq_tail: WqTail,
     pub qp: N::Qp,
 }
 
@@ -88,23 +81,27 @@ pub struct SrqSpec {
 }
 
 /// An SRQ.
-#[allow(missing_docs)]
 pub struct NewSrq<N: Nic> {
     /// With the sizes that the program is to be told.
     pub created: CreatedSrq,
     /// For an XRC SRQ: what its CQEs know it by.
     pub key: u32,
-    pub slots: SlotLedger,
-    pub queue: N::SharedQueue,
-    pub srq: N::Srq,
+    pub wrids: SrqWrids,
+    pub wqes: N::ReceiveWqes,
+    pub encoder: N::SharedReceiveQueue,
+}
+
+/// The state behind an SRQ's lock.
+pub struct SrqPoster<N: Nic> {
+    /// The producer index: how many requests have been published.
+    pub head: u32,
+    pub encoder: N::SharedReceiveQueue,
 }
 
 /// A change of an SRQ.
-#[allow(missing_docs)]
-pub struct ModifySrq<'a, N: Nic> {
+pub struct ModifySrq<'a> {
     pub kernel: &'a Kernel,
     pub handle: u32,
-    pub shared: &'a Shared<N>,
     pub change: &'a ibv_srq_attr,
     pub mask: u32,
 }

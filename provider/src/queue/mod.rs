@@ -1,21 +1,15 @@
 //! The parts of a queue that are the same on every NIC.
 
 mod cqe_ring;
-mod ledger;
-mod outcome;
-mod payload;
-mod receiver;
-mod request;
-mod slot_ledger;
+mod credits;
+mod opcodes;
+mod srq_slots;
 mod table;
-mod window;
+mod wrid;
 
-pub use cqe_ring::{CqeFormat, CqeRing, Plain};
-pub use ledger::{Done, Entry, Ledger, Origin, Shared, Sources, expect};
-pub use outcome::{Outcome, as_invalidated_key};
-pub use payload::{Inline, Ordinary, Payload};
-pub use receiver::{Posted, Receiver};
-pub use request::{Api, Bind, KINDS, Opcodes, Posting, Refusal, Request, SendLimits, Target, Transport};
-pub use slot_ledger::{Slot, SlotLedger};
-pub use table::{Keyed, Table};
-pub use window::Window;
+pub use cqe_ring::{CqeFormat, CqeRing};
+pub use credits::{WqCredits, WqHead};
+pub use opcodes::Opcodes;
+pub use srq_slots::{SlotCursor, SrqSlots, SrqWrids};
+pub use table::QueueTable;
+pub use wrid::{WqTail, Wrid, WridEntry, WridTable, new_tails};

@@ -29,12 +29,12 @@ pub struct CreateCq {
 
 impl CreateCq {
     /// Makes a CQ for `entries`, and returns how many it holds.
-    pub fn submit(&self, entries: u32, driver: DriverData<'_>) -> Result<(Owned, u32)> {
+    pub(crate) fn submit(&self, entries: u32, driver: DriverData<'_>) -> Result<(Owned, u32)> {
         self.submit_with(entries, driver, None)
     }
 
-    /// The same, with one attribute of the driver's own: its id and its value.
-    pub fn submit_with(
+    /// [`Self::submit`] with one attribute of the driver's own: its id and its value.
+    pub(crate) fn submit_with(
         &self,
         entries: u32,
         driver: DriverData<'_>,
@@ -62,14 +62,14 @@ impl CreateCq {
 
 impl Kernel {
     /// Resizes a CQ, and returns how many entries it now holds.
-    pub fn resize_cq(&self, handle: u32, entries: u32, driver: DriverData<'_>) -> Result<u32> {
+    pub(crate) fn resize_cq(&self, handle: u32, entries: u32, driver: DriverData<'_>) -> Result<u32> {
         let request = ib_uverbs_resize_cq { cq_handle: handle, cqe: entries, ..Default::default() };
         self.command(IB_USER_VERBS_CMD_RESIZE_CQ, &request, driver)
             .map(|answer: ib_uverbs_resize_cq_resp| answer.cqe)
     }
 
     /// Sets a CQ's event moderation.
-    pub fn modify_cq(&self, handle: u32, change: &ibv_modify_cq_attr) -> Result<()> {
+    pub(crate) fn modify_cq(&self, handle: u32, change: &ibv_modify_cq_attr) -> Result<()> {
         let attr = convert!(change.moderate => ib_uverbs_cq_moderation { cq_count, cq_period; });
         let request =
             ib_uverbs_ex_modify_cq { cq_handle: handle, attr_mask: change.attr_mask, attr, reserved: 0 };
@@ -77,13 +77,13 @@ impl Kernel {
     }
 
     /// Arms a CQ that has no doorbell.
-    pub fn req_notify_cq(&self, handle: u32, solicited_only: bool) -> Result<()> {
+    pub(crate) fn req_notify_cq(&self, handle: u32, solicited_only: bool) -> Result<()> {
         let request = ib_uverbs_req_notify_cq { cq_handle: handle, solicited_only: solicited_only.into() };
         self.command(IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, &request, DriverData::default())
     }
 
     /// Destroys a CQ. A removed device gives no counts.
-    pub fn destroy_cq(&self, handle: u32) -> Result<Option<EventCounts>> {
+    pub(crate) fn destroy_cq(&self, handle: u32) -> Result<Option<EventCounts>> {
         let mut events = EventCounts::default();
         self.destroy_into(Kind::CQ, handle, &mut events).map(|answered| answered.then_some(events))
     }

@@ -7,7 +7,7 @@ use ferroce_verbs_abi::{ibv_ah_attr, ibv_port_attr};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{DriverData, Kernel, extended};
-use crate::{Result, address};
+use crate::{Result, ffi};
 
 /// What the kernel says of a context, whatever the driver.
 #[derive(Clone, Copy, Default)]
@@ -20,7 +20,7 @@ pub struct Session {
 
 impl Kernel {
     /// Makes the file a context.
-    pub fn get_context(&self, driver: DriverData<'_>) -> Result<Session> {
+    pub(crate) fn get_context(&self, driver: DriverData<'_>) -> Result<Session> {
         let mut session = Session::default();
         self.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)
             .output(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, &mut session.completion_vectors)
@@ -31,7 +31,11 @@ impl Kernel {
     }
 
     /// Asks about the context that the file is already. The driver answers in its attribute `id`.
-    pub fn query_context(&self, id: u32, answer: &mut (impl FromBytes + IntoBytes)) -> Result<Session> {
+    pub(crate) fn query_context(
+        &self,
+        id: u32,
+        answer: &mut (impl FromBytes + IntoBytes),
+    ) -> Result<Session> {
         let mut session = Session::default();
         self.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_CONTEXT)
             .output(UVERBS_ATTR_QUERY_CONTEXT_NUM_COMP_VECTORS, &mut session.completion_vectors)
@@ -49,7 +53,7 @@ impl Kernel {
     }
 
     /// The device's capabilities. Those that an older kernel does not know are zero.
-    pub fn query_device(&self, driver: DriverData<'_>) -> Result<ib_uverbs_ex_query_device_resp> {
+    pub(crate) fn query_device(&self, driver: DriverData<'_>) -> Result<ib_uverbs_ex_query_device_resp> {
         self.command(
             extended(IB_USER_VERBS_EX_CMD_QUERY_DEVICE),
             &ib_uverbs_ex_query_device::default(),
@@ -100,7 +104,7 @@ impl Kernel {
     }
 
     /// One entry of a port's GID table.
-    pub fn query_gid(&self, port: u8, index: u32) -> Result<ib_uverbs_gid_entry> {
+    pub(crate) fn query_gid(&self, port: u8, index: u32) -> Result<ib_uverbs_gid_entry> {
         let mut entry = ib_uverbs_gid_entry::default();
         self.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)
             .value(UVERBS_ATTR_QUERY_GID_ENTRY_PORT, u64::from(port))
@@ -112,7 +116,7 @@ impl Kernel {
     }
 
     /// The GID entries in use on all ports, and their number. More than fit are EINVAL.
-    pub fn query_gid_table(&self, entries: &mut [ib_uverbs_gid_entry]) -> Result<usize> {
+    pub(crate) fn query_gid_table(&self, entries: &mut [ib_uverbs_gid_entry]) -> Result<usize> {
         let mut count = 0u64;
         self.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE)
             .value(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE, size_of::<ib_uverbs_gid_entry>() as u64)
@@ -123,23 +127,23 @@ impl Kernel {
     }
 
     /// Makes a protection domain.
-    pub fn alloc_pd(&self, driver: DriverData<'_>) -> Result<u32> {
+    pub(crate) fn alloc_pd(&self, driver: DriverData<'_>) -> Result<u32> {
         self.command(IB_USER_VERBS_CMD_ALLOC_PD, &ib_uverbs_alloc_pd::default(), driver)
             .map(|answer: ib_uverbs_alloc_pd_resp| answer.pd_handle)
     }
 
     /// Opens the XRC domain of a file, or with -1 a private one.
-    pub fn open_xrcd(&self, file: RawFd, flags: i32) -> Result<u32> {
+    pub(crate) fn open_xrcd(&self, file: RawFd, flags: i32) -> Result<u32> {
         let request = ib_uverbs_open_xrcd { fd: file as u32, oflags: flags as u32, ..Default::default() };
         self.command(IB_USER_VERBS_CMD_OPEN_XRCD, &request, DriverData::default())
             .map(|answer: ib_uverbs_open_xrcd_resp| answer.xrcd_handle)
     }
 
     /// Makes an address handle. On RoCE this resolves the peer's MAC address, which may take seconds.
-    pub fn create_ah(&self, pd: u32, address: &ibv_ah_attr, driver: DriverData<'_>) -> Result<u32> {
+    pub(crate) fn create_ah(&self, pd: u32, address: &ibv_ah_attr, driver: DriverData<'_>) -> Result<u32> {
         let grh = convert!(address.grh => ib_uverbs_global_route {
             flow_label, sgid_index, hop_limit, traffic_class;
-            dgid: address::destination(&address.grh),
+            dgid: ffi::dgid(&address.grh),
         });
         let attr = convert!(address => ib_uverbs_ah_attr {
             dlid, sl, src_path_bits, static_rate, is_global, port_num;

@@ -28,7 +28,7 @@ pub enum Backing {
 
 impl Kernel {
     /// Registers `length` bytes at `start`, which requests will address from `iova`.
-    pub fn reg_mr(&self, pd: u32, start: u64, length: u64, iova: u64, access: u32) -> Result<Keys> {
+    pub(crate) fn reg_mr(&self, pd: u32, start: u64, length: u64, iova: u64, access: u32) -> Result<Keys> {
         let request = ib_uverbs_reg_mr {
             start,
             length,
@@ -43,14 +43,14 @@ impl Kernel {
     }
 
     /// Changes a region. Its keys may change too.
-    pub fn rereg_mr(&self, request: &ib_uverbs_rereg_mr) -> Result<Keys> {
+    pub(crate) fn rereg_mr(&self, request: &ib_uverbs_rereg_mr) -> Result<Keys> {
         let answer: ib_uverbs_rereg_mr_resp =
             self.command(IB_USER_VERBS_CMD_REREG_MR, request, DriverData::default())?;
         Ok(Keys { handle: request.mr_handle, lkey: answer.lkey, rkey: answer.rkey })
     }
 
     /// Registers part of a dma-buf. Linux has this from 5.12.
-    pub fn reg_dmabuf_mr(
+    pub(crate) fn reg_dmabuf_mr(
         &self,
         pd: u32,
         file: RawFd,
@@ -75,7 +75,7 @@ impl Kernel {
     }
 
     /// Registers a region that the device is to access with the hints of the DMA handle `dmah`.
-    pub fn reg_mr_with_dmah(
+    pub(crate) fn reg_mr_with_dmah(
         &self,
         pd: u32,
         backing: Backing,
@@ -105,7 +105,7 @@ impl Kernel {
     }
 
     /// Makes a DMA handle of a PCIe processing hint and, for a steering tag, a CPU and a type of memory.
-    pub fn alloc_dmah(&self, hint: u8, steering: Option<(u32, u8)>) -> Result<u32> {
+    pub(crate) fn alloc_dmah(&self, hint: u8, steering: Option<(u32, u8)>) -> Result<u32> {
         let mut method = self.method(UVERBS_OBJECT_DMAH, UVERBS_METHOD_DMAH_ALLOC);
         if let Some((cpu, memory_type)) = steering {
             method
@@ -116,7 +116,7 @@ impl Kernel {
     }
 
     /// Makes a dma-buf of the device memory that `mmap` finds at `offset`.
-    pub fn export_dmabuf(&self, offset: u64) -> Result<RawFd> {
+    pub(crate) fn export_dmabuf(&self, offset: u64) -> Result<RawFd> {
         self.method(UVERBS_OBJECT_DMABUF, UVERBS_METHOD_DMABUF_ALLOC)
             .value(UVERBS_ATTR_ALLOC_DMABUF_PGOFF, offset)
             .create(UVERBS_ATTR_ALLOC_DMABUF_HANDLE)
@@ -124,7 +124,14 @@ impl Kernel {
     }
 
     /// Registers part of the device's own memory.
-    pub fn reg_dm_mr(&self, pd: u32, memory: u32, offset: u64, length: u64, access: u32) -> Result<Keys> {
+    pub(crate) fn reg_dm_mr(
+        &self,
+        pd: u32,
+        memory: u32,
+        offset: u64,
+        length: u64,
+        access: u32,
+    ) -> Result<Keys> {
         let mut keys = Keys::default();
         keys.handle = self
             .method(UVERBS_OBJECT_MR, UVERBS_METHOD_DM_MR_REG)
@@ -140,7 +147,7 @@ impl Kernel {
     }
 
     /// The keys and the length of a region.
-    pub fn query_mr(&self, handle: u32) -> Result<(Keys, u64)> {
+    pub(crate) fn query_mr(&self, handle: u32) -> Result<(Keys, u64)> {
         let (mut keys, mut length) = (Keys { handle, ..Default::default() }, 0);
         self.method(UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR)
             .object(UVERBS_ATTR_QUERY_MR_HANDLE, handle)
@@ -152,8 +159,8 @@ impl Kernel {
     }
 
     /// Asks for pages of on-demand regions to be brought in.
-    pub fn advise_mr(&self, pd: u32, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
-        let ranges = crate::heap::collect(
+    pub(crate) fn advise_mr(&self, pd: u32, advice: u32, flags: u32, ranges: &[ibv_sge]) -> Result<()> {
+        let ranges = crate::hw::heap::collect(
             ranges.iter().map(|range| convert!(range => ib_uverbs_sge { addr, length, lkey; })),
         )?;
         self.method(UVERBS_OBJECT_MR, UVERBS_METHOD_ADVISE_MR)
@@ -165,14 +172,14 @@ impl Kernel {
     }
 
     /// Makes a memory window of type 1 or 2.
-    pub fn alloc_mw(&self, pd: u32, kind: u8) -> Result<ib_uverbs_alloc_mw_resp> {
+    pub(crate) fn alloc_mw(&self, pd: u32, kind: u8) -> Result<ib_uverbs_alloc_mw_resp> {
         let request = ib_uverbs_alloc_mw { pd_handle: pd, mw_type: kind, ..Default::default() };
         self.command(IB_USER_VERBS_CMD_ALLOC_MW, &request, DriverData::default())
     }
 
     /// Starts an allocation of device memory. The driver adds its attributes, and creates
     /// `UVERBS_ATTR_ALLOC_DM_HANDLE`.
-    pub fn alloc_dm(&self, wanted: &ibv_alloc_dm_attr) -> Method<'_> {
+    pub(crate) fn alloc_dm(&self, wanted: &ibv_alloc_dm_attr) -> Method<'_> {
         let mut method = self.method(UVERBS_OBJECT_DM, UVERBS_METHOD_DM_ALLOC);
         method
             .value(UVERBS_ATTR_ALLOC_DM_LENGTH, wanted.length as u64)

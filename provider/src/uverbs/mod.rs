@@ -14,7 +14,7 @@ mod srq;
 use std::os::fd::RawFd;
 use std::sync::LazyLock;
 
-pub use cq::{CreateCq, EventCounts};
+pub use cq::CreateCq;
 pub use device::Session;
 use ferroce_kernel_abi::uverbs::*;
 pub use ioctl::{DriverData, Method};
@@ -23,8 +23,9 @@ pub use qp::{CreateQp, CreatedQp, ModifyQp};
 pub use srq::{CreateSrq, CreatedSrq};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::ffi::settings;
 use crate::hw::{Access, Mapping};
-use crate::{Error, Result, settings};
+use crate::{Error, Result};
 
 /// An open `/dev/infiniband/uverbsN`. libibverbs owns the descriptor.
 pub struct Kernel {
@@ -64,12 +65,12 @@ pub struct Owned {
 
 impl Owned {
     /// The object's handle.
-    pub fn handle(&self) -> u32 {
+    pub(crate) fn handle(&self) -> u32 {
         self.handle
     }
 
     /// Leaves the object to the program, which will destroy it.
-    pub fn keep(self) -> u32 {
+    pub(crate) fn keep(self) -> u32 {
         std::mem::ManuallyDrop::new(self).handle
     }
 }
@@ -100,17 +101,17 @@ impl Kernel {
     }
 
     /// Starts a call of an ioctl method.
-    pub fn method(&self, object: u32, method: u32) -> Method<'_> {
+    pub(crate) fn method(&self, object: u32, method: u32) -> Method<'_> {
         Method::new(self, object, method)
     }
 
     /// Maps part of the device.
-    pub fn map(&self, offset: u64, bytes: usize, access: Access) -> Result<Mapping> {
+    pub(crate) fn map(&self, offset: u64, bytes: usize, access: Access) -> Result<Mapping> {
         Mapping::new(self.file, offset, bytes, access)
     }
 
     /// Takes charge of a new object.
-    pub fn own(&'static self, kind: Kind, handle: u32) -> Owned {
+    pub(crate) fn own(&'static self, kind: Kind, handle: u32) -> Owned {
         Owned { kernel: self, kind, handle }
     }
 
@@ -132,12 +133,12 @@ impl Kernel {
     }
 
     /// Destroys an object that raises no events.
-    pub fn destroy(&self, kind: Kind, handle: u32) -> Result<()> {
+    pub(crate) fn destroy(&self, kind: Kind, handle: u32) -> Result<()> {
         self.destroy_into(kind, handle, &mut ()).map(drop)
     }
 
     /// Destroys a QP or an SRQ, and returns how many of its events the program has been given.
-    pub fn destroy_queue(&self, kind: Kind, handle: u32) -> Result<Option<u32>> {
+    pub(crate) fn destroy_queue(&self, kind: Kind, handle: u32) -> Result<Option<u32>> {
         let mut events = 0;
         self.destroy_into(kind, handle, &mut events).map(|answered| answered.then_some(events))
     }

@@ -6,7 +6,7 @@ use ferroce_kernel_abi::uverbs::*;
 use ferroce_verbs_abi::*;
 
 use super::{DriverData, Kernel, Kind, Owned, extended};
-use crate::{Result, address};
+use crate::{Result, ffi};
 
 /// The parts of a new QP that no driver has a say in.
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ pub struct CreatedQp {
 
 impl CreateQp {
     /// Makes a QP.
-    pub fn submit(&self, sizes: ibv_qp_cap, driver: DriverData<'_>) -> Result<CreatedQp> {
+    pub(crate) fn submit(&self, sizes: ibv_qp_cap, driver: DriverData<'_>) -> Result<CreatedQp> {
         let wanted = convert!(sizes => ib_uverbs_qp_cap {
             max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data;
         });
@@ -81,12 +81,12 @@ pub struct ModifyQp<'a> {
 
 impl ModifyQp<'_> {
     /// The state that the QP is to go to.
-    pub fn new_state(&self) -> Option<ibv_qp_state> {
+    pub(crate) fn new_state(&self) -> Option<ibv_qp_state> {
         (self.mask & IBV_QP_STATE != 0).then_some(self.attributes.qp_state)
     }
 
     /// Makes the change.
-    pub fn submit(&self, driver: DriverData<'_>) -> Result<()> {
+    pub(crate) fn submit(&self, driver: DriverData<'_>) -> Result<()> {
         let Self { attributes, mask, .. } = *self;
         let mut base = ib_uverbs_modify_qp { qp_handle: self.handle, attr_mask: mask, ..Default::default() };
         macro_rules! copy {
@@ -142,7 +142,7 @@ impl ModifyQp<'_> {
 fn path_for_kernel(path: &ibv_ah_attr) -> ib_uverbs_qp_dest {
     convert!(path => ib_uverbs_qp_dest {
         dlid, sl, src_path_bits, static_rate, is_global, port_num;
-        dgid: address::destination(&path.grh),
+        dgid: ffi::dgid(&path.grh),
         flow_label: path.grh.flow_label,
         sgid_index: path.grh.sgid_index,
         hop_limit: path.grh.hop_limit,
@@ -160,7 +160,7 @@ fn path_from_kernel(path: &ib_uverbs_qp_dest) -> ibv_ah_attr {
 
 impl Kernel {
     /// Opens an XRC target QP that is in `xrcd` already.
-    pub fn open_qp(&self, user_handle: u64, xrcd: u32, number: u32, kind: ibv_qp_type) -> Result<u32> {
+    pub(crate) fn open_qp(&self, user_handle: u64, xrcd: u32, number: u32, kind: ibv_qp_type) -> Result<u32> {
         let request = ib_uverbs_open_qp {
             user_handle,
             pd_handle: xrcd,
@@ -173,7 +173,7 @@ impl Kernel {
     }
 
     /// A QP's attributes, and whether it signals every request.
-    pub fn query_qp(&self, handle: u32, mask: u32) -> Result<(ibv_qp_attr, bool)> {
+    pub(crate) fn query_qp(&self, handle: u32, mask: u32) -> Result<(ibv_qp_attr, bool)> {
         let request = ib_uverbs_query_qp { qp_handle: handle, attr_mask: mask, ..Default::default() };
         let answer: ib_uverbs_query_qp_resp =
             self.command(IB_USER_VERBS_CMD_QUERY_QP, &request, DriverData::default())?;
@@ -191,7 +191,7 @@ impl Kernel {
     }
 
     /// Makes a QP join a multicast group, or leave it.
-    pub fn set_multicast(&self, handle: u32, gid: [u8; 16], lid: u16, member: bool) -> Result<()> {
+    pub(crate) fn set_multicast(&self, handle: u32, gid: [u8; 16], lid: u16, member: bool) -> Result<()> {
         // The two commands have the same layout.
         let request = ib_uverbs_attach_mcast { gid, qp_handle: handle, mlid: lid, ..Default::default() };
         let number = if member { IB_USER_VERBS_CMD_ATTACH_MCAST } else { IB_USER_VERBS_CMD_DETACH_MCAST };
@@ -199,7 +199,7 @@ impl Kernel {
     }
 
     /// Posts an empty list, which is the doorbell of a device that lives in the kernel.
-    pub fn post_send(&self, handle: u32) -> Result<()> {
+    pub(crate) fn post_send(&self, handle: u32) -> Result<()> {
         let wqe_size = size_of::<ibv_send_wr>() as u32;
         let request = ib_uverbs_post_send { qp_handle: handle, wqe_size, ..Default::default() };
         self.command::<ib_uverbs_post_send_resp>(IB_USER_VERBS_CMD_POST_SEND, &request, DriverData::default())

@@ -34,7 +34,7 @@ pub struct CreatedSrq {
 
 impl CreateSrq {
     /// Makes an SRQ.
-    pub fn submit(&self, mut sizes: ibv_srq_attr, driver: DriverData<'_>) -> Result<CreatedSrq> {
+    pub(crate) fn submit(&self, mut sizes: ibv_srq_attr, driver: DriverData<'_>) -> Result<CreatedSrq> {
         let kind = if self.xrc.is_some() { IB_UVERBS_SRQT_XRC } else { IB_UVERBS_SRQT_BASIC };
         let mut number = 0;
         let mut method = self.kernel.method(UVERBS_OBJECT_SRQ, UVERBS_METHOD_SRQ_CREATE);
@@ -62,7 +62,7 @@ impl CreateSrq {
 
 impl Kernel {
     /// Resizes an SRQ or arms its limit.
-    pub fn modify_srq(
+    pub(crate) fn modify_srq(
         &self,
         handle: u32,
         change: &ibv_srq_attr,
@@ -74,7 +74,7 @@ impl Kernel {
     }
 
     /// An SRQ's sizes and limit.
-    pub fn query_srq(&self, handle: u32) -> Result<ibv_srq_attr> {
+    pub(crate) fn query_srq(&self, handle: u32) -> Result<ibv_srq_attr> {
         let request = ib_uverbs_query_srq { srq_handle: handle, ..Default::default() };
         let answer: ib_uverbs_query_srq_resp =
             self.command(IB_USER_VERBS_CMD_QUERY_SRQ, &request, DriverData::default())?;

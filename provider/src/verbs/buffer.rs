@@ -4,8 +4,9 @@ use std::ffi::c_int;
 
 use ferroce_verbs_abi::ibv_pd;
 
-use super::{Pd, Public};
-use crate::heap::Place;
+use super::Pd;
+use crate::ffi::Public;
+use crate::hw::heap::Place;
 use crate::hw::{DataBuffer, Purpose};
 use crate::nic::Nic;
 use crate::{Result, refuse};

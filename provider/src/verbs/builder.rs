@@ -1,51 +1,48 @@
 //! `ibv_wr_*`. The calls run the encoder of `ibv_post_send`, so the two APIs cannot drift apart.
 //!
-//! The operation opens a WQE, and its data and any target go straight into that, in either order.
+//! An operation begins a WQE. Its data and any destination follow in either order, and the last of them ends the WQE.
+//! Each `quick_` method is for the commonest case of the method that it is named after. For any other it returns None.
 
-use std::ffi::c_void;
-use std::mem::MaybeUninit;
-use std::slice;
+use std::hint::cold_path;
+use std::iter::once;
 
 use ferroce_verbs_abi::*;
 
 use super::Qp;
-use super::send::{List, Sender, Takes, sges, some_sges};
-use crate::hw::{Guard, Held, QueueLock, opaque};
-use crate::nic::{Closing, DraftOf as Draft, Nic, SendQueue};
-use crate::queue::{
-    Api, Inline, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport,
-};
+use super::sq::{Batch, Refused, Sq};
+use crate::ffi::{Destination, Load, SendWr, Sge, Transport};
+use crate::hw::Guard;
+use crate::nic::{Api, Nic, Request, SendQueue, Sges, WqeKind};
+use crate::queue::Opcodes;
+use crate::{Refusal, Result};
 
-/// What the current request waits for. It is one word, so that each call checks it and sets it once. Its lowest bits
-/// are what the request [`Takes`], and its upper half is the opcode.
+type Wqe<N> = <<N as Nic>::SendQueue as SendQueue<<N as Nic>::Address>>::Wqe;
+
+/// What the current request waits for, with its opcode in the upper half. Each call loads it once, and stores it once.
 #[derive(Clone, Copy)]
 struct Awaited(u32);
 
 impl Awaited {
-    const NOTHING: Self = Self(0);
-    /// With what it takes.
-    const DATA: u32 = 0xff;
-    /// Part of that: the request's id is in [`Staged::id`].
-    const NAMED: u32 = 0x40;
-    const ADDRESS: u32 = 1 << 8;
-    const SRQ: u32 = 1 << 9;
-    /// A call was refused, so the list waits only for its end.
-    const END: u32 = 1 << 10;
+    const DATA: u32 = 1;
+    /// With `DATA`: the quick setters may give it one SGE, or inline data.
+    const QUICK_SGE: u32 = 1 << 1;
+    const QUICK_INLINE: u32 = 1 << 2;
+    const ADDRESS: u32 = 1 << 3;
+    const XRC_SRQ: u32 = 1 << 4;
+    const DESTINATION: u32 = Self::ADDRESS | Self::XRC_SRQ;
+    /// A call was refused, so the batch waits only for its end. The upper half has the errno.
+    const END: u32 = 1 << 5;
+    const ANYTHING: u32 = 0xffff;
 
+    /// For a WQE that has just been begun.
     #[inline(always)]
-    fn complete(opcode: ibv_wr_opcode) -> Self {
-        Self(opcode << 16)
-    }
-
-    #[inline(always)]
-    fn opened(opcode: ibv_wr_opcode, takes: Takes, transport: Transport) -> Self {
-        let target = match transport {
+    fn new(opcode: ibv_wr_opcode, transport: Transport) -> Self {
+        let destination = match transport {
             Transport::Connected => 0,
             Transport::Datagram => Self::ADDRESS,
-            Transport::Xrc => Self::SRQ,
+            Transport::Xrc => Self::XRC_SRQ,
         };
-        let any_data = 0x80;
-        Self(Self::complete(opcode).0 | target | any_data | u32::from(takes.0))
+        Self(opcode << 16 | Self::DATA | destination)
     }
 
     #[inline(always)]
@@ -53,472 +50,318 @@ impl Awaited {
         self.0 & parts != 0
     }
 
-    /// All of the word is stored, because a load of it has to wait for any narrower store to reach the cache.
     #[inline(always)]
-    fn without(self, parts: u32) -> Self {
-        Self(opaque((self.0 & !parts) as usize) as u32)
-    }
-
-    #[inline(always)]
-    fn is_idle(self) -> bool {
-        !self.has(0xffff)
-    }
-
-    #[inline(always)]
-    fn takes(self) -> Takes {
-        Takes(self.0 as u8)
-    }
-
-    fn opcode(self) -> ibv_wr_opcode {
+    fn upper_half(self) -> u32 {
         self.0 >> 16
     }
 }
 
-/// The list between `ibv_wr_start` and `ibv_wr_complete`, or one that `ibv_post_send` is handing over.
+/// A WQE's vector registers would otherwise align the whole queue, which would then take one more cache line.
+#[derive(Clone, Copy)]
+#[repr(C, packed(8))]
+struct Unaligned<T>(T);
+
+/// The batch between `ibv_wr_start` and `ibv_wr_complete`, or one that a quick path of `ibv_post_send` hands over.
 #[repr(C)]
 pub(super) struct Staged<N: Nic> {
+    wqe: Unaligned<Wqe<N>>,
+    pub batch: Batch<N>,
     awaited: Awaited,
-    pub list: List<N>,
-    held: Held,
-    draft: MaybeUninit<Draft<N>>,
-    /// The `wr_id` of a request that needs a target, or took the general path. The program has set the next one by
-    /// the time that a setter is missed.
-    id: u64,
-    /// The errno of the refusal, if there was one.
-    failure: i32,
+    /// That of the current request. The program has set the next one by the time that a setter is missed.
+    wr_id: u64,
 }
 
 impl<N: Nic> Staged<N> {
-    pub fn new(list: List<N>) -> Self {
-        let (awaited, draft) = (Awaited::NOTHING, MaybeUninit::uninit());
-        Self { list, awaited, held: Held::default(), failure: 0, draft, id: 0 }
+    pub fn new(batch: Batch<N>) -> Self {
+        Self { wqe: Unaligned(Default::default()), batch, awaited: Awaited(0), wr_id: 0 }
+    }
+
+    /// Forgets the current request, and any refusal.
+    pub fn clear(&mut self) {
+        self.awaited = Awaited(0);
     }
 }
 
-/// A QP whose send lock this thread keeps, from `ibv_wr_start` on.
+/// A QP between `ibv_wr_start` and the end of its batch.
 pub struct Builder<'a, N: Nic> {
-    qp: &'a Qp<N>,
-    origin: &'a Origin<N>,
-    sender: &'a mut Sender<N>,
+    pub(super) qp: &'a Qp<N>,
+    pub(super) sq: &'a mut Sq<N>,
 }
 
 impl<N: Nic> Qp<N> {
-    /// `ibv_wr_start`.
-    ///
-    /// # Safety
-    /// The QP must have been created, and not opened.
+    /// `ibv_wr_start`. It leaves the send lock held.
     #[inline(always)]
-    pub unsafe fn start_list(&self) {
-        #[inline(never)]
-        fn without_bias<N: Nic>(lock: &QueueLock<Sender<N>>) {
-            start(lock.lock());
+    pub fn start_batch(&self) {
+        match self.sq.lock.lock_if_owner() {
+            Some(sq) => self.stage_batch(sq),
+            None => self.start_without_bias(),
         }
-        #[inline(always)]
-        fn start<N: Nic>(sender: Guard<'_, Sender<N>>) {
-            let (sender, held) = sender.keep();
-            sender.staged.held = held;
-            // Commonly the last list has left it so. A copy would make each list wait for the stores of that one.
-            if !sender.is_at_start(&sender.staged.list) {
-                std::hint::cold_path();
-                sender.staged.list = sender.begin();
-            }
-        }
-        // SAFETY: the caller's promise.
-        let lock = &unsafe { self.queues.as_ref().unwrap_unchecked() }.sender;
-        lock.lock_if_owner().map_or_else(|| without_bias(lock), start);
     }
 
-    /// Whether the QP supports an operation, and if that moves data, takes any.
     #[inline(never)]
-    pub fn is_common(&self, opcode: ibv_wr_opcode) -> bool {
-        let is_common = |sender: Guard<'_, Sender<N>>| {
-            sender.limits.opcodes.has(opcode)
-                && (Opcodes::WINDOW.has(opcode) || sender.takes(opcode) != Takes::NOTHING)
-        };
-        self.queues.as_ref().is_some_and(|queues| is_common(queues.sender.lock()))
+    fn start_without_bias(&self) {
+        self.stage_batch(self.lock_sq());
     }
 
-    /// The list that [`Self::start_list`] began.
-    ///
-    /// # Safety
-    /// This thread must have started a list on this QP, which was created and not opened, and not ended it.
-    /// Pointers given to the builder must be valid.
     #[inline(always)]
-    pub unsafe fn builder(&self) -> Builder<'_, N> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let queues = self.queues.as_ref().unwrap_unchecked();
-            Builder { qp: self, origin: &queues.origin, sender: queues.sender.kept() }
+    fn stage_batch(&self, mut sq: Guard<'_, Sq<N>>) {
+        sq.staged.batch = self.begin_batch(&sq);
+        sq.park();
+    }
+
+    /// Publishes the staged batch, unless a call of it was refused. It returns an errno.
+    #[inline(always)]
+    pub(super) fn publish_staged(&self, sq: Guard<'_, Sq<N>>) -> i32 {
+        let batch = sq.staged.batch;
+        if sq.staged.awaited.has(Awaited::ANYTHING) || batch.count() != 1 {
+            return self.publish_any_staged(sq);
         }
+        self.publish(sq, &Batch::<N> { next: batch.first.wrapping_add(1), ..batch })
+    }
+
+    #[inline(never)]
+    fn publish_any_staged(&self, mut sq: Guard<'_, Sq<N>>) -> i32 {
+        Builder { qp: self, sq: &mut sq }.end_without_data();
+        let Staged { batch, awaited, .. } = sq.staged;
+        if awaited.has(Awaited::END) {
+            sq.staged.clear();
+            sq.count_turn();
+            return awaited.upper_half() as i32;
+        }
+        if batch.count() == 0 { 0 } else { self.publish(sq, &batch) }
+    }
+
+    /// The operations that may take [`Builder::quick_operation`].
+    pub fn quick_operations(&self) -> Opcodes {
+        let sq = self.sq.lock.lock();
+        if sq.max_sge == 0 {
+            Opcodes::NONE
+        } else {
+            sq.opcodes.without(Opcodes::WINDOW.and(Opcodes::PERSISTENT))
+        }
+    }
+
+    /// A request with the `wr_id` and the `wr_flags` that the program has set.
+    #[inline(always)]
+    pub fn current_request(&self, opcode: ibv_wr_opcode) -> ibv_send_wr {
+        let public = &self.base.public;
+        ibv_send_wr { wr_id: public.wr_id(), send_flags: public.wr_flags(), opcode, ..Default::default() }
     }
 }
 
 impl<N: Nic> Builder<'_, N> {
-    /// Another builder of the same list, for a function that was passed only the QP, to keep a jump to it cheap.
-    #[inline(always)]
-    fn again(qp: &Qp<N>) -> Builder<'_, N> {
-        // SAFETY: the caller is a builder of this QP, and has no further use for its own references.
-        unsafe { qp.builder() }
-    }
-
-    /// A request with the QP's `wr_id` and `wr_flags`, and whatever `operands` adds.
-    #[inline(always)]
-    fn describe(qp: &Qp<N>, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) -> ibv_send_wr {
-        // SAFETY: the program sets these two between calls, on this thread.
-        let (wr_id, send_flags) = unsafe { ((*qp.public.get()).wr_id, (*qp.public.get()).wr_flags) };
-        let mut wr = ibv_send_wr { wr_id, send_flags, opcode, ..Default::default() };
-        operands(&mut wr);
-        wr
-    }
-
-    /// Opens the WQE of a request that the queue supports, and has admitted.
-    #[inline(always)]
-    fn open(self, transport: Transport, wr: &ibv_send_wr, takes: Takes) -> Result<(), Refusal> {
-        let (list, awaited) = (self.sender.staged.list, Awaited::opened(wr.opcode, takes, transport));
-        // SAFETY: an operation that moves data has no handles.
-        let request = unsafe { Request::new(wr, transport, Posting::Revocable, list.next) };
-        let (draft, staged) = (self.sender.open(list, request)?, &mut self.sender.staged);
-        (staged.draft, staged.awaited) = (MaybeUninit::new(draft), awaited);
-        if transport != Transport::Connected {
-            staged.id = wr.wr_id;
-        }
-        Ok(())
-    }
-
-    /// Starts a request for which the opcode [`Qp::is_common`], or on a connected QP makes a bind or an invalidation.
-    /// If it has no room, or is not in its turn, it does nothing.
-    #[inline(always)]
-    pub fn common_operation(
-        self,
-        transport: Transport,
-        opcode: ibv_wr_opcode,
-        operands: impl FnOnce(&mut ibv_send_wr),
-    ) -> Option<()> {
-        if !self.sender.staged.awaited.is_idle() {
-            std::hint::cold_path();
-            return None;
-        }
-        self.sender.admit(self.origin, self.sender.staged.list.next).ok()?;
-        let (qp, wr) = (self.qp, Self::describe(self.qp, opcode, operands));
-        let outcome = if Opcodes::WINDOW.has(opcode) {
-            // SAFETY: `builder` was promised that the handles given to it are valid.
-            unsafe { self.sender.change_key((transport, Posting::Revocable), None, &wr) }
-        } else {
-            self.open(transport, &wr, Takes::of(opcode))
-        };
-        if let Err(refusal) = outcome {
-            Self::again(qp).sender.staged.awaited = Awaited::complete(opcode);
-            Self::fail(qp, refusal, 0);
-        }
-        Some(())
-    }
-
-    /// Starts any request on any QP.
-    #[inline(always)]
-    pub fn operation(self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
-        Self::any_operation(self.qp, &Self::describe(self.qp, opcode, operands));
-    }
-
+    /// `ibv_wr_send` and the other operations.
     #[inline(never)]
-    fn any_operation(qp: &Qp<N>, wr: &ibv_send_wr) {
-        Self::finish_without_data(qp);
-        let (this, no_data) = (Self::again(qp), Payload::Gather(&[]));
-        if this.sender.staged.awaited.has(Awaited::END) {
+    pub fn operation(mut self, wr: SendWr<'_, N::Address>) {
+        self.end_without_data();
+        if self.sq.staged.awaited.has(Awaited::END) {
             return;
         }
-        this.sender.staged.awaited = Awaited::complete(wr.opcode);
-        let outcome = if Takes::of(wr.opcode) == Takes::NOTHING {
-            // It has no setter, and so is complete at once.
-            // SAFETY: `builder` was promised that the handles given to it are valid.
-            unsafe { this.sender.append(this.origin, Posting::Revocable, wr, no_data) }
-        } else {
-            let (transport, takes) = (this.sender.transport, this.sender.takes(wr.opcode));
-            this.sender
-                .check(wr.opcode, no_data)
-                .and_then(|()| this.sender.admit(this.origin, this.sender.staged.list.next))
-                .and_then(|()| this.open(transport, wr, takes))
-                .map(|()| {
-                    let staged = &mut Self::again(qp).sender.staged;
-                    (staged.id, staged.awaited.0) = (wr.wr_id, staged.awaited.0 | Awaited::NAMED);
-                })
-        };
-        outcome.unwrap_or_else(|refusal| Self::fail(qp, refusal, 0));
-    }
-
-    /// Ends any request for which the program set no data: it has none.
-    #[inline(always)]
-    fn finish_without_data(qp: &Qp<N>) {
-        match Self::again(qp).sender.staged.awaited {
-            awaited if awaited.has(Awaited::ADDRESS | Awaited::SRQ) => Self::fail(qp, Refusal::Misordered, 0),
-            awaited if awaited.has(Awaited::DATA) => Self::set_data(qp, Payload::Gather(&[])),
-            _ => {}
-        }
-    }
-
-    /// Fails the list, unless it has failed already. `size` is the request's count of SGEs, or of bytes.
-    #[cold]
-    #[inline(never)]
-    fn fail(qp: &Qp<N>, refusal: Refusal, size: u64) {
-        let Builder { sender, origin, .. } = Self::again(qp);
-        let awaited = std::mem::replace(&mut sender.staged.awaited, Awaited(Awaited::END));
-        if !awaited.has(Awaited::END) {
-            let mut wr =
-                Self::describe(qp, awaited.opcode(), |wr| wr.num_sge = size.try_into().unwrap_or(i32::MAX));
-            if awaited.has(Awaited::ADDRESS | Awaited::SRQ | Awaited::NAMED) {
-                wr.wr_id = sender.staged.id;
+        let request = Request::new(wr, Load::ByField);
+        (self.sq.staged.awaited, self.sq.staged.wr_id) = (Awaited(request.opcode << 16), wr.wr_id());
+        let outcome = self.sq.check_opcode(request.opcode, false).and_then(|()| {
+            self.qp.admit(self.sq, self.sq.staged.batch.next)?;
+            if Opcodes::WITH_DATA.has(request.opcode) {
+                return self.begin_wqe(&request, 0);
             }
-            sender.staged.failure = qp.explain(sender, origin, &wr, size, refusal, Api::Builder).0;
-        }
+            let batch = &mut self.sq.staged.batch;
+            batch.position = self.sq.encoder.write_without_data(batch, &request)?;
+            batch.next = batch.next.wrapping_add(1);
+            Ok(())
+        });
+        outcome.unwrap_or_else(|refusal| self.refuse(refusal, 0));
     }
 
-    /// Closes the open WQE with its data. With no `transport` that may be any data, and else what the request takes.
+    /// For one of the [`Qp::quick_operations`], when the request before it is complete and the queue has room.
     #[inline(always)]
-    fn close(self, transport: Option<Transport>, payload: Payload<'_>) -> Result<(), Refusal> {
-        let Sender { queue, staged: Staged { list, awaited, draft, .. }, transport: own, .. } = self.sender;
-        // SAFETY: both callers have found that a request awaits data, and so has a draft.
-        let draft = unsafe { draft.assume_init() };
-        let closing = Closing::new(draft, transport.unwrap_or(*own), Posting::Revocable);
-        let closing = if transport.is_some() { closing } else { closing.checked(awaited.opcode(), payload) };
-        queue.close(&mut list.batch, closing, payload)?;
-        list.next = list.next.wrapping_add(1);
-        *awaited = if transport == Some(Transport::Connected) {
-            Awaited::NOTHING
-        } else {
-            awaited.without(Awaited::DATA)
-        };
+    pub fn quick_operation(mut self, wr: SendWr<'_, N::Address>) -> Option<()> {
+        (!self.sq.staged.awaited.has(Awaited::ANYTHING)).then_some(())?;
+        self.qp.admit(self.sq, self.sq.staged.batch.next).ok()?;
+        let request = Request::new(wr, Load::ByField);
+        self.sq.staged.wr_id = wr.wr_id();
+        let sge = if request.kind().is_atomic { 0 } else { Awaited::QUICK_SGE };
+        let inline = if Opcodes::INLINE.has(request.opcode) { Awaited::QUICK_INLINE } else { 0 };
+        self.begin_wqe(&request, sge | inline).ok()
+    }
+
+    #[inline(always)]
+    fn begin_wqe(&mut self, request: &Request<'_, N::Address>, quick: u32) -> Result<(), Refusal> {
+        let (Sq { encoder, staged, .. }, awaited) =
+            (&mut *self.sq, Awaited::new(request.opcode, request.wr.transport()));
+        let batch = staged.batch;
+        staged.wqe = Unaligned(encoder.begin_wqe(&batch, request)?);
+        staged.awaited = Awaited(awaited.0 | quick);
         Ok(())
     }
 
-    /// Does that if all is as it commonly is.
+    /// Lets `set` give the current WQE a part, and ends the WQE unless it is then `still` to wait for another.
     #[inline(always)]
-    fn set_common_data(self, transport: Transport, payload: Payload<'_>) -> Option<()> {
-        self.sender.staged.awaited.takes().payload(payload).then_some(())?;
-        self.close(Some(transport), payload).ok()
+    fn set_part(
+        &mut self,
+        still: Awaited,
+        set: impl FnOnce(&mut N::SendQueue, &Batch<N>, &mut Wqe<N>) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let Sq { encoder, staged, .. } = &mut *self.sq;
+        let (batch, Unaligned(mut wqe)) = (staged.batch, staged.wqe);
+        set(encoder, &batch, &mut wqe)?;
+        if still.has(Awaited::ANYTHING) {
+            staged.wqe = Unaligned(wqe);
+        } else {
+            (staged.batch.position, staged.batch.next) =
+                (encoder.end_wqe(&batch, wqe), batch.next.wrapping_add(1));
+        }
+        staged.awaited = still;
+        Ok(())
     }
 
-    #[inline(never)]
-    fn set_data(qp: &Qp<N>, payload: Payload<'_>) {
-        let this = Self::again(qp);
-        let outcome = match this.sender.staged.awaited {
-            awaited if !awaited.has(Awaited::DATA) => Err(Refusal::Misordered),
-            awaited => this.sender.check(awaited.opcode(), payload).and_then(|()| this.close(None, payload)),
-        };
-        outcome.unwrap_or_else(|refusal| Self::fail(qp, refusal, payload.bytes()));
+    /// What the current request waits for once it has its data.
+    #[inline(always)]
+    fn after_data(&self, transport: Transport) -> Awaited {
+        let data = Awaited::DATA | Awaited::QUICK_SGE | Awaited::QUICK_INLINE;
+        Awaited(if transport == Transport::Connected { 0 } else { self.sq.staged.awaited.0 & !data })
+    }
+
+    /// The current request's opcode, if it waits for data.
+    #[inline(always)]
+    fn awaits_data(&self) -> Result<ibv_wr_opcode, Refusal> {
+        let awaited = self.sq.staged.awaited;
+        awaited.has(Awaited::DATA).then_some(awaited.upper_half()).ok_or(Refusal::Misordered)
+    }
+
+    #[inline(always)]
+    fn write_sges(&mut self, kind: WqeKind, sges: impl Sges) -> Result<(), Refusal> {
+        self.set_part(
+            self.after_data(kind.transport),
+            #[inline(always)]
+            |encoder, batch, wqe| encoder.set_sges(batch, wqe, kind, sges),
+        )
+    }
+
+    #[inline(always)]
+    fn write_inline<'a>(
+        &mut self,
+        transport: Transport,
+        length: u32,
+        pieces: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<(), Refusal> {
+        self.set_part(
+            self.after_data(transport),
+            #[inline(always)]
+            |encoder, batch, wqe| encoder.set_inline_data(batch, wqe, transport, length, pieces),
+        )
+    }
+
+    /// How many SGEs a request may have.
+    #[inline(always)]
+    pub fn max_sge(&self) -> u32 {
+        self.sq.max_sge
+    }
+
+    /// How much inline data a request may have.
+    #[inline(always)]
+    pub fn max_inline(&self) -> u32 {
+        self.sq.max_inline
+    }
+
+    /// `ibv_wr_set_sge` and `ibv_wr_set_sge_list`, with no more than [`Self::max_sge`].
+    #[inline(always)]
+    pub fn set_sges(&mut self, sges: &[ibv_sge]) {
+        let sges = sges.iter().map(|sge| Sge::load(sge, Load::ByField));
+        match self.awaits_data() {
+            Ok(opcode) => self.write_sges(WqeKind::new(self.qp.transport(), opcode), sges),
+            Err(refusal) => Err(refusal),
+        }
+        .unwrap_or_else(|refusal| self.refuse(refusal, 0));
+    }
+
+    /// For one SGE of a request that is no atomic.
+    #[inline(always)]
+    pub fn quick_set_sge(mut self, transport: Transport, sge: Sge) -> Option<()> {
+        (self.sq.staged.awaited.has(Awaited::QUICK_SGE) && sge.is_ordinary()).then_some(())?;
+        self.write_sges(WqeKind { transport, is_atomic: false }, once(sge)).ok()
+    }
+
+    /// `ibv_wr_set_inline_data` and `ibv_wr_set_inline_data_list`. The `pieces` add up to `length`, and are not looked
+    /// at if that is too long.
+    #[inline(always)]
+    pub fn set_inline_data<'a>(mut self, length: u64, pieces: impl Iterator<Item = &'a [u8]>) {
+        match self.awaits_data() {
+            _ if length > self.sq.max_inline.into() => Err(Refusal::InlineTooLong),
+            Ok(opcode) if Opcodes::INLINE.has(opcode) => self.write_inline(
+                self.qp.transport(),
+                length as u32,
+                pieces.filter(|piece| !piece.is_empty()),
+            ),
+            other => other.and(Err(Refusal::CannotInline)),
+        }
+        .unwrap_or_else(|refusal| self.refuse(refusal, length as i64));
+    }
+
+    /// For one piece on a connected QP, if it fits the first WQEBB.
+    #[inline(always)]
+    pub fn quick_set_inline_data(mut self, piece: &[u8]) -> Option<()> {
+        let Staged { awaited, wqe: Unaligned(wqe), .. } = self.sq.staged;
+        let fits = |room: u32| piece.len() <= room as usize;
+        let is_quick = awaited.has(Awaited::QUICK_INLINE) && !piece.is_empty() && fits(self.sq.max_inline);
+        (is_quick && fits(N::SendQueue::short_inline_room(&wqe))).then_some(())?;
+        self.write_inline(Transport::Connected, piece.len() as u32, once(piece)).ok()
     }
 
     /// `ibv_wr_set_ud_addr` and `ibv_wr_set_xrc_srqn`.
     #[inline(always)]
-    pub fn set_target(self, target: Result<Target<'_, N>, Refusal>) {
-        #[cold]
-        #[inline(never)]
-        fn unwanted<N: Nic>(qp: &Qp<N>) {
-            // A bind or an invalidation is complete already, and needs no target.
-            if !Opcodes::WINDOW.has(Builder::again(qp).sender.staged.awaited.opcode()) {
-                Builder::fail(qp, Refusal::Misordered, 0);
+    pub fn set_destination(mut self, destination: Destination<'_, N::Address>) {
+        let awaited = self.sq.staged.awaited;
+        let part = if let Destination::XrcSrq(_) = destination { Awaited::XRC_SRQ } else { Awaited::ADDRESS };
+        if !awaited.has(part) {
+            cold_path();
+            // A bind or an invalidation is complete already, and needs no destination.
+            if !Opcodes::WINDOW.has(awaited.upper_half()) {
+                self.refuse(Refusal::Misordered, 0);
             }
-        }
-        let Sender { queue, staged, .. } = self.sender;
-        let part = if let Ok(Target::Srq(_)) = target { Awaited::SRQ } else { Awaited::ADDRESS };
-        match target {
-            _ if !staged.awaited.has(part) => unwanted(self.qp),
-            Ok(target) => {
-                staged.awaited = staged.awaited.without(part);
-                // SAFETY: a request that awaits its target has a draft.
-                queue.aim(&mut staged.list.batch, unsafe { staged.draft.assume_init() }, target);
-            }
-            Err(refusal) => Self::fail(self.qp, refusal, 0),
-        }
-    }
-
-    /// `ibv_wr_set_sge`. In each setter, the QP's `transport` allows the common path.
-    #[inline(always)]
-    pub fn set_sge(self, transport: Option<Transport>, lkey: u32, addr: u64, length: u32) {
-        #[cold]
-        #[inline(never)]
-        fn uncommon<N: Nic>(qp: &Qp<N>, lkey: u32, addr: u64, length: u32) {
-            // SAFETY: the list is this one SGE.
-            unsafe { Builder::set_any_gather(qp, 1, &ibv_sge { addr, length, lkey }) }
-        }
-        let (qp, piece) = (self.qp, ibv_sge { addr, length, lkey });
-        if let (Some(transport), Some(piece)) = (transport, Ordinary::new(&piece, Posting::Revocable))
-            && self.set_common_data(transport, Payload::Single(piece)).is_some()
-        {
             return;
         }
-        uncommon(qp, lkey, addr, length);
+        let _ = self.set_part(
+            Awaited(awaited.0 & !part),
+            #[inline(always)]
+            |encoder, batch, wqe| {
+                encoder.set_destination(batch, wqe, destination);
+                Ok(())
+            },
+        );
     }
 
-    /// `ibv_wr_set_sge_list`.
-    ///
-    /// # Safety
-    /// `list` must be null or point at `count` SGEs.
+    /// Ends a request for which the program has set no data: it has none.
     #[inline(always)]
-    pub unsafe fn set_gather(self, transport: Option<Transport>, count: usize, list: *const ibv_sge) {
-        let qp = self.qp;
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let (Some(transport), Some(pieces)) =
-                (transport, some_sges(list, count, self.sender.limits.sges))
-                && self.set_common_data(transport, Payload::Gather(pieces)).is_some()
-            {
-                return;
-            }
-            if let Some(transport) = transport
-                && count == 0
-                && Self::again(qp).set_common_data(transport, Payload::Gather(&[])).is_some()
-            {
-                return;
-            }
-            Self::set_any_gather(qp, count, list);
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    unsafe fn set_any_gather(qp: &Qp<N>, count: usize, list: *const ibv_sge) {
-        let sender = Self::again(qp).sender;
-        // SAFETY: both callers were promised a valid list.
-        match unsafe { sges(list, count, sender.limits.sges) } {
-            Ok(pieces) => Self::set_data(qp, Payload::Gather(pieces)),
-            Err(refusal) => Self::fail(qp, refusal, count as u64),
-        }
-    }
-
-    /// `ibv_wr_set_inline_data`.
-    ///
-    /// # Safety
-    /// The bytes must be readable.
-    #[inline(always)]
-    pub unsafe fn set_inline(self, transport: Option<Transport>, addr: *mut c_void, length: usize) {
+    fn end_without_data(&mut self) {
         #[cold]
         #[inline(never)]
-        unsafe fn uncommon<N: Nic>(qp: &Qp<N>, addr: *mut c_void, length: usize) {
-            // SAFETY: the caller's promise.
-            unsafe { Builder::set_any_inline(qp, &[ibv_data_buf { addr, length }]) }
-        }
-        let qp = self.qp;
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Some(transport) = transport
-                && let Some(inline) = Inline::single(addr as u64, length, self.sender.limits.inline)
-                && self.set_common_data(transport, Payload::Inline(inline)).is_some()
-            {
-                return;
-            }
-            uncommon(qp, addr, length);
-        }
-    }
-
-    /// The same on a connected QP, if the data fits the first block of its WQE. Otherwise it does nothing.
-    ///
-    /// # Safety
-    /// The bytes must be readable.
-    #[inline(always)]
-    pub unsafe fn set_short_inline(self, addr: *mut c_void, length: usize) -> Option<()> {
-        (length <= N::SendQueue::short_inline(IBV_WR_SEND)).then_some(())?;
-        // SAFETY: the caller's promise.
-        let inline = unsafe { Inline::short_single(addr as u64, length, self.sender.limits.inline) }?;
-        self.set_common_data(Transport::Connected, Payload::Inline(inline))
-    }
-
-    /// The same for two pieces.
-    ///
-    /// # Safety
-    /// Each must be readable.
-    #[inline(always)]
-    pub unsafe fn set_short_pair(self, pair: &[ibv_data_buf; 2]) -> Option<()> {
-        // So their sum cannot wrap.
-        (pair[0].length | pair[1].length < 64).then_some(())?;
-        // SAFETY: the caller's promise, and as in `inline_pieces`.
-        let inline = unsafe { Inline::short_pair(&*pair.as_ptr().cast(), self.sender.limits.inline) }?;
-        self.set_common_data(Transport::Connected, Payload::Inline(inline))
-    }
-
-    /// `ibv_wr_set_inline_data_list`.
-    ///
-    /// # Safety
-    /// Each piece must be readable memory.
-    #[inline(always)]
-    pub unsafe fn set_inline_list(self, transport: Option<Transport>, pieces: &[ibv_data_buf]) {
-        let qp = self.qp;
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Some(transport) = transport
-                && let Ok(inline) = inline_pieces(pieces, self.sender.limits.inline)
-                && self.set_common_data(transport, Payload::Inline(inline)).is_some()
-            {
-                return;
-            }
-            Self::set_any_inline(qp, pieces);
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    unsafe fn set_any_inline(qp: &Qp<N>, pieces: &[ibv_data_buf]) {
-        // SAFETY: both callers were promised readable pieces.
-        match unsafe { inline_pieces(pieces, Self::again(qp).sender.limits.inline) } {
-            Ok(inline) => Self::set_data(qp, Payload::Inline(inline)),
-            Err(bytes) => Self::fail(qp, Refusal::InlineTooLong, bytes),
-        }
-    }
-
-    /// Refuses the current request.
-    pub fn refuse(self, refusal: Refusal) {
-        Self::fail(self.qp, refusal, 0);
-    }
-
-    /// `ibv_wr_complete`: publishes all of the list, or none. It returns an errno.
-    #[inline(always)]
-    pub fn complete(self) -> i32 {
-        let staged = &self.sender.staged;
-        if !staged.awaited.is_idle() {
-            return Self::complete_irregular(self.qp);
-        }
-        let (list, unlock) = (staged.list, self.unlocker());
-        self.sender.publish(self.origin, (list, Posting::Revocable), unlock).0
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn complete_irregular(qp: &Qp<N>) -> i32 {
-        Self::finish_without_data(qp);
-        let this = Self::again(qp);
-        match this.sender.staged.failure {
-            0 => this.complete(),
-            errno => {
-                this.abort();
-                errno
+        fn end<N: Nic>(builder: &mut Builder<'_, N>) {
+            match builder.sq.staged.awaited.has(Awaited::DESTINATION) {
+                true => builder.refuse(Refusal::Misordered, 0),
+                false => builder.set_sges(&[]),
             }
         }
+        if self.sq.staged.awaited.has(Awaited::DATA | Awaited::DESTINATION) {
+            end(self);
+        }
     }
 
-    /// `ibv_wr_abort`.
+    /// Fails the batch, unless it has failed already. `size` is the request's count of SGEs, or of bytes.
     #[inline(always)]
-    pub fn abort(self) {
-        (self.sender.staged.awaited, self.sender.staged.failure) = (Awaited::NOTHING, 0);
-        self.unlocker()();
+    pub fn refuse(&mut self, refusal: Refusal, size: i64) {
+        #[cold]
+        #[inline(never)]
+        fn refuse<N: Nic>(qp: &Qp<N>, sq: &mut Sq<N>, refusal: Refusal, size: i64) {
+            let Staged { awaited, wr_id, .. } = sq.staged;
+            if !awaited.has(Awaited::END) {
+                let errno = qp.refuse_send(
+                    sq,
+                    Refused { refusal, wr_id, opcode: awaited.upper_half(), size },
+                    Api::Builder,
+                );
+                sq.staged.awaited = Awaited((errno as u32) << 16 | Awaited::END);
+            }
+        }
+        refuse(self.qp, self.sq, refusal, size);
     }
-}
-
-impl<'a, N: Nic> Builder<'a, N> {
-    #[inline(always)]
-    fn unlocker(&self) -> impl FnOnce() + use<'a, N> {
-        // SAFETY: a builder's QP has queues, and `start_list` kept their lock and noted how.
-        unsafe { self.qp.queues.as_ref().unwrap_unchecked().sender.unlocker(self.sender.staged.held) }
-    }
-}
-
-/// The pieces as inline data, or their length if that is over `limit`.
-///
-/// # Safety
-/// Each piece must be readable memory.
-#[inline(always)]
-unsafe fn inline_pieces(pieces: &[ibv_data_buf], limit: u32) -> Result<Inline<'_>, u64> {
-    let bytes = pieces.iter().fold(0usize, |sum, piece| opaque(sum.saturating_add(piece.length))) as u64;
-    if bytes > limit.into() {
-        return Err(bytes);
-    }
-    // SAFETY: with lengths below 4 GiB, the two structures are the same bytes on a little-endian CPU.
-    Ok(unsafe { Inline::summed(slice::from_raw_parts(pieces.as_ptr().cast(), pieces.len()), bytes as u32) })
 }

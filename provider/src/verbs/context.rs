@@ -5,8 +5,10 @@ use std::os::fd::RawFd;
 use ferroce_verbs_abi::ibv_context;
 
 use crate::device::Device;
-use crate::nic::{Nic, UNSUPPORTED};
-use crate::{Error, Result, decline};
+use crate::nic::Nic;
+use crate::report::{Attempt, WantedQueue};
+use crate::uverbs::Kind;
+use crate::{Error, Result, decline, explain};
 
 /// What stands behind an `ibv_context`.
 pub struct Context<N> {
@@ -18,21 +20,30 @@ pub struct Context<N> {
 
 impl<N: Nic> Context<N> {
     pub(super) fn as_ptr(&self) -> *mut ibv_context {
-        self.device.public.get()
+        self.device.library.context.get()
     }
 
     /// The file on which new objects raise their asynchronous events.
     pub(super) fn events(&self) -> RawFd {
-        // SAFETY: the field is set once, while the device is being opened.
-        unsafe { (*self.as_ptr()).async_fd }
+        self.device.library.context.async_fd()
+    }
+
+    /// Notes why a queue could not be made.
+    pub(super) fn queue_refused(&self, queue: WantedQueue, error: Error) -> Error {
+        let attempt = Attempt::CreateQueue { queue, ring_bytes: self.device.take_last_ring() };
+        explain::verb::failed(self.device, attempt, error)
+    }
+
+    /// Notes why a PD, a CQ or an SRQ could not be destroyed.
+    pub(super) fn destroy_refused(&self, kind: Kind, handle: u32, error: Error) -> Error {
+        explain::verb::failed(self.device, Attempt::Destroy { object: kind.object, handle }, error)
     }
 
     /// Gives the reason if a verb failed because the device has no such `feature`.
-    #[track_caller]
     pub fn if_supported<T>(&self, feature: &str, outcome: Result<T>) -> Result<T> {
         match outcome {
             // The second is what the kernel answers for a method that it does not have.
-            Err(UNSUPPORTED | Error(libc::EPROTONOSUPPORT)) => Err(decline!(
+            Err(Error::UNSUPPORTED | Error(libc::EPROTONOSUPPORT)) => Err(decline!(
                 self.device,
                 libc::EOPNOTSUPP,
                 "this device, or its kernel driver, has no {feature}."
@@ -42,7 +53,6 @@ impl<N: Nic> Context<N> {
     }
 
     /// Refuses bits of a mask or a set of flags that are not `known`.
-    #[track_caller]
     pub fn only_known(&self, errno: i32, field: &str, bits: impl Into<u64>, known: u32) -> Result<()> {
         match bits.into() & !u64::from(known) {
             0 => Ok(()),

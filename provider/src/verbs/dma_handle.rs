@@ -5,8 +5,9 @@ use std::marker::PhantomData;
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
-use super::{Context, Public};
-use crate::heap::Place;
+use super::Context;
+use crate::ffi::Public;
+use crate::hw::heap::Place;
 use crate::nic::Nic;
 use crate::uverbs::Kind;
 use crate::{Result, refuse};
@@ -14,7 +15,7 @@ use crate::{Result, refuse};
 /// A DMA handle.
 #[repr(C)]
 pub struct Dmah<N> {
-    public: Public<ibv_dmah>,
+    pub(super) public: Public<ibv_dmah>,
     pub(super) handle: u32,
     nic: PhantomData<N>,
 }
@@ -46,8 +47,6 @@ impl<N: Nic> Dmah<N> {
 
     /// `ibv_dealloc_dmah`.
     pub fn destroy(&self) -> Result<()> {
-        // SAFETY: libibverbs reaches this back end only through the structure's `context`.
-        let context: &Context<N> = unsafe { self.public.context() };
-        context.device.kernel.destroy(Kind::DMAH, self.handle)
+        self.context().device.kernel.destroy(Kind::DMAH, self.handle)
     }
 }

@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use ferroce_verbs_abi::*;
 use libc::{EBUSY, EINVAL, EOPNOTSUPP};
 
-use super::{Context, Public};
-use crate::heap::Place;
+use super::Context;
+use crate::ffi::Public;
+use crate::hw::heap::Place;
 use crate::hw::{Allocator, DmaSource};
 use crate::nic::Nic;
 use crate::uverbs::Kind;
-use crate::{Result, explain, refuse};
+use crate::{Result, refuse};
 
 /// Counts the users of a domain that the kernel does not know of, and so cannot keep from being freed.
 #[derive(Default)]
@@ -66,7 +67,7 @@ impl<N: Nic> Counted for Td<N> {
 /// A protection domain, or a parent domain that stands for one.
 #[repr(C)]
 pub struct Pd<N: Nic> {
-    public: Public<ibv_pd>,
+    pub(super) public: Public<ibv_pd>,
     pub(super) nic: N::Pd,
     parent: Option<Parent<N>>,
     users: Users,
@@ -83,12 +84,6 @@ impl<N: Nic> Pd<N> {
         context.device.first_gids();
         let public = Public::new(ibv_pd { context: context.as_ptr(), handle });
         Self { public, nic, parent, users: Users::default() }
-    }
-
-    /// The context that the program's structure names.
-    pub fn context(&self) -> &'static Context<N> {
-        // SAFETY: libibverbs reaches this back end only through that field.
-        unsafe { self.public.context() }
     }
 
     pub(super) fn handle(&self) -> u32 {
@@ -108,32 +103,28 @@ impl<N: Nic> Pd<N> {
         Ok(Place::new()?.fill(Self::new(context, handle, nic, None)))
     }
 
-    /// `ibv_alloc_parent_domain`, for this protection domain.
+    /// `ibv_alloc_parent_domain`, for this protection domain. `mask` is the call's `comp_mask`.
     pub fn alloc_parent(
         &'static self,
         thread: Option<&'static Td<N>>,
-        wanted: &ibv_parent_domain_init_attr,
+        allocator: Option<Allocator>,
+        mask: u32,
     ) -> Result<&'static Self> {
-        let (context, mask) = (self.context(), wanted.comp_mask);
+        let context = self.context();
         // Unprotected memory is only allowed, and only a device that bounces its DMA has a use for it.
         let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
             | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
             | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
         context.only_known(EINVAL, "ibv_parent_domain_init_attr.comp_mask", mask, known)?;
-        let place = Place::new()?;
-        let mut allocator = None;
-        if mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS != 0 {
-            let (Some(alloc), Some(free)) = (wanted.alloc, wanted.free) else {
-                return Err(refuse!(
-                    context.device,
-                    EINVAL,
-                    "a parent domain's allocator needs both alloc and free."
-                ));
-            };
-            let has_argument = mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT != 0;
-            let argument = if has_argument { wanted.pd_context } else { std::ptr::null_mut() };
-            allocator = Some(Allocator { domain: place.address() as _, argument, alloc, free });
+        if mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS != 0 && allocator.is_none() {
+            return Err(refuse!(
+                context.device,
+                EINVAL,
+                "a parent domain's allocator needs both alloc and free."
+            ));
         }
+        let place = Place::new()?;
+        let allocator = allocator.map(|allocator| allocator.for_domain(place.address()));
         let parent = Parent { _protection: Use::of(self), thread: thread.map(Use::of), allocator };
         Ok(place.fill(Self::new(context, self.handle(), self.nic, Some(parent))))
     }
@@ -144,11 +135,12 @@ impl<N: Nic> Pd<N> {
         if self.is_parent() {
             return Ok(());
         }
-        let device = self.context().device;
-        device
+        let (context, handle) = (self.context(), self.handle());
+        context
+            .device
             .kernel
-            .destroy(Kind::PD, self.handle())
-            .map_err(|error| explain::in_use(device, Kind::PD, self.handle(), error))
+            .destroy(Kind::PD, handle)
+            .map_err(|error| context.destroy_refused(Kind::PD, handle, error))
     }
 
     /// `ibv_unimport_pd`.
@@ -182,7 +174,7 @@ impl<N: Nic> Pd<N> {
 /// A thread domain. Its queues keep their locks, which cost one thread next to nothing.
 #[repr(C)]
 pub struct Td<N: Nic> {
-    public: Public<ibv_td>,
+    pub(super) public: Public<ibv_td>,
     nic: N::ThreadDomain,
     users: Users,
 }
@@ -199,12 +191,6 @@ impl<N: Nic> Td<N> {
         }))
     }
 
-    /// The context that the program's structure names.
-    fn context(&self) -> &'static Context<N> {
-        // SAFETY: libibverbs reaches this back end only through that field.
-        unsafe { self.public.context() }
-    }
-
     /// `ibv_dealloc_td`.
     pub fn destroy(&self) -> Result<()> {
         self.users.none(self.context(), "thread domain")
@@ -214,7 +200,7 @@ impl<N: Nic> Td<N> {
 /// An XRC domain.
 #[repr(C)]
 pub struct Xrcd<N: 'static> {
-    public: Public<ibv_xrcd>,
+    pub(super) public: Public<ibv_xrcd>,
     pub(super) handle: u32,
     nic: PhantomData<N>,
 }
@@ -239,12 +225,6 @@ impl<N: Nic> Xrcd<N> {
             handle,
             nic: PhantomData,
         }))
-    }
-
-    /// The context that the program's structure names.
-    fn context(&self) -> &'static Context<N> {
-        // SAFETY: libibverbs reaches this back end only through that field.
-        unsafe { self.public.context() }
     }
 
     /// `ibv_close_xrcd`.

@@ -7,17 +7,19 @@ use ferroce_kernel_abi::uverbs::IB_UVERBS_QP_CREATE_SQ_SIG_ALL;
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
-use super::receive::Receiver;
-use super::send::Sender;
-use super::{Context, Cq, Pd, Public, Qp, Queues, Srq, Xrcd};
-use crate::explain::limits::Queue;
-use crate::explain::{self, QpFacts};
-use crate::heap::{self, OwnLines, Place};
+use super::post_recv::Rq;
+use super::qp::WorkQueue;
+use super::sq::Sq;
+use super::{Context, Cq, Pd, Qp, QpBase, Srq, Xrcd};
+use crate::device::Object;
+use crate::ffi::{Public, Transport};
 use crate::hw::QueueLock;
+use crate::hw::heap::{CacheAligned, Place};
 use crate::nic::{NewQp, Nic, QpSpec};
-use crate::queue::{Ledger, Opcodes, Origin, SendLimits, Transport};
-use crate::uverbs::CreateQp;
-use crate::{Result, decline, refuse};
+use crate::queue::{Opcodes, WqHead};
+use crate::report::{QpIdentity, WantedQueue};
+use crate::uverbs::{CreateQp, Kind};
+use crate::{Result, decline, explain, refuse};
 
 /// `ibv_qp_init_attr_ex`, with its pointers followed and its `comp_mask` applied.
 #[allow(missing_docs)]
@@ -93,6 +95,7 @@ impl<N: Nic> QpWanted<N> {
 
 impl<N: Nic> Qp<N> {
     /// `ibv_create_qp` and `ibv_create_qp_ex`. Also returns the sizes that were granted.
+    /// [`Self::attach`] must follow.
     pub fn create(
         context: &'static Context<N>,
         mut wanted: QpWanted<N>,
@@ -118,7 +121,7 @@ impl<N: Nic> Qp<N> {
             flags: wanted.flags | if signal_all { IB_UVERBS_QP_CREATE_SQ_SIG_ALL } else { 0 },
             events: context.events(),
         };
-        let new: NewQp<N> = context
+        let NewQp { created, sq, rq, sq_tail, rq_tail, qp: nic } = context
             .nic
             .create_qp(QpSpec {
                 command,
@@ -126,77 +129,65 @@ impl<N: Nic> Qp<N> {
                 transport,
                 declared,
                 signal_all,
-                pd: pd.map(|pd| pd.nic).unwrap_or_default(),
                 thread_domain: pd.and_then(Pd::thread_domain),
                 memory: pd.map_or(context.device.memory(), Pd::memory),
             })
-            .map_err(|error| explain::limits::refused(context.device, Queue::Qp(wanted.sizes), error))?;
-        explain::trace::qp(context.device, new.created.number, kind, &new.created.sizes);
-        let facts = QpFacts::new(context.device, &command, &new.created);
-        let (sizes, number, handle) = (new.created.sizes, new.created.number, new.created.object.handle());
-        let limits = SendLimits {
-            requests: sizes.max_send_wr,
-            sges: sizes.max_send_sge,
-            inline: sizes.max_inline_data,
-            opcodes,
-        };
-        let (mut spare, (sends, receives)) = (new.spare, new.ledger_places);
-        spare.stagger([Ledger::<()>::bytes(receives), Ledger::<N::SendNote>::bytes(sends)]);
-        let (receive, mut send) = (Ledger::new(&mut spare, receives)?, Ledger::new(&mut spare, sends)?);
-        if signal_all && N::SIGNALS_ALL_IN_ORDER {
-            send.reach = 0;
-        }
+            .map_err(|error| context.queue_refused(WantedQueue::Qp(wanted.sizes), error))?;
+        let (sizes, number, handle) = (created.sizes, created.number, created.object.keep());
+        explain::trace::qp(context.device, number, kind, &sizes);
 
-        // SAFETY: the views and the ledgers go into one object, and are dropped together.
-        let views = unsafe { (send.entries.view(), receive.entries.view()) };
-        let queues = Queues {
-            sender: OwnLines(QueueLock::new(Sender::new(new.send, views.0, transport, limits))),
-            receiver: OwnLines(QueueLock::new(Receiver::new(
-                new.receive,
-                views.1,
-                &sizes,
-                declared.is_some(),
-            ))),
-            origin: Origin {
-                send,
-                receive,
-                known_receives: 0.into(),
-                shared: srq.map(|srq| &srq.shared),
-                number,
-                nic: new.qp,
-                facts,
-            },
-            sizes,
-            cqs: [send_cq, receive_cq.filter(|&cq| !send_cq.is_some_and(|send_cq| ptr::eq(cq, send_cq)))],
-            _parent: pd.and_then(Pd::hold),
-        };
-        queues.open(IBV_QPS_RESET);
-        let public_cq = |cq: Option<&Cq<N>>| cq.map_or(ptr::null_mut(), |cq| cq.public().cast());
+        let public_cq = |cq: Option<&Cq<N>>| cq.map_or(ptr::null_mut(), |cq| cq.public.get());
         let public = ibv_qp {
             qp_context: wanted.qp_context,
             pd: pd.map_or(ptr::null_mut(), Pd::as_ptr),
             send_cq: public_cq(send_cq),
             recv_cq: public_cq(receive_cq),
-            srq: srq.map_or(ptr::null_mut(), Srq::as_ptr),
+            srq: srq.map_or(ptr::null_mut(), |srq| srq.public.get()),
             handle,
             qp_num: number,
             state: IBV_QPS_RESET,
             qp_type: kind,
             ..Default::default()
         };
-        let this = place.fill(Self::new(context, public, Some(queues)));
-        let attach = |queues: &'static Queues<N>| queues.cqs().try_for_each(|cq| cq.attach(&queues.origin));
-        if let Some(Err(error)) = this.queues.as_ref().map(attach) {
-            drop(new.created.object);
-            this.detach();
-            // SAFETY: no CQ knows the QP any more, and the program never did.
-            unsafe { heap::free(this) };
-            return Err(error);
-        }
-        new.created.object.keep();
+        let queues =
+            [command.send_cq.zip(Some(sizes.max_send_wr)), command.receive_cq.zip(Some(sizes.max_recv_wr))];
+        let object = Object::Qp { handle, number, pd: command.pd, srq: command.srq, queues };
+        let this = place.fill(Self {
+            base: QpBase::new(context, public, true),
+            cqs: [send_cq, receive_cq.filter(|&cq| !send_cq.is_some_and(|send_cq| ptr::eq(cq, send_cq)))],
+            _registration: context.device.registry.add(object),
+            _parent: pd.and_then(Pd::hold),
+            pd: command.pd,
+            sq: work_queue(Sq::new(sq, &sizes, transport, opcodes)),
+            rq: work_queue(Rq::new(rq, rq_tail.wrids.clone(), &sizes, declared.is_some())),
+            sq_tail,
+            sizes,
+            is_explained: false.into(),
+            is_flushed: false.into(),
+            hop_limit: 0.into(),
+            sgid_index: 0.into(),
+            rq_tail,
+            srq,
+            nic,
+        });
+        this.open_queues(IBV_QPS_RESET);
         Ok((this, sizes))
     }
 
+    /// Lets a new QP complete on its CQs. If that fails, the QP is destroyed, and left for the boundary to free.
+    pub fn attach(&'static self) -> Result<()> {
+        self.cqs().try_for_each(|cq| cq.attach(self)).inspect_err(|_| {
+            let _ = self.base.context.device.kernel.destroy_queue(Kind::QP, self.base.identity.handle);
+            self.base.detach();
+        })
+    }
+}
+
+fn work_queue<T>(state: T) -> CacheAligned<WorkQueue<T>> {
+    CacheAligned(WorkQueue { head: WqHead::default(), lock: QueueLock::new(state) })
+}
+
+impl<N: Nic> QpBase<N> {
     /// `ibv_open_qp`.
     pub fn open(
         context: &'static Context<N>,
@@ -207,18 +198,23 @@ impl<N: Nic> Qp<N> {
         let handle =
             context.device.kernel.open_qp(place.address(), xrcd.handle, wanted.qp_num, wanted.qp_type)?;
         // Linux opens no other type.
-        let public = convert!(wanted => ibv_qp { qp_context, qp_num; qp_type: IBV_QPT_XRC_RECV, handle: handle, state: IBV_QPS_UNKNOWN, });
-        Ok(place.fill(Self::new(context, public, None)))
+        let public = convert!(wanted => ibv_qp {
+            qp_context, qp_num;
+            qp_type: IBV_QPT_XRC_RECV,
+            handle: handle,
+            state: IBV_QPS_UNKNOWN,
+        });
+        Ok(place.fill(Self::new(context, public, false)))
     }
 
-    fn new(context: &'static Context<N>, public: ibv_qp, queues: Option<Queues<N>>) -> Self {
+    fn new(context: &'static Context<N>, public: ibv_qp, has_queues: bool) -> Self {
         let qp_base = ibv_qp { context: context.as_ptr(), ..public };
         Self {
             public: Public::new(ibv_qp_ex { qp_base, ..Default::default() }),
-            tail: Public::new(0),
+            _comp_mask: Public::new(0),
             context,
-            number: public.qp_num,
-            queues,
+            identity: QpIdentity { number: public.qp_num, handle: public.handle, qp_type: public.qp_type },
+            has_queues,
         }
     }
 }

@@ -1,210 +1,147 @@
-//! `ibv_start_poll` and the calls that follow it, on the decoder of `ibv_poll_cq`.
+//! `ibv_start_poll` and `ibv_next_poll`, on the decoder of `ibv_poll_cq`. As there, a quick path takes plain CQEs.
 
-use std::sync::atomic::Ordering::Relaxed;
+use ferroce_verbs_abi::*;
 
-use ferroce_verbs_abi::{IBV_WC_SUCCESS, ibv_wc, ibv_wc_status};
-
-use super::Cq;
+use super::ExtendedCq;
 use super::cq::Poller;
-use super::poll::{ANY, RECEIVED, SENT, USUAL_BATCH};
-use crate::hw::{Guard, align_function, rarely, this_thread};
-use crate::nic::{CompletionQueue, CqeOf as Cqe, Decoded, Nic, Notifier};
-use crate::queue::Plain;
-use crate::{Error, explain};
+use super::decode::Decoded;
+use super::poll::USUAL_BATCH;
+use crate::hw::{Guard, align_function, rarely};
+use crate::nic::{CompletionQueue, Cqe, Nic};
 
-const EMPTY: Error = Error(libc::ENOENT);
+const EMPTY: i32 = libc::ENOENT;
 
-impl<N: Nic> Cq<N> {
-    /// Makes a decoded CQE the current completion, and passes it.
+/// What the `ibv_wc_read_*` calls are about. It is a copy, so its CQE may go back to the NIC.
+#[repr(C)]
+pub struct Session {
+    /// The current completion.
+    pub wc: ibv_wc,
+    /// Its timestamp, if the program has asked for those.
+    pub timestamp: u64,
+    pub(super) is_stamped: bool,
+}
+
+impl<N: Nic> ExtendedCq<N> {
+    /// `ibv_start_poll`, which returns an errno. Only success leaves the lock held.
     #[inline(always)]
-    fn present(&self, poller: &mut Poller<N>, cqe: Cqe<N>, status: ibv_wc_status) {
-        // SAFETY: these fields are for the thread that polls, which holds the lock.
-        unsafe {
-            let (public, session) = (self.public(), self.session());
-            ((*public).wr_id, (*public).status) = (session.current.wr_id, status);
-            if session.is_stamped {
-                rarely();
-                session.timestamp = poller.queue.timestamp(cqe);
-            }
-        }
-        poller.pass(cqe);
+    pub fn start_poll(&self) -> i32 {
+        let mut poller = self.cq.lock.lock_and_count();
+        Self::park_if_started(self.step(&mut poller), poller)
     }
 
-    /// Makes the next completion the current one. If that fails at the `START` of a session, it ends the session.
-    #[inline]
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn step_to<const START: bool>(&self, (cqe, marks): (Cqe<N>, u32)) -> i32 {
-        // SAFETY: the callers are in a session.
-        unsafe {
-            if N::CompletionQueue::is(Plain::Sent, marks) {
-                return self.step_as::<SENT>(cqe, START);
-            }
-            rarely();
-            if N::CompletionQueue::is(Plain::Received, marks) {
-                self.step_plain::<RECEIVED>(cqe, START)
-            } else {
-                self.step_plain::<ANY>(cqe, START)
-            }
-        }
-    }
-
-    /// Apart, each kind needs fewer registers.
-    #[inline(never)]
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    unsafe fn step_plain<const KIND: u8>(&self, cqe: Cqe<N>, start: bool) -> i32 {
-        align_function();
-        // SAFETY: the callers are in a session.
-        unsafe { self.step_as::<KIND>(cqe, start) }
-    }
-
-    /// Takes a CQE of this `KIND`, and hands it over if that needs a call.
     #[inline(always)]
-    unsafe fn step_as<const KIND: u8>(&self, cqe: Cqe<N>, start: bool) -> i32 {
-        // SAFETY: the callers are in a session.
-        let (poller, current) = unsafe { (self.polling.poller.kept(), &mut self.session().current) };
-        if !poller.queue.decode_plain(Plain::numbered(KIND), cqe, &poller.sources, current) {
-            rarely();
-            return match KIND {
-                ANY => self.step(start),
-                // SAFETY: the caller has checked the CPU.
-                _ => unsafe { self.step_plain::<ANY>(cqe, start) },
-            };
+    fn park_if_started(errno: i32, poller: Guard<'_, Poller<N>>) -> i32 {
+        if errno == 0 {
+            poller.park();
         }
-        self.present(poller, cqe, IBV_WC_SUCCESS);
-        0
-    }
-
-    #[inline(never)]
-    fn step(&self, start: bool) -> i32 {
-        // SAFETY: the caller is in a session.
-        let (poller, current) = unsafe { (self.polling.poller.kept(), &mut self.session().current) };
-        let error = loop {
-            let Some(cqe) = poller.queue.peek() else { break EMPTY };
-            match poller.queue.decode(cqe, &poller.sources, current) {
-                Decoded::Success => {}
-                Decoded::Failure => explain::completion::failed(
-                    self.context.device,
-                    &poller.queue,
-                    cqe,
-                    &poller.sources,
-                    current,
-                ),
-                Decoded::Internal => {
-                    poller.queue.advance();
-                    continue;
-                }
-                Decoded::Unknown => break self.pass_unknown(&mut poller.queue),
-            }
-            self.present(poller, cqe, current.status);
-            return 0;
-        };
-        if start {
-            // SAFETY: the session is this thread's.
-            unsafe { self.end_poll() };
-        }
-        error.0
-    }
-
-    /// `ibv_start_poll`, which returns an errno. Only success keeps the lock.
-    ///
-    /// # Safety
-    /// The CQ must be extended. To be `TUNED`, the CPU must run tuned code.
-    #[inline(always)]
-    pub unsafe fn start_poll<const TUNED: bool>(&self) -> i32 {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if !TUNED {
-                return self.start_session(self.polling.poller.lock()).map_or(EMPTY.0, |_| self.step(true));
-            }
-            let Some(poller) = self.polling.poller.lock_if_owner() else { return self.start_without_bias() };
-            let Some((cqe, marks)) = self.start_session(poller) else { return EMPTY.0 };
-            if self.polling.poller.kept().sources.qps.is_crowded() {
-                self.start_crowd(cqe)
-            } else {
-                self.step_to::<true>((cqe, marks))
-            }
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    unsafe fn start_without_bias(&self) -> i32 {
-        // SAFETY: the caller has checked the CQ and the CPU.
-        unsafe {
-            match self.start_session(self.polling.poller.lock()) {
-                Some((cqe, _)) if self.polling.poller.kept().sources.qps.is_crowded() => {
-                    self.start_crowd(cqe)
-                }
-                Some((cqe, _)) => self.step_plain::<ANY>(cqe, true),
-                None => EMPTY.0,
-            }
-        }
-    }
-
-    /// Keeps the lock if there is a CQE.
-    #[inline(always)]
-    unsafe fn start_session(&self, poller: Guard<'_, Poller<N>>) -> Option<(Cqe<N>, u32)> {
-        let next = poller.queue.peek_marked()?;
-        self.polling.thread.store(this_thread(), Relaxed);
-        // SAFETY: the lock is kept, and the caller has checked the CQ.
-        unsafe { self.session() }.held = poller.keep().1;
-        Some(next)
-    }
-
-    #[cold]
-    #[inline(never)]
-    unsafe fn start_crowd(&self, cqe: Cqe<N>) -> i32 {
-        // SAFETY: the caller has started a session, and checked the CPU.
-        unsafe {
-            self.polling.poller.kept().prefetch(cqe, USUAL_BATCH);
-            self.step_plain::<ANY>(cqe, true)
-        }
+        errno
     }
 
     /// `ibv_next_poll`, which returns an errno.
-    ///
-    /// # Safety
-    /// As for [`Self::start_poll`]. The thread must be between one that succeeded and its [`Self::end_poll`].
     #[inline(always)]
-    pub unsafe fn next_poll<const TUNED: bool>(&self) -> i32 {
-        // SAFETY: `start_poll` kept the lock.
-        unsafe {
-            match self.polling.poller.kept().queue.peek_marked() {
-                Some(next) if TUNED => self.step_to::<false>(next),
-                Some(_) => self.step(false),
-                None => EMPTY.0,
+    pub(super) fn next(&self, poller: &mut Poller<N>) -> i32 {
+        Self::release_if_stepped(self.step(poller), poller)
+    }
+
+    #[inline(always)]
+    fn release_if_stepped(errno: i32, poller: &Poller<N>) -> i32 {
+        if errno == 0 && N::CompletionQueue::RELEASES_EACH_CQE {
+            poller.release();
+        }
+        errno
+    }
+
+    /// Makes the next completion the current one, and returns an errno.
+    #[inline(always)]
+    fn step(&self, poller: &mut Poller<N>) -> i32 {
+        let (poller, session) = self.session(poller);
+        loop {
+            let Some(polled) = poller.queue.get(poller.index) else { return EMPTY };
+            match poller.decode(self.cq.context.device, polled, &mut session.wc) {
+                Decoded::Completion => break,
+                Decoded::Internal => poller.index = poller.index.wrapping_add(1),
+                Decoded::Unknown => return self.cq.skip_unknown(poller),
             }
+            poller.release();
+        }
+        self.present(poller, poller.index, session, session.wc.status);
+        0
+    }
+
+    /// Shows the program the completion that was decoded from the CQE at `index`, and passes that.
+    #[inline(always)]
+    fn present(&self, poller: &mut Poller<N>, index: u32, session: &mut Session, status: ibv_wc_status) {
+        self.public().set_wr_id(session.wc.wr_id);
+        self.public().set_status(status);
+        if session.is_stamped {
+            rarely();
+            session.timestamp = poller.cqe(index).map_or(0, Cqe::timestamp);
+        }
+        poller.index = index.wrapping_add(1);
+    }
+}
+
+/// The quick paths.
+impl<N: Nic> ExtendedCq<N> {
+    /// [`Self::start_poll`] for a CPU that runs tuned code.
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    pub fn start_poll_tuned(&self) -> i32 {
+        match self.cq.lock.lock_if_owner() {
+            Some(poller) if poller.queue.get(poller.index).is_none() => EMPTY,
+            Some(poller) if !poller.qps.is_crowded() => self.start_plain(poller),
+            poller => self.start_any(poller),
         }
     }
 
-    /// `ibv_end_poll`.
-    ///
-    /// # Safety
-    /// No other thread may be between `start_poll` and `end_poll`.
-    #[inline(always)]
-    pub unsafe fn end_poll(&self) {
-        // Programs do call it after a start that found nothing, and stock providers survive that.
-        if self.polling.thread.load(Relaxed) == 0 {
-            return;
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    fn start_plain(&self, mut poller: Guard<'_, Poller<N>>) -> i32 {
+        align_function();
+        if self.step_plain(&mut poller).is_none() {
+            rarely();
+            return self.start_any(Some(poller));
         }
-        self.polling.thread.store(0, Relaxed);
-        // SAFETY: `start_poll` kept the lock, and noted how.
-        unsafe { self.polling.poller.resume(self.session().held) }.queue.release();
+        Self::park_if_started(0, poller)
     }
 
-    /// The completion that the `ibv_wc_read_*` calls are about, and its timestamp.
-    ///
-    /// # Safety
-    /// As for [`Self::next_poll`].
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    fn start_any(&self, guard: Option<Guard<'_, Poller<N>>>) -> i32 {
+        let mut poller = guard.unwrap_or_else(|| self.cq.lock.lock_and_count());
+        if poller.qps.is_crowded() {
+            poller.prefetch(USUAL_BATCH);
+        }
+        Self::park_if_started(self.step_tuned(&mut poller), poller)
+    }
+
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    pub(super) fn next_tuned(&self, poller: &mut Poller<N>) -> i32 {
+        let errno = match self.step_plain(poller) {
+            Some(()) => 0,
+            None if poller.queue.get(poller.index).is_none() => EMPTY,
+            None => {
+                rarely();
+                self.step_tuned(poller)
+            }
+        };
+        Self::release_if_stepped(errno, poller)
+    }
+
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    fn step_tuned(&self, poller: &mut Poller<N>) -> i32 {
+        align_function();
+        self.step(poller)
+    }
+
+    /// [`Self::step`] if the next CQE is there, and plain.
     #[inline(always)]
-    pub unsafe fn current(&self) -> (&ibv_wc, u64) {
-        // SAFETY: `start_poll` kept the lock.
-        let session = unsafe { self.session() };
-        (&session.current, session.timestamp)
-    }
-
-    /// Converts a completion's timestamp to nanoseconds of the wall clock.
-    pub fn wall_clock(&self, timestamp: u64) -> u64 {
-        self.nic.wall_clock(timestamp)
+    fn step_plain(&self, poller: &mut Poller<N>) -> Option<()> {
+        let (index, (poller, session)) = (poller.index, self.session(poller));
+        poller.take_plain(index, &mut session.wc)?;
+        self.present(poller, index, session, IBV_WC_SUCCESS);
+        Some(())
     }
 }

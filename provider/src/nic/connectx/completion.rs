@@ -5,48 +5,45 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::*;
 
-use crate::hw::{DmaBuffer, Record, Segment, barrier};
-use crate::queue::Outcome;
+use crate::Result;
+use crate::ffi::WcTemplate;
+use crate::hw::{DmaBuffer, DoorbellRecord, Segment, barrier};
 
-/// The doorbell record of a CQ.
+/// The doorbell record of a CQ, for arming it.
 pub struct CqRecord {
+    consumer_index: DoorbellRecord,
+    arm: DoorbellRecord,
     /// Tells the NIC which event an arming request follows. It is kept as the request has it.
     sequence: AtomicU32,
-    buffer: DmaBuffer,
 }
 
 /// The poller's word of a [`CqRecord`].
-pub struct ConsumerIndex(Record);
+pub struct ConsumerIndex(DoorbellRecord);
 
 impl CqRecord {
-    pub fn new(buffer: DmaBuffer, first_sequence: u32) -> Self {
-        Self { sequence: AtomicU32::new(sequence_bits(first_sequence)), buffer }
-    }
-
-    #[inline(always)]
-    fn record(&self) -> Record {
-        // SAFETY: it is used only while `self` lives, and a CQ's has both words.
-        unsafe { self.buffer.as_record() }
+    pub fn new(buffer: DmaBuffer, first_sequence: u32) -> Result<Self> {
+        Ok(Self {
+            consumer_index: buffer.record(RECORD_CONSUMER)?,
+            arm: buffer.record(RECORD_ARM)?,
+            sequence: AtomicU32::new(sequence_bits(first_sequence)),
+        })
     }
 
     /// The address to give the kernel.
     pub fn address(&self) -> u64 {
-        self.buffer.address()
+        self.consumer_index.address()
     }
 
-    /// # Safety
-    /// It may be used only while `self` lives.
-    pub unsafe fn consumer(&self) -> ConsumerIndex {
-        ConsumerIndex(self.record())
+    pub fn consumer_index(&self) -> ConsumerIndex {
+        ConsumerIndex(self.consumer_index.clone())
     }
 
     /// Records an arming request, and returns it for the doorbell, as it lies in memory.
     #[inline(always)]
     pub fn request_event(&self, command: u32) -> u32 {
         // The record has the consumer index, so arming needs no lock.
-        let record = self.record();
-        let request = record.load(RECORD_CONSUMER) | self.sequence.load(Relaxed) | command.to_be();
-        record.store(RECORD_ARM, request);
+        let request = self.consumer_index.load() | self.sequence.load(Relaxed) | command.to_be();
+        self.arm.store(request);
         request
     }
 
@@ -62,21 +59,22 @@ fn sequence_bits(sequence: u32) -> u32 {
 
 impl ConsumerIndex {
     #[inline(always)]
-    pub fn publish(&self, consumed: u32) {
+    pub fn publish(&self, consumer_index: u32) {
         // The entries must have been read before the NIC may write them again.
         barrier::from_device();
-        self.0.store(RECORD_CONSUMER, (consumed & LOW_24_BITS).to_be());
+        self.0.store((consumer_index & LOW_24_BITS).to_be());
     }
 }
 
-/// The last third of a receive's completion, from one that has any bits of one byte in place of `IBV_WC_GRH`.
+/// Turns any bits in the low byte of `wc_flags` into `IBV_WC_GRH`. `tail` is an `ibv_wc` from `src_qp` on.
 #[inline(always)]
-pub fn with_grh_flag(third: Segment) -> Segment {
+pub fn with_grh_flag(tail: Segment) -> Segment {
     const { assert!(IBV_WC_GRH == 1) };
-    third.at_most(Segment::of([u32::MAX, IBV_WC_GRH, u32::MAX, u32::MAX]))
+    tail.min_bytes(Segment::of([u32::MAX, IBV_WC_GRH, u32::MAX, u32::MAX]))
 }
 
 /// The status for a syndrome.
+#[inline(always)]
 pub fn status(syndrome: u8) -> ibv_wc_status {
     match syndrome {
         syndrome::LOCAL_LENGTH => IBV_WC_LOC_LEN_ERR,
@@ -97,15 +95,15 @@ pub fn status(syndrome: u8) -> ibv_wc_status {
 }
 
 /// By the low bits of the opcode in a CQE.
-pub const SENT: [Outcome; 32] = {
-    let mut table = [Outcome::sent(IBV_WC_SEND, 0); 32];
-    table[opcode::SEND_IMMEDIATE as usize] = Outcome::sent(IBV_WC_SEND, IBV_WC_WITH_IMM);
-    table[opcode::WRITE as usize] = Outcome::sent(IBV_WC_RDMA_WRITE, 0);
-    table[opcode::WRITE_IMMEDIATE as usize] = Outcome::sent(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM);
-    table[opcode::READ as usize] = Outcome::received(IBV_WC_RDMA_READ, 0);
-    table[opcode::COMPARE_SWAP as usize] = Outcome::sent(IBV_WC_COMP_SWAP, 0).of_length(8);
-    table[opcode::FETCH_ADD as usize] = Outcome::sent(IBV_WC_FETCH_ADD, 0).of_length(8);
-    table[opcode::BIND as usize] = Outcome::sent(IBV_WC_BIND_MW, 0);
-    table[opcode::LOCAL_INVALIDATE as usize] = Outcome::sent(IBV_WC_LOCAL_INV, 0);
+pub const SENT: [WcTemplate; 32] = {
+    let mut table = [WcTemplate::sent(IBV_WC_SEND, 0); 32];
+    table[opcode::SEND_IMMEDIATE as usize] = WcTemplate::sent(IBV_WC_SEND, IBV_WC_WITH_IMM);
+    table[opcode::WRITE as usize] = WcTemplate::sent(IBV_WC_RDMA_WRITE, 0);
+    table[opcode::WRITE_IMMEDIATE as usize] = WcTemplate::sent(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM);
+    table[opcode::READ as usize] = WcTemplate::received(IBV_WC_RDMA_READ, 0);
+    table[opcode::COMPARE_SWAP as usize] = WcTemplate::sent(IBV_WC_COMP_SWAP, 0).of_length(8);
+    table[opcode::FETCH_ADD as usize] = WcTemplate::sent(IBV_WC_FETCH_ADD, 0).of_length(8);
+    table[opcode::BIND as usize] = WcTemplate::sent(IBV_WC_BIND_MW, 0);
+    table[opcode::LOCAL_INVALIDATE as usize] = WcTemplate::sent(IBV_WC_LOCAL_INV, 0);
     table
 };

@@ -1,22 +1,22 @@
 //! What the back ends of all ConnectX generations share.
 
+mod blueflame;
 mod completion;
-mod recall;
 mod receive;
 mod send;
+mod wqe_reader;
 
 use std::sync::OnceLock;
 
+pub use blueflame::BlueFlame;
 pub use completion::*;
-pub use recall::recall_transfer;
 pub use receive::*;
 pub use send::*;
+pub use wqe_reader::{Segments, read_transfer};
 
 use crate::Result;
 use crate::device::Device;
 use crate::hw::{Access, Mapping, page_size};
-pub use crate::nic::check_size;
-pub use crate::queue::Receiver;
 
 /// The PCI vendor.
 pub const MELLANOX: u16 = 0x15b3;

@@ -5,189 +5,171 @@ use std::collections::VecDeque;
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::{ibv_sge, ibv_srq_attr};
 
-use super::{POINTER_ORDER, check_size};
-use crate::Result;
+use super::{SEGMENT, Segments, data_pointer};
 use crate::device::Device;
-use crate::hw::{DmaBuffer, Record, Ring, Row, Rows, Segment, barrier};
-use crate::nic::{Nic, Pen, ReceiveQueue, Rung, Scatter, Shape, SharedQueue};
-use crate::queue::{Origin, Refusal, SlotLedger};
+use crate::hw::{DmaBuffer, DoorbellRecord, Ring, Segment, barrier, heap};
+use crate::nic::{ReceiveQueue, ReceiveWqes, Sges, SharedReceiveQueue};
+use crate::queue::{SlotCursor, SrqSlots, SrqWrids};
+use crate::report::check_size;
+use crate::{Refusal, Result};
+
+/// No ConnectX has receive WQEs of more than 1 KiB.
+const MOST_SGES: u32 = 63;
 
 /// A ring of receive WQEs of one size.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
+#[repr(C)]
 pub struct ReceiveRing {
-    pub ring: Ring,
-    pub stride: u32,
+    stride: u32,
+    /// How many bytes of a WQE come before its scatter list.
+    header: u32,
+    ring: Ring,
+}
+
+#[inline(always)]
+fn terminator() -> Segment {
+    Segment::of(DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() })
 }
 
 impl ReceiveRing {
-    /// The scatter list of WQE `index`, which starts with `skipped` other segments.
+    /// The ring of a QP.
+    pub fn new(ring: Ring, stride: u32) -> Self {
+        Self { stride, header: 0, ring }
+    }
+
+    /// Writes the scatter list of the WQE at `index`, behind its `header`.
     #[inline(always)]
-    pub fn list(self, index: u32, skipped: usize) -> SgeList {
-        let start = index as usize * self.stride as usize + skipped * SEGMENT_BYTES;
-        SgeList { ring: self.ring, start, bytes: self.stride as usize - skipped * SEGMENT_BYTES }
+    fn write(&self, index: u32, header: u32, sges: impl Sges) {
+        let (start, mut at) = (index.wrapping_mul(self.stride), header);
+        // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
+        for sge in sges.filter(|sge| sge.length() != 0) {
+            self.ring.entry::<16>(start.wrapping_add(at)).set(0, data_pointer(sge));
+            at += SEGMENT;
+        }
+        if at < self.stride {
+            self.ring.entry::<16>(start.wrapping_add(at)).set(0, terminator());
+        }
+    }
+
+    /// Writes the [`SrqLink`] that starts a WQE of an SRQ. The rest of its segment is always zero.
+    #[inline(always)]
+    fn link(&self, slot: u32, next: u32) {
+        self.ring.entry::<4>(slot.wrapping_mul(self.stride)).store(0, next.to_be());
     }
 }
 
-/// The data pointers of a WQE.
-#[derive(Clone, Copy)]
-pub struct SgeList {
-    pub ring: Ring,
-    pub start: usize,
-    pub bytes: usize,
-}
-
-impl SgeList {
-    /// No pointer of ours is empty, so one that is ends the list.
+impl ReceiveWqes for ReceiveRing {
     #[inline(always)]
-    pub fn sges(self) -> impl Iterator<Item = DataPointer> {
-        (0..self.bytes / SEGMENT_BYTES)
-            .map(move |index| self.ring.block::<16>(self.start + index * SEGMENT_BYTES).get::<DataPointer>(0))
-            .take_while(|sge| sge.length.get() != 0)
+    fn sges(&self, index: u32) -> impl Iterator<Item = ibv_sge> {
+        let wqe = Segments {
+            ring: &self.ring,
+            offset: index.wrapping_mul(self.stride),
+            count: self.stride / SEGMENT,
+        };
+        wqe.skip(self.header / SEGMENT).sges()
     }
 }
 
-/// Writes a WQE's data pointers, from `at` on.
+/// A receive queue's doorbell record has 16 bits.
 #[inline(always)]
-fn write_list(wqe: Row, at: usize, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-    // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
-    let end = scatter.write(wqe, at, POINTER_ORDER)?;
-    wqe.set(end, Segment::of(DataPointer { lkey: TERMINATOR_LKEY.into(), ..Default::default() }));
-    Ok(())
-}
-
-/// Writes the [`SrqLink`] that starts a WQE. The rest of its segment is always zero.
-#[inline(always)]
-fn link(wqe: Row, next: u32) {
-    wqe.set_first_word(next.to_be());
+fn publish(dbrec: &DoorbellRecord, head: u32) {
+    barrier::to_device();
+    dbrec.store((head & 0xffff).to_be());
 }
 
 /// The receive queue of a QP.
-pub struct Receives {
-    pub wqes: Rows,
-    pub record: Record,
+#[repr(C)]
+pub struct Rq {
+    pub wqes: ReceiveRing,
+    pub dbrec: DoorbellRecord,
 }
 
-impl<N: Nic> ReceiveQueue<N> for Receives {
+impl ReceiveQueue for Rq {
     #[inline(always)]
-    fn write(&mut self, ordinal: u32, scatter: Scatter<'_>) -> std::result::Result<(), Refusal> {
-        write_list(self.wqes.at(ordinal), 0, scatter)
+    fn write_wqe(&mut self, index: u32, _: u64, sges: impl Sges) -> Result<(), Refusal> {
+        self.wqes.write(index, 0, sges);
+        Ok(())
     }
 
     #[inline(always)]
-    fn pen(&self) -> impl Pen + use<N> {
-        let wqes = self.wqes;
-        #[inline(always)]
-        move |ordinal: u32, scatter: Scatter<'_>| write_list(wqes.at(ordinal), 0, scatter)
-    }
-
-    #[inline(always)]
-    fn ring(&mut self, count: u32, _: &Origin<N>, unlock: impl FnOnce()) -> Rung {
-        barrier::to_device();
-        self.record.store(RECORD_RECEIVE, (count & 0xffff).to_be());
-        unlock();
-        Rung(0)
+    fn ring_doorbell(&mut self, head: u32) {
+        publish(&self.dbrec, head);
     }
 
     fn reset(&mut self) {
-        self.record.store(RECORD_RECEIVE, 0);
+        self.dbrec.store(0);
     }
 }
 
 /// An SRQ: a list through the ring, in which each WQE names the slot of the next.
-pub struct SharedReceives {
-    wqes: Rows,
-    record: Record,
-    published: u32,
+pub struct Srq {
+    wqes: ReceiveRing,
+    dbrec: DoorbellRecord,
+    slots: SrqSlots,
     /// The free slot to which the last request links: the NIC looks for the next one there.
-    reserve: u32,
+    reserved: u32,
     /// Slots out of use. The kernel reads a WQE to resolve its page fault, so that slot rests here a while.
-    resting: VecDeque<u16>,
-    /// The WQEs, to read them back.
-    pub ring: ReceiveRing,
+    wait_queue: VecDeque<u16>,
 }
 
-impl SharedReceives {
-    /// Links the first `in_use` of the ring's `slots` in a circle. The others rest.
-    ///
-    /// # Safety
-    /// It may be used only while the buffers live, and with this ledger.
-    pub unsafe fn new(
-        [ring, record]: &[DmaBuffer; 2],
-        stride: u32,
-        in_use: u32,
-        slots: u32,
-    ) -> Result<(Self, SlotLedger)> {
-        let bytes = (slots as usize * stride as usize).max(BLOCK_BYTES);
-        // SAFETY: the caller keeps the buffers.
-        let (ring, record) =
-            unsafe { (ReceiveRing { ring: ring.ring(0, bytes), stride }, record.as_record()) };
-        let resting = Vec::from(crate::heap::collect((in_use..slots).map(|slot| slot as u16))?).into();
-        let (wqes, ledger) = (ring.ring.rows(slots, stride), SlotLedger::new(slots, in_use)?);
-        (1..slots).for_each(|next| link(wqes.at(next - 1), if next == in_use { 0 } else { next }));
-        Ok((Self { wqes, record, published: 0, reserve: 0, resting, ring }, ledger))
+impl Srq {
+    /// For a ring of `slots` WQEs of `stride` bytes. The first `in_use` take requests, and the others wait.
+    pub fn new(ring: &DmaBuffer, dbrec: &DmaBuffer, stride: u32, in_use: u32, slots: u32) -> Result<Self> {
+        let wqes =
+            ReceiveRing { stride, header: SEGMENT, ring: ring.ring(0, slots as usize * stride as usize)? };
+        (1..slots).for_each(|next| wqes.link(next - 1, if next == in_use { 0 } else { next }));
+        let wait_queue = Vec::from(heap::collect((in_use..slots).map(|slot| slot as u16))?).into();
+        let mut slots = SrqSlots::new(slots, in_use)?;
+        let reserved = slots.take(&mut slots.cursor()).unwrap_or(0);
+        Ok(Self { wqes, dbrec: dbrec.record(RECORD_RECEIVE)?, slots, reserved, wait_queue })
     }
 
-    /// Posts anew the request in `slot`, which the NIC gave up on at a page fault.
-    pub fn post_again(&mut self, ledger: &SlotLedger, slot: u16, id: u64) {
-        let mut scatter = [ibv_sge::default(); MOST_SGES as usize];
-        for (copy, sge) in scatter.iter_mut().zip(self.ring.list(slot.into(), 1).sges()) {
-            *copy = ibv_sge { addr: sge.address.get(), length: sge.length.get(), lkey: sge.lkey.get() };
-        }
-        if let Some(rested) = self.resting.pop_front() {
-            ledger.exchange(self.reserve, slot, rested);
-            self.resting.push_back(slot);
-        }
-        ledger.release(slot.into());
-        // It cannot be full: a slot has just come free.
-        let ordinal = self.published;
-        if self.pen(ledger, true)(ordinal, Scatter { id: &id, pieces: &scatter, shape: Shape::Any }).is_ok() {
-            self.ring(self.published.wrapping_add(1));
-        }
+    /// Puts the invalid lkey in every scatter entry of the first `slots`. ConnectX-3 reads them ahead of the doorbell.
+    pub fn invalidate_scatter_entries(&self, slots: u32) {
+        let ReceiveRing { stride, ref ring, .. } = self.wqes;
+        let entries = (0..slots * stride).step_by(SEGMENT_BYTES).filter(|at| !at.is_multiple_of(stride));
+        entries.for_each(|at| ring.entry::<16>(at).set(0, terminator()));
+    }
+
+    /// What its pollers need.
+    pub fn shared(&self) -> (SrqWrids, ReceiveRing) {
+        (self.slots.wrids.clone(), self.wqes.clone())
     }
 }
 
-impl SharedQueue for SharedReceives {
+impl SharedReceiveQueue for Srq {
     #[inline(always)]
-    fn published(&self) -> u32 {
-        self.published
+    fn cursor(&self) -> SlotCursor {
+        self.slots.cursor()
     }
 
     #[inline(always)]
-    fn pen(&mut self, ledger: &SlotLedger, search: bool) -> impl Pen {
-        if search {
-            ledger.search(&mut self.reserve, true);
-        }
-        // SAFETY: the reserve is a slot of this SRQ.
-        let (step, mut reserve, wqes) = (unsafe { ledger.stepper() }, self.reserve, self.wqes);
-        #[inline(always)]
-        move |_: u32, scatter: Scatter<'_>| {
-            // A circle of one slot has only its reserve.
-            let [(slot, entry), (next, _)] =
-                step(reserve).filter(|[this, next]| this.0 != next.0).ok_or(Refusal::QueueFull)?;
-            // SAFETY: each slot has a WQE, with room for an SGE.
-            let wqe = unsafe {
-                let wqe = scatter.nearest(&wqes, &self.wqes).at_unchecked(slot);
-                std::hint::assert_unchecked(wqe.has(size_of::<SrqLink>()));
-                wqe
-            };
-            link(wqe, next);
-            write_list(wqe, size_of::<SrqLink>(), scatter)?;
-            entry.occupy(*scatter.id);
-            (reserve, self.reserve) = (next, next);
-            Ok(())
-        }
+    fn write_wqe(
+        &mut self,
+        cursor: &mut SlotCursor,
+        _: u32,
+        wr_id: u64,
+        sges: impl Sges,
+    ) -> Result<(), Refusal> {
+        let next = self.slots.take(cursor).ok_or(Refusal::QueueFull)?;
+        let slot = std::mem::replace(&mut self.reserved, next);
+        self.wqes.link(slot, next);
+        self.wqes.write(slot, SEGMENT, sges);
+        self.slots.set_wr_id(slot, wr_id);
+        Ok(())
     }
 
     #[inline(always)]
-    fn ring(&mut self, count: u32) {
-        self.published = count;
-        barrier::to_device();
-        self.record.store(RECORD_RECEIVE, count.to_be());
+    fn ring_doorbell(&mut self, head: u32) {
+        publish(&self.dbrec, head);
+    }
+
+    fn replace_faulted(&mut self, slot: u32) -> u32 {
+        let Some(rested) = self.wait_queue.pop_front() else { return slot };
+        self.wait_queue.push_back(slot as u16);
+        rested.into()
     }
 }
-
-/// No ConnectX has receive WQEs of more than 1 KiB.
-const MOST_SGES: u32 = 63;
 
 /// Checks an SRQ's sizes against the device's limits, and returns how many slots it needs and their size.
 pub fn check_srq_sizes(
@@ -199,6 +181,6 @@ pub fn check_srq_sizes(
     // A link has 16 bits.
     check_size(device, "an SRQ's max_wr", sizes.max_wr, most_requests.min(u16::MAX.into()))?;
     check_size(device, "an SRQ's max_sge", sizes.max_sge, most_sges.min(MOST_SGES))?;
-    let stride = ((sizes.max_sge.max(1) + 1) * SEGMENT_BYTES as u32).next_power_of_two();
+    let stride = ((sizes.max_sge.max(1) + 1) * SEGMENT).next_power_of_two();
     Ok(((sizes.max_wr + 1).next_power_of_two(), stride))
 }

@@ -1,298 +1,206 @@
-//! The segments that send WQEs have in common, and the register that takes a whole WQE.
-
-use std::cell::UnsafeCell;
+//! The segments that the send WQEs of all ConnectX generations have in common.
 
 use ferroce_kernel_abi::connectx::*;
 use ferroce_verbs_abi::*;
 
-use crate::hw::{Block, Mapping, NO, Register, Segment, barrier, opaque};
-use crate::nic::Nic;
-use crate::queue::{Opcodes, Posting, Refusal, Request};
-use crate::{Error, Result};
+use crate::Refusal;
+use crate::ffi::{Sge, Transport};
+use crate::hw::{NO, Segment, Wqebb};
+use crate::nic::Request;
+use crate::queue::Opcodes;
+
+pub const SEGMENT: u32 = SEGMENT_BYTES as u32;
+pub const WQEBB: u32 = BLOCK_BYTES as u32;
+/// Where the control segments of both families have the opcode.
+const OPCODE_BYTE: usize = 3;
+/// Where they have the WQE's size in segments.
+pub const SIZE_BYTE: usize = 7;
+/// The size of the word before inline data.
+pub const INLINE_HEADER: u32 = 4;
 
 /// How an operation is encoded.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
 pub struct Operation {
     pub opcode: u8,
     /// The control segment, and those of a remote address and an atomic's operands.
     pub segments: u8,
 }
 
-/// By `IBV_WR_*`.
-pub const OPERATIONS: [Operation; 16] = {
-    const fn operation(opcode: u8, segments: u8) -> Operation {
-        Operation { opcode, segments }
+impl Operation {
+    pub const fn new(opcode: u8, segments: u8) -> Self {
+        Self { opcode, segments }
     }
-    let mut table = [operation(opcode::NOP, 1); 16];
-    table[IBV_WR_SEND as usize] = operation(opcode::SEND, 1);
-    table[IBV_WR_SEND_WITH_IMM as usize] = operation(opcode::SEND_IMMEDIATE, 1);
-    table[IBV_WR_SEND_WITH_INV as usize] = operation(opcode::SEND_INVALIDATE, 1);
-    table[IBV_WR_RDMA_WRITE as usize] = operation(opcode::WRITE, 2);
-    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = operation(opcode::WRITE_IMMEDIATE, 2);
-    table[IBV_WR_RDMA_READ as usize] = operation(opcode::READ, 2);
-    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = operation(opcode::COMPARE_SWAP, 3);
-    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = operation(opcode::FETCH_ADD, 3);
+}
+
+/// The operations that move data, by `IBV_WR_*`.
+pub const OPERATIONS: [Operation; 16] = {
+    let mut table = [Operation::new(opcode::NOP, 1); 16];
+    table[IBV_WR_SEND as usize] = Operation::new(opcode::SEND, 1);
+    table[IBV_WR_SEND_WITH_IMM as usize] = Operation::new(opcode::SEND_IMMEDIATE, 1);
+    table[IBV_WR_SEND_WITH_INV as usize] = Operation::new(opcode::SEND_INVALIDATE, 1);
+    table[IBV_WR_RDMA_WRITE as usize] = Operation::new(opcode::WRITE, 2);
+    table[IBV_WR_RDMA_WRITE_WITH_IMM as usize] = Operation::new(opcode::WRITE_IMMEDIATE, 2);
+    table[IBV_WR_RDMA_READ as usize] = Operation::new(opcode::READ, 2);
+    table[IBV_WR_ATOMIC_CMP_AND_SWP as usize] = Operation::new(opcode::COMPARE_SWAP, 3);
+    table[IBV_WR_ATOMIC_FETCH_AND_ADD as usize] = Operation::new(opcode::FETCH_ADD, 3);
     table
 };
 
-/// Where the control segments of both families have the opcode, and the WQE's size in segments.
-pub const OPCODE_BYTE: usize = 3;
-pub const SIZE_BYTE: usize = 7;
-/// The word before inline data.
-pub const INLINE_HEADER: usize = 4;
-
-/// What a kind of request does to the bytes that its queue and its immediate data give a control segment.
+/// What an opcode and its flags do to a control segment: which bits of the queue and the immediate data to keep, and
+/// which to set.
 #[derive(Clone, Copy)]
 #[repr(C, align(32))]
-pub struct Template {
+pub struct CtrlTemplate {
     pub keep: [u8; 16],
     pub set: [u8; 16],
 }
 
-impl Template {
-    /// For an operation that has `segments` before any data. It counts one of data too, unless it changes a key.
+impl CtrlTemplate {
+    /// Its size counts the operation's segments, and one of data.
     pub const fn new(verb: ibv_wr_opcode, Operation { opcode, segments }: Operation) -> Self {
         let (mut keep, mut set) = ([0xff; 16], [0; 16]);
-        (set[OPCODE_BYTE], set[SIZE_BYTE]) = (opcode, segments + !Opcodes::WINDOW.has(verb) as u8);
+        (set[OPCODE_BYTE], set[SIZE_BYTE]) = (opcode, segments + 1);
         if !Opcodes::WITH_WORD.has(verb) {
             [keep[12], keep[13], keep[14], keep[15]] = [0; 4];
         }
         Self { keep, set }
     }
 
-    /// The segment of a WQE that has `more` segments than the template counts.
     #[inline(always)]
-    pub fn control(&self, given: Segment, more: usize) -> Segment {
-        let size = Segment::new((more as u64) << (8 * SIZE_BYTE), 0);
-        given.settled().and(Segment::of(self.keep)).or(Segment::of(self.set)).settled().plus(size)
+    pub fn apply(&self, given: Segment) -> Segment {
+        given.and(Segment::of(self.keep)).or(Segment::of(self.set))
     }
 }
 
-/// What a WQE has before its data, as the place of its last segment.
-#[derive(Clone, Copy)]
-pub struct Header(Block<16>);
-
-impl Header {
-    /// One of so many `bytes`, from a segment to a block.
-    #[inline(always)]
-    pub fn new(first: Block<64>, bytes: usize) -> Self {
-        // SAFETY: no header is empty or longer than a block.
-        Self(unsafe { first.segment(bytes - SEGMENT_BYTES) })
-    }
-
-    /// The WQE's first block, and how many bytes come before the data.
-    #[inline(always)]
-    pub fn parts(self) -> (Block<64>, usize) {
-        // SAFETY: a send ring starts a whole number of blocks into a page.
-        let (first, offset) = unsafe { self.0.in_block() };
-        (first, offset + SEGMENT_BYTES)
-    }
-
-    /// Writes the only data pointer of the WQE.
-    ///
-    /// # Safety
-    /// The header must end before its block does, as that of a connected QP always does.
-    #[inline(always)]
-    pub unsafe fn append(self, sge: Segment) {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.next() }.set(0, data_pointer(sge));
-    }
+/// A WQE whose control segment is not in the ring yet.
+#[derive(Clone, Copy, Default)]
+pub struct Wqe {
+    /// As its [`CtrlTemplate`] made it.
+    ctrl: Segment,
+    /// How many bytes come before the data.
+    header: u32,
+    /// How many segments the data takes.
+    pub data_segments: u32,
 }
 
-/// How many bytes a connected QP's WQE has before its data. The address of that waits for no load.
-#[inline(always)]
-fn any_header_bytes(opcode: ibv_wr_opcode) -> usize {
-    const SIZES: usize = {
-        let (mut sizes, mut opcode) = (0, 0);
-        while opcode < OPERATIONS.len() {
-            sizes |= (OPERATIONS[opcode].segments as usize * SEGMENT_BYTES) << (2 * opcode);
-            opcode += 1;
+impl Wqe {
+    /// For a WQE that has `destination` bytes between its control segment and those of its operation.
+    #[inline(always)]
+    pub fn new(ctrl: Segment, opcode: ibv_wr_opcode, destination: u32) -> Self {
+        let operation = if opcode <= IBV_WR_RDMA_READ {
+            // Of these, only the two sends have no remote address. The address of the data then waits for no load.
+            const { assert!(IBV_WR_SEND == 2 && IBV_WR_SEND_WITH_IMM == 3 && IBV_WR_RDMA_READ == 4) };
+            SEGMENT + (!opcode & IBV_WR_SEND) * (SEGMENT / 2)
+        } else {
+            u32::from(OPERATIONS[opcode as usize % 16].segments) * SEGMENT
+        };
+        Self {
+            ctrl: add_segments(ctrl, destination / SEGMENT),
+            header: operation + destination,
+            data_segments: 0,
         }
-        sizes
-    };
-    let bytes = SIZES >> (2 * (opcode % 16)) & (BLOCK_BYTES - SEGMENT_BYTES);
-    // SAFETY: every operation has its control segment.
-    unsafe { std::hint::assert_unchecked(bytes != 0) };
-    bytes
-}
-
-/// The same for a send, write or read, where a single bit of the opcode tells.
-#[inline(always)]
-fn basic_header_bytes(opcode: ibv_wr_opcode) -> usize {
-    const { assert!(IBV_WR_SEND == 2 && IBV_WR_SEND_WITH_IMM == 3 && IBV_WR_RDMA_READ == 4) };
-    SEGMENT_BYTES + (!opcode & IBV_WR_SEND) as usize * (SEGMENT_BYTES / 2)
-}
-
-/// The same for a request.
-#[inline(always)]
-pub fn header_bytes<N: Nic>(request: Request<'_, N>) -> usize {
-    if request.is_basic { basic_header_bytes(request.opcode()) } else { any_header_bytes(request.opcode()) }
-}
-
-/// See [`crate::nic::SendQueue::short_inline`].
-#[inline(always)]
-pub fn short_inline(opcode: ibv_wr_opcode) -> usize {
-    BLOCK_BYTES - basic_header_bytes(opcode) - INLINE_HEADER
-}
-
-/// The last word of a control segment that has one, as it lies in memory.
-#[inline(always)]
-pub fn immediate<N: Nic>(request: Request<'_, N>) -> u32 {
-    if request.opcode() == IBV_WR_SEND_WITH_INV {
-        std::hint::cold_path();
-        return request.immediate().to_be();
     }
-    request.immediate()
+
+    /// Where its data starts. For a connected QP that is in the first WQEBB, and the mask tells the compiler so.
+    #[inline(always)]
+    pub fn data_offset(&mut self, transport: Transport) -> u32 {
+        if transport == Transport::Connected {
+            self.header &= WQEBB - SEGMENT;
+        }
+        self.header
+    }
+
+    /// How much inline data fits its first WQEBB.
+    #[inline(always)]
+    pub fn short_inline_room(&self) -> u32 {
+        WQEBB - INLINE_HEADER - self.header % WQEBB / SEGMENT * SEGMENT
+    }
+
+    /// Writes inline data that is not empty, if it fits the first WQEBB. Otherwise the `pieces` are handed back.
+    #[inline(always)]
+    pub fn write_short_inline<'a, I: Iterator<Item = &'a [u8]>>(
+        &mut self,
+        wqebb: Wqebb<'_>,
+        length: u32,
+        pieces: I,
+    ) -> Result<(), I> {
+        if self.header >= WQEBB || length > self.short_inline_room() {
+            return Err(pieces);
+        }
+        let start = (self.header & (WQEBB - SEGMENT)) as usize;
+        self.data_segments = (INLINE_HEADER + length).div_ceil(SEGMENT);
+        // The padding goes first, and the data on top of it.
+        wqebb.set(start + (self.data_segments as usize - 1) * SEGMENT_BYTES, Segment::ZERO);
+        wqebb.store(start, inline_header(length));
+        let mut at = start + INLINE_HEADER as usize;
+        for piece in pieces {
+            wqebb.write_bytes(at, piece);
+            at += piece.len();
+        }
+        Ok(())
+    }
+
+    /// Sets `bits` in its control segment.
+    #[inline(always)]
+    pub fn set_ctrl_bits(&mut self, bits: Segment) {
+        self.ctrl = self.ctrl.or(bits);
+    }
+
+    /// Its finished control segment.
+    #[inline(always)]
+    pub fn ctrl(&self) -> Segment {
+        add_segments(self.ctrl, self.data_segments.wrapping_sub(1))
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> u32 {
+        self.header + self.data_segments * SEGMENT
+    }
+}
+
+/// Adds to the size in a control segment.
+#[inline(always)]
+fn add_segments(ctrl: Segment, count: u32) -> Segment {
+    ctrl.add_bytes(Segment::new(u64::from(count) << (8 * SIZE_BYTE), 0))
+}
+
+/// The word before `length` bytes of inline data, as it lies in memory.
+#[inline(always)]
+pub fn inline_header(length: u32) -> u32 {
+    (INLINE_DATA | length).to_be()
 }
 
 /// In a send WQE, the top bit of a length marks inline data: the NIC would send the key and the address.
 #[inline(always)]
-pub fn check_length(sge: &ibv_sge) -> std::result::Result<(), Refusal> {
-    if sge.length & INLINE_DATA == 0 {
-        return Ok(());
-    }
-    std::hint::cold_path();
-    Err(Refusal::SgeTooLong)
+pub fn check_length(sge: Sge) -> Result<(), Refusal> {
+    if sge.length() & INLINE_DATA == 0 { Ok(()) } else { Err(Refusal::SgeTooLong) }
 }
 
-/// Which bytes of an `ibv_sge` make a [`DataPointer`].
-pub const POINTER_ORDER: [u8; 16] = [11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0];
-
-/// A [`DataPointer`], from the bytes of an `ibv_sge`.
+/// A [`DataPointer`].
 #[inline(always)]
-pub fn data_pointer(sge: Segment) -> Segment {
-    sge.pick(POINTER_ORDER)
+pub fn data_pointer(sge: Sge) -> Segment {
+    sge.bytes().shuffle([11, 10, 9, 8, 15, 14, 13, 12, 7, 6, 5, 4, 3, 2, 1, 0])
 }
 
-/// A [`RemoteAddress`], from what [`Request::load_remote`] gives.
+/// A [`RemoteAddress`], from the address and the key behind it.
 #[inline(always)]
-pub fn remote_address(remote: Segment) -> Segment {
-    remote.pick([7, 6, 5, 4, 3, 2, 1, 0, 11, 10, 9, 8, NO, NO, NO, NO])
+fn remote_address(rdma: Segment) -> Segment {
+    rdma.shuffle([7, 6, 5, 4, 3, 2, 1, 0, 11, 10, 9, 8, NO, NO, NO, NO])
 }
 
-/// Writes what a request that is no datagram has between `at` and its data.
+/// Writes the segments of a request's operation, from `at` on. It is no datagram.
 #[inline(always)]
-pub fn write_remote<N: Nic>(block: Block<64>, at: usize, request: Request<'_, N>) {
-    let opcode = request.opcode();
-    if Opcodes::ATOMIC.has(opcode) {
-        let atomic = request.atomic();
-        let (swap_or_add, compare) = request.operands();
-        block.set(at, remote_address(Segment::new(atomic.remote_addr, 0).with_word(2, atomic.rkey)));
-        block.put(at + 16, AtomicOperands { swap_or_add: swap_or_add.into(), compare: compare.into() });
-    } else if request.posting != Posting::Revocable || OPERATIONS[opcode as usize].segments > 1 {
-        // Where the opcode is no constant, this saves a branch: a SEND's data goes on top of it.
-        block.set(at, remote_address(request.load_remote()));
-    }
-}
-
-/// A write-combined register of two halves, which take turns. It must have one writer at a time.
-#[repr(C)]
-pub struct BlueFlame {
-    /// The half whose turn it is.
-    turn: UnsafeCell<Register>,
-    /// The size of a half; zero in a register that takes only the first eight bytes of a WQE.
-    half: usize,
-    /// How many sizes of WQE it takes, from two segments up.
-    pub sizes: usize,
-}
-
-// SAFETY: all that changes the turn demands one writer at a time.
-unsafe impl Sync for BlueFlame {}
-
-impl BlueFlame {
-    /// # Safety
-    /// It may be used only while `page` lives.
-    pub unsafe fn new(page: &Mapping, offset: usize, bytes: usize) -> Result<Self> {
-        if bytes != 0
-            && !(bytes.is_power_of_two() && bytes >= 2 * BLOCK_BYTES && offset.is_multiple_of(bytes))
-        {
-            return Err(Error::BAD_ANSWER);
-        }
-        // SAFETY: the caller keeps the page.
-        let register = unsafe { page.register(offset, bytes.max(8)) }?;
-        let half = bytes / 2;
-        Ok(Self { turn: UnsafeCell::new(register), half, sizes: (half / SEGMENT_BYTES).saturating_sub(1) })
-    }
-
-    /// Whether a WQE of this size fits, and has more to say than a doorbell.
-    #[inline(always)]
-    pub fn takes(&self, segments: usize) -> bool {
-        segments.wrapping_sub(2) < self.sizes
-    }
-
-    /// Lets `write` store to the half whose turn it is.
-    #[inline(always)]
-    unsafe fn in_turn(&self, write: impl FnOnce(Register)) {
-        // SAFETY: the caller is the only writer, and the register is aligned to its two halves.
-        unsafe {
-            let target = *self.turn.get();
-            barrier::write_combining();
-            write(target);
-            barrier::write_combining();
-            *self.turn.get() = target.twin(self.half);
-        }
-    }
-
-    /// Writes a WQE of one block.
-    ///
-    /// # Safety
-    /// The register must have halves, and no other thread may be writing it.
-    #[inline(always)]
-    pub unsafe fn write_short(&self, block: [Segment; 4]) {
-        // SAFETY: the caller's promise. No half is shorter than a block.
-        unsafe { self.in_turn(|target| target.write_block(block)) }
-    }
-
-    /// Writes the WQE that starts in `first`, and of which `after` finds each next block. Its first segment is `head`.
-    ///
-    /// # Safety
-    /// The register must take its `segments`, and no other thread may be writing it.
-    #[inline(always)]
-    pub unsafe fn write_whole(
-        &self,
-        (first, head): (Block<64>, Segment),
-        segments: usize,
-        after: impl Fn(Block<64>) -> Block<64>,
-    ) {
-        // SAFETY: the caller's promise, by which no copy is longer than a half.
-        unsafe {
-            self.in_turn(
-                #[inline(always)]
-                |mut target| {
-                    let (mut block, mut left) = (first, segments);
-                    target.write_block([
-                        head,
-                        block.segment_at(16),
-                        block.segment_at(32),
-                        block.segment_at(48),
-                    ]);
-                    while left > BLOCK_BYTES / SEGMENT_BYTES {
-                        std::hint::cold_path();
-                        (block, target) = (after(block), target.at(BLOCK_BYTES));
-                        target.write_block(block.segments());
-                        left = opaque(left - BLOCK_BYTES / SEGMENT_BYTES);
-                    }
-                },
-            )
-        }
-    }
-
-    /// Writes the first eight bytes of a WQE.
-    ///
-    /// # Safety
-    /// The register must have halves, and no other thread may be writing it.
-    #[inline(always)]
-    pub unsafe fn write_head(&self, first: Block<64>) {
-        // SAFETY: the caller's promise.
-        unsafe { self.in_turn(|target| target.write64(first.load(0))) }
-    }
-
-    /// The register, if it has no halves. Any number of threads may then write it at once.
-    #[inline(always)]
-    pub fn plain(&self) -> Option<Register> {
-        // SAFETY: without halves there is no turn, so the cell never changes.
-        (self.half == 0).then(|| unsafe { *self.turn.get() })
+pub fn write_operation<A>(wqebb: Wqebb<'_>, at: usize, request: &Request<'_, A>) {
+    if request.kind().is_atomic {
+        let (atomic, (swap_or_add, compare)) = (request.wr.atomic(), request.wr.atomic_operands());
+        wqebb.set(at, remote_address(Segment::new(atomic.remote_addr, 0).with_word(2, atomic.rkey)));
+        wqebb.put(
+            at + SEGMENT_BYTES,
+            AtomicOperands { swap_or_add: swap_or_add.into(), compare: compare.into() },
+        );
+    } else {
+        // A send has no remote address, but its data goes on top of this one. That saves a branch.
+        wqebb.set(at, remote_address(request.wr.load_rdma(request.load)));
     }
 }
 
@@ -301,6 +209,7 @@ mod tests {
     use zerocopy::IntoBytes;
 
     use super::*;
+    use crate::ffi::Load;
 
     #[test]
     fn shuffles_give_the_layouts() {
@@ -309,8 +218,8 @@ mod tests {
         let sge = ibv_sge { addr: address, length, lkey: key };
         let remote = remote_address(Segment::new(address, u64::MAX).with_word(2, key));
         let pointer = DataPointer { length: length.into(), lkey: key.into(), address: address.into() };
-        for loaded in [Segment::of_sge(&sge), Segment::of_fresh_sge(&sge)] {
-            assert_eq!(bytes(data_pointer(loaded)).as_bytes(), pointer.as_bytes());
+        for load in [Load::Whole, Load::ByField] {
+            assert_eq!(bytes(data_pointer(Sge::load(&sge, load))).as_bytes(), pointer.as_bytes());
         }
         let expected = RemoteAddress { address: address.into(), rkey: key.into(), reserved: 0.into() };
         assert_eq!(bytes(remote).as_bytes(), expected.as_bytes());

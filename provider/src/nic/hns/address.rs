@@ -5,7 +5,8 @@ use ferroce_verbs_abi::ibv_ah_attr;
 
 use super::Hns;
 use super::encode::Level;
-use crate::address::{self, FLOW_LABEL_MASK, Gid, GidKind};
+use crate::device::{FLOW_LABEL_MASK, Gid, GidKind, udp_source_port};
+use crate::ffi::dgid;
 use crate::uverbs::{DriverData, Kind};
 use crate::{Result, decline, refuse};
 
@@ -24,7 +25,7 @@ pub fn create(
     if nic.is_hip08() {
         return Err(decline!(device, libc::EOPNOTSUPP, "hip08 has only RC QPs, and so no address handles."));
     }
-    let is_v2 = Gid::query(device, wanted.port_num, route.sgid_index.into())?.kind == GidKind::RoceV2;
+    let is_v2 = Gid::query(&device.kernel, wanted.port_num, route.sgid_index.into())?.kind == GidKind::RoceV2;
     let mut answer = hns_roce_ib_create_ah_resp::default();
     let created = device.kernel.create_ah(pd, wanted, DriverData::new(&(), &mut answer));
     let answer = in_linux_layout(answer);
@@ -33,16 +34,17 @@ pub fn create(
     let object = device.kernel.own(Kind::AH, created?);
     checked?;
     // Linux 6.1 does not tell the MAC.
-    let remote_mac = if answer.dmac == [0; 6] { device.resolve_neighbour(*wanted)?.0 } else { answer.dmac };
+    let remote_mac =
+        if answer.dmac == [0; 6] { device.library.resolve_neighbour(*wanted)?.0 } else { answer.dmac };
     let template = DatagramWqe {
         sges_pd: pd_number & LOW_24_BITS,
-        source_port: u32::from(address::udp_source_port(route.flow_label)) << 16,
+        source_port: u32::from(udp_source_port(route.flow_label)) << 16,
         hop_limit: route.hop_limit,
         traffic_class: route.traffic_class >> if is_v2 { 2 } else { 0 },
         level_flow: u32::from(level) << 20 | route.flow_label & FLOW_LABEL_MASK,
         remote_mac,
         gid_index: route.sgid_index.into(),
-        remote_gid: address::destination(route),
+        remote_gid: dgid(route),
         ..Default::default()
     };
     Ok((Some(object.keep()), Address { wqe: template, level: Level::new(level.into()) }))

@@ -1,23 +1,26 @@
 //! The send WQE encoder.
 //!
 //! The NIC may run a WQE as soon as its owner bit says so, before any doorbell. So each WQE is written with the bit of
-//! the lap before, which is turned last, behind a barrier. In a list that [`defers`], ringing turns them all.
+//! the lap before, and ringing turns those bits, behind a barrier.
 
+use std::hint::cold_path;
 use std::mem::offset_of;
 
 use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::*;
 
-use super::data::{FIRST_EXTENDED, LENGTH, Overflow, SGES_AND_NUMBER, SOURCE_PORT};
-use super::flush::State;
-use super::{Hns, sge};
-use crate::heap::SlotsView;
-use crate::hw::{Block, NO, Record, Register, Ring, Segment, barrier, opaque};
-use crate::nic::{Closing, Rung, SendQueue, Span};
-use crate::queue::{
-    Done, Entry, KINDS, Opcodes, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport,
-};
+use super::address::Address;
+use super::qp::Qp;
+use super::{Hns, sge_segment};
+use crate::ffi::{Destination, Transport};
+use crate::hw::{BlockRegister, DoorbellRecord, NO, Register, Ring, Segment, Wqebb, barrier};
+use crate::nic::{Batch, Request, SendQueue, Sges, TEMPLATE_ROWS, WqeKind};
+use crate::queue::{Opcodes, WridTable};
+use crate::{Refusal, Result};
 
+/// Both kinds of WQE have this field in the same place.
+const FIRST_EXTENDED: usize = offset_of!(ConnectedWqe, first_extended);
+const SOURCE_PORT: usize = offset_of!(DatagramWqe, source_port);
 /// A request with this bit in its Q_Key uses the QP's own.
 const OWN_QKEY: u32 = 1 << 31;
 
@@ -38,60 +41,38 @@ const OPCODES: [u32; 16] = {
 const REMOTE: Opcodes = Opcodes::WRITE.and(Opcodes::READ);
 
 /// The `IBV_WR_*` that an opcode of the NIC's was made from.
+#[inline(always)]
 pub fn verbs_opcode(opcode: u32) -> Option<ibv_wr_opcode> {
     (0..=IBV_WR_SEND_WITH_INV).find(|&verb| OPCODES[verb as usize] == opcode)
 }
 
-/// What a kind of request does to the first two segments of a WQE of one SGE.
+/// What an opcode and its flags do to the first two segments of a WQE.
 #[derive(Clone, Copy)]
 #[repr(C, align(32))]
 struct Template {
-    /// Of the first, which is given its owner bit and the immediate data. In place of the length, all ones if the
-    /// request is [`REMOTE`].
+    /// Of the first, which is given its owner bit and the immediate data. In place of the length, this has all ones if
+    /// the request is [`REMOTE`].
     keep: [u32; 4],
     set: [u32; 4],
 }
 
-const TEMPLATES: [Template; KINDS] = {
-    let (mut table, mut kind) = ([Template { keep: [0; 4], set: [0; 4] }; KINDS], 0);
-    while kind < KINDS {
-        let (verb, flags) = (kind as u32 / 8, kind as u32 % 8);
-        let control = OPCODES[kind / 8]
-            | if flags & IBV_SEND_FENCE != 0 { control::STRONG_ORDER } else { 0 }
-            | if flags & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
-            | if flags & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 };
-        let keep = [control::OWNER, REMOTE.mask(verb), Opcodes::WITH_WORD.mask(verb), 0];
-        table[kind] = Template { keep, set: [control, 0, 0, 1 << 24] };
-        kind += 1;
+const TEMPLATES: [Template; TEMPLATE_ROWS] = {
+    const fn all_if(condition: bool) -> u32 {
+        if condition { u32::MAX } else { 0 }
+    }
+    let (mut table, mut row) = ([Template { keep: [0; 4], set: [0; 4] }; TEMPLATE_ROWS], 0);
+    while row < TEMPLATE_ROWS {
+        let (verb, flags) = (row as u32 / 8, row as u32 % 8);
+        let control = OPCODES[row / 8]
+            | all_if(flags & IBV_SEND_FENCE != 0) & control::STRONG_ORDER
+            | all_if(flags & IBV_SEND_SIGNALED != 0) & control::SIGNALED
+            | all_if(flags & IBV_SEND_SOLICITED != 0) & control::SOLICITED;
+        let keep = [control::OWNER, all_if(REMOTE.has(verb)), all_if(Opcodes::WITH_WORD.has(verb)), 0];
+        table[row] = Template { keep, set: [control, 0, 0, 0] };
+        row += 1;
     }
     table
 };
-
-impl Template {
-    #[inline(always)]
-    fn of(request: Request<'_, Hns>) -> &'static Self {
-        let ignored = if request.transport == Transport::Datagram { IBV_SEND_FENCE } else { 0 };
-        &TEMPLATES[request.kind(request.flags() & !ignored)]
-    }
-
-    /// The first segment, with no length and the owner bit of the lap before.
-    #[inline(always)]
-    fn head(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Hns>) -> Segment {
-        let (is_key, word) = (request.opcode() == IBV_WR_SEND_WITH_INV, request.immediate());
-        let lap = (request.ordinal & ledger.mask().wrapping_add(1)).wrapping_neg();
-        let given = Segment::new(lap.into(), 0).with_word(2, if is_key { word.to_be() } else { word });
-        let placed = given.pick([3, NO, NO, NO, NO, NO, NO, NO, 11, 10, 9, 8, NO, NO, NO, NO]).settled();
-        placed.and(Segment::of(self.keep)).or(Segment::of(self.set)).by_now()
-    }
-
-    /// The second segment of a request that is no atomic and no datagram.
-    #[inline(always)]
-    fn remote(&self, request: Request<'_, Hns>, extended: u32) -> Segment {
-        let remote =
-            request.load_remote().pick([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]).settled();
-        remote.and(Segment::of([self.keep[1]; 4])).with_word(0, extended)
-    }
-}
 
 /// A service level, in the bits that a direct WQE has it in and in those that a doorbell has.
 #[derive(Clone, Copy)]
@@ -114,293 +95,291 @@ impl Level {
     }
 }
 
-/// The memory of a send queue.
-#[derive(Clone, Copy)]
-pub struct Rings {
-    pub wqes: Ring,
-    pub extended: Ring,
-    pub record: Record,
-}
-
 /// A send queue.
 #[repr(C)]
-pub struct Sends {
-    rings: Rings,
-    published: Batch,
-    /// The register is the QP's own window, which takes a whole WQE in place of a doorbell.
-    is_direct: bool,
-    doorbell: Register,
-    /// A doorbell's word without its parameter.
-    command: u64,
-    state: State,
+pub struct Sq {
+    /// The index of the next entry of the extended SGE ring.
+    next_extended: u32,
+    /// For the doorbell: the path's, or that of the last datagram.
+    level: Level,
+    slots: u32,
+    qpn: u32,
+    ring: Ring,
+    wrids: WridTable,
+    /// Only the kernel reads it, to flush.
+    dbrec: DoorbellRecord,
+    /// hip09 gives a QP a window of its own, which takes its doorbells, or a whole WQE in place of one.
+    window: Option<BlockRegister>,
+    doorbell: &'static Register<u64>,
+    extended: Ring,
     pub qkey: u32,
+    /// Inline data must fit one packet.
     pub mtu: u32,
 }
 
-#[derive(Clone, Copy)]
-pub struct Batch {
-    /// The index of the next entry of the extended SGE ring.
+#[derive(Clone, Copy, Default)]
+pub struct Wqe {
+    /// The first segment, which is not in the ring yet.
+    head: Segment,
+    /// How many entries of the extended SGE ring it takes.
     extended: u32,
-    /// The service level for the doorbell: the path's, or that of the last datagram.
-    level: Level,
 }
 
-impl Batch {
-    /// Each with its own load. One of both would wait for a store of either to reach the cache.
+impl Wqe {
+    /// Sets the length of the data, and the count of SGEs.
     #[inline(always)]
-    fn fields(&self) -> (u32, u32) {
-        (opaque(self.extended as usize) as u32, opaque(self.level.0 as usize) as u32)
+    fn describe_data(&mut self, control: u32, length: u32, sges: u32) {
+        self.head =
+            self.head.or(Segment::new(u64::from(length) << 32 | u64::from(control), u64::from(sges) << 56));
     }
 }
 
-impl Sends {
-    pub fn new(rings: Rings, shared: Register, direct: Option<Register>, qpn: u32, state: State) -> Self {
+/// Turns bits of the word at `at`.
+#[inline(always)]
+fn turn(wqebb: Wqebb<'_>, at: usize, bits: u32) {
+    wqebb.store(at, wqebb.load::<u32>(at) ^ bits);
+}
+
+impl Sq {
+    pub fn new(
+        nic: &'static Hns,
+        qp: &Qp,
+        wrids: WridTable,
+        dbrec: DoorbellRecord,
+        window: Option<BlockRegister>,
+        qpn: u32,
+    ) -> Self {
         Self {
-            rings,
-            published: Batch { extended: 0, level: Level::new(0) },
-            is_direct: direct.is_some(),
-            doorbell: direct.unwrap_or(shared),
-            command: Doorbell::word(ring::SEND, qpn, 0),
-            state,
+            next_extended: 0,
+            level: Level::new(0),
+            slots: qp.sq.bytes() as u32 / WQE_BYTES,
+            qpn,
+            ring: qp.sq.clone(),
+            wrids,
+            dbrec,
+            window,
+            doorbell: &nic.doorbell,
+            extended: qp.extended.clone(),
             qkey: 0,
             mtu: 4096,
         }
     }
 
     pub fn set_level(&mut self, level: u8) {
-        self.published.level = Level::new((level & HIGHEST_LEVEL).into());
+        self.level = Level::new((level & HIGHEST_LEVEL).into());
     }
 
-    /// Notes a request, and returns its WQE.
     #[inline(always)]
-    fn note(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Hns>) -> Block<64> {
-        let (ordinal, mask) = (request.ordinal, ledger.mask());
-        // SAFETY: the ledger has an entry for each WQE.
-        let wqe = unsafe { self.rings.wqes.nth(ordinal & mask, WQE_BYTES as usize) };
-        ledger.entry(ordinal, request.posting).post(request.id(), ordinal);
-        wqe
+    fn wqebb(&self, index: u32) -> Wqebb<'_> {
+        self.ring.entry(index.wrapping_mul(WQE_BYTES))
     }
 
-    /// Turns the owner bits that a list has left, and rings. Its last WQE is in `wqe`, and `copy` gives that whole.
+    /// Puts up to eight bytes into the fields that a datagram has for its SGEs.
     #[inline(always)]
-    fn hand_over(
+    fn set_short_datagram<'a>(
         &self,
-        span: Span,
-        (wqe, copy): (Block<64>, impl FnOnce() -> [Segment; 4]),
-        origin: &Origin<Hns>,
-        unlock: impl FnOnce(),
-    ) -> Rung {
-        let (posted, defers) = (span.end as u16, defers(span.posting));
-        if defers {
-            barrier::to_device();
-            let mut at = offset(span.end.wrapping_sub(span.count));
-            let last = at + (span.count as usize - 1) * WQE_BYTES as usize;
-            while at != last {
-                turn(self.rings.wqes.block(at), control::OWNER);
-                at = opaque(at + WQE_BYTES as usize);
-            }
+        index: u32,
+        wqe: &mut Wqe,
+        length: u32,
+        pieces: impl Iterator<Item = &'a [u8]>,
+    ) {
+        let (mut data, mut shift) = (0u64, 0);
+        for piece in pieces {
+            let bytes = match piece.try_into() {
+                Ok(whole) => u64::from_le_bytes(whole),
+                Err(_) => piece.iter().rfold(0, |bytes, &byte| bytes << 8 | u64::from(byte)),
+            };
+            (data, shift) = (data | bytes.wrapping_shl(shift), shift + 8 * piece.len() as u32);
         }
-        if span.count == 1 && self.is_direct {
-            let bits = self.published.level.direct(posted) | if defers { control::OWNER } else { 0 };
-            // Before the turn, which a load of its segment would have to wait for.
-            let [head, second, third, fourth] = copy();
-            let word = head.word(0) ^ bits;
-            wqe.store(0, word);
-            barrier::to_device();
-            self.doorbell.write_block([head.with_word(0, word), second, third, fourth]);
+        let fields = DatagramWqe { length, ..Default::default() }.with_data(data);
+        wqe.describe_data(control::INLINE, fields.length, fields.sges_pd >> 24);
+        self.wqebb(index).store(FIRST_EXTENDED, fields.first_extended);
+        turn(self.wqebb(index), SOURCE_PORT, fields.source_port);
+    }
+}
+
+impl SendQueue<Address> for Sq {
+    /// The index of the next entry of the extended SGE ring.
+    type Position = u32;
+    type Wqe = Wqe;
+
+    #[inline(always)]
+    fn position(&self) -> u32 {
+        self.next_extended
+    }
+
+    #[inline(always)]
+    fn begin_wqe(&mut self, batch: &Batch<u32>, request: &Request<'_, Address>) -> Result<Wqe, Refusal> {
+        let (kind, wqebb) = (request.kind(), self.wqebb(batch.next));
+        let ignored = if kind.transport == Transport::Datagram { IBV_SEND_FENCE } else { 0 };
+        let template = &TEMPLATES[request.template_row(request.flags & !ignored)];
+        let lap = (batch.next & self.slots).wrapping_neg();
+        let given = Segment::new(lap.into(), 0).with_word(2, request.big_endian_immediate());
+        let placed = given.shuffle([3, NO, NO, NO, NO, NO, NO, NO, 11, 10, 9, 8, NO, NO, NO, NO]);
+        let head = placed.and(Segment::of(template.keep)).or(Segment::of(template.set));
+        self.wrids.at(batch.next).set(request.wr.wr_id());
+        if kind.transport == Transport::Datagram {
+            wqebb.store(FIRST_EXTENDED, u64::from(batch.position));
+        } else if kind.is_atomic {
+            let (atomic, (swap_or_add, compare)) = (request.wr.atomic(), request.wr.atomic_operands());
+            wqebb.set(
+                16,
+                Segment::new(u64::from(atomic.rkey) << 32 | u64::from(batch.position), atomic.remote_addr),
+            );
+            wqebb.put(48, AtomicOperands { swap_or_add, compare });
         } else {
-            if defers {
-                turn(wqe, control::OWNER);
-            }
-            barrier::to_device();
-            self.doorbell.write64(self.command | Doorbell::word(0, 0, self.published.level.doorbell(posted)));
+            let remote = request
+                .wr
+                .load_rdma(request.load)
+                .shuffle([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]);
+            wqebb.set(16, remote.and(Segment::of([template.keep[1]; 4])).with_word(0, batch.position));
+            wqebb.set(48, Segment::ZERO);
         }
-        wqe.prefetch(WQE_BYTES as usize);
-        // Only the kernel reads this record, to flush.
-        self.rings.record.store(0, posted.into());
-        self.state.after_post(&origin.nic.flusher, unlock)
-    }
-}
-
-/// Whether an owner bit waits for the doorbell. That of a single request does, and is turned with the bits of a direct WQE.
-#[inline(always)]
-fn defers(posting: Posting) -> bool {
-    posting.defers() || posting == Posting::Alone
-}
-
-/// Where a request's WQE is, modulo the ring's size.
-#[inline(always)]
-fn offset(ordinal: u32) -> usize {
-    ordinal.wrapping_mul(WQE_BYTES) as usize
-}
-
-/// Turns bits of a WQE's first word.
-#[inline(always)]
-fn turn(wqe: Block<64>, bits: u32) {
-    wqe.store(0, wqe.load::<u32>(0) ^ bits);
-}
-
-impl SendQueue<Hns> for Sends {
-    type Batch = Batch;
-    /// A WQE that lacks only the length and the SGE of a request that has one.
-    type Draft = Block<64>;
-
-    #[inline(always)]
-    fn begin(&self) -> Batch {
-        self.published
+        Ok(Wqe { head, extended: 0 })
     }
 
     #[inline(always)]
-    fn is_at_start(&self, batch: &Batch) -> bool {
-        batch.fields() == self.published.fields()
-    }
-
-    #[inline(always)]
-    fn short_inline(_: ibv_wr_opcode) -> usize {
-        INLINE_IN_WQE as usize
-    }
-
-    #[inline(always)]
-    fn open(
-        &mut self,
-        batch: Batch,
-        ledger: &SlotsView<Entry<Done>>,
-        request: Request<'_, Hns>,
-    ) -> Result<Block<64>, Refusal> {
-        let (template, opcode) = (Template::of(request), request.opcode());
-        let (head, wqe) = (template.head(ledger, request), self.note(ledger, request));
-        let (is_datagram, is_atomic) =
-            (request.transport == Transport::Datagram, Opcodes::ATOMIC.has(opcode));
-        wqe.set(0, head);
-        if is_datagram {
-            wqe.store(FIRST_EXTENDED, u64::from(batch.extended));
-            return Ok(wqe);
-        }
-        if !is_atomic && request.posting != Posting::Revocable {
-            wqe.set(16, template.remote(request, batch.extended));
-            wqe.set(48, Segment::ZERO);
-            return Ok(wqe);
-        }
-        let (address, rkey) = if is_atomic {
-            let atomic = request.atomic();
-            let (swap_or_add, compare) = request.operands();
-            wqe.put(48, AtomicOperands { swap_or_add, compare });
-            (atomic.remote_addr, atomic.rkey)
-        } else {
-            wqe.set(48, Segment::ZERO);
-            if REMOTE.has(opcode) { request.remote() } else { (0, 0) }
-        };
-        wqe.set(FIRST_EXTENDED, Segment::new(u64::from(rkey) << 32 | u64::from(batch.extended), address));
-        Ok(wqe)
-    }
-
-    #[inline(always)]
-    fn aim(&mut self, batch: &mut Batch, wqe: Block<64>, target: Target<'_, Hns>) {
-        match target {
-            Target::Srq(number) => wqe.set_bits(SGES_AND_NUMBER, number & LOW_24_BITS),
-            Target::Datagram { address, qpn, qkey } => {
+    fn set_destination(&mut self, batch: &Batch<u32>, wqe: &mut Wqe, to: Destination<'_, Address>) {
+        let number = match to {
+            Destination::XrcSrq(srqn) => srqn & LOW_24_BITS,
+            Destination::Datagram { address, qpn, qkey } => {
+                self.level = address.level;
                 let [_, _, path, gid]: [[u64; 2]; 4] = zerocopy::transmute!(address.wqe);
-                wqe.set_bits(SGES_AND_NUMBER, address.wqe.sges_pd);
-                wqe.set_bits(SOURCE_PORT, address.wqe.source_port);
-                wqe.store(offset_of!(DatagramWqe, qkey), qkey);
-                if qkey & OWN_QKEY != 0 {
-                    std::hint::cold_path();
-                    wqe.store(offset_of!(DatagramWqe, qkey), self.qkey);
-                }
-                wqe.store(offset_of!(DatagramWqe, remote_qpn), qpn & LOW_24_BITS);
-                wqe.set(32, Segment::of(path));
-                wqe.set(48, Segment::of(gid));
-                batch.level = address.level;
+                let wqebb = self.wqebb(batch.next);
+                turn(wqebb, SOURCE_PORT, address.wqe.source_port);
+                wqebb.store(
+                    offset_of!(DatagramWqe, qkey),
+                    if qkey & OWN_QKEY != 0 { self.qkey } else { qkey },
+                );
+                wqebb.store(offset_of!(DatagramWqe, remote_qpn), qpn & LOW_24_BITS);
+                wqebb.set(32, Segment::of(path));
+                wqebb.set(48, Segment::of(gid));
+                address.wqe.sges_pd
             }
-        }
+        };
+        wqe.head = wqe.head.or(Segment::ZERO.with_word(offset_of!(ConnectedWqe, sges_srq) / 4, number));
     }
 
     #[inline(always)]
-    fn close(
+    fn set_sges(
         &mut self,
-        batch: &mut Batch,
-        request: Closing<Block<64>>,
-        payload: Payload<'_>,
+        batch: &Batch<u32>,
+        wqe: &mut Wqe,
+        kind: WqeKind,
+        sges: impl Sges,
     ) -> Result<(), Refusal> {
-        let Closing { draft: wqe, transport, posting, .. } = request;
-        let is_datagram = transport == Transport::Datagram;
-        let overflow = Overflow { extended: &self.rings.extended, mtu: &self.mtu };
-        let (taken, bits) = match payload {
-            _ if request.odd_atomic => return Err(Refusal::AtomicOperand),
-            Payload::Single(piece) if is_datagram => {
-                let entry = self.rings.extended.block::<16>(batch.extended as usize * SGE_BYTES as usize);
-                entry.set(0, sge(piece.bytes()));
-                (1, 0)
-            }
-            Payload::Single(piece) => {
-                wqe.set(32, sge(piece.bytes()));
-                (0, 0)
-            }
-            Payload::Gather(pieces) => {
-                let in_wqe = if is_datagram { 0 } else { SGES_IN_WQE as usize };
-                let taken = if request.thorough {
-                    overflow.write_sges(wqe, in_wqe, batch.extended, pieces)?
-                } else {
-                    overflow
-                        .write_common_sges(wqe, in_wqe, batch.extended, pieces)
-                        .ok_or(Refusal::Uncommon)?
-                };
-                (taken, 0)
-            }
-            Payload::Inline(inline) => {
-                (overflow.write_inline(&request, batch.extended, inline)?, control::INLINE)
-            }
-        };
-        let length = if let Payload::Single(piece) = payload { Some(piece.length()) } else { None };
-        if !defers(posting) {
-            barrier::to_device();
+        if kind.is_atomic && !sges.clone().map(|sge| sge.length()).eq([8]) {
+            return Err(Refusal::AtomicOperand);
         }
-        match (length, defers(posting)) {
-            // The length goes with the bit, which saves a store.
-            (Some(length), false) => wqe.store(
-                0,
-                wqe.load::<u64>(0) ^ (u64::from(length) << (8 * LENGTH) | u64::from(control::OWNER)),
-            ),
-            (Some(length), true) => wqe.store(LENGTH, length),
-            (None, false) => turn(wqe, bits | control::OWNER),
-            (None, true) if bits != 0 => turn(wqe, bits),
-            (None, true) => {}
+        let in_wqe = if kind.transport == Transport::Datagram { 0 } else { SGES_IN_WQE };
+        let (wqebb, mut count, mut length) = (self.wqebb(batch.next), 0u32, 0u64);
+        for sge in sges.filter(|sge| sge.length() != 0) {
+            match count.checked_sub(in_wqe) {
+                None => wqebb.set(32 + (count * SGE_BYTES) as usize, sge_segment(sge)),
+                Some(ahead) => {
+                    self.extended.entry::<16>((batch.position + ahead) * SGE_BYTES).set(0, sge_segment(sge))
+                }
+            }
+            (count, length) = (count + 1, length + u64::from(sge.length()));
         }
-        if taken != 0 {
-            batch.extended = (batch.extended + taken) & (self.rings.extended.bytes() as u32 / SGE_BYTES - 1);
+        if count == 0 && in_wqe != 0 {
+            cold_path();
+            wqebb.set(32, Segment::ZERO);
         }
+        wqe.describe_data(0, length.try_into().map_err(|_| Refusal::MessageTooLong)?, count);
+        wqe.extended = count.saturating_sub(in_wqe);
         Ok(())
     }
 
     #[inline(always)]
-    fn ring(&mut self, batch: Batch, span: Span, origin: &Origin<Hns>, unlock: impl FnOnce()) -> Rung {
-        (self.published.extended, self.published.level.0) = batch.fields();
-        let last = self.rings.wqes.block(offset(span.end.wrapping_sub(1)));
-        self.hand_over(span, (last, || last.segments()), origin, unlock)
+    fn short_inline_room(_: &Wqe) -> u32 {
+        INLINE_IN_WQE
     }
 
-    /// The commonest WQE stays in registers, from which it goes to the ring and to any window.
     #[inline(always)]
-    fn post_alone(
+    fn set_inline_data<'a>(
         &mut self,
-        ledger: &SlotsView<Entry<Done>>,
-        (request, piece): (Request<'_, Hns>, Ordinary<'_>),
-        origin: &Origin<Hns>,
-        unlock: impl FnOnce(),
-    ) -> Result<Rung, Refusal> {
-        let template = Template::of(request);
-        let head = template.head(ledger, request).with_word(LENGTH / 4, piece.bytes().word(2));
-        let wqe = self.note(ledger, request);
-        let segments =
-            [head, template.remote(request, self.published.extended), sge(piece.bytes()), Segment::ZERO];
-        segments.iter().enumerate().for_each(|(index, &segment)| wqe.set(16 * index, segment));
-        Ok(self.hand_over(Span::only(request.ordinal), (wqe, || segments), origin, unlock))
+        batch: &Batch<u32>,
+        wqe: &mut Wqe,
+        transport: Transport,
+        length: u32,
+        pieces: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<(), Refusal> {
+        let wqebb = self.wqebb(batch.next);
+        if transport != Transport::Datagram {
+            wqebb.set(32, Segment::ZERO);
+            if length <= INLINE_IN_WQE {
+                let (mut at, mut count) = (32, 0);
+                for piece in pieces {
+                    wqebb.write_bytes(at, piece);
+                    (at, count) = (at + piece.len(), count + 1);
+                }
+                wqe.describe_data(control::INLINE, length, count);
+                return Ok(());
+            }
+        } else if length <= INLINE_IN_DATAGRAM {
+            self.set_short_datagram(batch.next, wqe, length, pieces);
+            return Ok(());
+        }
+        if length > self.mtu {
+            return Err(Refusal::InlineAboveMtu);
+        }
+        let mut at = batch.position * SGE_BYTES;
+        // The padding goes first, and the data on top of it.
+        self.extended.entry::<16>(at + length - 1).set(0, Segment::ZERO);
+        for piece in pieces {
+            self.extended.write_bytes(at, piece);
+            at += piece.len() as u32;
+        }
+        wqebb.store(FIRST_EXTENDED, batch.position | INLINE_EXTENDED);
+        wqe.extended = length.div_ceil(SGE_BYTES);
+        wqe.describe_data(control::INLINE, length, wqe.extended);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn end_wqe(&mut self, batch: &Batch<u32>, wqe: Wqe) -> u32 {
+        self.wqebb(batch.next).set(0, wqe.head);
+        match wqe.extended {
+            0 => batch.position,
+            taken => (batch.position + taken) & (self.extended.bytes() as u32 / SGE_BYTES - 1),
+        }
+    }
+
+    #[inline(always)]
+    fn ring_doorbell(&mut self, batch: &Batch<u32>) -> Result<()> {
+        let (posted, first) = (batch.next as u16, self.wqebb(batch.first));
+        first.prefetch(batch.count() * WQE_BYTES);
+        barrier::to_device();
+        match &self.window {
+            Some(window) if batch.count() == 1 => {
+                // Loaded before the store below, which a load of its segment would have to wait for.
+                let [head, second, third, fourth] = first.segments();
+                let word = head.word(0) ^ (self.level.direct(posted) | control::OWNER);
+                first.store(0, word);
+                barrier::to_device();
+                window.write_block(0, [head.with_word(0, word), second, third, fourth]);
+            }
+            window => {
+                (0..batch.count())
+                    .for_each(|ahead| turn(self.wqebb(batch.first.wrapping_add(ahead)), 0, control::OWNER));
+                let doorbell = Doorbell::word(ring::SEND, self.qpn, self.level.doorbell(posted));
+                barrier::to_device();
+                match window {
+                    Some(window) => window.write64(0, doorbell),
+                    None => self.doorbell.write(doorbell),
+                }
+            }
+        }
+        self.dbrec.store(posted.into());
+        self.next_extended = batch.position;
+        Ok(())
     }
 
     fn reset(&mut self) {
-        self.published.extended = 0;
-        self.rings.record.store(0, 0);
+        self.next_extended = 0;
+        self.dbrec.store(0);
         // Old WQEs would have the owner bit of the first lap.
-        self.rings.wqes.clear();
+        self.ring.clear();
     }
 }

@@ -2,13 +2,11 @@
 
 mod address;
 mod cq;
-mod data;
 mod decode;
 mod encode;
-mod flush;
 mod qp;
-mod recall;
 mod receive;
+mod wqe_reader;
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -17,10 +15,9 @@ use ferroce_kernel_abi::uverbs::{RDMA_DRIVER_HNS, ib_uverbs_query_device_resp};
 use ferroce_verbs_abi::*;
 
 use super::*;
+use crate::ffi::{self, Transport};
 use crate::hw::{Access, Purpose, RecordKind, Register, Segment, page_size};
-use crate::queue::Transport;
 use crate::uverbs::Kernel;
-use crate::verbs::Queues;
 
 /// The driver names no kinds of buffer to a parent domain's allocator.
 const BUFFER: Purpose = Purpose((RDMA_DRIVER_HNS as u64) << 32);
@@ -33,8 +30,7 @@ pub struct Hns {
     limits: ib_uverbs_query_device_resp,
     agreed: hns_roce_ib_alloc_ucontext_resp,
     /// Every queue may ring it at any time: a doorbell is one store.
-    doorbell: Register,
-    _page: Mapping,
+    doorbell: Register<u64>,
 }
 
 impl Hns {
@@ -47,10 +43,13 @@ impl Hns {
         self.agreed.srq_tab_size == 0
     }
 
-    /// Whether the NIC may put a short message over the SGEs of a receive. Old drivers do not ask, nor tell.
+    /// Whether the NIC may put a short message over the SGEs of a receive. Before Linux 6.3 the driver turned
+    /// that on unasked, so it is taken to be on unless the answer has something that only later drivers say.
     fn receives_into_wqes(&self, transport: Transport) -> bool {
-        let is_enabled = self.agreed.config & HNS_ROCE_RSP_RQ_INLINE_FLAGS != 0;
-        is_enabled && transport == Transport::Connected || self.has_old_kernel()
+        let has = |flag| self.agreed.config & flag != 0;
+        let would_tell = has(HNS_ROCE_RSP_CQE_INLINE_FLAGS) || self.agreed.congest_type != 0;
+        let may_be_on = has(HNS_ROCE_RSP_RQ_INLINE_FLAGS) || !would_tell;
+        may_be_on && transport == Transport::Connected || self.has_old_kernel()
     }
 }
 
@@ -63,20 +62,20 @@ impl Nic for Hns {
         pci_devices: &[0xa222, 0xa223, 0xa224, 0xa225, 0xa226, 0xa227, 0xa228, 0xa22f],
         name_pattern: None,
     };
+    const FLUSHES_ON_REQUEST: bool = true;
 
     /// Its number, which a datagram's WQE has.
     type Pd = u32;
     type ThreadDomain = ();
     type Address = address::Address;
     type Cq = cq::Cq;
-    type CompletionQueue = decode::Completions;
+    type CompletionQueue = decode::CqRing;
     type Qp = qp::Qp;
-    type SendNote = crate::queue::Done;
-    const SIGNALS_ALL_IN_ORDER: bool = true;
-    type SendQueue = encode::Sends;
-    type ReceiveQueue = receive::Receives;
-    type Srq = receive::Srq;
-    type SharedQueue = receive::SharedReceives;
+    type SendWrid = crate::queue::Wrid;
+    type SendQueue = encode::Sq;
+    type ReceiveQueue = receive::Rq;
+    type SharedReceiveQueue = receive::Srq;
+    type ReceiveWqes = receive::ReceiveRing;
 
     fn objection(open: &dyn Fn() -> Option<OwnedFd>) -> Option<&'static str> {
         let (file, mut answer) = (open()?, OpenEulerContext::default());
@@ -96,10 +95,8 @@ impl Nic for Hns {
         let mut agreed = hns_roce_ib_alloc_ucontext_resp::default();
         let session = device.kernel.get_context(DriverData::new(&request, &mut agreed))?;
         let limits = device.kernel.query_device(DriverData::default())?.base;
-        let page = device.kernel.map(0, page_size(), Access::Write)?;
-        // SAFETY: the context keeps the page, and outlives its queues.
-        let doorbell = unsafe { page.register(DOORBELL_OFFSET, size_of::<Doorbell>()) }?;
-        Ok((Self { device, limits, agreed, doorbell, _page: page }, session))
+        let doorbell = device.kernel.map(0, page_size(), Access::Write)?.register(DOORBELL_OFFSET)?;
+        Ok((Self { device, limits, agreed, doorbell }, session))
     }
 
     fn errno(refusal: Refusal, _: Api) -> i32 {
@@ -129,13 +126,8 @@ impl Nic for Hns {
         qp::create(self, spec)
     }
 
-    fn modify_qp(&self, queues: &Queues<Self>, change: &ModifyQp<'_>) -> Result<()> {
-        qp::modify(self, queues, change)
-    }
-
-    #[inline(always)]
-    fn published_receives(qp: &qp::Qp) -> u16 {
-        qp.flusher.posted(1) as u16
+    fn modify_qp(&self, _: &qp::Qp, change: &ModifyQp<'_>, update: UpdateEncoder<'_, Self>) -> Result<()> {
+        qp::modify(self, change, update)
     }
 
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>> {
@@ -144,7 +136,6 @@ impl Nic for Hns {
 }
 
 /// Refuses a size of zero, which the driver does not take here.
-#[track_caller]
 fn check_not_zero(device: &Device, field: &str, wanted: u32) -> Result<()> {
     match wanted {
         0 => Err(crate::refuse!(device, libc::EINVAL, "{field} is 0, and this device needs at least 1.")),
@@ -152,11 +143,8 @@ fn check_not_zero(device: &Device, field: &str, wanted: u32) -> Result<()> {
     }
 }
 
-/// Which bytes of an `ibv_sge` make an [`Sge`].
-const SGE_ORDER: [u8; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7];
-
-/// An [`Sge`], from the bytes of an `ibv_sge`.
+/// An [`Sge`] in the NIC's layout.
 #[inline(always)]
-fn sge(piece: Segment) -> Segment {
-    piece.pick(SGE_ORDER)
+fn sge_segment(sge: ffi::Sge) -> Segment {
+    sge.bytes().shuffle([8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7])
 }

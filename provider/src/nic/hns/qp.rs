@@ -4,33 +4,31 @@ use ferroce_kernel_abi::hns::*;
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
-use super::encode::{Rings, Sends};
-use super::flush::{Flusher, State};
-use super::receive::{Lists, Receives};
+use super::encode::Sq;
+use super::receive::{ReceiveRing, Rq};
 use super::{BUFFER, Hns, QUEUE_RECORD, address, check_not_zero};
-use crate::hw::{Access, DmaBuffer, Mapping, MirroredRows, Ring};
-use crate::nic::{NewQp, QpSpec, check_size};
-use crate::queue::Transport;
+use crate::ffi::Transport;
+use crate::hw::{Access, Ring, heap};
+use crate::nic::{NewQp, QpSpec, UpdateEncoder};
+use crate::queue::new_tails;
+use crate::report::check_size;
 use crate::uverbs::{DriverData, ModifyQp};
-use crate::verbs::Queues;
 use crate::{Error, Result, decline};
 
 const FEWEST_WQES: u32 = 64;
 
-/// What the decoder needs of a QP, and what keeps its memory.
+/// The part of a QP that needs no lock.
 #[repr(C)]
 pub struct Qp {
     pub is_datagram: bool,
-    /// The NIC may put a short message over the SGEs of a receive, so posting keeps a copy of them.
-    pub receives_into_wqes: bool,
-    /// Where the SGEs of each receive can be read: in those copies, or else in the WQEs.
-    pub scatter: Lists,
-    pub flusher: Flusher,
-    pub receives: Ring,
-    pub sends: Ring,
+    pub signal_all: bool,
+    /// Where the SGEs of each receive can be read: in the WQEs, or in copies if the NIC may put a message over those.
+    pub rq: ReceiveRing,
+    /// The WQEs, if `rq` is the copies.
+    pub overwritten: Option<ReceiveRing>,
+    pub sq: Ring,
+    /// The extended SGE ring.
     pub extended: Ring,
-    _rings: DmaBuffer,
-    _window: Option<Mapping>,
 }
 
 fn check_kind(nic: &Hns, spec: &QpSpec<'_, Hns>) -> Result<()> {
@@ -118,16 +116,34 @@ pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
         end = start + bytes as usize;
         (start, bytes as usize)
     });
-    let mut copies = regions[2];
-    if receives_into_wqes {
-        (copies.0, end) = (end, end + copies.1);
-    }
+    // A copy needs no marker behind a full list.
+    let copy_stride = (receive_stride / SGE_BYTES).saturating_sub(marker).next_power_of_two() * SGE_BYTES;
+    let (copies_start, copies_bytes) = (end, (sizes.max_recv_wr * copy_stride) as usize);
+    end += if receives_into_wqes { copies_bytes } else { 0 };
     let rings = memory.pages(end, BUFFER)?;
-    let records = [memory.record(QUEUE_RECORD, BUFFER)?, memory.record(QUEUE_RECORD, BUFFER)?];
+    let [sq_ring, extended, rq_ring] = regions.map(|(start, bytes)| rings.ring(start, bytes));
+    let wqes = ReceiveRing::new(nic, rq_ring?, receive_stride);
+    let copies = receives_into_wqes.then(|| rings.ring(copies_start, copies_bytes)).transpose()?;
+    let copies = copies.map(|ring| ReceiveRing::new(nic, ring, copy_stride));
+    let qp = Qp {
+        is_datagram: transport == Transport::Datagram,
+        signal_all: spec.signal_all,
+        rq: copies.as_ref().unwrap_or(&wqes).clone(),
+        overwritten: copies.as_ref().map(|_| wqes.clone()),
+        sq: sq_ring?,
+        extended: extended?,
+    };
+    let (mut sq_tail, rq_tail) = new_tails(sizes.max_send_wr, sizes.max_recv_wr, Some((&rings, end)))?;
+    if spec.signal_all {
+        // Linux's drivers do not rely on the index of such a QP's CQEs.
+        sq_tail.ignore_cqe_index();
+    }
+    let new_record = || memory.record(QUEUE_RECORD, BUFFER)?.record(0);
+    let (sq_dbrec, rq_dbrec) = (new_record()?, new_record()?);
     let request = hns_roce_ib_create_qp {
         buf_addr: rings.address(),
-        sdb_addr: records[0].address(),
-        db_addr: if sizes.max_recv_sge == 0 { 0 } else { records[1].address() },
+        sdb_addr: sq_dbrec.address(),
+        db_addr: if sizes.max_recv_sge == 0 { 0 } else { rq_dbrec.address() },
         log_sq_bb_count: sizes.max_send_wr.ilog2() as u8,
         log_sq_stride: WQE_BYTES.ilog2() as u8,
         ..Default::default()
@@ -146,61 +162,17 @@ pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
     };
     let has = |flag: hns_roce_qp_cap_flags| answer.cap_flags & u64::from(flag) != 0;
     let map_window = || nic.device.kernel.map(answer.dwqe_mmap_key, DIRECT_WINDOW_BYTES, Access::Write);
-    let window = has(HNS_ROCE_QP_CAP_DIRECT_WQE).then(map_window).transpose()?;
-
-    // SAFETY: all parts of the QP are dropped together, and one of them keeps the buffers and the window.
-    let ([wqes, extended, receives], copies, spare, counters, direct, state) = unsafe {
-        (
-            regions.map(|(start, bytes)| rings.ring(start, bytes)),
-            rings.ring(copies.0, copies.1),
-            rings.spare(end),
-            records.each_ref().map(|record| record.as_record()),
-            window.as_ref().map(|window| window.register(0, WQE_BYTES as usize)).transpose()?,
-            State::of(spec.command.user_handle),
-        )
-    };
-    let (number, handle) = (created.number, created.object.handle());
-    let lists = Lists::new(nic, receives, receive_stride);
-    let doorbell = (!has(HNS_ROCE_QP_CAP_RQ_RECORD_DB)).then_some(nic.doorbell);
-    let sends = Rings { wqes, extended, record: counters[0] };
-    Ok(NewQp {
-        created,
-        spare,
-        ledger_places: (sizes.max_send_wr, sizes.max_recv_wr),
-        send: Sends::new(sends, nic.doorbell, direct, number, state),
-        receive: Receives {
-            wqes: MirroredRows::new(
-                lists.rows(sizes.max_recv_wr),
-                lists.in_ring(copies).rows(sizes.max_recv_wr),
-            ),
-            end: lists.end,
-            record: counters[1],
-            doorbell,
-            state,
-        },
-        qp: Qp {
-            is_datagram: transport == Transport::Datagram,
-            receives_into_wqes,
-            scatter: lists.in_ring(copies),
-            receives,
-            sends: wqes,
-            extended,
-            flusher: Flusher { nic, handle, state, records },
-            _rings: rings,
-            _window: window,
-        },
-    })
+    let window =
+        has(HNS_ROCE_QP_CAP_DIRECT_WQE).then(|| map_window()?.block_register(0, WQE_BYTES)).transpose()?;
+    let doorbell = (!has(HNS_ROCE_QP_CAP_RQ_RECORD_DB)).then(|| heap::boxed((&nic.doorbell, created.number)));
+    let rq = Rq { wqes, dbrec: rq_dbrec, doorbell: doorbell.transpose()?, copies };
+    let sq = Sq::new(nic, &qp, sq_tail.wrids.clone(), sq_dbrec, window, created.number);
+    Ok(NewQp { created, sq, rq, sq_tail, rq_tail, qp })
 }
 
 /// Sends a change to the kernel.
-pub fn submit(
-    nic: &Hns,
-    handle: u32,
-    attributes: &ibv_qp_attr,
-    mask: u32,
-) -> Result<hns_roce_ib_modify_qp_resp> {
+fn submit(nic: &Hns, change: &ModifyQp<'_>) -> Result<hns_roce_ib_modify_qp_resp> {
     let mut answer = hns_roce_ib_modify_qp_resp::default();
-    let change = ModifyQp { kernel: &nic.device.kernel, handle, attributes, mask };
     let extended = (!nic.has_old_kernel()).then(|| change.submit(DriverData::new(&(), &mut answer)));
     match extended {
         // openEuler's first 5.10 kernels have Linux 5.13's driver, but withhold the extended command from it.
@@ -210,33 +182,31 @@ pub fn submit(
     Ok(answer)
 }
 
-pub fn modify(nic: &Hns, queues: &Queues<Hns>, change: &ModifyQp<'_>) -> Result<()> {
-    let ModifyQp { handle, attributes, mask, .. } = *change;
-    let submit = || submit(nic, handle, attributes, mask);
-    if change.new_state() == Some(IBV_QPS_ERR) {
-        return queues.origin.nic.flusher.fail_by(submit).map(drop);
-    }
-    let answer = submit().map_err(|error| match error {
+pub fn modify(nic: &Hns, change: &ModifyQp<'_>, update: UpdateEncoder<'_, Hns>) -> Result<()> {
+    let ModifyQp { attributes, mask, .. } = *change;
+    let answer = submit(nic, change).map_err(|error| match error {
         Error(EINVAL) if mask & IBV_QP_AV != 0 => {
             address::check_level(nic, attributes.ah_attr.sl).err().unwrap_or(error)
         }
         other => other,
     })?;
-    if mask & (IBV_QP_AV | IBV_QP_QKEY | IBV_QP_PATH_MTU) != 0 {
-        let sends = &mut queues.sender.lock().queue;
+    if mask & (IBV_QP_AV | IBV_QP_QKEY | IBV_QP_PATH_MTU) == 0 {
+        return Ok(());
+    }
+    update(&|sq| {
         if mask & IBV_QP_AV != 0 {
-            sends.set_level(if answer.tc_mode == LEVEL_FROM_DSCP {
+            sq.set_level(if answer.tc_mode == LEVEL_FROM_DSCP {
                 answer.priority
             } else {
                 attributes.ah_attr.sl
             });
         }
         if mask & IBV_QP_QKEY != 0 {
-            sends.qkey = attributes.qkey;
+            sq.qkey = attributes.qkey;
         }
         if mask & IBV_QP_PATH_MTU != 0 {
-            sends.mtu = 128 << attributes.path_mtu.min(IBV_MTU_4096);
+            sq.mtu = 128 << attributes.path_mtu.min(IBV_MTU_4096);
         }
-    }
+    });
     Ok(())
 }

@@ -3,8 +3,8 @@
 use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::ibv_ah_attr;
 
-use crate::address::{self, FLOW_LABEL_MASK, Gid};
-use crate::device::{Device, Link};
+use crate::device::{Device, FLOW_LABEL_MASK, Gid, Link};
+use crate::ffi::dgid;
 use crate::{Error, Result};
 
 /// The NIC has `verbs.h`'s rates in their order, but this much higher.
@@ -26,7 +26,7 @@ pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<AddressV
     };
     if wanted.is_global != 0 {
         (vector.grh_path_bits, vector.gid_index) = (AV_HAS_GRH, route.sgid_index);
-        (vector.hop_limit, vector.remote_gid) = (route.hop_limit, address::destination(route));
+        (vector.hop_limit, vector.remote_gid) = (route.hop_limit, dgid(route));
         vector.level_class_flow |= u32::from(route.traffic_class) << 20 | route.flow_label & FLOW_LABEL_MASK;
     }
     if !roce {
@@ -38,13 +38,14 @@ pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<AddressV
     // The first table only tells whether that is worth a system call: a refusal rests on a fresh entry.
     let first = device.first_gids().get(wanted.port_num, route.sgid_index.into());
     let check = || {
-        let source = Gid::query(device, wanted.port_num, route.sgid_index.into())?;
+        let source = Gid::query(&device.kernel, wanted.port_num, route.sgid_index.into())?;
         if has_family(source, vector.remote_gid) { Ok(()) } else { Err(Error(libc::EINVAL)) }
     };
     if !first.is_some_and(|source| has_family(source, vector.remote_gid)) {
         check()?;
     }
-    let (mac, vlan) = device.resolve_neighbour(*wanted).map_err(|error| check().err().unwrap_or(error))?;
+    let (mac, vlan) =
+        device.library.resolve_neighbour(*wanted).map_err(|error| check().err().unwrap_or(error))?;
     vector.remote_mac = mac;
     if let Some(vlan) = vlan {
         vector.port_pd |= AV_HAS_VLAN;

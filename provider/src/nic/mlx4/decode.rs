@@ -1,4 +1,4 @@
-//! The CQE decoder.
+//! Where a CQE has what.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,15 +7,26 @@ use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx4;
-use super::qp::INFINIBAND_LEVEL_SHIFT;
-use crate::hw::{Block, NO, Segment};
-use crate::nic::connectx::{ConsumerIndex, Receiver, SENT, status, with_grh_flag};
-use crate::nic::{CompletionQueue, Decoded, Owner, Subject};
-use crate::queue::{CqeFormat, CqeRing, Outcome, Plain, Sources, as_invalidated_key};
+use super::qp::{INFINIBAND_LEVEL_SHIFT, Qp};
+use crate::ffi::{WcTemplate, as_invalidated_key};
+use crate::hw::{NO, RingEntry, Segment};
+use crate::nic::connectx::{ConsumerIndex, SENT, status, with_grh_flag};
+use crate::nic::{self, CompletionQueue, CqeError, Direction, Polled};
+use crate::queue::{CqeFormat, CqeRing, Wrid, WridEntry};
+
+/// By a CQE's kind.
+const RECEIVED: [WcTemplate; 4] = {
+    let mut table = [WcTemplate::received(IBV_WC_RECV, 0); 4];
+    table[cqe_kind::WRITE_IMMEDIATE as usize] =
+        WcTemplate::received(IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM);
+    table[cqe_kind::RECEIVED_IMMEDIATE as usize] = WcTemplate::received(IBV_WC_RECV, IBV_WC_WITH_IMM);
+    table[cqe_kind::RECEIVED_INVALIDATE as usize] = WcTemplate::received(IBV_WC_RECV, IBV_WC_WITH_INV);
+    table
+};
 
 pub struct Format;
 
-impl CqeFormat<32> for Format {
+impl CqeFormat for Format {
     const OWNER_BYTE: usize = offset_of!(Cqe, owner_kind);
     const OWNER: u8 = OWNER;
     const FIRST_LAP: u8 = 0;
@@ -24,217 +35,133 @@ impl CqeFormat<32> for Format {
     fn fields_offset(stride: u32) -> u32 {
         if stride == 64 { 32 } else { 0 }
     }
+}
+
+#[derive(Clone, Copy)]
+pub struct CqeView<'a> {
+    entry: RingEntry<'a, 32>,
+    owner_kind: u8,
+}
+
+impl CqeView<'_> {
+    #[inline(always)]
+    fn fields(self) -> Cqe {
+        self.entry.get(0)
+    }
 
     #[inline(always)]
-    fn is(kind: Plain, marks: u32) -> bool {
-        match (kind, marks as u8 & (OWNER | cqe_kind::IS_SEND | cqe_kind::MASK)) {
-            (Plain::Sent, bits) => bits ^ cqe_kind::IS_SEND <= opcode::LOCAL_INVALIDATE,
-            (Plain::Received, bits) => bits <= cqe_kind::RECEIVED_INVALIDATE,
-            (Plain::Any, bits) => bits & OWNER == 0,
+    fn kind(self) -> u8 {
+        self.owner_kind & cqe_kind::MASK
+    }
+
+    /// The length, the immediate data and the QP number, where an `ibv_wc` has them.
+    #[inline(always)]
+    fn middle(self) -> Segment {
+        let length = u32::from_ne_bytes(self.fields().byte_count.to_bytes());
+        self.entry
+            .segment(0)
+            .with_word(3, length)
+            .shuffle([NO, NO, NO, NO, 15, 14, 13, 12, 4, 5, 6, 7, 3, 2, 1, NO])
+    }
+}
+
+impl nic::Cqe<Mlx4> for CqeView<'_> {
+    #[inline(always)]
+    fn is_plain(self, direction: Direction) -> bool {
+        let bits = self.owner_kind & (cqe_kind::IS_SEND | cqe_kind::MASK);
+        match direction {
+            Direction::Send => bits ^ cqe_kind::IS_SEND <= opcode::LOCAL_INVALIDATE,
+            Direction::Receive => bits <= cqe_kind::RECEIVED_INVALIDATE,
         }
     }
-}
-
-/// By a CQE's kind.
-const RECEIVED: [Outcome; 4] = {
-    let mut table = [Outcome::received(IBV_WC_RECV, 0); 4];
-    table[cqe_kind::WRITE_IMMEDIATE as usize] = Outcome::received(IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM);
-    table[cqe_kind::RECEIVED_IMMEDIATE as usize] = Outcome::received(IBV_WC_RECV, IBV_WC_WITH_IMM);
-    table[cqe_kind::RECEIVED_INVALIDATE as usize] = Outcome::received(IBV_WC_RECV, IBV_WC_WITH_INV);
-    table
-};
-
-#[repr(C)]
-pub struct Completions {
-    pub record: ConsumerIndex,
-    pub ring: CqeRing<Format, 32>,
-}
-
-#[inline(always)]
-pub fn cqe(ring: &CqeRing<Format, 32>, index: u32) -> Cqe {
-    ring.fields(index).get(0)
-}
-
-/// Retires the send request that a CQE names, with all before it, and returns its `wr_id`.
-#[inline(always)]
-fn retire_send(fields: Block<32>, sources: &Sources<Mlx4>) -> Option<u64> {
-    // Each field is loaded where it is used, so that few are in registers at once.
-    let cqe = || fields.get::<Cqe>(0);
-    sources.qps.get(cqe().qpn.get() & LOW_24_BITS)?.send.complete(cqe().wqe_counter.get())
-}
-
-/// Retires the receive that a CQE names, and returns its `wr_id` and where its CQE has the service level.
-#[inline(always)]
-fn retire_receive(cqe: &Cqe, sources: &Sources<Mlx4>) -> Option<(u64, u8)> {
-    let origin = sources.qps.get(cqe.qpn.get() & LOW_24_BITS);
-    // Linux's drivers take the counter only from the CQEs of an SRQ, so nothing vouches for it in others.
-    let id = match Receiver::own(origin) {
-        Some(own) => own.request(origin?.receive.retired())?.take(),
-        None => Receiver::shared(sources, origin, || cqe.source.get() & LOW_24_BITS)?
-            .request(cqe.wqe_counter.get().into())?
-            .take(),
-    };
-    Some((id, origin.map_or(INFINIBAND_LEVEL_SHIFT, |origin| origin.nic.level_shift.load(Relaxed))))
-}
-
-/// The length, the immediate data and the QP number, where a completion has them.
-#[inline(always)]
-fn middle(fields: Block<32>) -> Segment {
-    let length = u32::from_ne_bytes(fields.get::<Cqe>(0).byte_count.to_bytes());
-    fields.window(0).with_word(3, length).pick([NO, NO, NO, NO, 15, 14, 13, 12, 4, 5, 6, 7, 3, 2, 1, NO])
-}
-
-#[inline(always)]
-fn sent(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
-    let id = retire_send(fields, sources)?;
-    SENT[usize::from(fields.get::<Cqe>(0).owner_kind) % SENT.len()].fill(
-        completion,
-        id,
-        middle(fields),
-        None,
-    );
-    Some(())
-}
-
-#[inline(always)]
-fn received(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<()> {
-    let (id, level_shift) = retire_receive(&fields.get(0), sources)?;
-    let cqe: Cqe = fields.get(0);
-    let kind = cqe.owner_kind & cqe_kind::MASK;
-    let level = u32::from(cqe.level_vlan.get()).wrapping_shr(level_shift.into());
-    // The P_Key index is byte 7, the path bits and the GRH's 8, the QP 9 to 11 and the LID 14 and 15. The level goes to 0.
-    let sender = fields
-        .window(0)
-        .with_word(0, level)
-        .pick([11, 10, 9, NO, 8, NO, NO, NO, 7, NO, 15, 14, 0, 8, NO, NO]);
-    let sender = with_grh_flag(sender.and(Segment::of([u32::MAX, CQE_HAS_GRH >> 24, 0xffff_007f, 0x7fff])));
-    RECEIVED[usize::from(kind) % RECEIVED.len()].fill(completion, id, middle(fields), Some(sender));
-    if kind == cqe_kind::RECEIVED_INVALIDATE {
-        std::hint::cold_path();
-        as_invalidated_key(completion);
-    }
-    Some(())
-}
-
-#[cold]
-#[inline(never)]
-fn failed(fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Option<Decoded> {
-    let cqe: Cqe = fields.get(0);
-    (cqe.owner_kind & cqe_kind::MASK == cqe_kind::ERROR).then_some(())?;
-    *completion = ibv_wc {
-        wr_id: match cqe.owner_kind & cqe_kind::IS_SEND {
-            0 => retire_receive(&cqe, sources)?.0,
-            _ => retire_send(fields, sources)?,
-        },
-        status: status(cqe.syndrome),
-        vendor_err: cqe.vendor_error.into(),
-        qp_num: cqe.qpn.get() & LOW_24_BITS,
-        ..Default::default()
-    };
-    Some(Decoded::Failure)
-}
-
-impl CompletionQueue<Mlx4> for Completions {
-    type Cqe = Block<32>;
 
     #[inline(always)]
-    fn peek(&self) -> Option<Block<32>> {
-        self.ring.peek()
+    fn direction(self) -> Option<Direction> {
+        let direction =
+            if self.owner_kind & cqe_kind::IS_SEND != 0 { Direction::Send } else { Direction::Receive };
+        (self.kind() == cqe_kind::ERROR || self.is_plain(direction)).then_some(direction)
     }
 
     #[inline(always)]
-    fn has_more(&self) -> bool {
-        self.ring.has_more()
+    fn qpn(self) -> u32 {
+        self.fields().qpn.get() & LOW_24_BITS
     }
 
     #[inline(always)]
-    fn decode(&self, fields: Block<32>, sources: &Sources<Mlx4>, completion: &mut ibv_wc) -> Decoded {
-        if self.decode_plain(Plain::Any, fields, sources, completion) {
-            return Decoded::Success;
+    fn wqe_index(self, _: Direction) -> u32 {
+        self.fields().wqe_counter.get().into()
+    }
+
+    /// Linux's drivers take the counter only from the CQEs of an SRQ, so nothing vouches for it in others.
+    #[inline(always)]
+    fn rq_index(self) -> Option<u32> {
+        None
+    }
+
+    #[inline(always)]
+    fn xrc_srq(self) -> u32 {
+        self.fields().source.get() & LOW_24_BITS
+    }
+
+    #[inline(always)]
+    fn error(self) -> Option<CqeError> {
+        (self.kind() == cqe_kind::ERROR).then(|| {
+            let Cqe { syndrome, vendor_error, .. } = self.fields();
+            CqeError { status: status(syndrome), vendor_err: vendor_error.into(), is_page_fault: false }
+        })
+    }
+
+    #[inline(always)]
+    fn fill_sent(self, wrid: &Wrid, wc: &mut ibv_wc) {
+        SENT[usize::from(self.kind())].fill(wc, wrid.wr_id(), self.middle(), None);
+    }
+
+    #[inline(always)]
+    fn fill_received(self, wr_id: u64, qp: Option<&Qp>, wc: &mut ibv_wc) {
+        let level_shift = qp.map_or(INFINIBAND_LEVEL_SHIFT, |qp| qp.level_shift.load(Relaxed));
+        let level = u32::from(self.fields().level_vlan.get()).wrapping_shr(level_shift.into());
+        // The P_Key index is byte 7, the path bits and the GRH's bit 8, the source QP 9 to 11 and the LID 14 and 15.
+        // The SL goes to 0.
+        let source = self.entry.segment(0).with_word(0, level);
+        let source = source.shuffle([11, 10, 9, NO, 8, NO, NO, NO, 7, NO, 15, 14, 0, 8, NO, NO]);
+        let source =
+            with_grh_flag(source.and(Segment::of([u32::MAX, CQE_HAS_GRH >> 24, 0xffff_007f, 0x7fff])));
+        RECEIVED[usize::from(self.kind()) % RECEIVED.len()].fill(wc, wr_id, self.middle(), Some(source));
+        if self.kind() == cqe_kind::RECEIVED_INVALIDATE {
+            std::hint::cold_path();
+            as_invalidated_key(wc);
         }
-        failed(fields, sources, completion).unwrap_or(Decoded::Unknown)
     }
 
     #[inline(always)]
-    fn subject(fields: Block<32>) -> (u32, Subject) {
-        let cqe: Cqe = fields.get(0);
-        (
-            cqe.qpn.get() & LOW_24_BITS,
-            if cqe.owner_kind & cqe_kind::IS_SEND != 0 {
-                Subject::Send(cqe.wqe_counter.get().into())
-            } else {
-                Subject::Receive
-            },
-        )
-    }
-
-    #[inline(always)]
-    fn peek_marked(&self) -> Option<(Block<32>, u32)> {
-        self.ring.peek_marked()
-    }
-
-    #[inline(always)]
-    fn is(kind: Plain, marks: u32) -> bool {
-        Format::is(kind, marks)
-    }
-
-    #[inline(always)]
-    fn decode_plain(
-        &self,
-        kind: Plain,
-        fields: Block<32>,
-        sources: &Sources<Mlx4>,
-        completion: &mut ibv_wc,
-    ) -> bool {
-        let is = |plain| kind == plain || kind == Plain::Any && CqeRing::<Format, 32>::is(plain, fields);
-        if is(Plain::Sent) {
-            return sent(fields, sources, completion).is_some();
-        }
-        is(Plain::Received) && received(fields, sources, completion).is_some()
-    }
-
-    #[inline(always)]
-    fn timestamp(&self, fields: Block<32>) -> u64 {
-        let cqe: Cqe = fields.get(0);
+    fn timestamp(self) -> u64 {
+        let cqe = self.fields();
         u64::from(cqe.level_vlan.get()) << 32
             | u64::from(cqe.source_lid.get()) << 16
             | u64::from(cqe.timestamp_low.get())
     }
+}
+
+#[repr(C)]
+pub struct CqRing {
+    pub ring: CqeRing<Format>,
+    pub dbrec: ConsumerIndex,
+}
+
+impl CompletionQueue<Mlx4> for CqRing {
+    type Cqe<'a> = CqeView<'a>;
 
     #[inline(always)]
-    fn follower(
-        &self,
-        kind: Plain,
-        first: Block<32>,
-        count: usize,
-    ) -> impl Fn(Block<32>) -> Option<Block<32>> {
-        self.ring.follower(kind, first, count)
+    fn get(&self, index: u32) -> Option<Polled<CqeView<'_>>> {
+        self.ring.get(index).map(|(entry, owner_kind)| Polled::Cqe(CqeView { entry, owner_kind }))
     }
 
     #[inline(always)]
-    fn skip_to(&mut self, fields: Block<32>, count: u32) {
-        self.ring.skip_to(fields, count);
+    fn release(&self, consumer_index: u32) {
+        self.dbrec.publish(consumer_index);
     }
 
-    #[inline(always)]
-    fn advance(&mut self) {
-        self.ring.advance();
-    }
-
-    #[inline(always)]
-    fn release(&mut self) {
-        self.record.publish(self.ring.consumed());
-    }
-
-    fn clean(&mut self, mut unwanted: impl FnMut(Owner) -> bool) {
-        let removed = self.ring.remove(|ring, index| {
-            let cqe = cqe(ring, index);
-            let is_receive = cqe.owner_kind & cqe_kind::IS_SEND == 0;
-            let receive = is_receive.then(|| (cqe.wqe_counter.get().into(), cqe.source.get() & LOW_24_BITS));
-            unwanted(Owner { qp: cqe.qpn.get() & LOW_24_BITS, receive })
-        });
-        if removed {
-            self.release();
-        }
+    fn remove(&self, first: u32, unwanted: &mut dyn FnMut(u32) -> bool) -> u32 {
+        self.ring.remove(first, unwanted)
     }
 }

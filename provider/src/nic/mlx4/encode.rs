@@ -1,439 +1,250 @@
-//! The send WQE encoder.
-//!
-//! The NIC reads the ring ahead of the doorbell, block by block and in any order. It runs a WQE whose owner
-//! bit is that of the lap, unless a later block of it starts with the stamp. So each block's first word is written
-//! last, and the owner bit after those. A list that [`Posting::defers`] withholds both until it is published, and needs
-//! no undoing if it is given up.
+//! The send WQE encoder. Each WQE is written with the owner bit of the lap before, and ringing turns those bits.
 
-use std::mem::{MaybeUninit, offset_of};
+use std::hint::cold_path;
+use std::mem::offset_of;
 
 use ferroce_kernel_abi::mlx4::*;
 use ferroce_verbs_abi::*;
 
 use super::Mlx4;
 use super::slots::Slots;
-use crate::heap::SlotsView;
-use crate::hw::{Block, Guard, QueueLock, Register, Segment, align_function, barrier, opaque};
-use crate::nic::connectx::*;
-use crate::nic::{Closing, Rung, SendQueue, Span};
-use crate::queue::{
-    Done, Entry, KINDS, Opcodes, Origin, Payload, Posting, Refusal, Request, Target, Transport,
-};
+use crate::ffi::{Destination, Transport};
+use crate::hw::{QueueLock, Register, Segment, Wqebb, align_function, barrier};
+use crate::nic::connectx::{self, *};
+use crate::nic::{Batch, Request, SendQueue, Sges, TEMPLATE_ROWS, WqeKind};
+use crate::queue::{Opcodes, WridTable};
+use crate::{Refusal, Result};
 
-const SIZE_SHIFT: usize = 8 * SIZE_BYTE;
 const FLAGS_BYTE: usize = offset_of!(Control, srq_flags) + 3;
+/// A bind and an invalidation have this many segments behind their control segment.
+const KEY_CHANGE_SEGMENTS: u32 = size_of::<BindWindow>() as u32 / SEGMENT;
 
-/// They are given the immediate data, and any ones in the first byte for an owner bit.
-const TEMPLATES: [Template; KINDS] = {
-    let (mut table, mut kind) = ([Template { keep: [0; 16], set: [0; 16] }; KINDS], 0);
-    while kind < KINDS {
-        let (verb, bits) = (kind as u32 / 8, kind as u32 % 8);
-        let segments = (size_of::<(Control, BindWindow)>() / SEGMENT_BYTES) as u8;
+/// They are given the owner bit and the immediate data.
+const TEMPLATES: [CtrlTemplate; TEMPLATE_ROWS] = {
+    let (mut table, mut row) = ([CtrlTemplate { keep: [0; 16], set: [0; 16] }; TEMPLATE_ROWS], 0);
+    while row < TEMPLATE_ROWS {
+        let (verb, flags) = (row as u32 / 8, row as u32 % 8);
         let operation = match verb {
-            IBV_WR_BIND_MW => Operation { opcode: opcode::BIND, segments },
-            IBV_WR_LOCAL_INV => Operation { opcode: opcode::LOCAL_INVALIDATE, segments },
+            IBV_WR_BIND_MW => Operation::new(opcode::BIND, 1),
+            IBV_WR_LOCAL_INV => Operation::new(opcode::LOCAL_INVALIDATE, 1),
             _ => OPERATIONS[verb as usize],
         };
-        table[kind] = Template::new(verb, operation);
-        let Template { keep, set } = &mut table[kind];
-        [keep[0], keep[1], keep[2], keep[3]] = [OWNER, 0, 0, 0];
-        set[SIZE_BYTE] |= if bits & IBV_SEND_FENCE != 0 { FENCE as u8 } else { 0 };
-        set[FLAGS_BYTE] = (if bits & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
-            | if bits & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 }
+        table[row] = CtrlTemplate::new(verb, operation);
+        let set = &mut table[row].set;
+        set[SIZE_BYTE] |= if flags & IBV_SEND_FENCE != 0 { FENCE as u8 } else { 0 };
+        set[FLAGS_BYTE] = (if flags & IBV_SEND_SIGNALED != 0 { control::SIGNALED } else { 0 }
+            | if flags & IBV_SEND_SOLICITED != 0 { control::SOLICITED } else { 0 }
             | if Opcodes::WINDOW.has(verb) { control::STRONG_ORDER } else { 0 })
             as u8;
-        kind += 1;
+        row += 1;
     }
     table
 };
 
 /// A send queue.
 #[repr(C)]
-pub struct Sends {
+pub struct Sq {
     /// The QP number, as a doorbell has it.
     qpn: u32,
-    doorbell: Register,
-    blueflame: Option<&'static QueueLock<BlueFlame>>,
+    /// The `IBV_SEND_*` bits that every request gets.
+    flags: u32,
+    doorbell: &'static Register<u32>,
     slots: Slots,
+    wrids: WridTable,
+    blueflame: Option<&'static (BlueFlame, QueueLock<()>)>,
 }
 
-/// The last WQE, and whether BlueFlame pays for it. To give an empty list any would take one more store.
-#[derive(Clone, Copy)]
-pub struct Batch {
-    /// Its first byte, or its second if it holds all of its data: a list has no register to spare.
-    last: MaybeUninit<Block<1>>,
-    /// If it was posted [`Posting::Alone`], this says so instead, and also if it is a read.
-    is_pushed: MaybeUninit<bool>,
+#[derive(Clone, Copy, Default)]
+pub struct Wqe {
+    segments: connectx::Wqe,
+    /// The NIC needs nothing else from memory to start on it, so BlueFlame pays.
+    is_self_contained: bool,
 }
 
-impl Batch {
-    #[inline(always)]
-    fn end_with(&mut self, last: Block<64>, is_pushed: bool, posting: Posting) {
-        let is_alone = posting == Posting::Alone;
-        // SAFETY: a send ring starts a page, or follows a receive ring of larger slots.
-        self.last.write(unsafe { last.tagged((is_pushed && !is_alone).into()) });
-        if is_alone {
-            self.is_pushed.write(is_pushed);
-        }
-    }
-}
+/// The size of the last WQE if that is self-contained, and else zero.
+type Position = u32;
 
-/// A WQE that waits for its data. It has the size that one segment of that makes.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Draft {
-    header: Header,
-    /// Its first eight bytes, which are not stored yet. If its posting defers they are, with the owner bit of the lap before.
-    head: MaybeUninit<u64>,
-}
-
-impl Sends {
-    pub fn new(nic: &'static Mlx4, slots: Slots, qpn: u32) -> Self {
-        let (doorbell, blueflame) = (nic.send_doorbell, nic.blueflame.as_deref());
-        Self { slots, qpn: (qpn << 8).to_be(), doorbell, blueflame }
+impl Sq {
+    pub fn new(nic: &'static Mlx4, slots: Slots, wrids: WridTable, qpn: u32, signal_all: bool) -> Self {
+        let (doorbell, blueflame) = (&nic.send_doorbell, nic.blueflame.as_deref());
+        let flags = if signal_all { IBV_SEND_SIGNALED } else { 0 };
+        Self { qpn: (qpn << 8).to_be(), flags, doorbell, slots, wrids, blueflame }
     }
 
-    /// Notes a request, and writes its control segment.
-    #[inline(always)]
-    fn draft(&self, ledger: &SlotsView<Entry<Done>>, request: Request<'_, Mlx4>) -> Draft {
-        let (ordinal, mask) = (request.ordinal, ledger.mask());
-        let is_datagram = request.transport == Transport::Datagram;
-        let more = if is_datagram { size_of::<AddressVector>() / SEGMENT_BYTES } else { 0 };
-        let (lap, defers) = (ordinal & mask.wrapping_add(1), request.posting.defers());
-        let owner = (if defers { lap.wrapping_sub(1) } else { lap.wrapping_neg() }) >> 24;
-        let given = Segment::new(owner.into(), 0).with_word(3, immediate(request));
-        let control =
-            TEMPLATES[request.kind(request.flags() | self.slots.flags())].control(given, more).by_now();
-        // SAFETY: the ledger has an entry for each slot.
-        let block = unsafe { self.slots.slot(ordinal & mask) };
-        if request.posting == Posting::Alone {
-            self.slots.prefetch_behind(block);
-        }
-        ledger.entry(ordinal, request.posting).post(request.id(), ordinal);
-        let head = if defers {
-            block.set(0, control);
-            MaybeUninit::uninit()
-        } else {
-            block.store(8, control.half(1));
-            MaybeUninit::new(control.half(0))
-        };
-        let bytes = if is_datagram { BLOCK_BYTES } else { header_bytes(request) };
-        Draft { header: Header::new(block, bytes), head }
-    }
-
-    /// Adds to the size of a WQE, if there are `more` segments, and makes it the NIC's unless `posting` defers that.
-    #[inline(always)]
-    fn finish(&self, Draft { header, head }: Draft, more: Option<usize>, posting: Posting) {
-        let (block, _) = header.parts();
-        let sized = |head: u64| head.wrapping_add((more.unwrap_or(0) as u64) << SIZE_SHIFT);
-        if posting.defers() {
-            return more.map_or((), |_| block.store(0, sized(block.load(0))));
-        }
-        barrier::to_device();
-        // SAFETY: a request is opened and closed with the same posting.
-        block.store(0, sized(unsafe { head.assume_init() }));
-        if posting == Posting::InList {
-            self.slots.stamp_ahead_of(block);
-        }
-    }
-
-    /// Writes the segment of a bind or an invalidation.
-    #[inline(always)]
-    fn write_key_change(block: Block<64>, request: Request<'_, Mlx4>) -> Result<(), Refusal> {
-        if request.opcode() == IBV_WR_LOCAL_INV {
-            block.put(16, LocalInvalidate { key: request.immediate().into(), ..Default::default() });
-            return Ok(());
-        }
-        let wanted = request.bind()?;
-        let moved = |asked: u32, bit: u32| (wanted.access & asked) * (bit / asked);
-        let access = moved(IBV_ACCESS_REMOTE_READ, bind::REMOTE_READ)
-            | moved(IBV_ACCESS_REMOTE_WRITE, bind::REMOTE_WRITE)
-            | moved(IBV_ACCESS_REMOTE_ATOMIC, bind::ATOMIC);
-        let kind = if wanted.window_type == IBV_MW_TYPE_2 { bind::TYPE_2 } else { 0 };
-        let base = moved(IBV_ACCESS_ZERO_BASED, bind::ZERO_BASED);
-        let segment = BindWindow {
-            access: access.into(),
-            flags: (kind | base).into(),
-            new_rkey: wanted.new_rkey.into(),
-            region_lkey: wanted.region_lkey.into(),
-            ..Default::default()
-        };
-        // Eight bytes at a time is quickest, and BlueFlame never reads these back.
-        let [rights, keys, ..]: [u64; 4] = zerocopy::transmute!(segment);
-        block.store(16, rights);
-        block.store(16 + offset_of!(BindWindow, new_rkey), keys);
-        block.store(16 + offset_of!(BindWindow, address), wanted.address.to_be());
-        block.store(16 + offset_of!(BindWindow, length), wanted.length.to_be());
-        Ok(())
-    }
-
-    /// Gives the NIC what it lacks of a list whose last WQE is in `last`, and rings the doorbell.
-    #[inline(always)]
-    fn ring_register<const STAMPS: bool>(&self, last: Block<64>, Span { count, end, posting }: Span) {
-        if posting.defers() {
-            let hand_over = |block: Block<64>| {
-                if STAMPS {
-                    self.slots.replace_stamps(block);
-                }
-                block.store(0, block.load::<u32>(0) ^ u32::from(OWNER));
-            };
-            barrier::to_device();
-            let (mut ordinal, place) = (end.wrapping_sub(count), self.slots.places());
-            while ordinal != end.wrapping_sub(1) {
-                let block = place(ordinal);
-                hand_over(block);
-                if STAMPS {
-                    self.slots.stamp_ahead_of(block);
-                }
-                ordinal = opaque(ordinal.wrapping_add(1) as usize) as u32;
-            }
-            hand_over(last);
-        }
-        barrier::to_device();
-        self.doorbell.write32(self.qpn);
-        // Behind the doorbell, which then waits for no cache line that these stores need.
-        if STAMPS && (posting.defers() || posting == Posting::Alone) {
-            self.slots.stamp_ahead_of(last);
-        }
-    }
-
+    /// Hands over the only WQE of a batch through BlueFlame, if there is that and the WQE fits.
     #[inline(never)]
-    fn ring_with_stamps<const DEFERS: bool>(
-        &self,
-        last: Block<64>,
-        count: u32,
-        end: u32,
-        unlock: impl FnOnce(),
-    ) -> Rung {
+    fn write_blueflame(&self, index: u32, bytes: u32) -> bool {
         align_function();
-        self.ring_register::<true>(last, Span { count, end, posting: Self::posting(DEFERS) });
-        unlock();
-        Rung::out_of_line()
-    }
-
-    /// Apart, because its loop needs registers that a single request would have to save too.
-    #[inline(never)]
-    fn ring_list(&self, last: Block<64>, count: u32, end: u32, unlock: impl FnOnce()) -> Rung {
-        align_function();
-        if self.slots.have_stamps() {
-            return self.ring_with_stamps::<true>(last, count, end, unlock);
-        }
-        self.ring_register::<false>(last, Span { count, end, posting: Posting::Revocable });
-        unlock();
-        Rung::out_of_line()
-    }
-
-    /// For a function that is not inlined. To stamp twice does no harm.
-    #[inline(always)]
-    const fn posting(defers: bool) -> Posting {
-        if defers { Posting::Revocable } else { Posting::Alone }
-    }
-
-    /// Hands over the only request of a list through BlueFlame, if it fits.
-    #[inline(never)]
-    fn push<const DEFERS: bool>(&self, block: Block<64>, end: u32, unlock: impl FnOnce()) -> Rung {
-        align_function();
-        let Some(register) = self.blueflame else {
-            return self.ring_with_stamps::<DEFERS>(block, 1, end, unlock);
+        let Some((register, lock)) = self.blueflame.filter(|(register, _)| register.takes(bytes)) else {
+            return false;
         };
-        match register.lock_if_owner() {
-            Some(register) => self.push_locked::<DEFERS>(register, block, end, unlock),
-            None => self.push_without_bias::<DEFERS>(register, block, end, unlock),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn push_without_bias<const DEFERS: bool>(
-        &self,
-        register: &QueueLock<BlueFlame>,
-        block: Block<64>,
-        end: u32,
-        unlock: impl FnOnce(),
-    ) -> Rung {
-        self.push_locked::<DEFERS>(register.lock(), block, end, unlock)
-    }
-
-    #[inline(always)]
-    fn push_locked<const DEFERS: bool>(
-        &self,
-        register: Guard<'_, BlueFlame>,
-        block: Block<64>,
-        end: u32,
-        unlock: impl FnOnce(),
-    ) -> Rung {
-        let segments = Slots::segments(block);
-        if !register.takes(segments) {
-            drop(register);
-            return self.ring_with_stamps::<DEFERS>(block, 1, end, unlock);
-        }
-        if DEFERS {
-            barrier::to_device();
-            if segments > BLOCK_BYTES / SEGMENT_BYTES {
-                self.slots.replace_stamps(block);
-            }
-        }
-        let index = (opaque(end as usize) as u32).wrapping_sub(1) << 16;
-        let owner = if DEFERS { OWNER.into() } else { 0 };
-        let half = block.load::<u64>(0) ^ (u64::from(index.to_be() << 8 | owner) | u64::from(self.qpn) << 32);
-        block.store(0, half);
-        // By halves, as it was stored.
-        let head = Segment::new(half, block.load(8));
-        // SAFETY: the guard is the register's, and the closing barrier comes before its unlock. The size is within the slot.
-        unsafe { register.write_whole((block, head), segments, |block| block.at(BLOCK_BYTES)) };
-        drop(register);
-        self.slots.stamp_ahead_of(block);
-        unlock();
-        Rung::out_of_line()
-    }
-
-    #[inline(always)]
-    fn ring_as<const DEFERS: bool>(&self, batch: Batch, span: Span, unlock: impl FnOnce()) -> Rung {
-        // SAFETY: a list that is rung has a request, which was posted as the span says.
-        let (last, is_pushed) = unsafe {
-            let (last, tag) = batch.last.assume_init().untagged();
-            (last, if span.posting == Posting::Alone { batch.is_pushed.assume_init() } else { tag != 0 })
-        };
-        if span.posting != Posting::Alone {
-            self.slots.prefetch_behind(last);
-        }
-        // BlueFlame pays if the NIC can start on the WQE with nothing else.
-        if span.count == 1
-            && (is_pushed || span.posting != Posting::Alone && last.load::<u8>(OPCODE_BYTE) == opcode::READ)
-        {
-            std::hint::cold_path();
-            return self.push::<DEFERS>(last, span.end, unlock);
-        }
-        if !DEFERS {
-            self.ring_register::<true>(last, span);
-        } else if span.count == 1 && !self.slots.have_stamps() {
-            self.ring_register::<false>(last, Span { count: 1, ..span });
-        } else if span.count == 1 {
-            self.ring_register::<true>(last, Span { count: 1, ..span });
-        } else {
-            return self.ring_list(last, span.count, span.end, unlock);
-        }
-        unlock();
-        Rung(0)
-    }
-}
-
-impl SendQueue<Mlx4> for Sends {
-    type Batch = Batch;
-    type Draft = Draft;
-
-    #[inline(always)]
-    fn begin(&self) -> Batch {
-        Batch { last: MaybeUninit::uninit(), is_pushed: MaybeUninit::uninit() }
-    }
-
-    #[inline(always)]
-    fn is_at_start(&self, _: &Batch) -> bool {
+        let (_guard, first) = (lock.lock_and_count(), self.slots.first_wqebb(index));
+        let mut segments = first.segments();
+        // BlueFlame is not told the QP and the index in any other way.
+        let bits = u64::from((index << 16).to_be() << 8 | u32::from(OWNER)) | u64::from(self.qpn) << 32;
+        let start = first.load::<u64>(0) ^ bits;
+        segments[0] = Segment::new(start, first.load(8));
+        first.store(0, start);
+        register.write_wqe(segments, &self.slots.ring, self.slots.offset(index), bytes);
         true
     }
+}
+
+/// Writes the segments of a bind or an invalidation.
+#[inline(always)]
+fn write_key_change(wqebb: Wqebb<'_>, request: &Request<'_, AddressVector>) -> Result<(), Refusal> {
+    if request.opcode == IBV_WR_LOCAL_INV {
+        wqebb.set(
+            16,
+            Segment::ZERO.with_word(offset_of!(LocalInvalidate, key) / 4, request.wr.immediate().to_be()),
+        );
+        wqebb.set(32, Segment::ZERO);
+        return Ok(());
+    }
+    let wanted = request.wr.bind()?;
+    let moved = |asked: u32, bit: u32| (wanted.access & asked) * (bit / asked);
+    let access = moved(IBV_ACCESS_REMOTE_READ, bind::REMOTE_READ)
+        | moved(IBV_ACCESS_REMOTE_WRITE, bind::REMOTE_WRITE)
+        | moved(IBV_ACCESS_REMOTE_ATOMIC, bind::ATOMIC);
+    let kind = if wanted.window_type == IBV_MW_TYPE_2 { bind::TYPE_2 } else { 0 };
+    let segments = BindWindow {
+        access: access.into(),
+        flags: (kind | moved(IBV_ACCESS_ZERO_BASED, bind::ZERO_BASED)).into(),
+        new_rkey: wanted.new_rkey.into(),
+        region_lkey: wanted.region_lkey.into(),
+        address: wanted.address.into(),
+        length: wanted.length.into(),
+    };
+    wqebb.put(16, segments);
+    Ok(())
+}
+
+impl SendQueue<AddressVector> for Sq {
+    type Position = Position;
+    type Wqe = Wqe;
 
     #[inline(always)]
-    fn short_inline(opcode: ibv_wr_opcode) -> usize {
-        short_inline(opcode)
+    fn position(&self) -> Position {
+        0
     }
 
     #[inline(always)]
-    fn open(
+    fn begin_wqe(
         &mut self,
-        _: Batch,
-        ledger: &SlotsView<Entry<Done>>,
-        request: Request<'_, Mlx4>,
-    ) -> Result<Draft, Refusal> {
-        let draft = self.draft(ledger, request);
-        if request.transport != Transport::Datagram {
-            write_remote(draft.header.parts().0, SEGMENT_BYTES, request);
+        batch: &Batch<Position>,
+        request: &Request<'_, AddressVector>,
+    ) -> Result<Wqe, Refusal> {
+        let (index, is_datagram) = (batch.next, request.wr.transport() == Transport::Datagram);
+        if index != batch.first {
+            self.slots.stamp_ahead_of(index.wrapping_sub(1));
         }
-        Ok(draft)
+        let given = Segment::new(self.slots.withheld_owner(index).into(), 0)
+            .with_word(3, request.big_endian_immediate());
+        let ctrl = TEMPLATES[request.template_row(request.flags | self.flags)].apply(given);
+        let destination = if is_datagram { size_of::<AddressVector>() as u32 } else { 0 };
+        let (mut segments, wqebb) =
+            (connectx::Wqe::new(ctrl, request.opcode, destination), self.slots.first_wqebb(index));
+        self.wrids.at(index).set(request.wr.wr_id());
+        if Opcodes::WINDOW.has(request.opcode) {
+            write_key_change(wqebb, request)?;
+            segments.data_segments = KEY_CHANGE_SEGMENTS;
+        } else if !is_datagram {
+            write_operation(wqebb, SEGMENT_BYTES, request);
+        }
+        Ok(Wqe { segments, is_self_contained: request.opcode == IBV_WR_RDMA_READ })
     }
 
     #[inline(always)]
-    fn aim(&mut self, _: &mut Batch, draft: Draft, target: Target<'_, Mlx4>) {
-        let (block, _) = draft.header.parts();
-        match target {
-            Target::Srq(number) => block.set_bits(offset_of!(Control, srq_flags), (number << 8).to_be()),
-            Target::Datagram { address, qpn, qkey } => {
+    fn set_destination(
+        &mut self,
+        batch: &Batch<Position>,
+        wqe: &mut Wqe,
+        to: Destination<'_, AddressVector>,
+    ) {
+        match to {
+            Destination::XrcSrq(srqn) => {
+                let word = offset_of!(Control, srq_flags) / 4;
+                wqe.segments.set_ctrl_bits(Segment::ZERO.with_word(word, (srqn << 8).to_be()));
+            }
+            Destination::Datagram { address, qpn, qkey } => {
                 const { assert!(offset_of!(AddressVector, remote_qpn) == 32) };
-                let [first, second, [_, link]]: [[u64; 2]; 3] = zerocopy::transmute!(*address);
-                block.set(16, Segment::of(first));
-                block.set(32, Segment::of(second));
-                block.store(48, qpn.to_be());
-                block.store(52, qkey.to_be());
-                block.store(56, link);
+                let [first, second, third]: [[u32; 4]; 3] = zerocopy::transmute!(*address);
+                let wqebb = self.slots.first_wqebb(batch.next);
+                wqebb.set(16, Segment::of(first));
+                wqebb.set(32, Segment::of(second));
+                wqebb.set(48, Segment::of(third).with_word(0, qpn.to_be()).with_word(1, qkey.to_be()));
             }
         }
     }
 
     #[inline(always)]
-    fn close(
+    fn set_sges(
         &mut self,
-        batch: &mut Batch,
-        request: Closing<Draft>,
-        payload: Payload<'_>,
+        batch: &Batch<Position>,
+        wqe: &mut Wqe,
+        kind: WqeKind,
+        sges: impl Sges,
     ) -> Result<(), Refusal> {
-        let Closing { draft, transport, posting, thorough, odd_atomic, .. } = request;
-        let ((block, at), defers) = (draft.header.parts(), posting.defers());
-        let in_place_of_one = |segments: usize| Some(segments.wrapping_sub(1));
-        let at = if transport == Transport::Datagram { BLOCK_BYTES } else { at };
-        // SAFETY: only a datagram's header fills its block.
-        unsafe { std::hint::assert_unchecked(transport == Transport::Datagram || at < BLOCK_BYTES) };
-        let (more, holds_data) = match payload {
-            Payload::Single(piece) if transport == Transport::Datagram => {
-                self.slots.write_in_second_block(block, data_pointer(piece.bytes()), defers)?;
-                (None, false)
-            }
-            Payload::Single(piece) => {
-                // SAFETY: as above.
-                unsafe { draft.header.append(piece.bytes()) };
-                (None, false)
-            }
-            Payload::Gather(pieces) if odd_atomic && pieces.len() != 1 => return Err(Refusal::AtomicOperand),
-            Payload::Gather([]) => (in_place_of_one(0), at == 2 * SEGMENT_BYTES),
-            Payload::Gather(pieces) => {
-                self.slots.write_sges(block, at, pieces, (thorough, defers))?;
-                (in_place_of_one(pieces.len()), false)
-            }
-            Payload::Inline(inline) if inline.length() == 0 => (in_place_of_one(0), false),
-            Payload::Inline(inline) => {
-                (in_place_of_one(self.slots.write_inline(block, at, inline, defers)?), true)
-            }
-        };
-        self.finish(draft, more, posting);
-        let is_read = posting == Posting::Alone && request.opcode == Some(IBV_WR_RDMA_READ);
-        batch.end_with(block, holds_data || is_read, posting);
+        let (header, count) = (wqe.segments.data_offset(kind.transport), sges.len() as u32);
+        if kind.is_atomic && count != 1 {
+            return Err(Refusal::AtomicOperand);
+        }
+        // That is a write of nothing.
+        wqe.is_self_contained |= count == 0 && header == 2 * SEGMENT;
+        wqe.segments.data_segments = count;
+        self.slots.write_sges(batch.next, header, sges)
+    }
+
+    #[inline(always)]
+    fn short_inline_room(wqe: &Wqe) -> u32 {
+        wqe.segments.short_inline_room()
+    }
+
+    #[inline(always)]
+    fn set_inline_data<'a>(
+        &mut self,
+        batch: &Batch<Position>,
+        Wqe { segments, is_self_contained }: &mut Wqe,
+        transport: Transport,
+        length: u32,
+        pieces: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<(), Refusal> {
+        if length == 0 {
+            return Ok(());
+        }
+        *is_self_contained = true;
+        let header = segments.data_offset(transport);
+        if let Err(pieces) = segments.write_short_inline(self.slots.first_wqebb(batch.next), length, pieces) {
+            segments.data_segments = self.slots.write_inline(batch.next, header, length, pieces)?;
+        }
         Ok(())
     }
 
     #[inline(always)]
-    fn change_key(
-        &mut self,
-        batch: &mut Batch,
-        ledger: &SlotsView<Entry<Done>>,
-        request: Request<'_, Mlx4>,
-    ) -> Result<(), Refusal> {
-        let draft = self.draft(ledger, request);
-        let (block, _) = draft.header.parts();
-        Self::write_key_change(block, request)?;
-        if request.transport == Transport::Xrc {
-            self.aim(batch, draft, Target::Srq(request.target_srq()));
-        }
-        self.finish(draft, None, request.posting);
-        batch.end_with(block, false, request.posting);
-        Ok(())
+    fn end_wqe(&mut self, batch: &Batch<Position>, wqe: Wqe) -> Position {
+        self.slots.first_wqebb(batch.next).set(0, wqe.segments.ctrl());
+        if wqe.is_self_contained { wqe.segments.bytes() } else { 0 }
     }
 
     #[inline(always)]
-    fn ring(&mut self, batch: Batch, span: Span, _: &Origin<Mlx4>, unlock: impl FnOnce()) -> Rung {
-        // The constant keeps the other form out of a build that never runs it.
-        if !barrier::TO_DEVICE_IS_FREE || span.posting.defers() {
-            self.ring_as::<true>(batch, span, unlock)
-        } else {
-            self.ring_as::<{ !barrier::TO_DEVICE_IS_FREE }>(batch, span, unlock)
+    fn ring_doorbell(&mut self, batch: &Batch<Position>) -> Result<()> {
+        let indexes = (0..batch.count()).map(|ahead| batch.first.wrapping_add(ahead));
+        self.slots.first_wqebb(batch.next).prefetch(0);
+        barrier::to_device();
+        if self.slots.withholds() {
+            cold_path();
+            indexes.clone().for_each(|index| self.slots.replace_stamps(index));
         }
+        if batch.count() != 1 || batch.position == 0 || !self.write_blueflame(batch.first, batch.position) {
+            for first in indexes.map(|index| self.slots.first_wqebb(index)) {
+                first.store(0, first.load::<u32>(0) ^ u32::from(OWNER));
+            }
+            barrier::to_device();
+            self.doorbell.write(self.qpn);
+        }
+        // Behind the doorbell, which then waits for no cache line that these stores need.
+        self.slots.stamp_ahead_of(batch.next.wrapping_sub(1));
+        Ok(())
     }
 
     fn reset(&mut self) {

@@ -5,8 +5,8 @@ mod cq;
 mod decode;
 mod encode;
 mod qp;
-mod recall;
 mod slots;
+mod wqe_reader;
 
 use crossbeam_utils::CachePadded;
 use ferroce_kernel_abi::mlx4::*;
@@ -14,10 +14,9 @@ use ferroce_kernel_abi::uverbs::RDMA_DRIVER_MLX4;
 use ferroce_verbs_abi::*;
 use libc::{EINVAL, ENOMEM};
 
-use super::connectx::{self, BlueFlame, MELLANOX, ReadOnlyPage, SharedReceives};
+use super::connectx::{self, BlueFlame, MELLANOX, ReadOnlyPage};
 use super::*;
-use crate::hw::{Access, DmaBuffer, Purpose, QueueLock, RecordKind, Register, page_size};
-use crate::verbs::Queues;
+use crate::hw::{Access, Purpose, QueueLock, RecordKind, Register, page_size};
 
 /// This driver defines no kinds of buffer for a program's allocator to tell apart.
 const BUFFER: Purpose = Purpose((RDMA_DRIVER_MLX4 as u64) << 32);
@@ -29,13 +28,12 @@ pub struct Mlx4 {
     device: &'static Device,
     limits: ibv_device_attr,
     cqe_bytes: u32,
-    send_doorbell: Register,
-    cq_doorbell: Register,
+    send_doorbell: Register<u32>,
+    cq_doorbell: Register<u64>,
     /// All QPs of a context share one register.
-    blueflame: Option<CachePadded<QueueLock<BlueFlame>>>,
+    blueflame: Option<CachePadded<(BlueFlame, QueueLock<()>)>>,
     clock_offset: Option<u64>,
     clock: ReadOnlyPage,
-    _pages: (Mapping, Option<Mapping>),
 }
 
 fn page_offset(page: u64) -> u64 {
@@ -46,7 +44,7 @@ fn page_offset(page: u64) -> u64 {
 fn get_context(device: &Device) -> Result<(Session, u16, u32)> {
     let mut answer = mlx4_ib_alloc_ucontext_resp::default();
     let session = device.kernel.get_context(DriverData::new(&(), &mut answer))?;
-    let small = size_of::<Cqe>() as u32;
+    let small = size_of::<ferroce_kernel_abi::mlx4::Cqe>() as u32;
     match answer.cqe_size {
         // A driver with nothing but small CQEs speaks version 3, whose answer ends before this field.
         0 => {
@@ -80,27 +78,21 @@ impl Nic for Mlx4 {
     type ThreadDomain = ();
     type Address = AddressVector;
     type Cq = cq::Cq;
-    type CompletionQueue = decode::Completions;
+    type CompletionQueue = decode::CqRing;
     type Qp = qp::Qp;
-    type SendNote = crate::queue::Done;
-    type SendQueue = encode::Sends;
-    type ReceiveQueue = connectx::Receives;
-    type Srq = [DmaBuffer; 2];
-    type SharedQueue = SharedReceives;
+    type SendWrid = crate::queue::Wrid;
+    type SendQueue = encode::Sq;
+    type ReceiveQueue = connectx::Rq;
+    type SharedReceiveQueue = connectx::Srq;
+    type ReceiveWqes = connectx::ReceiveRing;
 
     fn open(device: &'static Device) -> Result<(Self, Session)> {
         let (session, blueflame_bytes, cqe_bytes) = get_context(device)?;
         let map = |page| device.kernel.map(page_offset(page), page_size(), Access::Write);
+        let uar = map(page::UAR)?;
         // A virtual machine may be denied the write-combined page, and then does without.
-        let pages = (map(page::UAR)?, (blueflame_bytes != 0).then(|| map(page::BLUEFLAME).ok()).flatten());
-        // SAFETY: the registers are kept together with their pages.
-        let (send_doorbell, cq_doorbell, blueflame) = unsafe {
-            (
-                pages.0.register(UAR_SEND_DOORBELL, 4)?,
-                pages.0.register(UAR_CQ_DOORBELL, 8)?,
-                pages.1.as_ref().map(|page| BlueFlame::new(page, 0, blueflame_bytes.into())).transpose()?,
-            )
-        };
+        let blueflame = (blueflame_bytes != 0).then(|| map(page::BLUEFLAME).ok()).flatten();
+        let blueflame = blueflame.map(|page| BlueFlame::new(&page, 0, blueflame_bytes.into())).transpose()?;
         let mut own = mlx4_uverbs_ex_query_device_resp::default();
         let general = device.kernel.query_device(DriverData::new(&(), &mut own))?.base;
         let has_clock = own.comp_mask & MLX4_IB_QUERY_DEV_RESP_MASK_CORE_CLOCK_OFFSET != 0;
@@ -110,12 +102,11 @@ impl Nic for Mlx4 {
                 max_qp_wr, max_sge, max_srq_wr, max_srq_sge, atomic_cap;
             }),
             cqe_bytes,
-            send_doorbell,
-            cq_doorbell,
-            blueflame: blueflame.map(|register| CachePadded::new(QueueLock::new(register))),
+            send_doorbell: uar.register(UAR_SEND_DOORBELL)?,
+            cq_doorbell: uar.register(UAR_CQ_DOORBELL)?,
+            blueflame: blueflame.map(|register| CachePadded::new((register, QueueLock::new(())))),
             clock_offset: has_clock.then_some(own.hca_core_clock_offset),
             clock: ReadOnlyPage::default(),
-            _pages: pages,
         };
         Ok((nic, session))
     }
@@ -157,8 +148,8 @@ impl Nic for Mlx4 {
         qp::create(self, spec)
     }
 
-    fn modify_qp(&self, queues: &Queues<Self>, change: &ModifyQp<'_>) -> Result<()> {
-        queues.origin.nic.modify(self.device, change)
+    fn modify_qp(&self, qp: &qp::Qp, change: &ModifyQp<'_>, _: UpdateEncoder<'_, Self>) -> Result<()> {
+        qp.modify(self.device, change)
     }
 
     /// Receives that are posted in RESET wait in the ring, and programs for this card count on it.
@@ -166,27 +157,23 @@ impl Nic for Mlx4 {
         (true, matches!(state, IBV_QPS_RTS | IBV_QPS_ERR))
     }
 
-    #[inline(always)]
-    fn published_receives(qp: &qp::Qp) -> u16 {
-        u32::from_be(qp.record().load(RECORD_RECEIVE)) as u16
-    }
-
     fn create_srq(&'static self, SrqSpec { command, sizes, memory }: SrqSpec) -> Result<NewSrq<Self>> {
         let (most_requests, most_sges) = (self.limits.max_srq_wr as u32, self.limits.max_srq_sge as u32);
         let (slots, stride) = connectx::check_srq_sizes(self.device, &sizes, most_requests, most_sges)?;
-        let buffers =
-            [memory.pages(slots as usize * stride as usize, BUFFER)?, memory.record(QUEUE_RECORD, BUFFER)?];
-        // SAFETY: the two halves of the SRQ are dropped together, and one of them keeps the buffers.
-        let (queue, ledger) = unsafe { SharedReceives::new(&buffers, stride, slots, slots) }?;
-        let request = mlx4_ib_create_srq { buf_addr: buffers[0].address(), db_addr: buffers[1].address() };
+        let ring = memory.pages(slots as usize * stride as usize, BUFFER)?;
+        let dbrec = memory.record(QUEUE_RECORD, BUFFER)?;
+        let encoder = connectx::Srq::new(&ring, &dbrec, stride, slots, slots)?;
+        encoder.invalidate_scatter_entries(slots);
+        let (wrids, wqes) = encoder.shared();
+        let request = mlx4_ib_create_srq { buf_addr: ring.address(), db_addr: dbrec.address() };
         let mut answer = mlx4_ib_create_srq_resp::default();
         let mut created = command.submit(sizes, DriverData::new(&request, &mut answer))?;
         created.sizes = ibv_srq_attr { max_wr: slots - 1, ..sizes };
-        Ok(NewSrq { created, key: answer.srqn, slots: ledger, queue, srq: buffers })
+        Ok(NewSrq { created, key: answer.srqn, wrids, wqes, encoder })
     }
 
     fn read_clock(&self) -> Result<u64> {
-        let offset = self.clock_offset.ok_or(UNSUPPORTED)?;
+        let offset = self.clock_offset.ok_or(Error::UNSUPPORTED)?;
         connectx::read_cycles(self.clock.map(self.device, page_offset(page::CLOCK))?, offset)
     }
 }

@@ -4,8 +4,8 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
 
 use crate::Result;
-use crate::address::{self, FLOW_LABEL_MASK, Gid, GidKind};
-use crate::device::{Device, Link};
+use crate::device::{Device, FLOW_LABEL_MASK, Gid, GidKind, Link, udp_source_port};
+use crate::ffi::dgid;
 use crate::uverbs::DriverData;
 
 pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<(Option<u32>, AddressVector)> {
@@ -17,7 +17,7 @@ pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<(Option<
             .grh_gid_flow
             .set(if roce { 0 } else { AV_HAS_GRH } | source | route.flow_label & FLOW_LABEL_MASK);
         (vector.traffic_class, vector.hop_limit) = (route.traffic_class, route.hop_limit);
-        vector.remote_gid = address::destination(route);
+        vector.remote_gid = dgid(route);
     }
     if !roce {
         vector.rate_level |= wanted.sl & 0xf;
@@ -26,8 +26,8 @@ pub fn create(device: &Device, pd: u32, wanted: &ibv_ah_attr) -> Result<(Option<
         return Ok((None, vector));
     }
     vector.rate_level |= (wanted.sl & 7) << 1;
-    if Gid::query(device, wanted.port_num, route.sgid_index.into())?.kind == GidKind::RoceV2 {
-        vector.remote_lid.set(address::udp_source_port(route.flow_label));
+    if Gid::query(&device.kernel, wanted.port_num, route.sgid_index.into())?.kind == GidKind::RoceV2 {
+        vector.remote_lid.set(udp_source_port(route.flow_label));
     }
     let mut answer = mlx5_ib_create_ah_resp::default();
     let handle = device.kernel.create_ah(pd, wanted, DriverData::new(&(), &mut answer))?;

@@ -5,10 +5,10 @@ use std::sync::atomic::{Ordering::Acquire, fence};
 
 use ferroce_kernel_abi::mlx5::*;
 
-use super::{Mlx5, UNSUPPORTED};
-use crate::Result;
-use crate::hw::{Mapping, Ring};
+use super::Mlx5;
+use crate::hw::Mapping;
 use crate::nic::connectx::{ReadOnlyPage, read_cycles};
+use crate::{Error, Result};
 
 #[derive(Default)]
 pub struct Clocks {
@@ -18,7 +18,7 @@ pub struct Clocks {
 
 /// The page in which the kernel keeps the conversion.
 #[derive(Clone, Copy)]
-pub struct Conversion(Ring);
+pub struct Conversion(&'static Mapping);
 
 fn map_once<'a>(cell: &'a ReadOnlyPage, nic: &Mlx5, command: u32, index: u32) -> Result<&'a Mapping> {
     cell.map(nic.device, Mlx5::page_offset(command, index))
@@ -27,7 +27,7 @@ fn map_once<'a>(cell: &'a ReadOnlyPage, nic: &Mlx5, command: u32, index: u32) ->
 impl Clocks {
     pub fn cycles(&self, nic: &Mlx5) -> Result<u64> {
         if !nic.has(MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET) {
-            return Err(UNSUPPORTED);
+            return Err(Error::UNSUPPORTED);
         }
         let page = map_once(&self.counter, nic, MLX5_IB_MMAP_CORE_CLOCK, 0)?;
         read_cycles(page, nic.limits.hca_core_clock_offset)
@@ -35,23 +35,20 @@ impl Clocks {
 
     pub fn conversion(&'static self, nic: &Mlx5) -> Result<Conversion> {
         if nic.limits.clock_info_versions & 1 << MLX5_IB_CLOCK_INFO_V1 == 0 {
-            return Err(UNSUPPORTED);
+            return Err(Error::UNSUPPORTED);
         }
-        let page = map_once(&self.conversion, nic, MLX5_IB_MMAP_CLOCK_INFO, MLX5_IB_CLOCK_INFO_V1)?;
-        // SAFETY: the context keeps the mapping, and outlives its CQs.
-        unsafe { page.ring(0, page.bytes()) }.map(Conversion)
+        map_once(&self.conversion, nic, MLX5_IB_MMAP_CLOCK_INFO, MLX5_IB_CLOCK_INFO_V1).map(Conversion)
     }
 }
 
 impl Conversion {
     /// The kernel's values, read under its sequence lock.
     fn snapshot(self) -> mlx5_ib_clock_info {
-        let page = self.0.block::<64>(0);
-        let sequence = || page.load::<u32>(offset_of!(mlx5_ib_clock_info, sign));
+        let sequence = || self.0.read32(offset_of!(mlx5_ib_clock_info, sign)).unwrap_or(0);
         loop {
             let before = sequence();
             fence(Acquire);
-            let values = page.get(0);
+            let values = self.0.read().unwrap_or_default();
             fence(Acquire);
             if before & MLX5_IB_CLOCK_INFO_KERNEL_UPDATING == 0 && before == sequence() {
                 return values;

@@ -5,28 +5,29 @@ use ferroce_verbs_abi::{IBV_WC_EX_WITH_COMPLETION_TIMESTAMP, IBV_WC_EX_WITH_COMP
 use libc::EINVAL;
 
 use super::clock::Conversion;
-use super::decode::{Completions, Format};
+use super::decode::{CqRing, Format};
 use super::{CQ_RING, Mlx5, RECORD};
-use crate::heap::LINE;
+use crate::ffi::settings;
+use crate::hw::heap::CACHE_LINE;
 use crate::hw::{DmaSource, RecordKind, Register, barrier};
 use crate::nic::connectx::{CqRecord, cq_entries};
 use crate::nic::{CompletionQueue, CqSpec, NewCq, Notifier, ResizeCq};
 use crate::queue::CqeRing;
 use crate::uverbs::DriverData;
-use crate::{Error, Result, refuse, settings};
+use crate::{Error, Result, refuse};
 
 pub struct Cq {
     record: CqRecord,
-    doorbell: Register,
+    doorbell: &'static Register<u64>,
     /// Its number, as a doorbell has it.
     identity: u64,
     /// None where the NIC stamps completions with the time of day itself.
     conversion: Option<Conversion>,
 }
 
-fn new_ring(memory: DmaSource, entries: u32, stride: u32) -> Result<CqeRing<Format, 64>> {
+fn new_ring(memory: DmaSource, entries: u32, stride: u32) -> Result<CqeRing<Format>> {
     let buffer = memory.pages(entries as usize * stride as usize, CQ_RING)?;
-    Ok(CqeRing::new(buffer, entries, stride, cqe_kind::INVALID << 4))
+    CqeRing::new(buffer, entries, stride)
 }
 
 pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
@@ -45,8 +46,8 @@ pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
     let conversion = (wall_clock && !real_time).then(|| nic.clocks.conversion(nic)).transpose()?;
 
     let ring = new_ring(spec.memory, cq_entries(spec.entries, LOW_24_BITS)?, stride)?;
-    let record = CqRecord::new(spec.memory.record(RecordKind::Polled(LINE), RECORD)?, 0);
-    let (doorbell, uar) = nic.doorbells.for_cq()?;
+    let record = CqRecord::new(spec.memory.record(RecordKind::Polled(CACHE_LINE), RECORD)?, 0)?;
+    let (doorbell, uar) = nic.uars.for_cq();
     // The index outgrew its field in the command, so later kernels take it as an attribute.
     let short_uar = u16::try_from(uar).ok();
     let flags = short_uar.map_or(0, |_| MLX5_IB_CREATE_CQ_FLAGS_UAR_PAGE_INDEX)
@@ -63,9 +64,7 @@ pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
     let (mut answer, entries) = (mlx5_ib_create_cq_resp::default(), ring.entries() - 1);
     let (object, _) = spec.command.submit_with(entries, DriverData::new(&request, &mut answer), long_uar)?;
 
-    // SAFETY: the two halves of the CQ are dropped together.
-    let consumer = unsafe { record.consumer() };
-    let queue = Completions { ring, record: consumer, null_lkey: super::Nic::null_lkey(nic) };
+    let queue = CqRing { ring, dbrec: record.consumer_index() };
     Ok(NewCq {
         object,
         entries,
@@ -76,22 +75,20 @@ pub fn create(nic: &'static Mlx5, spec: CqSpec) -> Result<NewCq<Mlx5>> {
 
 pub fn resize(
     nic: &Mlx5,
-    ResizeCq { handle, queue, entries, memory, .. }: ResizeCq<'_, Mlx5>,
+    ResizeCq { handle, queue, consumer_index, entries, memory }: ResizeCq<'_, Mlx5>,
 ) -> Result<u32> {
     let entries = cq_entries(entries, LOW_24_BITS)?;
     if entries == queue.ring.entries() {
         return Ok(entries - 1);
     }
     // The NIC counts the waiting entries from the record, which `ibv_next_poll` leaves behind.
-    queue.release();
+    queue.release(*consumer_index);
     let ring = new_ring(memory, entries, queue.ring.stride())?;
     let request =
         mlx5_ib_resize_cq { buf_addr: ring.address(), cqe_size: ring.stride() as u16, ..Default::default() };
     nic.device.kernel.resize_cq(handle, entries - 1, DriverData::new(&request, &mut ()))?;
-    let moved = queue
-        .ring
-        .move_to(ring, |ring, index| ring.fields(index).get::<Cqe>(0).kind_owner >> 4 == cqe_kind::RESIZED);
-    queue.release();
+    let moved = queue.ring.move_to(ring, consumer_index, |kind_owner| kind_owner >> 4 == cqe_kind::RESIZED);
+    queue.release(*consumer_index);
     if moved { Ok(entries - 1) } else { Err(Error::BAD_ANSWER) }
 }
 
@@ -100,7 +97,7 @@ impl Notifier for Cq {
     fn arm(&self, solicited_only: bool) -> Result<()> {
         let request = self.record.request_event(if solicited_only { ARM_SOLICITED } else { 0 });
         barrier::write_combining();
-        self.doorbell.write64(self.identity | u64::from(request));
+        self.doorbell.write(self.identity | u64::from(request));
         barrier::write_combining();
         Ok(())
     }

@@ -4,16 +4,16 @@ use ferroce_kernel_abi::mlx5::*;
 use ferroce_kernel_abi::uverbs::{UVERBS_ATTR_ALLOC_DM_HANDLE, UVERBS_OBJECT_DM};
 use ferroce_verbs_abi::ibv_alloc_dm_attr;
 
-use super::{DeviceMemory, Mlx5, UNSUPPORTED};
+use super::{DeviceMemory, Mlx5};
 use crate::device::Device;
 use crate::hw::{Access, page_size};
 use crate::uverbs::{Kind, Owned};
-use crate::{Result, decline};
+use crate::{Error, Result, decline};
 
 pub fn alloc(nic: &Mlx5, wanted: &ibv_alloc_dm_attr) -> Result<(Owned, DeviceMemory)> {
     let (device, bytes, most) = (nic.device, wanted.length, nic.most_device_memory);
     if most == 0 {
-        return Err(UNSUPPORTED);
+        return Err(Error::UNSUPPORTED);
     }
     if bytes as u64 > most {
         return Err(decline!(

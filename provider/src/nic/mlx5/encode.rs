@@ -1,349 +1,264 @@
-//! The send WQE encoder.
+//! The send WQE encoder. A WQE takes as many WQEBBs as it needs, and may wrap round the ring's end.
 
-use std::mem::{MaybeUninit, offset_of};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::hint::cold_path;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use ferroce_kernel_abi::mlx5::*;
 use ferroce_verbs_abi::*;
-use zerocopy::FromZeros;
+use zerocopy::FromBytes;
 
-use super::control::{Position, control, remote_or};
-use super::doorbell::{Doorbell, SEGMENTS_PER_BLOCK};
-use super::{Mlx5, window};
-use crate::heap::SlotsView;
-use crate::hw::{Block, Record, Ring, Segment, barrier, opaque};
-use crate::nic::connectx::{
-    Header, POINTER_ORDER, SIZE_BYTE, check_length, data_pointer, header_bytes, immediate, remote_address,
-    short_inline, write_remote,
-};
-use crate::nic::{Closing, Rung, SendQueue, Span};
-use crate::queue::{Entry, Ledger, Ordinary, Origin, Payload, Posting, Refusal, Request, Target, Transport};
+use super::ctrl::NextCtrl;
+use super::qp::Qp;
+use super::uar::DoorbellHandle;
+use super::umr::KeyChange;
+use crate::ffi::{Destination, Transport};
+use crate::hw::{DoorbellRecord, Ring, Segment, Wqebb, barrier};
+use crate::nic::connectx::*;
+use crate::nic::{Batch, Request, SendQueue, Sges, WqeKind};
+use crate::queue::{WqHead, WqTail, WridEntry, WridTable};
+use crate::{Refusal, Result};
 
-/// How many requests are done when this one is. A CQE names only the block at which its WQE starts.
-#[derive(FromZeros)]
-pub struct Note(AtomicU32);
+/// What the poller needs of a request, by the WQEBB at which its WQE starts. A CQE names only that.
+#[derive(FromBytes)]
+pub struct WqeMeta {
+    wr_id: AtomicU64,
+    /// The producer index behind the request.
+    head: AtomicU32,
+    /// For a bind or an invalidation, which are one opcode to the NIC.
+    wc_opcode: AtomicU32,
+}
 
-impl Note {
-    /// How many requests a CQE for this one retires in all, unless it is retired already.
+impl WqeMeta {
     #[inline(always)]
-    pub fn retires(&self, ledger: &Ledger<Self>) -> Option<u32> {
-        let done = self.0.load(Relaxed);
-        ((ledger.retired().wrapping_sub(done) as i32) < 0).then_some(done)
+    pub fn wc_opcode(&self) -> ibv_wc_opcode {
+        self.wc_opcode.load(Relaxed)
     }
 }
 
-/// Binding and invalidating are one opcode to the NIC. Their WQEs have a second block, and in place of an id its
-/// entry has the completion's opcode.
-#[inline(always)]
-pub fn key_change_opcode(ledger: &SlotsView<Entry<Note>>, block: u32) -> &Entry<Note> {
-    ledger.at(block.wrapping_add(1))
+impl WridEntry for WqeMeta {
+    #[inline(always)]
+    fn wr_id(&self) -> u64 {
+        self.wr_id.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn find<'a>(queue: &'a WqTail<Self>, _: &WqHead, wqe_index: u32) -> Option<(&'a Self, u32)> {
+        let meta = queue.wrids.at(wqe_index);
+        let head = meta.head.load(Relaxed);
+        ((queue.get().wrapping_sub(head) as i32) < 0).then_some((meta, head))
+    }
+
+    fn reset(table: &WridTable<Self>) {
+        // Pages that were never written are to stay so.
+        let heads = (0..table.length()).map(|wqebb| &table.at(wqebb).head);
+        heads.filter(|head| head.load(Relaxed) != 0).for_each(|head| head.store(0, Relaxed));
+    }
 }
 
 /// A send queue.
 #[repr(C)]
-pub struct Sends {
-    next: Position,
+pub struct Sq {
+    next: NextCtrl,
+    doorbell: DoorbellHandle,
     ring: Ring,
-    record: Record,
-    doorbell: &'static Doorbell,
-    /// The share of the ring that each request may take; at least a block.
-    most_bytes: usize,
+    wrids: WridTable<WqeMeta>,
+    dbrec: DoorbellRecord,
+    /// The share of the ring that each request may take.
+    most_bytes: u32,
 }
 
 #[derive(Clone, Copy)]
-pub struct Batch {
-    next: Position,
-    /// The first block of the last WQE. To give an empty list any would take one more store.
-    last: MaybeUninit<Block<64>>,
-    /// Its size, if it was posted [`Posting::Alone`]. Other lists have no register for it, and read it back.
-    segments: MaybeUninit<u32>,
+pub struct Position {
+    next: NextCtrl,
+    /// Where the last WQE starts, and its size.
+    last: (u32, u32),
 }
 
-impl Batch {
-    #[inline(always)]
-    fn ending_with(last: Block<64>, bytes: usize, next: Position, posting: Posting) -> Self {
-        let segments = match posting {
-            Posting::Alone => MaybeUninit::new((bytes / SEGMENT_BYTES) as u32),
-            _ => MaybeUninit::uninit(),
-        };
-        Self { next, last: MaybeUninit::new(last), segments }
-    }
-}
-
-impl Sends {
+impl Sq {
     pub fn new(
-        ring: Ring,
-        record: Record,
-        doorbell: &'static Doorbell,
-        qpn: u32,
-        most_segments: u32,
+        qp: &Qp,
+        wrids: WridTable<WqeMeta>,
+        doorbell: DoorbellHandle,
+        wqe_bytes: u32,
         signal_all: bool,
     ) -> Self {
-        let most_bytes = BLOCK_BYTES.max(most_segments as usize * SEGMENT_BYTES);
-        Self { ring, record, doorbell, most_bytes, next: Position::new(qpn, signal_all) }
+        let (next, most_bytes) = (NextCtrl::new(qp.qpn, signal_all), wqe_bytes.min(MOST_SEGMENTS * SEGMENT));
+        Self { next, doorbell, ring: qp.sq.clone(), wrids, dbrec: qp.sq_dbrec.clone(), most_bytes }
     }
 
     /// A QP that declared few operations has small WQEs, which others may not fit.
     #[inline(always)]
-    fn check_size(&self, bytes: usize) -> Result<usize, Refusal> {
-        if bytes <= self.most_bytes { Ok(bytes) } else { Err(Refusal::LargerThanWqe) }
-    }
-
-    /// Notes a request, and returns the first block of its WQE.
-    #[inline(always)]
-    fn note(
-        &self,
-        position: Position,
-        ledger: &SlotsView<Entry<Note>>,
-        request: Request<'_, Mlx5>,
-    ) -> Block<64> {
-        // SAFETY: the ledger has an entry for each block.
-        let block = unsafe { self.ring.nth(position.block() & ledger.mask(), BLOCK_BYTES) };
-        let entry = ledger.entry(position.block(), request.posting);
-        entry.set_id(request.id());
-        entry.note.0.store(request.ordinal.wrapping_add(1), Relaxed);
-        block
-    }
-
-    /// Tells the doorbell record of the WQEs before `next`.
-    #[inline(always)]
-    fn record_up_to(&mut self, next: Position) {
-        self.next = next;
-        barrier::to_device();
-        self.record.store(RECORD_SEND, (next.block() & 0xffff).to_be());
+    fn check_size(&self, bytes: u32) -> Result<(), Refusal> {
+        if bytes <= WQEBB || bytes <= self.most_bytes { Ok(()) } else { Err(Refusal::LargerThanWqe) }
     }
 
     #[inline(always)]
-    fn write_key_change(
-        &self,
-        batch: &mut Batch,
-        ledger: &SlotsView<Entry<Note>>,
-        request: Request<'_, Mlx5>,
-        change: window::KeyChange,
-    ) -> Result<(), Refusal> {
-        let (bytes, position) = (self.check_size(change.bytes())?, batch.next);
-        let completes_as = if request.opcode() == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
-        key_change_opcode(ledger, position.block()).set_id(completes_as.into());
-        let block = self.note(position, ledger, request);
-        block.set(0, control(request, position, change.key().to_be(), bytes / SEGMENT_BYTES));
-        change.write(&self.ring, block, position.qpn() << 8);
-        let next = position.after(bytes / BLOCK_BYTES).behind_key_change();
-        *batch = Batch::ending_with(block, bytes, next, request.posting);
-        Ok(())
+    fn first_wqebb(&self, batch: &Batch<Position>) -> Wqebb<'_> {
+        self.ring.entry(batch.position.next.offset())
     }
 
-    /// Writes data behind a `header` of so many bytes, and returns how many the WQE then has.
     #[inline(always)]
-    fn write_payload(
-        &self,
-        header: usize,
-        payload: Payload<'_>,
-        request: &Closing<Header>,
-    ) -> Result<usize, Refusal> {
-        let (block, _) = request.draft.parts();
-        let segment = |at: usize| self.ring.block::<16>(self.ring.offset_of(block) + at);
-        match payload {
-            Payload::Single(piece) => {
-                // All of a UD QP's requests have the same header, and room for its SGEs.
-                let is_datagram = request.transport == Transport::Datagram;
-                let bytes = if is_datagram {
-                    header + SEGMENT_BYTES
-                } else {
-                    self.check_size(header + SEGMENT_BYTES)?
-                };
-                segment(header).set(0, data_pointer(piece.bytes()));
-                Ok(bytes)
-            }
-            Payload::Gather([]) => Ok(header),
-            Payload::Gather(pieces) if !request.thorough => {
-                let row = self.ring.row(block, self.check_size(header + size_of_val(pieces))?);
-                row.ok_or(Refusal::Uncommon)?.set_sges(header, pieces, POINTER_ORDER).ok_or(Refusal::Uncommon)
-            }
-            Payload::Gather(pieces) => {
-                self.check_size(header + size_of_val(pieces))?;
-                let mut bytes = header;
-                for piece in pieces {
-                    // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
-                    if !Ordinary::is(piece.length) {
-                        check_length(piece)?;
-                        continue;
-                    }
-                    let sge = Segment::of_sge(piece);
-                    segment(bytes)
-                        .set(0, data_pointer(if request.odd_atomic { sge.with_word(2, 8) } else { sge }));
-                    bytes += SEGMENT_BYTES;
-                }
-                Ok(bytes)
-            }
-            Payload::Inline(inline) if inline.length() == 0 => Ok(header),
-            Payload::Inline(inline) => {
-                let word = (INLINE_DATA | inline.length()).to_be();
-                if inline.is_short() {
-                    return inline.write_in_block(block, header, word).ok_or(Refusal::Uncommon);
-                }
-                let bytes = self.check_size(inline.padded_end(header + size_of_val(&word)))?;
-                inline.write((self.ring, block, header), Some(word), request.thorough).map(|()| bytes)
-            }
-        }
+    fn set_wr_id(&self, batch: &Batch<Position>, wr_id: u64) -> &WqeMeta {
+        let meta = self.wrids.at(batch.position.next.wqebb());
+        meta.wr_id.store(wr_id, Relaxed);
+        meta.head.store(batch.next.wrapping_add(1), Relaxed);
+        meta
     }
 }
 
-impl SendQueue<Mlx5> for Sends {
-    type Batch = Batch;
-    /// Of a WQE that has the size that one segment of data makes.
-    type Draft = Header;
+/// How many bytes a WQE has between its control segment and those of its operation.
+#[inline(always)]
+pub fn destination_bytes(transport: Transport) -> u32 {
+    match transport {
+        Transport::Connected => 0,
+        Transport::Datagram => size_of::<AddressVector>() as u32,
+        Transport::Xrc => size_of::<XrcTarget>() as u32,
+    }
+}
+
+impl SendQueue<AddressVector> for Sq {
+    type Position = Position;
+    type Wqe = Wqe;
 
     #[inline(always)]
-    fn begin(&self) -> Batch {
-        Batch { next: self.next, last: MaybeUninit::uninit(), segments: MaybeUninit::uninit() }
+    fn position(&self) -> Position {
+        Position { next: self.next, last: (0, 0) }
     }
 
     #[inline(always)]
-    fn is_at_start(&self, batch: &Batch) -> bool {
-        batch.next == self.next
-    }
-
-    #[inline(always)]
-    fn short_inline(opcode: ibv_wr_opcode) -> usize {
-        short_inline(opcode)
-    }
-
-    #[inline(always)]
-    fn open(
+    fn begin_wqe(
         &mut self,
-        batch: Batch,
-        ledger: &SlotsView<Entry<Note>>,
-        request: Request<'_, Mlx5>,
-    ) -> Result<Header, Refusal> {
-        let target = match request.transport {
-            Transport::Connected => 0,
-            Transport::Xrc => size_of::<XrcTarget>(),
-            Transport::Datagram => size_of::<AddressVector>(),
-        };
-        let control = control(request, batch.next, immediate(request), target / SEGMENT_BYTES).by_now();
-        let block = self.note(batch.next, ledger, request);
-        block.set(0, control);
-        if request.transport == Transport::Datagram {
-            return Ok(Header::new(block, BLOCK_BYTES));
+        batch: &Batch<Position>,
+        request: &Request<'_, AddressVector>,
+    ) -> Result<Wqe, Refusal> {
+        let (transport, wqebb) = (request.wr.transport(), self.first_wqebb(batch));
+        let (ctrl, destination) = (batch.position.next.ctrl(request), destination_bytes(transport));
+        self.set_wr_id(batch, request.wr.wr_id());
+        if transport != Transport::Datagram {
+            write_operation(wqebb, (SEGMENT + destination) as usize, request);
         }
-        write_remote(block, SEGMENT_BYTES + target, request);
-        Ok(Header::new(block, header_bytes(request) + target))
+        Ok(Wqe::new(ctrl, request.opcode, destination))
     }
 
     #[inline(always)]
-    fn aim(&mut self, _: &mut Batch, draft: Header, target: Target<'_, Mlx5>) {
-        let (block, _) = draft.parts();
-        match target {
-            Target::Srq(number) => {
-                block.put(16, XrcTarget { srq_number: number.into(), ..Default::default() })
-            }
-            Target::Datagram { address, qpn, qkey } => {
+    fn set_destination(&mut self, batch: &Batch<Position>, _: &mut Wqe, to: Destination<'_, AddressVector>) {
+        let wqebb = self.first_wqebb(batch);
+        match to {
+            Destination::XrcSrq(srqn) => wqebb.set(16, Segment::ZERO.with_word(0, srqn.to_be())),
+            Destination::Datagram { address, qpn, qkey } => {
                 let [first, second, third] = zerocopy::transmute!(*address);
                 let first = Segment::of::<[u32; 4]>(first)
                     .with_word(offset_of!(AddressVector, qkey) / 4, qkey.to_be())
                     .with_word(offset_of!(AddressVector, remote_qpn) / 4, (qpn | EXTENDED_AV).to_be());
-                block.set(16, first);
-                block.set(32, Segment::of(second));
-                block.set(48, Segment::of(third));
+                wqebb.set(16, first);
+                wqebb.set(32, Segment::of(second));
+                wqebb.set(48, Segment::of(third));
             }
         }
     }
 
     #[inline(always)]
-    fn close(
+    fn set_sges(
         &mut self,
-        batch: &mut Batch,
-        request: Closing<Header>,
-        payload: Payload<'_>,
+        batch: &Batch<Position>,
+        wqe: &mut Wqe,
+        kind: WqeKind,
+        sges: impl Sges,
     ) -> Result<(), Refusal> {
-        let (transport, posting, (block, header)) =
-            (request.transport, request.posting, request.draft.parts());
-        let header = if transport == Transport::Datagram { BLOCK_BYTES } else { header };
-        let (bytes, blocks) = match payload {
-            Payload::Single(piece) if transport == Transport::Connected || header < BLOCK_BYTES => {
-                // SAFETY: the header ends before its block does, as that of a connected QP always does.
-                unsafe { request.draft.append(piece.bytes()) };
-                // SAFETY: as above.
-                unsafe { std::hint::assert_unchecked(header < BLOCK_BYTES) };
-                (header + SEGMENT_BYTES, 1)
+        let header = wqe.data_offset(kind.transport);
+        self.check_size(header + sges.len() as u32 * SEGMENT)?;
+        let (start, mut count) = (batch.position.next.offset().wrapping_add(header), 0);
+        for sge in sges {
+            // To the NIC a length of zero means 2 GiB, so empty SGEs are left out.
+            if !sge.is_ordinary() {
+                cold_path();
+                check_length(sge)?;
+                continue;
             }
-            Payload::Single(_) => (self.write_payload(BLOCK_BYTES, payload, &request)?, 2),
-            _ => {
-                let bytes = self.write_payload(header, payload, &request)?;
-                // All of the segment, or BlueFlame's load of it would wait for both stores to reach the cache.
-                let more = opaque(bytes.wrapping_sub(header + SEGMENT_BYTES)) as u64;
-                block.set(
-                    0,
-                    block
-                        .window(0)
-                        .plus(Segment::new(more << (8 * SIZE_BYTE as u32 - SEGMENT_BYTES.ilog2()), 0)),
-                );
-                (bytes, (bytes + BLOCK_BYTES - SEGMENT_BYTES) / BLOCK_BYTES)
-            }
-        };
-        *batch = Batch::ending_with(block, bytes, batch.next.after(blocks), posting);
+            let pointer = data_pointer(if kind.is_atomic { sge.with_length(8) } else { sge });
+            self.ring.entry::<16>(start.wrapping_add(count * SEGMENT)).set(0, pointer);
+            count += 1;
+        }
+        wqe.data_segments = count;
         Ok(())
     }
 
     #[inline(always)]
-    fn change_key(
+    fn short_inline_room(wqe: &Wqe) -> u32 {
+        wqe.short_inline_room()
+    }
+
+    #[inline(always)]
+    fn set_inline_data<'a>(
         &mut self,
-        batch: &mut Batch,
-        ledger: &SlotsView<Entry<Note>>,
-        request: Request<'_, Mlx5>,
+        batch: &Batch<Position>,
+        wqe: &mut Wqe,
+        transport: Transport,
+        length: u32,
+        pieces: impl Iterator<Item = &'a [u8]>,
     ) -> Result<(), Refusal> {
-        match window::KeyChange::of(request)? {
-            // Each has its own copy of the rest, in which its size is a constant.
-            change if request.opcode() == IBV_WR_BIND_MW && change.frees() => {
-                std::hint::cold_path();
-                self.write_key_change(batch, ledger, request, change.freeing())
-            }
-            change => self.write_key_change(batch, ledger, request, change),
+        if length == 0 {
+            return Ok(());
         }
-    }
-
-    #[inline(always)]
-    fn ring(&mut self, batch: Batch, span: Span, _: &Origin<Mlx5>, unlock: impl FnOnce()) -> Rung {
-        self.record_up_to(batch.next);
-        // SAFETY: a list that is rung has a request, which was posted as the span says.
-        let (last, segments) = unsafe {
-            let last = batch.last.assume_init();
-            let read_back = || last.load::<u8>(SIZE_BYTE).into();
-            (last, if span.posting == Posting::Alone { batch.segments.assume_init() } else { read_back() })
+        let start = batch.position.next.offset().wrapping_add(wqe.data_offset(transport));
+        let Err(pieces) = wqe.write_short_inline(self.first_wqebb(batch), length, pieces) else {
+            return Ok(());
         };
-        // One `ibv_wr_complete` serves every shape, so it picks out the commonest here.
-        if span.posting == Posting::Revocable
-            && span.count == 1
-            && (2..=SEGMENTS_PER_BLOCK).contains(&(segments as usize))
-        {
-            return self.doorbell.ring_short(&self.ring, last, last.segments(), unlock);
+        wqe.data_segments = (INLINE_HEADER + length).div_ceil(SEGMENT);
+        self.check_size(wqe.bytes())?;
+        // The padding goes first, and the data on top of it.
+        self.ring.entry::<16>(start.wrapping_add(INLINE_HEADER + length - 1)).set(0, Segment::ZERO);
+        self.ring.entry::<4>(start).store(0, inline_header(length));
+        let mut at = start + INLINE_HEADER;
+        for piece in pieces {
+            self.ring.write_bytes(at, piece);
+            at = at.wrapping_add(piece.len() as u32);
         }
-        self.doorbell.ring(&self.ring, last, (segments as usize, span.count == 1), unlock)
+        Ok(())
     }
 
-    /// The commonest WQE stays in registers, from which it goes to the ring and to BlueFlame.
     #[inline(always)]
-    fn post_alone(
+    fn end_wqe(&mut self, batch: &Batch<Position>, wqe: Wqe) -> Position {
+        self.first_wqebb(batch).set(0, wqe.ctrl());
+        let (this, bytes) = (batch.position.next, wqe.bytes());
+        Position {
+            next: this.after(if bytes <= WQEBB { 1 } else { bytes.div_ceil(WQEBB) }),
+            last: (this.offset(), bytes),
+        }
+    }
+
+    #[inline(always)]
+    fn write_without_data(
         &mut self,
-        ledger: &SlotsView<Entry<Note>>,
-        (request, piece): (Request<'_, Mlx5>, Ordinary<'_>),
-        _: &Origin<Mlx5>,
-        unlock: impl FnOnce(),
-    ) -> Result<Rung, Refusal> {
-        let position = self.next;
-        let pointer = data_pointer(piece.bytes());
-        let second = remote_or(request.opcode(), remote_address(request.load_remote()), pointer).settled();
-        let control = control(request, position, request.immediate(), 0).settled();
-        let block = self.note(position, ledger, request);
-        block.set(0, control);
-        block.set(16, second);
-        block.set(32, pointer);
-        self.record_up_to(position.after(1));
-        Ok(self.doorbell.ring_short(&self.ring, block, [control, second, pointer, Segment::ZERO], unlock))
+        batch: &Batch<Position>,
+        request: &Request<'_, AddressVector>,
+    ) -> Result<Position, Refusal> {
+        let (change, this) = (KeyChange::of(request)?, batch.position.next);
+        self.check_size(change.bytes())?;
+        let wc_opcode = if request.opcode == IBV_WR_BIND_MW { IBV_WC_BIND_MW } else { IBV_WC_LOCAL_INV };
+        self.set_wr_id(batch, request.wr.wr_id()).wc_opcode.store(wc_opcode, Relaxed);
+        change.write(&self.ring, this.offset(), this.qpn());
+        let mut wqe = Wqe::new(this.ctrl(request).with_word(3, change.key().to_be()), request.opcode, 0);
+        wqe.data_segments = change.bytes() / SEGMENT - 1;
+        let position = self.end_wqe(batch, wqe);
+        Ok(Position { next: position.next.behind_key_change(), ..position })
+    }
+
+    #[inline(always)]
+    fn ring_doorbell(&mut self, batch: &Batch<Position>) -> Result<()> {
+        let Position { next, last: (offset, bytes) } = batch.position;
+        self.next = next;
+        barrier::to_device();
+        self.dbrec.store((next.wqebb() & 0xffff).to_be());
+        self.ring.entry::<64>(next.offset()).prefetch(0);
+        self.doorbell.ring(&self.ring, offset, if batch.count() == 1 { bytes } else { 0 });
+        Ok(())
     }
 
     fn reset(&mut self) {
         self.next = self.next.reset();
-        self.record.store(RECORD_SEND, 0);
+        self.dbrec.store(0);
     }
 }

@@ -2,16 +2,17 @@
 
 mod address;
 mod clock;
-mod control;
 mod cq;
+mod ctrl;
 mod decode;
 mod device_memory;
 mod doorbell;
 mod encode;
 mod qp;
-mod recall;
-mod receive;
-mod window;
+mod srq;
+mod uar;
+mod umr;
+mod wqe_reader;
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
@@ -24,10 +25,10 @@ use libc::{EINVAL, ENOMEM, EOPNOTSUPP};
 
 use super::connectx::{self, MELLANOX};
 use super::*;
+use crate::ffi::settings;
 use crate::hw::Purpose;
+use crate::refuse;
 use crate::uverbs::Kernel;
-use crate::verbs::Queues;
-use crate::{refuse, settings};
 
 /// The values of `MLX5DV_RES_TYPE_*`, which programs' allocators know.
 const fn purpose(kind: u64) -> Purpose {
@@ -45,7 +46,7 @@ pub struct Mlx5 {
     has_atomics: bool,
     pacing: mlx5_packet_pacing_caps,
     most_device_memory: u64,
-    doorbells: doorbell::Doorbells,
+    uars: uar::Uars,
     clocks: clock::Clocks,
     /// Counts the XRC SRQs, to give each a user index.
     xrc_srqs: AtomicU32,
@@ -68,11 +69,7 @@ impl Mlx5 {
             has_atomics: general.base.atomic_cap != IBV_ATOMIC_NONE,
             pacing: own.packet_pacing_caps,
             most_device_memory: general.max_dm_size,
-            doorbells: doorbell::Doorbells::new(
-                device,
-                &limits,
-                settings::switch(c"MLX5_SHUT_UP_BF") == Some(true),
-            )?,
+            uars: uar::Uars::new(device, &limits, settings::switch(c"MLX5_SHUT_UP_BF") == Some(true))?,
             clocks: clock::Clocks::default(),
             xrc_srqs: AtomicU32::new(0),
         })
@@ -92,8 +89,8 @@ impl Mlx5 {
 
 fn get_context(kernel: &Kernel) -> Result<(mlx5_ib_alloc_ucontext_resp, Session)> {
     let request = mlx5_ib_alloc_ucontext_req_v2 {
-        total_num_bfregs: doorbell::DEDICATED + doorbell::SHARED,
-        num_low_latency_bfregs: doorbell::DEDICATED,
+        total_num_bfregs: uar::DEDICATED + uar::SHARED,
+        num_low_latency_bfregs: uar::DEDICATED,
         max_cqe_version: 1,
         lib_caps: (MLX5_LIB_CAP_4K_UAR | MLX5_LIB_CAP_DYN_UAR).into(),
         ..Default::default()
@@ -111,7 +108,7 @@ impl Nic for Mlx5 {
         pci_vendor: MELLANOX,
         pci_devices: &[
             0x1013, 0x1014, 0x1015, 0x1016, // ConnectX-4 and 4 Lx, each with its virtual function
-            0x1017, 0x1018, 0x1019, 0x101a, // ConnectX-5 and 5 Ex, likewise
+            0x1017, 0x1018, 0x1019, 0x101a, // ConnectX-5 and 5 Ex, each with its virtual function
             0x101b, 0x101c, 0x101d, 0x101f, // ConnectX-6 with its virtual function, 6 Dx and 6 Lx
             0x101e, // the virtual function of all later ones
             0x1021, 0x1023, // ConnectX-7 and 8
@@ -125,16 +122,16 @@ impl Nic for Mlx5 {
     const ALLOCATES_BUFFERS: bool = true;
 
     type Pd = ();
-    type ThreadDomain = doorbell::Lease;
+    type ThreadDomain = Option<uar::DoorbellHandle>;
     type Address = AddressVector;
     type Cq = cq::Cq;
-    type CompletionQueue = decode::Completions;
+    type CompletionQueue = decode::CqRing;
     type Qp = qp::Qp;
-    type SendNote = encode::Note;
-    type SendQueue = encode::Sends;
-    type ReceiveQueue = connectx::Receives;
-    type Srq = receive::Srq;
-    type SharedQueue = connectx::SharedReceives;
+    type SendWrid = encode::WqeMeta;
+    type SendQueue = encode::Sq;
+    type ReceiveQueue = connectx::Rq;
+    type SharedReceiveQueue = connectx::Srq;
+    type ReceiveWqes = connectx::ReceiveRing;
 
     fn objection(open: &dyn Fn() -> Option<OwnedFd>) -> Option<&'static str> {
         // A context costs firmware commands, and only a confidential guest has this heap.
@@ -155,6 +152,8 @@ impl Nic for Mlx5 {
     fn import(device: &'static Device) -> Result<(Self, Session)> {
         let mut limits = mlx5_ib_alloc_ucontext_resp::default();
         let session = device.kernel.query_context(MLX5_IB_ATTR_QUERY_CONTEXT_RESP_UCTX, &mut limits)?;
+        // Its regions may be another process's.
+        device.lkeys.expect_unreachable();
         Ok((Self::new(device, limits)?, session))
     }
 
@@ -201,8 +200,8 @@ impl Nic for Mlx5 {
             .call()
     }
 
-    fn alloc_thread_domain(&'static self) -> Result<doorbell::Lease> {
-        self.doorbells.for_thread_domain()
+    fn alloc_thread_domain(&'static self) -> Result<Self::ThreadDomain> {
+        self.uars.for_thread_domain().map(Some)
     }
 
     fn create_address(
@@ -229,8 +228,8 @@ impl Nic for Mlx5 {
         qp::create(self, spec)
     }
 
-    fn modify_qp(&self, queues: &Queues<Self>, change: &ModifyQp<'_>) -> Result<()> {
-        queues.origin.nic.modify(change)
+    fn modify_qp(&self, qp: &qp::Qp, change: &ModifyQp<'_>, _: UpdateEncoder<'_, Self>) -> Result<()> {
+        qp.modify(change)
     }
 
     /// The NIC learns where a QP's doorbell record is on the way to INIT, and of its sends on the way to RTS.
@@ -238,13 +237,8 @@ impl Nic for Mlx5 {
         (state == IBV_QPS_INIT, state == IBV_QPS_RTS)
     }
 
-    #[inline(always)]
-    fn published_receives(qp: &qp::Qp) -> u16 {
-        u32::from_be(qp.record.load(RECORD_RECEIVE)) as u16
-    }
-
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>> {
-        receive::create_srq(self, spec)
+        srq::create(self, spec)
     }
 
     fn null_lkey(&self) -> Option<u32> {
@@ -282,6 +276,6 @@ impl Nic for Mlx5 {
         }
         self.has(MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE)
             .then(|| qp.propose_options(ece.options))
-            .ok_or(UNSUPPORTED)
+            .ok_or(Error::UNSUPPORTED)
     }
 }

@@ -6,8 +6,8 @@ use ferroce_kernel_abi::rxe::*;
 use ferroce_verbs_abi::ibv_ah_attr;
 
 use crate::Result;
-use crate::address::{self, Gid};
-use crate::device::Device;
+use crate::device::{Device, Gid};
+use crate::ffi::dgid;
 use crate::uverbs::{DriverData, Kind};
 
 /// From Linux 5.16 a WQE names its address by number. Before that it carries all of it.
@@ -28,16 +28,16 @@ fn socket_address(gid: Ipv6Addr) -> SocketAddress {
 }
 
 fn whole_vector(device: &Device, wanted: &ibv_ah_attr) -> Result<AddressVector> {
-    let remote_gid = address::destination(&wanted.grh);
+    let remote_gid = dgid(&wanted.grh);
     let ipv4 = Ipv6Addr::from(remote_gid).to_ipv4_mapped().is_some();
     Ok(convert!(wanted.grh => AddressVector {
         flow_label, hop_limit, traffic_class;
         port: wanted.port_num,
         network: if ipv4 { RXE_NETWORK_TYPE_IPV4 } else { RXE_NETWORK_TYPE_IPV6 } as u8,
-        remote_mac: device.resolve_neighbour(*wanted)?.0,
+        remote_mac: device.library.resolve_neighbour(*wanted)?.0,
         remote_gid: remote_gid,
         gid_index: wanted.grh.sgid_index,
-        source: socket_address(Gid::query(device, wanted.port_num, wanted.grh.sgid_index.into())?.address),
+        source: socket_address(Gid::query(&device.kernel, wanted.port_num, wanted.grh.sgid_index.into())?.address),
         destination: socket_address(remote_gid.into()),
     }))
 }

@@ -7,33 +7,27 @@ use std::sync::atomic::fence;
 use ferroce_kernel_abi::rxe::{mminfo, rxe_queue_buf};
 use ferroce_kernel_abi::uverbs::ib_uverbs_wc;
 
-use crate::hw::{Access, Mapping, Record, Ring};
+use crate::hw::{Access, DoorbellRecord, Ring};
 use crate::uverbs::Kernel;
 use crate::{Error, Result};
 
 const PRODUCER: usize = offset_of!(rxe_queue_buf, producer_index);
 const CONSUMER: usize = offset_of!(rxe_queue_buf, consumer_index);
 
-/// Our end of a queue.
+/// Our end of a queue. Its entries are named by an index that is not wrapped yet.
+#[derive(Clone)]
 pub struct Fifo {
     pub ring: Ring,
-    /// Our index, which runs ahead of the published one.
-    pub position: u32,
     mask: u32,
-    stride: usize,
-    shared: Option<Indexes>,
-}
-
-struct Indexes {
-    ours: Record,
-    kernels: Record,
-    _mapping: Mapping,
+    stride: u32,
+    /// Our index and the kernel's.
+    indexes: Option<[DoorbellRecord; 2]>,
 }
 
 impl Fifo {
     /// The receive queue of a QP that uses an SRQ.
     pub fn absent() -> Self {
-        Self { ring: Ring::absent(), position: 0, mask: 0, stride: 0, shared: None }
+        Self { ring: Ring::absent(), mask: 0, stride: 0, indexes: None }
     }
 
     /// A work queue, whose entries must hold `entry_bytes`.
@@ -54,22 +48,18 @@ impl Fifo {
     ) -> Result<Self> {
         let mapping = kernel.map(place.offset, place.size as usize, Access::Write)?;
         let mask = mapping.read32(offset_of!(rxe_queue_buf, index_mask))?;
-        let stride = 1u32.checked_shl(mapping.read32(offset_of!(rxe_queue_buf, log2_elem_size))?).unwrap_or(0)
-            as usize;
-        if stride < entry_bytes || !(mask as usize + 1).is_power_of_two() {
+        let stride =
+            1u32.checked_shl(mapping.read32(offset_of!(rxe_queue_buf, log2_elem_size))?).unwrap_or(0);
+        if (stride as usize) < entry_bytes || !(mask as usize + 1).is_power_of_two() {
             return Err(Error::BAD_ANSWER);
         }
-        // SAFETY: these are kept together with their mapping.
-        let (ring, ours, kernels) = unsafe {
-            let ring = mapping.ring(size_of::<rxe_queue_buf>(), (mask as usize + 1) * stride)?;
-            (ring, mapping.record(ours)?, mapping.record(kernels)?)
-        };
+        let memory = mapping.writable()?;
+        let ring = memory.ring(size_of::<rxe_queue_buf>(), (mask as usize + 1) * stride as usize)?;
         Ok(Self {
             ring,
-            position: ours.load(0),
             mask,
             stride,
-            shared: Some(Indexes { ours, kernels, _mapping: mapping }),
+            indexes: Some([memory.record(ours / 4)?, memory.record(kernels / 4)?]),
         })
     }
 
@@ -77,38 +67,38 @@ impl Fifo {
         self.mask
     }
 
-    pub fn stride(&self) -> usize {
+    pub fn stride(&self) -> u32 {
         self.stride
     }
 
-    /// Where an entry is in the ring.
+    /// Where byte `at` of an entry is in the ring.
     #[inline(always)]
-    pub fn offset(&self, position: u32) -> usize {
-        position as usize * self.stride
+    pub fn offset(&self, index: u32, at: usize) -> u32 {
+        index.wrapping_mul(self.stride) + at as u32
     }
 
-    /// How far `position` is ahead of the kernel's index, going round. For a consumer, zero means empty.
+    /// How far `index` is ahead of the kernel's, going round. For a consumer, zero means empty.
     #[inline(always)]
-    pub fn lead(&self, position: u32) -> u32 {
-        let kernels = self.shared.as_ref().map_or(position, |shared| shared.kernels.load(0));
+    pub fn lead(&self, index: u32) -> u32 {
+        let kernels = self.indexes.as_ref().map_or(index, |[_, kernels]| kernels.load());
         // Pairs with the kernel's release of its index.
         fence(Acquire);
-        position.wrapping_sub(kernels) & self.mask
+        index.wrapping_sub(kernels) & self.mask
     }
 
     /// The index that the kernel knows us to be at.
     #[inline(always)]
     pub fn published(&self) -> u32 {
-        self.shared.as_ref().map_or(0, |shared| shared.ours.load(0))
+        self.indexes.as_ref().map_or(0, |[ours, _]| ours.load())
     }
 
-    /// Tells the kernel of our position.
+    /// Tells the kernel of our index.
     #[inline(always)]
-    pub fn publish(&self) {
+    pub fn publish(&self, index: u32) {
         // Pairs with the kernel's acquire of our index.
         fence(Release);
-        if let Some(shared) = &self.shared {
-            shared.ours.store(0, self.position & self.mask);
+        if let Some([ours, _]) = &self.indexes {
+            ours.store(index & self.mask);
         }
     }
 }

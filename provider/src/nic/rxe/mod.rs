@@ -2,15 +2,18 @@
 //! completions.
 
 mod address;
+mod cq;
+mod encode;
 mod fifo;
-mod queues;
-mod recall;
+mod wqe_reader;
 
 use ferroce_kernel_abi::rxe::*;
 use ferroce_kernel_abi::uverbs::*;
 use libc::{EINVAL, ENOMEM};
 
 use super::*;
+use crate::queue::{SrqSlots, Wrid, new_tails};
+use encode::{Rq, Sq, receive_bytes};
 use fifo::Fifo;
 
 /// `RXE_MAX_INLINE_DATA`, which no query reports.
@@ -36,14 +39,14 @@ impl Nic for Rxe {
     type Pd = ();
     type ThreadDomain = ();
     type Address = address::Address;
-    type Cq = queues::Cq;
+    type Cq = cq::Cq;
     type CompletionQueue = Fifo;
-    type Qp = [recall::Entries; 2];
-    type SendNote = ();
-    type SendQueue = queues::Sends;
-    type ReceiveQueue = Fifo;
-    type Srq = ();
-    type SharedQueue = Fifo;
+    type Qp = wqe_reader::Qp;
+    type SendWrid = Wrid;
+    type SendQueue = Sq;
+    type ReceiveQueue = Rq;
+    type SharedReceiveQueue = Rq;
+    type ReceiveWqes = Fifo;
 
     fn open(device: &'static Device) -> Result<(Self, Session)> {
         let session = device.kernel.get_context(DriverData::default())?;
@@ -85,19 +88,23 @@ impl Nic for Rxe {
         let (object, entries) = spec.command.submit(spec.entries, DriverData::new(&(), &mut answer))?;
         let queue = Fifo::for_consumer(&self.device.kernel, answer.mi)?;
         Ok(NewCq {
-            cq: queues::Cq { kernel: &self.device.kernel, handle: object.handle() },
+            cq: cq::Cq { kernel: &self.device.kernel, handle: object.handle() },
             object,
             entries,
             queue,
         })
     }
 
-    fn resize_cq(&self, ResizeCq { handle, queue, entries, .. }: ResizeCq<'_, Self>) -> Result<u32> {
+    fn resize_cq(
+        &self,
+        ResizeCq { handle, queue, consumer_index, entries, .. }: ResizeCq<'_, Self>,
+    ) -> Result<u32> {
         // The kernel moves the entries that it takes to be waiting.
-        CompletionQueue::release(queue);
+        queue.publish(*consumer_index);
         let mut answer = rxe_resize_cq_resp::default();
         let entries = self.device.kernel.resize_cq(handle, entries, DriverData::new(&(), &mut answer))?;
         *queue = Fifo::for_consumer(&self.device.kernel, answer.mi)?;
+        *consumer_index = queue.published();
         Ok(entries)
     }
 
@@ -112,35 +119,38 @@ impl Nic for Rxe {
         let sizes = &mut created.sizes;
         let send_data =
             (sizes.max_send_sge as usize * size_of::<rxe_sge>()).max(sizes.max_inline_data as usize);
-        let sends = Fifo::for_producer(kernel, answer.sq_mi, size_of::<SendWqe>() + send_data)?;
-        let receive = match spec.command.srq {
+        let sq = Fifo::for_producer(kernel, answer.sq_mi, size_of::<SendWqe>() + send_data)?;
+        let rq = match spec.command.srq {
             Some(_) => Fifo::absent(),
-            None => Fifo::for_producer(kernel, answer.rq_mi, queues::receive_bytes(sizes.max_recv_sge))?,
+            None => Fifo::for_producer(kernel, answer.rq_mi, receive_bytes(sizes.max_recv_sge))?,
         };
-        (sizes.max_send_wr, sizes.max_recv_wr) = (sends.capacity(), receive.capacity());
-        let qp = [&sends, &receive].map(recall::Entries::of);
-        let send = queues::Sends { fifo: sends, kernel, handle: created.object.handle() };
-        // The ledgers are never read, but posting writes to them.
-        Ok(NewQp { created, ledger_places: (1, 1), spare: Default::default(), send, receive, qp })
+        (sizes.max_send_wr, sizes.max_recv_wr) = (sq.capacity(), rq.capacity());
+        let qp = wqe_reader::Qp { sq: sq.clone(), rq: rq.clone() };
+        let sq = Sq { fifo: sq, kernel, handle: created.object.handle() };
+        // The kernel keeps each `wr_id`, so these tables stay empty.
+        let (sq_tail, rq_tail) = new_tails(0, 0, None)?;
+        Ok(NewQp { created, sq, rq: Rq::new(rq), sq_tail, rq_tail, qp })
     }
 
     fn create_srq(&'static self, spec: SrqSpec) -> Result<NewSrq<Self>> {
         let mut answer = rxe_create_srq_resp::default();
         let created = spec.command.submit(spec.sizes, DriverData::new(&(), &mut answer))?;
-        let queue =
-            Fifo::for_producer(&self.device.kernel, answer.mi, queues::receive_bytes(created.sizes.max_sge))?;
-        Ok(NewSrq { created, key: 0, slots: crate::queue::SlotLedger::new(0, 0)?, queue, srq: () })
+        let fifo = Fifo::for_producer(&self.device.kernel, answer.mi, receive_bytes(created.sizes.max_sge))?;
+        Ok(NewSrq {
+            created,
+            key: 0,
+            wrids: SrqSlots::new(1, 0)?.wrids,
+            wqes: Fifo::absent(),
+            encoder: Rq::new(fifo),
+        })
     }
 
-    fn modify_srq(
-        &self,
-        ModifySrq { kernel, handle, shared, change, mask }: ModifySrq<'_, Self>,
-    ) -> Result<()> {
-        let (mut queue, mut place) = (shared.queue.lock(), mminfo::default());
+    fn modify_srq(&self, srq: ModifySrq<'_>, poster: &QueueLock<SrqPoster<Self>>) -> Result<()> {
+        let (encoder, mut place) = (&mut poster.lock().encoder, mminfo::default());
         let request = rxe_modify_srq_cmd { mmap_info_addr: (&raw mut place).expose_provenance() as u64 };
-        kernel.modify_srq(handle, change, mask, DriverData::new(&request, &mut ()))?;
-        if mask & IBV_SRQ_MAX_WR != 0 {
-            *queue = Fifo::for_producer(kernel, place, queue.stride())?;
+        srq.kernel.modify_srq(srq.handle, srq.change, srq.mask, DriverData::new(&request, &mut ()))?;
+        if srq.mask & IBV_SRQ_MAX_WR != 0 {
+            *encoder = Rq::new(Fifo::for_producer(srq.kernel, place, encoder.fifo.stride() as usize)?);
         }
         Ok(())
     }

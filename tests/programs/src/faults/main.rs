@@ -11,12 +11,36 @@ use std::ffi::c_int;
 use std::{fs, io};
 
 use ferroce_kernel_abi::uverbs::*;
-use ferroce_provider::uverbs::Kernel;
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
 use injector::Kind;
 
 type Undo = Box<dyn Fn() -> io::Result<()>>;
+
+/// How many objects of a kind the context of `file` has.
+fn count_handles(file: c_int, kind: u32) -> u32 {
+    #[repr(C)]
+    struct Call(ib_uverbs_ioctl_hdr, [ib_uverbs_attr; 3]);
+    let (mut count, mut handles) = (0u32, [0u32; 64]);
+    let attribute =
+        |id: u32, len, data| ib_uverbs_attr { attr_id: id as u16, len, data, ..Default::default() };
+    let header = ib_uverbs_ioctl_hdr {
+        length: size_of::<Call>() as u16,
+        object_id: UVERBS_OBJECT_DEVICE as u16,
+        method_id: UVERBS_METHOD_INFO_HANDLES as u16,
+        num_attrs: 3,
+        driver_id: injector::driver(),
+        ..Default::default()
+    };
+    let attributes = [
+        attribute(UVERBS_ATTR_INFO_OBJECT_ID, 8, kind.into()),
+        attribute(UVERBS_ATTR_INFO_HANDLES_LIST, size_of_val(&handles) as u16, handles.as_mut_ptr() as u64),
+        attribute(UVERBS_ATTR_INFO_TOTAL_HANDLES, 4, &raw mut count as u64),
+    ];
+    // SAFETY: the attributes point at locals of their lengths.
+    assert_eq!(unsafe { libc::ioctl(file, RDMA_VERBS_IOCTL as _, &mut Call(header, attributes)) }, 0);
+    count
+}
 
 struct Session {
     kind: Kind,
@@ -31,7 +55,7 @@ struct Session {
 impl Session {
     /// How many objects of each kind the kernel has. Doorbell pages are left out: a context keeps them for later.
     fn kernel_objects(&self) -> Option<[u32; 9]> {
-        let kernel = Kernel::new(self.file?, injector::driver());
+        let file = self.file?;
         let kinds = [
             UVERBS_OBJECT_PD,
             UVERBS_OBJECT_MR,
@@ -43,14 +67,7 @@ impl Session {
             UVERBS_OBJECT_SRQ,
             UVERBS_OBJECT_XRCD,
         ];
-        Some(kinds.map(|kind| {
-            let (mut count, mut handles) = (0u32, [0u32; 64]);
-            let mut method = kernel.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INFO_HANDLES);
-            method.value(UVERBS_ATTR_INFO_OBJECT_ID, u64::from(kind));
-            method.output(UVERBS_ATTR_INFO_HANDLES_LIST, &mut handles);
-            method.output(UVERBS_ATTR_INFO_TOTAL_HANDLES, &mut count).call().unwrap();
-            count
-        }))
+        Some(kinds.map(|kind| count_handles(file, kind)))
     }
 
     /// Calls a verb, and once more if it was made to fail.

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use ferroce_provider::hw::{QueueLock, enable_bias};
+use ferroce_provider::{QueueLock, enable_bias};
 
 const LOCKS: usize = 10_000;
 const COLD_BYTES: usize = 256 << 20;
@@ -34,7 +34,7 @@ fn meet(own: &AtomicUsize, other: &AtomicUsize, round: usize) {
 
 /// Adds one, slowly enough to lose an update if the other thread is inside too.
 fn add(lock: &QueueLock<AtomicUsize>, steps: u32) {
-    let count = lock.lock();
+    let count = lock.lock_and_count();
     let seen = count.load(Relaxed);
     linger(steps);
     count.store(seen + 1, Relaxed);
@@ -44,7 +44,7 @@ fn add(lock: &QueueLock<AtomicUsize>, steps: u32) {
 fn one_series(cold: &[AtomicU8], random: &mut fastrand::Rng) -> usize {
     let locks = Vec::from_iter((0..LOCKS).map(|_| Apart(QueueLock::new(AtomicUsize::new(0)))));
     for Apart(lock) in &locks {
-        (0..8).for_each(|_| drop(lock.lock()));
+        (0..8).for_each(|_| drop(lock.lock_and_count()));
         assert!(lock.lock_if_owner().is_some(), "the lock is not biased: is membarrier denied?");
     }
     let rounds = [(); 2].map(|()| Apart(AtomicUsize::new(0)));
@@ -63,7 +63,7 @@ fn one_series(cold: &[AtomicU8], random: &mut fastrand::Rng) -> usize {
             add(lock, 100);
         }
     });
-    locks.iter().map(|Apart(lock)| 2 - lock.lock().load(Relaxed)).sum()
+    locks.iter().map(|Apart(lock)| 2 - lock.lock_and_count().load(Relaxed)).sum()
 }
 
 /// Fails at the first series that loses an update.

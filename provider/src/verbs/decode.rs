@@ -1,0 +1,194 @@
+//! From a CQE to an `ibv_wc`, for every NIC and both polling APIs: find the request, fill in the completion, and give
+//! the request's slot back to the poster.
+
+use ferroce_verbs_abi::*;
+
+use super::cq::{CqeOf, Poller};
+use super::{Qp, Srq, failure, scatter};
+use crate::device::Device;
+use crate::nic::{CompletionQueue, Cqe, Direction, Nic, Polled};
+use crate::queue::WridEntry;
+
+/// A request that is in flight, and that a CQE names. `tail` is its queue's consumer index once it is retired.
+pub(super) enum Posted<N: Nic> {
+    Send {
+        qp: &'static Qp<N>,
+        wqe_index: u32,
+        entry: &'static N::SendWrid,
+        tail: u32,
+    },
+    Receive {
+        qp: &'static Qp<N>,
+        wr_id: u64,
+        tail: u32,
+    },
+    /// The QP of an XRC receive is not one of this CQ's.
+    Shared {
+        srq: &'static Srq<N>,
+        qp: Option<&'static Qp<N>>,
+        wr_id: u64,
+        slot: u32,
+    },
+}
+
+impl<N: Nic> Posted<N> {
+    #[inline(always)]
+    pub fn qp(&self) -> Option<&'static Qp<N>> {
+        match *self {
+            Self::Send { qp, .. } | Self::Receive { qp, .. } => Some(qp),
+            Self::Shared { qp, .. } => qp,
+        }
+    }
+
+    #[inline(always)]
+    fn wr_id(&self) -> u64 {
+        match *self {
+            Self::Send { entry, .. } => entry.wr_id(),
+            Self::Receive { wr_id, .. } | Self::Shared { wr_id, .. } => wr_id,
+        }
+    }
+
+    /// Fills in the completion of a success.
+    #[inline(always)]
+    fn fill(&self, cqe: CqeOf<'_, N>, wc: &mut ibv_wc) {
+        match *self {
+            Self::Send { entry, .. } => cqe.fill_sent(entry, wc),
+            _ => cqe.fill_received(self.wr_id(), self.qp().map(|qp| &qp.nic), wc),
+        }
+    }
+
+    /// Lets the poster reuse its slot, and those of any unsignaled sends before it.
+    #[inline(always)]
+    fn retire(self) {
+        match self {
+            Self::Send { qp, tail, .. } => qp.sq_tail.set(tail),
+            Self::Receive { qp, tail, .. } => qp.rq_tail.set(tail),
+            Self::Shared { srq, slot, .. } => srq.wrids.free(slot),
+        }
+    }
+}
+
+/// What became of a CQE.
+#[derive(PartialEq)]
+pub(super) enum Decoded {
+    /// The program gets a completion.
+    Completion,
+    /// The driver has dealt with it.
+    Internal,
+    /// It names nothing that is in flight, or cannot be true.
+    Unknown,
+}
+
+impl<N: Nic> Poller<N> {
+    /// Finds the request that `cqe` names, and runs `work` on it. Each kind of queue gets its own copy of `work`.
+    #[inline(always)]
+    fn with_request<R>(
+        &self,
+        cqe: CqeOf<'_, N>,
+        direction: Direction,
+        work: impl FnOnce(Posted<N>) -> R,
+    ) -> Option<R> {
+        let qp = self.qps.get(cqe.qpn());
+        if direction == Direction::Send {
+            let (qp, wqe_index) = (qp?, cqe.wqe_index(direction));
+            let (entry, tail) = N::SendWrid::find(&qp.sq_tail, &qp.sq.head, wqe_index)?;
+            return Some(work(Posted::Send { qp, wqe_index, entry, tail }));
+        }
+        let srq = match qp {
+            Some(qp @ Qp { srq: None, .. }) => {
+                let (wrid, tail) = qp.rq_tail.oldest(&qp.rq.head, cqe.rq_index())?;
+                return Some(work(Posted::Receive { qp, wr_id: wrid.wr_id(), tail }));
+            }
+            Some(qp) => qp.srq?,
+            None => self.xrc_srqs.get(cqe.xrc_srq())?,
+        };
+        let slot = cqe.wqe_index(direction);
+        Some(work(Posted::Shared { srq, qp, wr_id: srq.wrids.find(slot)?, slot }))
+    }
+
+    /// Decodes the CQE at the consumer index, whatever it is.
+    #[inline(always)]
+    pub(super) fn decode<'a>(
+        &'a self,
+        device: &Device,
+        polled: Polled<CqeOf<'a, N>>,
+        wc: &mut ibv_wc,
+    ) -> Decoded {
+        let cqe = match polled {
+            Polled::Cqe(cqe) => cqe,
+            Polled::Completion(finished) => {
+                *wc = finished;
+                if wc.status != IBV_WC_SUCCESS {
+                    failure::of_completion(device, self.qps.get(wc.qp_num), wc);
+                }
+                return Decoded::Completion;
+            }
+        };
+        let Some(direction) = cqe.direction() else { return Decoded::Unknown };
+        self.with_request(
+            cqe,
+            direction,
+            #[inline(always)]
+            |request| self.complete(device, cqe, request, wc),
+        )
+        .unwrap_or(Decoded::Unknown)
+    }
+
+    #[inline(always)]
+    fn complete<'a>(
+        &'a self,
+        device: &Device,
+        cqe: CqeOf<'a, N>,
+        request: Posted<N>,
+        wc: &mut ibv_wc,
+    ) -> Decoded {
+        if let Some(error) = cqe.error() {
+            if let (true, Posted::Shared { srq, wr_id, slot, .. }) = (error.is_page_fault, &request) {
+                srq.post_again(*slot, *wr_id);
+                return Decoded::Internal;
+            }
+            let (wr_id, qp_num) = (request.wr_id(), cqe.qpn());
+            *wc = ibv_wc {
+                wr_id,
+                status: error.status,
+                vendor_err: error.vendor_err,
+                qp_num,
+                ..Default::default()
+            };
+            failure::of_request(device, &request, wc, false);
+        } else {
+            request.fill(cqe, wc);
+            if let Some(data) = self.queue.data(self.index, cqe, request.qp().map(|qp| &qp.nic)) {
+                let Some(status) = scatter::to_request(&device.lkeys, data, wc.byte_len, &request) else {
+                    return Decoded::Unknown;
+                };
+                if status != IBV_WC_SUCCESS {
+                    wc.status = status;
+                    failure::of_request(device, &request, wc, status == IBV_WC_LOC_PROT_ERR);
+                }
+            }
+        }
+        request.retire();
+        Decoded::Completion
+    }
+
+    /// [`Self::decode`] for a success in this `direction` that holds no data. For any other CQE it returns None.
+    #[inline(always)]
+    pub(super) fn decode_plain(
+        &self,
+        cqe: CqeOf<'_, N>,
+        direction: Direction,
+        wc: &mut ibv_wc,
+    ) -> Option<()> {
+        cqe.is_plain(direction).then_some(())?;
+        self.with_request(
+            cqe,
+            direction,
+            #[inline(always)]
+            |request| {
+                request.fill(cqe, wc);
+                request.retire();
+            },
+        )
+    }
+}
