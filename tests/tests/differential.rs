@@ -24,7 +24,7 @@ fn agrees(model: &str, arguments: &str, covered: &[impl AsRef<str>]) {
 const COVERED: &[(&str, &str)] = &[
     (
         "",
-        "ring wraps after a WQE, receives through an SRQ, CQ cleanings, completion events, asynchronous events",
+        "new rings, ring wraps after a WQE, receives through an SRQ, CQ cleanings, completion events, asynchronous events",
     ),
     ("", "opcode SendInvalidate through post_send, opcode SendInvalidate through wr_*"),
     (
@@ -101,6 +101,11 @@ macro_rules! models {
             }
 
             #[test]
+            fn counters_of_16_bits_wrap_alike() {
+                super::agrees(MODEL, "--wrap --no-probes --requests 0", &["2 wraps of 16-bit counters"]);
+            }
+
+            #[test]
             fn injected_faults_are_caught() {
                 super::catches_faults(MODEL);
             }
@@ -134,4 +139,11 @@ fn an_address_handle_takes_its_priority_from_linux_and_from_openeuler() {
 fn openeulers_kernel_gets_the_plain_modify_qp() {
     let arguments = "--kernel 5.10 --hns-kernel openeuler-plain-modify --no-watch --no-probes --requests 300";
     agrees("hip08", arguments, &["withheld commands", "command modify_qp"]);
+}
+
+#[test]
+fn data_inside_a_receive_wqe_arrives_although_the_kernel_did_not_announce_it() {
+    let arguments =
+        "--hns-kernel unannounced-inline --no-watch --probe message-in-receive-wqe --requests 300";
+    agrees("hip09", arguments, &["answers of another hns kernel"]);
 }

@@ -5,6 +5,7 @@ mod fault;
 mod format;
 mod hns;
 mod hns_kernels;
+mod new_rings;
 mod ring;
 mod stores;
 mod trap;
@@ -127,7 +128,7 @@ impl Device {
         self.kernel.layout(qp.number()).expect("a live QP")
     }
 
-    /// Follows the records of these QPs from now on.
+    /// Follows the records of these QPs from now on, and writes down the rings of those that are new.
     pub fn follow<'a>(&self, qps: impl Iterator<Item = &'a Qp>, xrc_srq: Option<u32>) -> Result<()> {
         for qp in qps {
             let mut layout = self.layout(qp);
@@ -142,7 +143,9 @@ impl Device {
             let mut state = hold(&self.state);
             state.stores.datagrams = qp.kind() == IBV_QPT_UD;
             state.stores.follow(self.family, &layout);
-            state.followed.insert(layout.send.number, (layout.send, has_srq));
+            if state.followed.insert(layout.send.number, (layout.send, has_srq)).is_none() {
+                new_rings::note_all(self.family, &layout, !self.is_ferroce);
+            }
         }
         Ok(())
     }

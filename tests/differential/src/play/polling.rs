@@ -1,10 +1,10 @@
 //! Takes completions and events, and writes down the fields that verbs defines for them.
 
 use super::MEMORY_BYTES;
-use super::episode::Episode;
+use super::episode::{Episode, FIELDS};
 use crate::transcript::{cover, note};
 use ferroce_verbs::abi::*;
-use ferroce_verbs::{immediate, status_text};
+use ferroce_verbs::{CqEx, PollError, immediate, status_text};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
@@ -44,10 +44,10 @@ impl Episode<'_> {
         let queue = &self.queues[queue];
         let extended = queue.extended.as_ref().filter(|_| extended);
         let api = if extended.is_some() { "start_poll" } else { "poll_cq" };
-        let result = self.player.device.polling(|| match extended {
-            Some(cq) => cq.poll_ex(&mut room),
-            None => queue.cq.poll(&mut room),
-        });
+        let result = match extended {
+            Some(cq) => self.poll_extended(cq, &mut room),
+            None => self.player.device.polling(|| queue.cq.poll(&mut room)),
+        };
         note!("{api} for {}: {result:?}", room.len());
         for wc in &room[..result.unwrap_or(0)] {
             note!("{}", describe(wc, self.ah.is_some(), extended.is_some()));
@@ -55,6 +55,22 @@ impl Episode<'_> {
             self.failed |= wc.status != IBV_WC_SUCCESS;
         }
         result.unwrap_or(0)
+    }
+
+    /// Writes down the CQ's record after each call: a program may post again before `ibv_end_poll`.
+    fn poll_extended(&self, cq: &CqEx, room: &mut [ibv_wc]) -> Result<usize, PollError> {
+        let device = self.player.device;
+        let Some(mut poll) = device.polling(|| cq.start_poll())? else { return Ok(0) };
+        let mut count = 0;
+        loop {
+            room[count] = poll.gather(FIELDS);
+            count += 1;
+            note!("completion {count} is read");
+            if count == room.len() || !device.polling(|| poll.advance())? {
+                device.polling(|| drop(poll));
+                return Ok(count);
+            }
+        }
     }
 
     /// Empties the CQs, then writes down the events and the memory.
