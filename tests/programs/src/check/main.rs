@@ -1,6 +1,8 @@
 //! The verbs programs that the tests run under `ferroce run`. The first argument chooses a module.
 
+mod emulator;
 mod features;
+mod parity;
 mod peers;
 mod regressions;
 mod scenarios;
@@ -13,13 +15,14 @@ fn main() -> io::Result<()> {
     match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["features", ref rows @ ..] => features::run(rows),
         ["mistake", name] => scenarios::mistakes::run(name),
+        ["parity", ref arguments @ ..] => parity::run(arguments),
         ["peers", role] => peers::run(role),
         ["regression", name, ref transports @ ..] => regressions::run(name, transports),
         ["scenario", name] => scenarios::run(name),
         ["scenario", "dying_client", port] => scenarios::dying_client(port),
         ["stress", ref arguments @ ..] => stress::run(arguments),
-        _ => {
-            Err(io::Error::other("usage: ferroce-check features|mistake|peers|regression|scenario|stress …"))
-        }
+        _ => Err(io::Error::other(
+            "usage: ferroce-check features|mistake|parity|peers|regression|scenario|stress …",
+        )),
     }
 }

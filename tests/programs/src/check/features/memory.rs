@@ -13,7 +13,7 @@ use ferroce_verbs::*;
 use super::region::{Place, reach_buffer};
 use super::{Feature, present, row};
 
-pub const ROWS: &[Feature] = &[
+pub(super) const ROWS: &[Feature] = &[
     row("`ibv_reg_mr_iova2`", renamed),
     row("`ibv_reg_mr_ex`", extended),
     row("`ibv_rereg_mr`", registered_anew),
@@ -214,17 +214,22 @@ fn device_memory(fixture: &Fixture) -> io::Result<()> {
     place.reach(&connection, &|length| memory.read(OFFSET, length))
 }
 
-/// Moves data through a region of a memfd, which the emulator takes for a dma-buf.
-fn through_file(
-    fixture: &Fixture,
-    register: impl FnOnce(i32) -> io::Result<Handle<ibv_mr>>,
-) -> io::Result<()> {
+/// A memfd, which the emulator takes for a dma-buf.
+pub fn memory_file(length: u64) -> io::Result<File> {
     // SAFETY: the name is a C string.
     let descriptor = unsafe { libc::memfd_create(c"buffer".as_ptr(), libc::MFD_CLOEXEC) };
     assert!(descriptor >= 0, "{}", io::Error::last_os_error());
     // SAFETY: the descriptor is new.
     let file = unsafe { File::from_raw_fd(descriptor) };
-    file.set_len(FILE_OFFSET + BUFFER_BYTES as u64)?;
+    file.set_len(length).map(|()| file)
+}
+
+/// Moves data through a region of a memfd.
+fn through_file(
+    fixture: &Fixture,
+    register: impl FnOnce(i32) -> io::Result<Handle<ibv_mr>>,
+) -> io::Result<()> {
+    let file = memory_file(FILE_OFFSET + BUFFER_BYTES as u64)?;
     let region = register(file.as_raw_fd())?;
     Place::new(&region, IOVA).reach(&fixture.connect()?, &|length| {
         let mut bytes = vec![0; length];

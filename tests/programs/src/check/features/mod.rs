@@ -6,7 +6,7 @@
 mod absent;
 mod completions;
 mod domains;
-mod memory;
+pub mod memory;
 mod queue_pairs;
 mod region;
 mod windows;

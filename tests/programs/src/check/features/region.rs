@@ -29,9 +29,9 @@ impl Place {
     #[track_caller]
     pub fn reach(self, connection: &Connection, contents: &dyn Fn(usize) -> Vec<u8>) -> io::Result<()> {
         connection.write_and_read(Remote { address: self.address, rkey: self.rkey }, contents)?;
-        let never_in_cqe = std::env::var("MLX5_SCATTER_TO_CQE").as_deref() == Ok("0");
-        for length in [LONG].into_iter().chain(never_in_cqe.then_some(SHORT)) {
-            // SAFETY: no request here is inline, and no message comes inside a CQE, so only the NIC uses the address.
+        // A stock provider copies data from a CQE to the SGE's address, as if that were the CPU's.
+        for length in [LONG].into_iter().chain(connection.context.is_ferroce().then_some(SHORT)) {
+            // SAFETY: no request here is inline, and only ferroce, which translates the address, gets data in a CQE.
             let place = [unsafe { Sge::from_raw(self.raw_sge(length)) }];
             let (bytes, source) = connection.load(length);
             connection.send(Op::Send, &source, &place)?;

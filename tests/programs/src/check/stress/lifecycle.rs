@@ -10,7 +10,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fs, io, thread};
 
-use ferroce_emulator::probe::Layout;
 use ferroce_tests::fixture::Fixture;
 use ferroce_verbs::abi::*;
 use ferroce_verbs::*;
@@ -35,11 +34,7 @@ fn kept_from_children() -> io::Result<Vec<Range<u64>>> {
 
 /// The first and last bytes of a QP's rings, and its doorbell records.
 fn device_addresses(qp: &Qp) -> Vec<u64> {
-    let (function, mut layout) =
-        (symbol(c"ferroce_emulator_layout").expect("the emulator"), Layout::default());
-    // SAFETY: this is its prototype.
-    let describe: extern "C" fn(u32, &mut Layout) -> bool = unsafe { std::mem::transmute(function) };
-    assert!(describe(qp.number(), &mut layout));
+    let layout = crate::emulator::layout(qp);
     let rings =
         [layout.send, layout.receive, layout.completions[0], layout.extended_sges, layout.srq_indexes];
     let places = rings
