@@ -261,8 +261,8 @@ unsafe extern "C" fn quick_set_inline_data<N: Nic>(mut qp: Started<N>, addr: *co
     align_function();
     // SAFETY: the program passes that many bytes.
     unsafe {
-        if addr.is_null() || qp.builder().quick_set_inline_data(slice::from_raw_parts(addr, length)).is_none()
-        {
+        let is_short = !addr.is_null() && length <= qp.builder().max_inline() as usize;
+        if !is_short || qp.builder().quick_set_inline_data(slice::from_raw_parts(addr, length)).is_none() {
             rarely();
             tuned_setters::set_inline_data(qp, addr, length);
         }
