@@ -71,7 +71,7 @@ mod explaining {
     /// The failures are printed, so that the check has met the code that prints.
     fn holds_while_printing(name: &str) {
         for outcome in holds(name, "", by_default()) {
-            let printed = ["(status 12", "num_sge"].iter().any(|cause| outcome.stderr.contains(cause));
+            let printed = ["(status 12,", "num_sge"].iter().any(|cause| outcome.stderr.contains(cause));
             assert!(printed, "{outcome}");
         }
     }

@@ -72,8 +72,7 @@ fn a_receive_that_was_not_posted_is_an_error(card: Card) {
 /// message would name its own destination.
 #[test]
 fn data_in_a_wqe_is_an_error_unless_it_was_agreed() {
-    // On hip08 no answer of the kernel's rules it out.
-    for rig in Rig::with_each_api(Card::HIP09) {
+    for rig in Rig::with_each_api(Card::HIP08) {
         let (qp, peer) = rig.pair(IBV_QPT_RC);
         peer.post_recv(&mut RecvWr::new(1, &[rig.memory.sge(64, 8)])).unwrap();
         rig.run(&qp, Work::new(2, Op::Send, &[rig.memory.sge(0, 8)]));
