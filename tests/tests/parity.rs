@@ -68,11 +68,11 @@ mod explaining {
         every_failure().map(|setup| setup.env("FERROCE_LOG", ""))
     }
 
-    /// The failures are printed, so that the check has met the code that prints.
+    /// A cause is printed, so the check has met the code that prints. Its repeats are not, even as the device is closed.
     fn holds_while_printing(name: &str) {
         for outcome in holds(name, "", by_default()) {
-            let printed = ["(status 12,", "num_sge"].iter().any(|cause| outcome.stderr.contains(cause));
-            assert!(printed, "{outcome}");
+            let printed = ["(status 12", "num_sge is"].map(|cause| outcome.stderr.matches(cause).count());
+            assert_eq!(printed.iter().sum::<usize>(), 1, "{outcome}");
         }
     }
 

@@ -9,7 +9,7 @@ use std::thread;
 use ferroce_tests::fixture::{Apis, last_explanation};
 
 use super::failures::{FAILING_ID, Failing, Failure};
-use super::stack;
+use super::stack::StackMeter;
 use super::standard_error::BadStream;
 use super::system_calls::Counter;
 
@@ -70,12 +70,12 @@ pub fn cancellation(apis: Apis) -> Result<()> {
 
 /// A failure takes at most 4 KiB of stack, the first time and again.
 pub fn small_stack(apis: Apis) -> Result<()> {
-    let mut most = 0;
+    let (meter, mut most) = (StackMeter::install(), 0);
     for &failure in Failure::all() {
         let failing = Failing::prepare(apis, failure, 2)?;
         for index in 0..2 {
             let mut met = false;
-            let bytes = stack::used_by(&mut || met = failing.meet(index));
+            let bytes = meter.used_by(&mut || met = failing.meet(index));
             println!("{failure:?}, time {}: {bytes} bytes of stack", index + 1);
             assert!(met, "{failure:?}");
             assert_explained(failure, failing.qps[index].number());

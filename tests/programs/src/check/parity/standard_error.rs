@@ -1,13 +1,16 @@
 //! Standard errors on which a plain `write` would block, or raise a signal.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::ptr::{null, null_mut};
 use std::time::Duration;
 
 use super::unknown;
+
+/// Far above the size of the memory files with which the emulator answers for sysfs.
+const FILE_SIZE_LIMIT: u64 = 1 << 40;
 
 pub struct BadStream {
     writer: OwnedFd,
@@ -71,7 +74,8 @@ impl BadStream {
             _ => return Err(unknown(name)),
         };
         match state {
-            "closed" | "limited" => {}
+            "closed" => {}
+            "limited" => _ = File::from(writer.try_clone()?).seek(SeekFrom::Start(FILE_SIZE_LIMIT))?,
             "full" => fill(&writer)?,
             // SAFETY: the descriptor is open.
             "stopped" => ferroce_verbs::check(unsafe { libc::tcflow(writer.as_raw_fd(), libc::TCOOFF) })?,
@@ -79,7 +83,7 @@ impl BadStream {
         }
         // SAFETY: Rust's runtime ignores SIGPIPE, and this gives it the action that it has in a C program.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-        let size_limit = (state == "limited").then_some(0);
+        let size_limit = (state == "limited").then_some(FILE_SIZE_LIMIT);
         Ok(Self { writer, _reader: (state != "closed").then_some(reader), size_limit })
     }
 

@@ -22,7 +22,12 @@ pub struct Call {
 impl Call {
     /// Whether the emulator has just answered a command in the kernel's place.
     pub fn ends_command(self) -> bool {
-        self.number == MARKER_CALL && self.first_argument == Marker::Answered as u64
+        self.is(Marker::Answered)
+    }
+
+    /// Whether it is this marker of the emulator's.
+    pub fn is(self, marker: Marker) -> bool {
+        self.number == MARKER_CALL && self.first_argument == marker as u64
     }
 }
 
