@@ -105,6 +105,10 @@ pub mod cqe_kind {
 pub const CQE_HOLDS_DATA: u32 = 3 << 24;
 /// In [`Cqe::source`]: the buffer starts with a network header.
 pub const CQE_HAS_GRH: u32 = 1 << 30;
+/// In [`Cqe::packet_vlan`]: the packet had a VLAN tag.
+pub const CQE_HAS_VLAN: u16 = 1 << 14;
+/// Where [`Cqe::packet_vlan`] has the 12 bits of the VLAN id.
+pub const CQE_VLAN_SHIFT: u32 = 2;
 
 /// The lowest two bits of [`Cqe::packet_vlan`].
 #[allow(missing_docs)]

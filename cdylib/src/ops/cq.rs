@@ -179,4 +179,5 @@ readers! {
     read_sl -> u8 = wc.sl,
     read_dlid_path_bits -> u8 = wc.dlid_path_bits,
     read_completion_ts -> u64 = timestamp,
+    read_cvlan -> u16 = cvlan,
 }

@@ -72,6 +72,12 @@ pub trait Cqe<N: Nic>: Copy {
     fn timestamp(self) -> u64 {
         0
     }
+
+    /// The VLAN that a received packet came on, as `ibv_wc_read_cvlan` gives it.
+    #[inline(always)]
+    fn cvlan(self) -> u16 {
+        0
+    }
 }
 
 /// The CQE of a device that gives only [`Polled::Completion`].

@@ -182,7 +182,8 @@ impl<N: Nic> ExtendedCq<N> {
         let cq = Cq::with_trailer(context, wanted, channel, parent, Self::TRAILER)?;
         // SAFETY: the CQ has just been made with that trailer.
         let this = unsafe { Self::from_public(cq.public.get()) };
-        this.session(&mut cq.lock.lock()).1.is_stamped = wanted.wc_flags as u32 & cq::TIMESTAMPS != 0;
+        this.session(&mut cq.lock.lock()).1.has_rare_fields =
+            wanted.wc_flags as u32 & (cq::TIMESTAMPS | IBV_WC_EX_WITH_CVLAN) != 0;
         Ok(this)
     }
 

@@ -18,7 +18,10 @@ pub struct Session {
     pub wc: ibv_wc,
     /// Its timestamp, if the program has asked for those.
     pub timestamp: u64,
-    pub(super) is_stamped: bool,
+    /// Its VLAN, if the program has asked for that.
+    pub cvlan: u16,
+    /// The program has asked for the timestamp or the VLAN.
+    pub(super) has_rare_fields: bool,
 }
 
 impl<N: Nic> ExtendedCq<N> {
@@ -73,9 +76,10 @@ impl<N: Nic> ExtendedCq<N> {
     fn present(&self, poller: &mut Poller<N>, index: u32, session: &mut Session, status: ibv_wc_status) {
         self.public().set_wr_id(session.wc.wr_id);
         self.public().set_status(status);
-        if session.is_stamped {
+        if session.has_rare_fields {
             rarely();
-            session.timestamp = poller.cqe(index).map_or(0, Cqe::timestamp);
+            (session.timestamp, session.cvlan) =
+                poller.cqe(index).map_or((0, 0), |cqe| (cqe.timestamp(), cqe.cvlan()));
         }
         poller.index = index.wrapping_add(1);
     }

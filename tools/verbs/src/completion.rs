@@ -306,6 +306,7 @@ impl Poll<'_> {
         read_slid -> u32;
         read_sl -> u8;
         read_dlid_path_bits -> u8;
+        read_cvlan -> u16;
         read_completion_ts -> u64;
         read_completion_wallclock_ns -> u64;
     }

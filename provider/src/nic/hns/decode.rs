@@ -157,6 +157,12 @@ impl nic::Cqe<Hns> for CqeView<'_> {
     }
 
     #[inline(always)]
+    fn cvlan(self) -> u16 {
+        let field = self.fields().packet_vlan;
+        if field & CQE_HAS_VLAN == 0 { 0 } else { field >> CQE_VLAN_SHIFT & 0xfff }
+    }
+
+    #[inline(always)]
     fn fill_sent(self, wrid: &Wrid, wc: &mut ibv_wc) {
         SENT[usize::from(self.kind) % SENT.len()].fill(wc, wrid.wr_id(), self.middle(), None);
     }

@@ -62,6 +62,7 @@ impl Nic for Hns {
         pci_devices: &[0xa222, 0xa223, 0xa224, 0xa225, 0xa226, 0xa227, 0xa228, 0xa22f],
         name_pattern: None,
     };
+    const COMPLETION_FIELDS: u32 = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_CVLAN;
     const FLUSHES_ON_REQUEST: bool = true;
 
     /// Its number, which a datagram's WQE has.

@@ -155,6 +155,11 @@ impl nic::Cqe<Mlx5> for CqeView<'_> {
     fn timestamp(self) -> u64 {
         self.fields().timestamp.get()
     }
+
+    #[inline(always)]
+    fn cvlan(self) -> u16 {
+        self.fields().vlan.get()
+    }
 }
 
 #[repr(C)]

@@ -117,6 +117,7 @@ impl Nic for Mlx5 {
         name_pattern: None,
     };
     const COMPLETION_FIELDS: u32 = IBV_WC_STANDARD_FLAGS
+        | IBV_WC_EX_WITH_CVLAN
         | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
         | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
     const ALLOCATES_BUFFERS: bool = true;

@@ -142,7 +142,7 @@ impl<'a> Episode<'a> {
             let spec = CqSpec {
                 entries: random.u32(300..600),
                 channel: channel.clone(),
-                fields: FIELDS,
+                fields: FIELDS | if model.family == Family::Mlx4 { 0 } else { IBV_WC_EX_WITH_CVLAN },
                 ..Default::default()
             };
             let extended = choices.extended_cq.then(|| context.create_cq_ex(&spec)).transpose()?;

@@ -2,6 +2,7 @@
 
 use super::MEMORY_BYTES;
 use super::episode::{Episode, FIELDS};
+use crate::model::Family;
 use crate::transcript::{cover, note};
 use ferroce_verbs::abi::*;
 use ferroce_verbs::{CqEx, PollError, immediate, status_text};
@@ -64,6 +65,9 @@ impl Episode<'_> {
         let mut count = 0;
         loop {
             room[count] = poll.gather(FIELDS);
+            if self.player.model.family != Family::Mlx4 && room[count].opcode & IBV_WC_RECV != 0 {
+                note!("VLAN {:#x}", poll.read_cvlan());
+            }
             count += 1;
             note!("completion {count} is read");
             if count == room.len() || !device.polling(|| poll.advance())? {
