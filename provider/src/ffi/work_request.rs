@@ -223,7 +223,7 @@ impl<'a, A> SendWr<'a, A> {
     #[inline(always)]
     pub(crate) fn only_sge(self) -> Option<&'a ibv_sge> {
         // SAFETY: `new` was promised a valid list.
-        (self.wr.num_sge == 1).then(|| unsafe { self.wr.sg_list.as_ref() })?
+        if self.wr.num_sge == 1 { unsafe { self.wr.sg_list.as_ref() } } else { None }
     }
 
     /// Its inline data, if that is one piece of 1 to `limit` bytes.
@@ -374,7 +374,7 @@ impl<'a> RecvWr<'a> {
     #[inline(always)]
     pub(crate) fn only_sge(self) -> Option<&'a ibv_sge> {
         // SAFETY: `new` was promised a valid list.
-        (self.0.num_sge == 1).then(|| unsafe { self.0.sg_list.as_ref() })?
+        if self.0.num_sge == 1 { unsafe { self.0.sg_list.as_ref() } } else { None }
     }
 
     /// Its SGEs, if they are within `limit`.

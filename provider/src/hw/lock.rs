@@ -113,6 +113,12 @@ impl<T> QueueLock<T> {
         still_owner.then_some(guard)
     }
 
+    /// [`Self::lock_and_count`] if it `may_wait`, and else [`Self::lock_if_owner`].
+    #[inline(always)]
+    pub fn lock_if(&self, may_wait: bool) -> Option<Guard<'_, T>> {
+        if may_wait { Some(self.lock_and_count()) } else { self.lock_if_owner() }
+    }
+
     #[inline(always)]
     fn spin(&self) -> Guard<'_, T> {
         if self.flags[SPINLOCK].swap(RAISED, Acquire) != LOWERED {
@@ -218,6 +224,7 @@ impl<T> QueueLock<T> {
     ///
     /// # Safety
     /// The caller must be continuing the batch or the session that parked it.
+    #[inline(always)]
     pub unsafe fn adopt(&self) {
         let backoff = Backoff::new();
         while !self.is_parked_here() {

@@ -114,8 +114,9 @@ pub trait SendQueue<A>: Send {
     fn begin_wqe(
         &mut self,
         batch: &Batch<Self::Position>,
+        wqe: &mut Self::Wqe,
         request: &Request<'_, A>,
-    ) -> Result<Self::Wqe, Refusal>;
+    ) -> Result<(), Refusal>;
 
     /// Gives the WQE of a UD or XRC QP its destination.
     fn set_destination(&mut self, batch: &Batch<Self::Position>, wqe: &mut Self::Wqe, to: Destination<'_, A>);
@@ -152,7 +153,8 @@ pub trait SendQueue<A>: Send {
         batch: &Batch<Self::Position>,
         request: &Request<'_, A>,
     ) -> Result<Self::Position, Refusal> {
-        let mut wqe = self.begin_wqe(batch, request)?;
+        let mut wqe = Self::Wqe::default();
+        self.begin_wqe(batch, &mut wqe, request)?;
         if let Some(destination) = request.wr.destination()? {
             self.set_destination(batch, &mut wqe, destination);
         }
@@ -161,6 +163,13 @@ pub trait SendQueue<A>: Send {
 
     /// Hands a batch that is not empty to the NIC.
     fn ring_doorbell(&mut self, batch: &Batch<Self::Position>) -> Result<()>;
+
+    /// [`Self::ring_doorbell`], if that needs no call. To wait for a shared register's lock does, and so does the kernel.
+    /// Otherwise it does nothing.
+    #[inline(always)]
+    fn try_ring_doorbell(&mut self, _: &Batch<Self::Position>) -> Option<()> {
+        None
+    }
 
     /// How many requests are in the queue, where that does not follow from the CQEs that were polled.
     #[inline(always)]

@@ -11,7 +11,7 @@ use super::cq::Poller;
 use super::*;
 use crate::Result;
 use crate::ffi::{Public, SendWr};
-use crate::hw::{Guard, QueueLock, heap};
+use crate::hw::{QueueLock, heap};
 use crate::nic::Nic;
 
 /// Defines the method that finds the context which an object's public structure names. As in libibverbs, that is the
@@ -53,20 +53,22 @@ unsafe fn whole<T>(address: usize) -> &'static T {
     unsafe { &*ptr::with_exposed_provenance(address) }
 }
 
-/// Ends a batch or a polling session, on whichever thread its last call is made.
+/// Continues a batch or a polling session with `work`, on whichever thread its next call is made.
 ///
 /// # Safety
-/// The caller must be ending the batch or the session that parked the lock.
+/// The caller must be inside the batch or the session that parked the lock.
 #[inline(always)]
-unsafe fn unpark<T>(lock: &QueueLock<T>) -> Guard<'_, T> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if !lock.is_parked_here() {
-            std::hint::cold_path();
-            lock.adopt();
-        }
-        lock.unpark()
+unsafe fn resume<O, T, R>(object: &O, lock: &QueueLock<T>, work: impl FnOnce(&O) -> R) -> R {
+    /// Apart, so that the usual thread makes no call and saves no registers.
+    #[cold]
+    #[inline(never)]
+    unsafe fn adopt<O, T, R>(object: &O, lock: &QueueLock<T>, work: impl FnOnce(&O) -> R) -> R {
+        // SAFETY: the caller's promise.
+        unsafe { lock.adopt() };
+        work(object)
     }
+    // SAFETY: the caller's promise.
+    if lock.is_parked_here() { work(object) } else { unsafe { adopt(object, lock, work) } }
 }
 
 impl<N: Nic> QpBase<N> {
@@ -115,7 +117,14 @@ impl<N: Nic> Qp<N> {
     #[inline(always)]
     pub unsafe fn complete_batch(&self) -> i32 {
         // SAFETY: the caller's promise.
-        self.publish_staged(unsafe { unpark(&self.sq.lock) })
+        unsafe {
+            resume(
+                self,
+                &self.sq.lock,
+                #[inline(always)]
+                |qp| qp.publish_staged(qp.sq.lock.unpark()),
+            )
+        }
     }
 
     /// `ibv_wr_abort`.
@@ -124,7 +133,7 @@ impl<N: Nic> Qp<N> {
     /// As for [`Self::builder`].
     pub unsafe fn abort_batch(&self) {
         // SAFETY: the caller's promise.
-        unsafe { unpark(&self.sq.lock) }.staged.clear();
+        unsafe { resume(self, &self.sq.lock, |qp| qp.sq.lock.unpark().staged.clear()) }
     }
 
     /// `ibv_bind_mw`: binds a window of type 1, under its next key.
@@ -213,31 +222,30 @@ impl<N: Nic> ExtendedCq<N> {
         (poller, unsafe { &mut *self.session.get() })
     }
 
-    /// The state that a start which succeeded has left locked.
-    ///
-    /// # Safety
-    /// The caller must be inside that polling session.
-    #[inline(always)]
-    #[allow(clippy::mut_from_ref)]
-    unsafe fn parked_poller(&self) -> &mut Poller<N> {
-        // SAFETY: the caller's promise. With the lock parked here, no other thread takes it for its own.
-        unsafe {
-            if !self.cq.lock.is_parked_here() {
-                std::hint::cold_path();
-                self.cq.lock.adopt();
-            }
-            self.cq.lock.parked_state()
-        }
-    }
-
     /// `ibv_next_poll`, which returns an errno.
     ///
     /// # Safety
     /// The caller must be inside a polling session. To be `TUNED`, the CPU must run tuned code.
     #[inline(always)]
     pub unsafe fn next_poll<const TUNED: bool>(&self) -> i32 {
+        // SAFETY: the caller's promise. With the lock parked here, no other thread takes it for its own.
+        unsafe {
+            if TUNED && self.cq.lock.is_parked_here() {
+                return self.next_plain::<true>(self.cq.lock.parked_state());
+            }
+            self.next_on_any_thread()
+        }
+    }
+
+    /// # Safety
+    /// The caller must be inside a polling session.
+    #[inline(never)]
+    unsafe fn next_on_any_thread(&self) -> i32 {
         // SAFETY: the caller's promise.
-        unsafe { if TUNED { self.next_tuned(self.parked_poller()) } else { self.next(self.parked_poller()) } }
+        unsafe {
+            self.cq.lock.adopt();
+            self.next(self.cq.lock.parked_state())
+        }
     }
 
     /// `ibv_end_poll`.
@@ -249,7 +257,14 @@ impl<N: Nic> ExtendedCq<N> {
         // Programs do call it after a start that found nothing, and stock providers survive that.
         if self.cq.lock.is_parked() {
             // SAFETY: the caller's promise.
-            unsafe { unpark(&self.cq.lock) }.release();
+            unsafe {
+                resume(
+                    self,
+                    &self.cq.lock,
+                    #[inline(always)]
+                    |this| this.cq.lock.unpark().release(),
+                )
+            }
         }
     }
 

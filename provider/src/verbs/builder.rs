@@ -111,16 +111,19 @@ impl<N: Nic> Qp<N> {
 
     /// Publishes the staged batch, unless a call of it was refused. It returns an errno.
     #[inline(always)]
-    pub(super) fn publish_staged(&self, sq: Guard<'_, Sq<N>>) -> i32 {
+    pub(super) fn publish_staged(&self, mut sq: Guard<'_, Sq<N>>) -> i32 {
         let batch = sq.staged.batch;
-        if sq.staged.awaited.has(Awaited::ANYTHING) || batch.count() != 1 {
+        let lone = Batch::<N> { next: batch.first.wrapping_add(1), ..batch };
+        let is_lone = !sq.staged.awaited.has(Awaited::ANYTHING) && batch.next == lone.next;
+        if !is_lone || self.try_publish(&mut sq, &lone).is_none() {
             return self.publish_any_staged(sq);
         }
-        self.publish(sq, &Batch::<N> { next: batch.first.wrapping_add(1), ..batch })
+        drop(sq);
+        self.flush_if_failed(0)
     }
 
     #[inline(never)]
-    fn publish_any_staged(&self, mut sq: Guard<'_, Sq<N>>) -> i32 {
+    pub(super) fn publish_any_staged(&self, mut sq: Guard<'_, Sq<N>>) -> i32 {
         Builder { qp: self, sq: &mut sq }.end_without_data();
         let Staged { batch, awaited, .. } = sq.staged;
         if awaited.has(Awaited::END) {
@@ -189,7 +192,9 @@ impl<N: Nic> Builder<'_, N> {
         let (Sq { encoder, staged, .. }, awaited) =
             (&mut *self.sq, Awaited::new(request.opcode, request.wr.transport()));
         let batch = staged.batch;
-        staged.wqe = Unaligned(encoder.begin_wqe(&batch, request)?);
+        let mut wqe = Default::default();
+        encoder.begin_wqe(&batch, &mut wqe, request)?;
+        staged.wqe = Unaligned(wqe);
         staged.awaited = Awaited(awaited.0 | quick);
         Ok(())
     }

@@ -27,11 +27,21 @@ impl<N: Nic> Qp<N> {
         })
     }
 
-    /// Follows a post, once its lock is released. libibverbs sets the state too, if `ibv_query_qp` finds the QP failed.
+    /// Follows a post once its lock is released, and passes its `errno` on. libibverbs sets the state too, if
+    /// `ibv_query_qp` finds that the QP has failed.
     #[inline(always)]
-    pub(super) fn flush_if_failed(&self) {
+    pub(super) fn flush_if_failed(&self, errno: i32) -> i32 {
+        #[cold]
+        #[inline(never)]
+        fn flush<N: Nic>(qp: &Qp<N>, errno: i32) -> i32 {
+            qp.flush();
+            // If a post knew the result, it would call this in place of jumping to it, and always set up a frame.
+            std::hint::black_box(errno)
+        }
         if N::FLUSHES_ON_REQUEST && self.base.public.state() == IBV_QPS_ERR {
-            self.flush();
+            flush(self, errno)
+        } else {
+            errno
         }
     }
 

@@ -57,28 +57,46 @@ impl<N: Nic> Cq<N> {
     }
 }
 
-/// The quick paths.
+/// The direction that a quick path is for.
+pub(super) const fn direction(sends: bool) -> Direction {
+    if sends { Direction::Send } else { Direction::Receive }
+}
+
+/// Why a quick path has not taken a CQE.
+pub(super) enum Miss {
+    Empty,
+    /// It is not plain, or of the other direction.
+    Other,
+}
+
+/// The quick paths. Each direction has its own instance of them, which then needs fewer registers.
 impl<N: Nic> Cq<N> {
     /// [`Self::poll`] for a CPU that runs tuned code.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn poll_tuned(&self, wcs: &mut [ibv_wc]) -> i32 {
-        let Some(poller) = self.lock.lock_if_owner() else {
-            rarely();
-            return self.poll_without_bias(wcs);
-        };
-        match wcs {
-            _ if poller.queue.get(poller.index).is_none() => 0,
-            [wc] => self.poll_one(poller, wc),
-            _ => self.poll_plain(poller, wcs),
+        match (self.lock.lock_if_owner(), wcs) {
+            (Some(poller), [wc]) => self.poll_one::<true>(poller, wc),
+            (Some(poller), wcs) if !poller.qps.is_crowded() => self.poll_runs(poller, wcs, 0),
+            (poller, wcs) => {
+                rarely();
+                self.poll_apart(poller, wcs)
+            }
         }
     }
 
+    /// For a thread without the lock's bias, or a CQ of very many QPs.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn poll_without_bias(&self, wcs: &mut [ibv_wc]) -> i32 {
-        let poller = self.lock.lock_and_count();
-        if poller.queue.get(poller.index).is_none() { 0 } else { self.poll_plain(poller, wcs) }
+    fn poll_apart(&self, guard: Option<Guard<'_, Poller<N>>>, wcs: &mut [ibv_wc]) -> i32 {
+        let poller = match guard {
+            Some(poller) => poller,
+            None => self.lock.lock_and_count(),
+        };
+        if poller.qps.is_crowded() && wcs.len() > 1 && poller.cqe(poller.index).is_some() {
+            poller.prefetch(wcs.len());
+        }
+        self.poll_runs(poller, wcs, 0)
     }
 
     #[inline(never)]
@@ -88,42 +106,68 @@ impl<N: Nic> Cq<N> {
         self.poll_any(poller, wcs, count)
     }
 
-    /// [`Self::poll_plain`] without the state of a loop.
-    #[inline(never)]
+    /// Takes one plain CQE, without the state of a loop.
+    #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn poll_one(&self, mut poller: Guard<'_, Poller<N>>, wc: &mut ibv_wc) -> i32 {
-        align_function();
+    fn poll_one<const SENDS: bool>(&self, mut poller: Guard<'_, Poller<N>>, wc: &mut ibv_wc) -> i32 {
         let index = poller.index;
-        if poller.take_plain(index, wc).is_none() {
-            rarely();
-            return self.poll_any_tuned(poller, std::slice::from_mut(wc), 0);
+        match poller.take_plain(index, direction(SENDS), wc) {
+            Ok(()) => {
+                poller.index = index.wrapping_add(1);
+                poller.queue.release(index.wrapping_add(1));
+                1
+            }
+            Err(Miss::Empty) => 0,
+            Err(Miss::Other) if SENDS => self.poll_one_receive(poller, wc),
+            Err(Miss::Other) => self.poll_any_tuned(poller, std::slice::from_mut(wc), 0),
         }
-        poller.index = index.wrapping_add(1);
-        poller.queue.release(index.wrapping_add(1));
-        1
     }
 
-    /// Call it when a CQE is waiting.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn poll_plain(&self, mut poller: Guard<'_, Poller<N>>, wcs: &mut [ibv_wc]) -> i32 {
+    fn poll_one_receive(&self, poller: Guard<'_, Poller<N>>, wc: &mut ibv_wc) -> i32 {
         align_function();
-        if poller.qps.is_crowded() {
-            poller.prefetch(wcs.len());
+        self.poll_one::<false>(poller, wc)
+    }
+
+    /// Fills the completions behind the first `count`, by whichever path suits the next CQE.
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    fn poll_runs(&self, poller: Guard<'_, Poller<N>>, wcs: &mut [ibv_wc], count: usize) -> i32 {
+        match poller.cqe(poller.index) {
+            Some(cqe) if cqe.is_plain(Direction::Send) => self.poll_run::<true>(poller, wcs, count),
+            Some(cqe) if cqe.is_plain(Direction::Receive) => self.poll_run::<false>(poller, wcs, count),
+            Some(_) => self.poll_any_tuned(poller, wcs, count),
+            None if count == 0 => 0,
+            None => {
+                poller.release();
+                count as i32
+            }
         }
-        let (first, mut index) = (poller.index, poller.index);
-        for wc in wcs.iter_mut() {
-            let Some(()) = poller.take_plain(index, wc) else { break };
-            index = index.wrapping_add(1);
+    }
+
+    /// Takes plain CQEs of one direction, for as long as they come.
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    fn poll_run<const SENDS: bool>(
+        &self,
+        mut poller: Guard<'_, Poller<N>>,
+        wcs: &mut [ibv_wc],
+        count: usize,
+    ) -> i32 {
+        align_function();
+        let taken = poller.take_run::<SENDS>(wcs.get_mut(count..).unwrap_or_default());
+        poller.index = poller.index.wrapping_add(taken as u32);
+        if count + taken == wcs.len() {
+            poller.release();
+            return wcs.len() as i32;
         }
-        poller.index = index;
-        let count = index.wrapping_sub(first) as usize;
-        if count != wcs.len() && poller.queue.get(index).is_some() {
-            rarely();
-            return self.poll_any_tuned(poller, wcs, count);
+        // A CQE that looks plain and was not taken names no request.
+        if taken == 0 {
+            self.poll_any_tuned(poller, wcs, count)
+        } else {
+            self.poll_runs(poller, wcs, count + taken)
         }
-        poller.queue.release(index);
-        count as i32
     }
 }
 
@@ -137,14 +181,23 @@ impl<N: Nic> Poller<N> {
         }
     }
 
-    /// Decodes the CQE at `index`, if there is one and it is plain.
+    /// Decodes the CQE at `index`, if there is one and it is plain in this `direction`.
     #[inline(always)]
-    pub(super) fn take_plain(&self, index: u32, wc: &mut ibv_wc) -> Option<()> {
-        let cqe = self.cqe(index)?;
-        match cqe.is_plain(Direction::Send) {
-            true => self.decode_plain(cqe, Direction::Send, wc),
-            false => self.decode_plain(cqe, Direction::Receive, wc),
+    pub(super) fn take_plain(&self, index: u32, direction: Direction, wc: &mut ibv_wc) -> Result<(), Miss> {
+        self.decode_plain(self.cqe(index).ok_or(Miss::Empty)?, direction, wc).ok_or(Miss::Other)
+    }
+
+    /// Decodes such CQEs from the consumer index on, and returns how many. As `self` is an argument, the compiler knows that
+    /// no store of the loop changes it.
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    fn take_run<const SENDS: bool>(&self, wcs: &mut [ibv_wc]) -> usize {
+        let mut index = self.index;
+        for wc in wcs {
+            let Ok(()) = self.take_plain(index, direction(SENDS), wc) else { break };
+            index = index.wrapping_add(1);
         }
+        index.wrapping_sub(self.index) as usize
     }
 
     /// Starts to fetch what the next `count` CQEs lead to, when there are too many QPs for the cache. All the misses of one

@@ -65,21 +65,30 @@ trait Receiver {
         sges: impl Sges,
     ) -> Result<(), Refusal>;
 
-    /// Hands the WQEs before producer index `head` to the NIC, and unlocks.
-    fn publish(&self, state: Guard<'_, Self::State>, head: u32);
+    /// Hands the WQEs before producer index `head` to the NIC.
+    fn publish(&self, state: &mut Self::State, head: u32);
+
+    /// Follows a post once the lock is released, and passes its `errno` on.
+    #[inline(always)]
+    fn after_post(&self, errno: i32) -> i32 {
+        errno
+    }
 
     /// Notes a refusal, and returns its errno.
     fn refuse(&self, state: &Self::State, wr: RecvWr<'_>, refusal: Refusal) -> i32;
 }
 
-/// Posts the requests from `wr` on, and returns an errno. The quick path gives its `guard` when it hands over.
+/// Posts the requests from `wr` on, and returns an errno. A quick path that hands over gives its `guard`, and the
+/// producer `index` of `wr`.
 #[inline(always)]
 fn post_list<R: Receiver>(
     queue: &R,
     guard: Option<Guard<'_, R::State>>,
+    index: u32,
     mut wr: RecvWr<'_>,
     bad_wr: BadWr<'_, ibv_recv_wr>,
 ) -> i32 {
+    let is_handed_over = guard.is_some();
     let mut state = guard.unwrap_or_else(
         #[inline(always)]
         || {
@@ -91,7 +100,7 @@ fn post_list<R: Receiver>(
         },
     );
     let ((first, mut cursor), max_sge) = (queue.begin(&state), queue.max_sge(&state));
-    let (mut index, load) = (first, |sge| Sge::load(sge, Load::Whole));
+    let (mut index, load) = (if is_handed_over { index } else { first }, |sge| Sge::load(sge, Load::Whole));
     let errno = loop {
         let written = match wr.sges(max_sge) {
             Ok([sge]) => queue.write(&mut state, &mut cursor, index, wr.wr_id(), once(load(sge))),
@@ -107,10 +116,12 @@ fn post_list<R: Receiver>(
         let Some(next) = wr.next() else { break 0 };
         wr = next;
     };
-    if index != first {
-        queue.publish(state, index);
+    if index == first {
+        return errno;
     }
-    errno
+    queue.publish(&mut state, index);
+    drop(state);
+    queue.after_post(errno)
 }
 
 #[inline(never)]
@@ -118,28 +129,84 @@ fn post_list<R: Receiver>(
 fn post_list_tuned<R: Receiver>(
     queue: &R,
     guard: Option<Guard<'_, R::State>>,
+    index: u32,
     wr: RecvWr<'_>,
     bad_wr: BadWr<'_, ibv_recv_wr>,
 ) -> i32 {
     align_function();
-    post_list(queue, guard, wr, bad_wr)
+    post_list(queue, guard, index, wr, bad_wr)
 }
 
-/// The quick path: a lone request of one SGE, by the thread that has the lock's bias.
+/// The quick paths, for requests of one SGE by the thread that has the lock's bias.
 #[inline]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
 fn post_tuned<R: Receiver>(queue: &R, wr: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
-    let mut guard = queue.lock().lock_if_owner();
+    match queue.lock().lock_if_owner() {
+        Some(state) if wr.next().is_none() => post_quickly::<R, false>(queue, state, wr, bad_wr),
+        Some(state) => post_apart(queue, state, wr, bad_wr),
+        None => {
+            rarely();
+            post_list_tuned(queue, None, 0, wr, bad_wr)
+        }
+    }
+}
+
+/// Keeps the loop in a function of its own, so that a lone request need not save registers for it.
+#[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+fn post_apart<R: Receiver>(
+    queue: &R,
+    state: Guard<'_, R::State>,
+    wr: RecvWr<'_>,
+    bad_wr: BadWr<'_, ibv_recv_wr>,
+) -> i32 {
+    align_function();
+    post_quickly::<R, true>(queue, state, wr, bad_wr)
+}
+
+#[inline]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+fn post_quickly<R: Receiver, const LIST: bool>(
+    queue: &R,
+    mut state: Guard<'_, R::State>,
+    wr: RecvWr<'_>,
+    bad_wr: BadWr<'_, ibv_recv_wr>,
+) -> i32 {
+    if let Some((rest, index)) = write_quickly::<R, LIST>(queue, &mut state, wr) {
+        rarely();
+        return post_list_tuned(queue, Some(state), index, rest, bad_wr);
+    }
+    drop(state);
+    queue.after_post(0)
+}
+
+/// Writes and publishes a lone request or a `LIST`. At a request that is unusual or would be refused, it returns that and
+/// its producer index. As `state` is an argument, the compiler knows that no store to a ring changes it.
+#[inline]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+fn write_quickly<'a, R: Receiver, const LIST: bool>(
+    queue: &R,
+    state: &mut R::State,
+    mut wr: RecvWr<'a>,
+) -> Option<(RecvWr<'a>, u32)> {
+    let (mut index, mut cursor) = queue.begin(state);
     // Only Soft-RoCE has queues that take requests but no SGE, and it has no tuned paths.
-    if let (Some(state), None, Some(sge)) = (&mut guard, wr.next(), wr.only_sge()) {
-        let ((index, mut cursor), sge) = (queue.begin(state), Sge::load(sge, Load::ByField));
-        if sge.is_ordinary() && queue.write(state, &mut cursor, index, wr.wr_id(), once(sge)).is_ok() {
-            guard.into_iter().for_each(|state| queue.publish(state, index.wrapping_add(1)));
-            return 0;
+    while let Some(sge) = wr.only_sge()
+        && let sge = Sge::load(sge, if LIST { Load::Whole } else { Load::ByField })
+        && sge.is_ordinary()
+        && queue.write(state, &mut cursor, index, wr.wr_id(), once(sge)).is_ok()
+    {
+        index = index.wrapping_add(1);
+        match wr.next() {
+            Some(next) if LIST => wr = next,
+            _ => {
+                queue.publish(state, index);
+                return None;
+            }
         }
     }
     rarely();
-    post_list_tuned(queue, guard, wr, bad_wr)
+    Some((wr, index))
 }
 
 impl<N: Nic> Qp<N> {
@@ -147,7 +214,7 @@ impl<N: Nic> Qp<N> {
     /// before it are posted.
     #[inline(always)]
     pub fn post_recv(&self, first: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
-        post_list(self, None, first, bad_wr)
+        post_list(self, None, 0, first, bad_wr)
     }
 
     /// [`Self::post_recv`] for a CPU that runs tuned code.
@@ -209,11 +276,14 @@ impl<N: Nic> Receiver for Qp<N> {
     }
 
     #[inline(always)]
-    fn publish(&self, mut rq: Guard<'_, Rq<N>>, head: u32) {
+    fn publish(&self, rq: &mut Rq<N>, head: u32) {
         self.rq.head.set(head);
         rq.encoder.ring_doorbell(head);
-        drop(rq);
-        self.flush_if_failed();
+    }
+
+    #[inline(always)]
+    fn after_post(&self, errno: i32) -> i32 {
+        self.flush_if_failed(errno)
     }
 
     #[inline(never)]
@@ -235,7 +305,7 @@ impl<N: Nic> Srq<N> {
     /// `ibv_post_srq_recv`, with the rules of [`Qp::post_recv`].
     #[inline(always)]
     pub fn post_recv(&self, first: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
-        post_list(self, None, first, bad_wr)
+        post_list(self, None, 0, first, bad_wr)
     }
 
     /// [`Self::post_recv`] for a CPU that runs tuned code.
@@ -283,7 +353,7 @@ impl<N: Nic> Receiver for Srq<N> {
     }
 
     #[inline(always)]
-    fn publish(&self, mut poster: Guard<'_, SrqPoster<N>>, head: u32) {
+    fn publish(&self, poster: &mut SrqPoster<N>, head: u32) {
         poster.head = head;
         poster.encoder.ring_doorbell(head);
     }

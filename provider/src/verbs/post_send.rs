@@ -75,7 +75,8 @@ impl<N: Nic> Qp<N> {
 
         let encoder = &mut sq.encoder;
         batch.position = if Opcodes::WITH_DATA.has(request.opcode) {
-            let mut wqe = encoder.begin_wqe(batch, &request)?;
+            let mut wqe = Default::default();
+            encoder.begin_wqe(batch, &mut wqe, &request)?;
             if let Some(destination) = wr.destination()? {
                 encoder.set_destination(batch, &mut wqe, destination);
             }
@@ -188,22 +189,45 @@ impl<N: Nic> Qp<N> {
     fn post_quickly<const LIST: bool, const INLINE: bool>(
         &self,
         mut sq: Guard<'_, Sq<N>>,
-        mut wr: Wr<'_, N>,
+        wr: Wr<'_, N>,
         bad_wr: BadWr<'_, ibv_send_wr>,
     ) -> i32 {
-        let mut batch = self.begin_batch(&sq);
+        match self.write_quickly::<LIST, INLINE>(&mut sq, wr.as_connected()) {
+            Ok(()) => {
+                drop(sq);
+                self.flush_if_failed(0)
+            }
+            Err(Some(wr)) => self.post_list_tuned(Some(sq), wr, bad_wr),
+            Err(None) => self.publish_any_staged(sq),
+        }
+    }
+
+    /// Writes and publishes such requests, without a call. If it gets no further, it stages the batch, and returns the
+    /// first request that it has not written. As `sq` is an argument, the compiler knows that no store to a ring changes it.
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    fn write_quickly<'a, const LIST: bool, const INLINE: bool>(
+        &self,
+        sq: &mut Sq<N>,
+        mut wr: Wr<'a, N>,
+    ) -> Result<(), Option<Wr<'a, N>>> {
+        let mut batch = self.begin_batch(sq);
         // A lone request is often filled in just before the call, and a list long before.
         let load = if LIST { Load::Whole } else { Load::ByField };
-        while self
-            .append_quickly(&mut sq, &mut batch, Request::new(wr.as_connected(), load), INLINE)
-            .is_some()
-        {
-            let Some(next) = wr.next().filter(|_| LIST) else { return self.publish(sq, &batch) };
-            wr = next;
-        }
+        let rest = loop {
+            if self.append_quickly(sq, &mut batch, Request::new(wr.as_connected(), load), INLINE).is_none() {
+                rarely();
+                break Some(wr.as_connected());
+            }
+            match wr.next() {
+                Some(next) if LIST => wr = next,
+                _ if self.try_publish(sq, &batch).is_some() => return Ok(()),
+                _ => break None,
+            }
+        };
         rarely();
         sq.staged.batch = batch;
-        self.post_list_tuned(Some(sq), wr.as_connected(), bad_wr)
+        Err(rest)
     }
 
     /// [`Self::append`] for such a request. For any other, or one that would be refused, it returns None.
@@ -219,21 +243,20 @@ impl<N: Nic> Qp<N> {
         let is_quick = request.opcode <= last_opcode && request.opcode < sq.quick_opcodes;
         (is_quick && (request.flags & IBV_SEND_INLINE != 0) == inline).then_some(())?;
         self.admit(sq, batch.next).ok()?;
-        let encoder = &mut sq.encoder;
-        let wqe = if inline {
+        let (encoder, mut wqe) = (&mut sq.encoder, Default::default());
+        if inline {
             let piece = request.wr.only_inline_piece(sq.max_inline)?;
-            let (mut wqe, length) = (encoder.begin_wqe(batch, &request).ok()?, piece.len() as u32);
-            (length <= N::SendQueue::short_inline_room(&wqe)).then_some(())?;
+            encoder.begin_wqe(batch, &mut wqe, &request).ok()?;
+            (piece.len() <= N::SendQueue::short_inline_room(&wqe) as usize).then_some(())?;
             encoder
-                .set_inline_data(batch, &mut wqe, Transport::Connected, length, once(piece))
-                .ok()
-                .map(|()| wqe)?
+                .set_inline_data(batch, &mut wqe, Transport::Connected, piece.len() as u32, once(piece))
+                .ok()?;
         } else {
-            let sge =
-                Some(Sge::load(request.wr.only_sge()?, request.load)).filter(|sge| sge.is_ordinary())?;
-            let mut wqe = encoder.begin_wqe(batch, &request).ok()?;
-            encoder.set_sges(batch, &mut wqe, request.kind(), once(sge)).ok().map(|()| wqe)?
-        };
+            let sge = Sge::load(request.wr.only_sge()?, request.load);
+            sge.is_ordinary().then_some(())?;
+            encoder.begin_wqe(batch, &mut wqe, &request).ok()?;
+            encoder.set_sges(batch, &mut wqe, request.kind(), once(sge)).ok()?;
+        }
         (batch.position, batch.next) = (encoder.end_wqe(batch, wqe), batch.next.wrapping_add(1));
         Some(())
     }
@@ -254,6 +277,7 @@ impl<N: Nic> QpBase<N> {
                 self.qp_num()
             ),
         );
-        libc::EINVAL
+        // If a post knew the result, it would call this in place of jumping to it, and always set up a frame.
+        std::hint::black_box(libc::EINVAL)
     }
 }

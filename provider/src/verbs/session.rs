@@ -5,9 +5,9 @@ use ferroce_verbs_abi::*;
 use super::ExtendedCq;
 use super::cq::Poller;
 use super::decode::Decoded;
-use super::poll::USUAL_BATCH;
+use super::poll::{Miss, USUAL_BATCH, direction};
 use crate::hw::{Guard, align_function, rarely};
-use crate::nic::{CompletionQueue, Cqe, Nic};
+use crate::nic::{CompletionQueue, Cqe, Direction, Nic};
 
 const EMPTY: i32 = libc::ENOENT;
 
@@ -67,70 +67,90 @@ impl<N: Nic> ExtendedCq<N> {
             }
             poller.release();
         }
-        self.present(poller, poller.index, session, session.wc.status);
+        if session.has_rare_fields
+            && let Some(cqe) = poller.cqe(poller.index)
+        {
+            (session.timestamp, session.cvlan) = (cqe.timestamp(), cqe.cvlan());
+        }
+        self.present(poller, poller.index, session.wc.wr_id, session.wc.status);
         0
     }
 
     /// Shows the program the completion that was decoded from the CQE at `index`, and passes that.
     #[inline(always)]
-    fn present(&self, poller: &mut Poller<N>, index: u32, session: &mut Session, status: ibv_wc_status) {
-        self.public().set_wr_id(session.wc.wr_id);
+    fn present(&self, poller: &mut Poller<N>, index: u32, wr_id: u64, status: ibv_wc_status) {
+        self.public().set_wr_id(wr_id);
         self.public().set_status(status);
-        if session.has_rare_fields {
-            rarely();
-            (session.timestamp, session.cvlan) =
-                poller.cqe(index).map_or((0, 0), |cqe| (cqe.timestamp(), cqe.cvlan()));
-        }
         poller.index = index.wrapping_add(1);
     }
 }
 
-/// The quick paths.
+/// The quick paths. Those for sends are part of the function that C calls, and hand receives to an instance of their own.
 impl<N: Nic> ExtendedCq<N> {
     /// [`Self::start_poll`] for a CPU that runs tuned code.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn start_poll_tuned(&self) -> i32 {
         match self.cq.lock.lock_if_owner() {
-            Some(poller) if poller.queue.get(poller.index).is_none() => EMPTY,
-            Some(poller) if !poller.qps.is_crowded() => self.start_plain(poller),
-            poller => self.start_any(poller),
+            Some(poller) if !poller.qps.is_crowded() => self.start_plain::<true>(poller),
+            poller => {
+                rarely();
+                self.start_any(poller)
+            }
+        }
+    }
+
+    #[inline]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    fn start_plain<const SENDS: bool>(&self, mut poller: Guard<'_, Poller<N>>) -> i32 {
+        match self.step_plain(&mut poller, direction(SENDS)) {
+            Ok(()) => Self::park_if_started(0, poller),
+            Err(Miss::Empty) => EMPTY,
+            Err(Miss::Other) if SENDS => self.start_receive(poller),
+            Err(Miss::Other) => self.start_any(Some(poller)),
         }
     }
 
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn start_plain(&self, mut poller: Guard<'_, Poller<N>>) -> i32 {
+    fn start_receive(&self, poller: Guard<'_, Poller<N>>) -> i32 {
         align_function();
-        if self.step_plain(&mut poller).is_none() {
-            rarely();
-            return self.start_any(Some(poller));
-        }
-        Self::park_if_started(0, poller)
+        self.start_plain::<false>(poller)
     }
 
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     fn start_any(&self, guard: Option<Guard<'_, Poller<N>>>) -> i32 {
-        let mut poller = guard.unwrap_or_else(|| self.cq.lock.lock_and_count());
+        let mut poller = match guard {
+            Some(poller) => poller,
+            None => self.cq.lock.lock_and_count(),
+        };
+        if poller.cqe(poller.index).is_none() {
+            return EMPTY;
+        }
         if poller.qps.is_crowded() {
             poller.prefetch(USUAL_BATCH);
         }
         Self::park_if_started(self.step_tuned(&mut poller), poller)
     }
 
+    /// [`Self::next`] for a CPU that runs tuned code. It starts with `SENDS`.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    pub(super) fn next_tuned(&self, poller: &mut Poller<N>) -> i32 {
-        let errno = match self.step_plain(poller) {
-            Some(()) => 0,
-            None if poller.queue.get(poller.index).is_none() => EMPTY,
-            None => {
-                rarely();
-                self.step_tuned(poller)
-            }
-        };
-        Self::release_if_stepped(errno, poller)
+    pub(super) fn next_plain<const SENDS: bool>(&self, poller: &mut Poller<N>) -> i32 {
+        match self.step_plain(poller, direction(SENDS)) {
+            Ok(()) => Self::release_if_stepped(0, poller),
+            Err(Miss::Empty) => EMPTY,
+            Err(Miss::Other) if SENDS => self.next_receive(poller),
+            Err(Miss::Other) => Self::release_if_stepped(self.step_tuned(poller), poller),
+        }
+    }
+
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    fn next_receive(&self, poller: &mut Poller<N>) -> i32 {
+        align_function();
+        self.next_plain::<false>(poller)
     }
 
     #[inline(never)]
@@ -140,12 +160,16 @@ impl<N: Nic> ExtendedCq<N> {
         self.step(poller)
     }
 
-    /// [`Self::step`] if the next CQE is there, and plain.
+    /// [`Self::step`] if the next CQE is there, and plain in this `direction`.
     #[inline(always)]
-    fn step_plain(&self, poller: &mut Poller<N>) -> Option<()> {
+    fn step_plain(&self, poller: &mut Poller<N>, direction: Direction) -> Result<(), Miss> {
         let (index, (poller, session)) = (poller.index, self.session(poller));
-        poller.take_plain(index, &mut session.wc)?;
-        self.present(poller, index, session, IBV_WC_SUCCESS);
-        Some(())
+        // The few CQs that have such fields do without the quick paths.
+        if session.has_rare_fields {
+            return Err(Miss::Other);
+        }
+        poller.take_plain(index, direction, &mut session.wc)?;
+        self.present(poller, index, session.wc.wr_id, IBV_WC_SUCCESS);
+        Ok(())
     }
 }

@@ -119,10 +119,16 @@ impl<N: Nic> Qp<N> {
     #[inline(always)]
     pub(super) fn publish(&self, mut sq: Guard<'_, Sq<N>>, batch: &Batch<N>) -> i32 {
         self.sq.head.set(batch.next);
-        let outcome = sq.encoder.ring_doorbell(batch);
+        let errno = Error::code(sq.encoder.ring_doorbell(batch));
         drop(sq);
-        self.flush_if_failed();
-        Error::code(outcome)
+        self.flush_if_failed(errno)
+    }
+
+    /// [`Self::publish`] up to the unlock, if that needs no call. Otherwise the batch is still to be published.
+    #[inline(always)]
+    pub(super) fn try_publish(&self, sq: &mut Sq<N>, batch: &Batch<N>) -> Option<()> {
+        self.sq.head.set(batch.next);
+        sq.encoder.try_ring_doorbell(batch)
     }
 
     /// Notes a refusal, and returns its errno.

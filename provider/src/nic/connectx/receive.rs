@@ -42,7 +42,11 @@ impl ReceiveRing {
     fn write(&self, index: u32, header: u32, sges: impl Sges) {
         let (start, mut at) = (index.wrapping_mul(self.stride), header);
         // To the NIC a length of zero means 2 GiB, so empty pieces are left out.
-        for sge in sges.filter(|sge| sge.length() != 0) {
+        for sge in sges {
+            if sge.length() == 0 {
+                std::hint::cold_path();
+                continue;
+            }
             self.ring.entry::<16>(start.wrapping_add(at)).set(0, data_pointer(sge));
             at += SEGMENT;
         }

@@ -209,7 +209,12 @@ impl SendQueue<Address> for Sq {
     }
 
     #[inline(always)]
-    fn begin_wqe(&mut self, batch: &Batch<u32>, request: &Request<'_, Address>) -> Result<Wqe, Refusal> {
+    fn begin_wqe(
+        &mut self,
+        batch: &Batch<u32>,
+        wqe: &mut Wqe,
+        request: &Request<'_, Address>,
+    ) -> Result<(), Refusal> {
         let (kind, wqebb) = (request.kind(), self.wqebb(batch.next));
         let ignored = if kind.transport == Transport::Datagram { IBV_SEND_FENCE } else { 0 };
         let template = &TEMPLATES[request.template_row(request.flags & !ignored)];
@@ -235,7 +240,8 @@ impl SendQueue<Address> for Sq {
             wqebb.set(16, remote.and(Segment::of([template.keep[1]; 4])).with_word(0, batch.position));
             wqebb.set(48, Segment::ZERO);
         }
-        Ok(Wqe { head, extended: 0 })
+        *wqe = Wqe { head, extended: 0 };
+        Ok(())
     }
 
     #[inline(always)]
@@ -273,7 +279,11 @@ impl SendQueue<Address> for Sq {
         }
         let in_wqe = if kind.transport == Transport::Datagram { 0 } else { SGES_IN_WQE };
         let (wqebb, mut count, mut length) = (self.wqebb(batch.next), 0u32, 0u64);
-        for sge in sges.filter(|sge| sge.length() != 0) {
+        for sge in sges {
+            if sge.length() == 0 {
+                cold_path();
+                continue;
+            }
             match count.checked_sub(in_wqe) {
                 None => wqebb.set(32 + (count * SGE_BYTES) as usize, sge_segment(sge)),
                 Some(ahead) => {
@@ -361,8 +371,14 @@ impl SendQueue<Address> for Sq {
                 window.write_block(0, [head.with_word(0, word), second, third, fourth]);
             }
             window => {
-                (0..batch.count())
-                    .for_each(|ahead| turn(self.wqebb(batch.first.wrapping_add(ahead)), 0, control::OWNER));
+                let mut index = batch.first;
+                loop {
+                    turn(self.wqebb(index), 0, control::OWNER);
+                    index = index.wrapping_add(1);
+                    if index == batch.next {
+                        break;
+                    }
+                }
                 let doorbell = Doorbell::word(ring::SEND, self.qpn, self.level.doorbell(posted));
                 barrier::to_device();
                 match window {
@@ -374,6 +390,11 @@ impl SendQueue<Address> for Sq {
         self.dbrec.store(posted.into());
         self.next_extended = batch.position;
         Ok(())
+    }
+
+    #[inline(always)]
+    fn try_ring_doorbell(&mut self, batch: &Batch<u32>) -> Option<()> {
+        self.ring_doorbell(batch).ok()
     }
 
     fn reset(&mut self) {

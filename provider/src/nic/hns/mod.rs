@@ -24,6 +24,9 @@ const BUFFER: Purpose = Purpose((RDMA_DRIVER_HNS as u64) << 32);
 /// Each queue has a counter of its own.
 const QUEUE_RECORD: RecordKind = RecordKind::Posted(4);
 
+/// What stays at the end of a context's answer from a driver older than Linux 6.9, whose answer is shorter.
+const UNANSWERED: [u8; 7] = [0xff; 7];
+
 /// An open hip08 or hip09.
 pub struct Hns {
     device: &'static Device,
@@ -47,7 +50,7 @@ impl Hns {
     /// that on unasked, so it is taken to be on unless the answer has something that only later drivers say.
     fn receives_into_wqes(&self, transport: Transport) -> bool {
         let has = |flag| self.agreed.config & flag != 0;
-        let would_tell = has(HNS_ROCE_RSP_CQE_INLINE_FLAGS) || self.agreed.congest_type != 0;
+        let would_tell = has(HNS_ROCE_RSP_CQE_INLINE_FLAGS) || self.agreed.reserved0 != UNANSWERED;
         let may_be_on = has(HNS_ROCE_RSP_RQ_INLINE_FLAGS) || !would_tell;
         may_be_on && transport == Transport::Connected || self.has_old_kernel()
     }
@@ -93,7 +96,7 @@ impl Nic for Hns {
     fn open(device: &'static Device) -> Result<(Self, Session)> {
         let config = HNS_ROCE_EXSGE_FLAGS | HNS_ROCE_RQ_INLINE_FLAGS | HNS_ROCE_CQE_INLINE_FLAGS;
         let request = hns_roce_ib_alloc_ucontext { config, reserved: 0 };
-        let mut agreed = hns_roce_ib_alloc_ucontext_resp::default();
+        let mut agreed = hns_roce_ib_alloc_ucontext_resp { reserved0: UNANSWERED, ..Default::default() };
         let session = device.kernel.get_context(DriverData::new(&request, &mut agreed))?;
         let limits = device.kernel.query_device(DriverData::default())?.base;
         let doorbell = device.kernel.map(0, page_size(), Access::Write)?.register(DOORBELL_OFFSET)?;

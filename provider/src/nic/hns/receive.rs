@@ -30,7 +30,11 @@ impl ReceiveRing {
     #[inline(always)]
     fn write(&self, index: u32, sges: impl Sges) {
         let (start, stride, mut at) = (index.wrapping_mul(self.stride), self.stride, 0);
-        for sge in sges.filter(|sge| sge.length() != 0) {
+        for sge in sges {
+            if sge.length() == 0 {
+                std::hint::cold_path();
+                continue;
+            }
             self.ring.entry::<16>(start + at).set(0, sge_segment(sge));
             at += SGE_BYTES;
         }

@@ -1,6 +1,5 @@
 //! The send WQE encoder. Each WQE is written with the owner bit of the lap before, and ringing turns those bits.
 
-use std::hint::cold_path;
 use std::mem::offset_of;
 
 use ferroce_kernel_abi::mlx4::*;
@@ -9,7 +8,7 @@ use ferroce_verbs_abi::*;
 use super::Mlx4;
 use super::slots::Slots;
 use crate::ffi::{Destination, Transport};
-use crate::hw::{QueueLock, Register, Segment, Wqebb, align_function, barrier};
+use crate::hw::{QueueLock, Register, Segment, Wqebb, barrier};
 use crate::nic::connectx::{self, *};
 use crate::nic::{Batch, Request, SendQueue, Sges, TEMPLATE_ROWS, WqeKind};
 use crate::queue::{Opcodes, WridTable};
@@ -71,22 +70,38 @@ impl Sq {
         Self { qpn: (qpn << 8).to_be(), flags, doorbell, slots, wrids, blueflame }
     }
 
-    /// Hands over the only WQE of a batch through BlueFlame, if there is that and the WQE fits.
-    #[inline(never)]
-    fn write_blueflame(&self, index: u32, bytes: u32) -> bool {
-        align_function();
-        let Some((register, lock)) = self.blueflame.filter(|(register, _)| register.takes(bytes)) else {
-            return false;
-        };
-        let (_guard, first) = (lock.lock_and_count(), self.slots.first_wqebb(index));
-        let mut segments = first.segments();
+    /// Turns the owner bits of a batch and rings the doorbell, unless that needs BlueFlame and its lock is not to be had.
+    #[inline(always)]
+    fn ring(&self, batch: &Batch<Position>, may_wait: bool) -> Option<()> {
+        let (last, bytes) = (batch.next.wrapping_sub(1), batch.position);
+        self.slots.first_wqebb(last).prefetch(self.slots.offset(1));
+        if let (1, Some((register, lock))) = (batch.count(), self.blueflame)
+            && register.takes(bytes)
+        {
+            let _guard = lock.lock_if(may_wait)?;
+            self.slots.finish_wqes(batch.first, batch.next);
+            self.write_blueflame(register, last, bytes);
+        } else {
+            self.slots.finish_wqes(batch.first, batch.next);
+            self.slots.turn_owner_bits(batch.first, batch.next);
+            barrier::to_device();
+            self.doorbell.write(self.qpn);
+        }
+        // Behind the doorbell, which then waits for no cache line that these stores need.
+        self.slots.stamp_ahead_of(last);
+        Some(())
+    }
+
+    /// Turns the owner bit of a WQE, and writes all of it to BlueFlame.
+    #[inline(always)]
+    fn write_blueflame(&self, register: &BlueFlame, index: u32, bytes: u32) {
+        let first = self.slots.first_wqebb(index);
         // BlueFlame is not told the QP and the index in any other way.
         let bits = u64::from((index << 16).to_be() << 8 | u32::from(OWNER)) | u64::from(self.qpn) << 32;
-        let start = first.load::<u64>(0) ^ bits;
+        let (mut segments, start) = (first.segments(), first.load::<u64>(0) ^ bits);
         segments[0] = Segment::new(start, first.load(8));
         first.store(0, start);
         register.write_wqe(segments, &self.slots.ring, self.slots.offset(index), bytes);
-        true
     }
 }
 
@@ -132,8 +147,9 @@ impl SendQueue<AddressVector> for Sq {
     fn begin_wqe(
         &mut self,
         batch: &Batch<Position>,
+        wqe: &mut Wqe,
         request: &Request<'_, AddressVector>,
-    ) -> Result<Wqe, Refusal> {
+    ) -> Result<(), Refusal> {
         let (index, is_datagram) = (batch.next, request.wr.transport() == Transport::Datagram);
         if index != batch.first {
             self.slots.stamp_ahead_of(index.wrapping_sub(1));
@@ -151,7 +167,8 @@ impl SendQueue<AddressVector> for Sq {
         } else if !is_datagram {
             write_operation(wqebb, SEGMENT_BYTES, request);
         }
-        Ok(Wqe { segments, is_self_contained: request.opcode == IBV_WR_RDMA_READ })
+        *wqe = Wqe { segments, is_self_contained: request.opcode == IBV_WR_RDMA_READ };
+        Ok(())
     }
 
     #[inline(always)]
@@ -228,23 +245,13 @@ impl SendQueue<AddressVector> for Sq {
 
     #[inline(always)]
     fn ring_doorbell(&mut self, batch: &Batch<Position>) -> Result<()> {
-        let indexes = (0..batch.count()).map(|ahead| batch.first.wrapping_add(ahead));
-        self.slots.first_wqebb(batch.next).prefetch(0);
-        barrier::to_device();
-        if self.slots.withholds() {
-            cold_path();
-            indexes.clone().for_each(|index| self.slots.replace_stamps(index));
-        }
-        if batch.count() != 1 || batch.position == 0 || !self.write_blueflame(batch.first, batch.position) {
-            for first in indexes.map(|index| self.slots.first_wqebb(index)) {
-                first.store(0, first.load::<u32>(0) ^ u32::from(OWNER));
-            }
-            barrier::to_device();
-            self.doorbell.write(self.qpn);
-        }
-        // Behind the doorbell, which then waits for no cache line that these stores need.
-        self.slots.stamp_ahead_of(batch.next.wrapping_sub(1));
+        self.ring(batch, true);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn try_ring_doorbell(&mut self, batch: &Batch<Position>) -> Option<()> {
+        self.ring(batch, false)
     }
 
     fn reset(&mut self) {

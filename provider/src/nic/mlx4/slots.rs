@@ -29,10 +29,13 @@ pub fn inline_end(at: u32, length: u32) -> u32 {
     at + length + (at % WQEBB + length).div_ceil(SHARE) * INLINE_HEADER
 }
 
-/// Where the WQEBBs behind the first are in a WQE of `bytes`, the last first.
+/// Visits the place of each WQEBB behind the first in a WQE of `bytes`, the last first.
 #[inline(always)]
-fn later_wqebbs(bytes: u32) -> impl Iterator<Item = u32> {
-    (1..bytes.div_ceil(WQEBB)).rev().map(|wqebb| wqebb * WQEBB)
+fn later_wqebbs(mut bytes: u32, mut visit: impl FnMut(u32)) {
+    while bytes > WQEBB {
+        bytes = (bytes - 1) & !(WQEBB - 1);
+        visit(bytes);
+    }
 }
 
 /// A ring in which each request has a slot of one or more WQEBBs. Slots are named by the producer index.
@@ -88,7 +91,11 @@ impl Slots {
     #[inline(always)]
     fn stamp(&self, index: u32) {
         let start = self.offset(index);
-        later_wqebbs(self.reach).for_each(|at| self.ring.entry::<4>(start + at).store(0, STAMP));
+        later_wqebbs(
+            self.reach,
+            #[inline(always)]
+            |at| self.ring.entry::<4>(start + at).store(0, STAMP),
+        );
     }
 
     /// Stamps the slot that the NIC can reach once it is past this one.
@@ -100,21 +107,41 @@ impl Slots {
         }
     }
 
-    /// Whether [`Self::replace_stamps`] has anything to do.
+    /// Has the WQEs from `index` up to `end` ready but for their owner bits, with any stamps that were withheld replaced.
     #[inline(always)]
-    pub fn withholds(&self) -> bool {
-        self.reach != 0 && self.withheld.is_some()
-    }
-
-    /// Replaces the stamps of a WQE that is written and has a barrier behind it, if that was withheld.
-    #[inline(always)]
-    pub fn replace_stamps(&self, index: u32) {
+    pub fn finish_wqes(&self, mut index: u32, end: u32) {
+        barrier::to_device();
+        if self.reach == 0 {
+            return;
+        }
+        cold_path();
         let Some(withheld) = &self.withheld else { return };
-        let (start, segments) = (self.offset(index), self.first_wqebb(index).load::<u8>(SIZE_BYTE));
-        for at in later_wqebbs((u32::from(segments) & MOST_SEGMENTS) * SEGMENT).map(|at| start + at) {
-            self.ring.entry::<4>(at).store(0, withheld.at(at / WQEBB).load(Relaxed));
+        while index != end {
+            let (start, segments) = (self.offset(index), self.first_wqebb(index).load::<u8>(SIZE_BYTE));
+            later_wqebbs(
+                (u32::from(segments) & MOST_SEGMENTS) * SEGMENT,
+                #[inline(always)]
+                |at| {
+                    self.ring.entry::<4>(start + at).store(0, withheld.at((start + at) / WQEBB).load(Relaxed))
+                },
+            );
+            index = index.wrapping_add(1);
         }
         barrier::to_device();
+    }
+
+    /// Makes the WQEs from `first` up to `end`, at least one, the NIC's.
+    #[inline(always)]
+    pub fn turn_owner_bits(&self, first: u32, end: u32) {
+        let (stride, mut offset, mut left) = (self.stride, self.offset(first), end.wrapping_sub(first));
+        loop {
+            let word = self.ring.entry::<64>(offset);
+            word.store(0, word.load::<u32>(0) ^ u32::from(OWNER));
+            (offset, left) = (offset.wrapping_add(stride), left - 1);
+            if left == 0 {
+                break;
+            }
+        }
     }
 
     /// Checks that a slot holds a WQE of `bytes`.
@@ -134,11 +161,18 @@ impl Slots {
     #[inline(always)]
     fn set_first_words(&self, start: u32, bytes: u32, mut first_word: impl FnMut(u32) -> u32) {
         if let Some(withheld) = &self.withheld {
-            return later_wqebbs(bytes)
-                .for_each(|at| withheld.at((start + at) / WQEBB).store(first_word(at), Relaxed));
+            return later_wqebbs(
+                bytes,
+                #[inline(always)]
+                |at| withheld.at((start + at) / WQEBB).store(first_word(at), Relaxed),
+            );
         }
         barrier::to_device();
-        later_wqebbs(bytes).for_each(|at| self.ring.entry::<4>(start + at).store(0, first_word(at)));
+        later_wqebbs(
+            bytes,
+            #[inline(always)]
+            |at| self.ring.entry::<4>(start + at).store(0, first_word(at)),
+        );
     }
 
     /// Writes data pointers behind a `header` of at most a WQEBB.

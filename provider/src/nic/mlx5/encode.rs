@@ -99,6 +99,19 @@ impl Sq {
         self.ring.entry(batch.position.next.offset())
     }
 
+    /// Rings the doorbell, unless its register is shared and not to be had.
+    #[inline(always)]
+    fn ring(&mut self, batch: &Batch<Position>, may_wait: bool) -> Option<()> {
+        let (doorbell, Position { next, last: (offset, bytes) }) = (&**self.doorbell, batch.position);
+        let _guard = if doorbell.needs_lock { Some(doorbell.lock.lock_if(may_wait)?) } else { None };
+        self.next = next;
+        barrier::to_device();
+        self.dbrec.store((next.wqebb() & 0xffff).to_be());
+        self.ring.entry::<64>(offset).prefetch(if bytes <= WQEBB { WQEBB } else { bytes + WQEBB - 1 });
+        doorbell.write(&self.ring, offset, if batch.count() == 1 { bytes } else { 0 });
+        Some(())
+    }
+
     #[inline(always)]
     fn set_wr_id(&self, batch: &Batch<Position>, wr_id: u64) -> &WqeMeta {
         let meta = self.wrids.at(batch.position.next.wqebb());
@@ -131,15 +144,17 @@ impl SendQueue<AddressVector> for Sq {
     fn begin_wqe(
         &mut self,
         batch: &Batch<Position>,
+        wqe: &mut Wqe,
         request: &Request<'_, AddressVector>,
-    ) -> Result<Wqe, Refusal> {
+    ) -> Result<(), Refusal> {
         let (transport, wqebb) = (request.wr.transport(), self.first_wqebb(batch));
         let (ctrl, destination) = (batch.position.next.ctrl(request), destination_bytes(transport));
         self.set_wr_id(batch, request.wr.wr_id());
         if transport != Transport::Datagram {
             write_operation(wqebb, (SEGMENT + destination) as usize, request);
         }
-        Ok(Wqe::new(ctrl, request.opcode, destination))
+        *wqe = Wqe::new(ctrl, request.opcode, destination);
+        Ok(())
     }
 
     #[inline(always)]
@@ -248,13 +263,13 @@ impl SendQueue<AddressVector> for Sq {
 
     #[inline(always)]
     fn ring_doorbell(&mut self, batch: &Batch<Position>) -> Result<()> {
-        let Position { next, last: (offset, bytes) } = batch.position;
-        self.next = next;
-        barrier::to_device();
-        self.dbrec.store((next.wqebb() & 0xffff).to_be());
-        self.ring.entry::<64>(next.offset()).prefetch(0);
-        self.doorbell.ring(&self.ring, offset, if batch.count() == 1 { bytes } else { 0 });
+        self.ring(batch, true);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn try_ring_doorbell(&mut self, batch: &Batch<Position>) -> Option<()> {
+        self.ring(batch, false)
     }
 
     fn reset(&mut self) {

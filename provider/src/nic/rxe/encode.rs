@@ -120,14 +120,20 @@ impl SendQueue<Address> for Sq {
     }
 
     #[inline(never)]
-    fn begin_wqe(&mut self, batch: &Batch<u32>, request: &Request<'_, Address>) -> Result<u32, Refusal> {
+    fn begin_wqe(
+        &mut self,
+        batch: &Batch<u32>,
+        flags: &mut u32,
+        request: &Request<'_, Address>,
+    ) -> Result<(), Refusal> {
         let mut wqe = header(request)?;
         if request.opcode == IBV_WR_ATOMIC_WRITE {
             wqe.transfer = transfer(8, 0)?;
             self.fifo.write(batch.position, size_of::<SendWqe>(), request.wr.atomic().swap.as_bytes());
         }
         self.fifo.write(batch.position, 0, wqe.as_bytes());
-        Ok(wqe.flags)
+        *flags = wqe.flags;
+        Ok(())
     }
 
     #[inline(never)]
