@@ -119,6 +119,18 @@ impl Ring {
 }
 
 impl<const N: usize> RingEntry<'_, N> {
+    /// Keeps its address in one register. The compiler would keep the ring's base and the offset in two, and a quick
+    /// path would then have to save some on the stack, which costs a lone post or poll a tenth of its time.
+    #[inline(always)]
+    pub fn in_register(self) -> Self {
+        let mut address = self.0.as_ptr().expose_provenance();
+        // SAFETY: the assembly is empty, so the address stays what it was.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags));
+            Self(NonNull::new_unchecked(std::ptr::with_exposed_provenance_mut(address)), PhantomData)
+        }
+    }
+
     /// Starts to bring what lies `distance` bytes further on into the cache. A doorbell's fence waits for every
     /// store before it, so a miss on a WQE costs its whole latency.
     #[inline(always)]

@@ -93,7 +93,7 @@ impl<F: CqeFormat> CqeRing<F> {
     /// The `N` bytes of an entry's fields and its owner byte, if the NIC has written it on this lap.
     #[inline(always)]
     pub fn get<const N: usize>(&self, index: u32) -> Option<(RingEntry<'_, N>, u8)> {
-        let fields = self.part(index, self.fields_offset);
+        let fields = self.part(index, self.fields_offset).in_register();
         let owner_byte = fields.load(F::OWNER_BYTE);
         self.is_ours(index, owner_byte).then(|| {
             barrier::from_device();

@@ -51,6 +51,13 @@ impl<T> QueueTable<T> {
         }
     }
 
+    /// [`Self::get`] without the loop. It misses the few queues that a collision has moved.
+    #[inline(always)]
+    pub fn get_at_home(&self, number: u32) -> Option<&'static T> {
+        let (queue, found) = (*self.buckets.get(self.home(number))?)?;
+        (found == number).then_some(queue)
+    }
+
     /// The bucket that holds `number`, or the vacant one that would.
     fn find(&self, number: u32) -> usize {
         let mut bucket = self.home(number);

@@ -85,8 +85,7 @@ impl<N: Nic> QpBase<N> {
     #[inline(always)]
     pub fn connected(&self) -> Option<&'static Qp<N>> {
         // SAFETY: only an XRC target can be a base without the rest of a `Qp`.
-        matches!(self.public.qp_type(), IBV_QPT_RC | IBV_QPT_UC)
-            .then(|| unsafe { whole(ptr::from_ref(self).addr()) })
+        (self.public.qp_type() <= IBV_QPT_UC).then(|| unsafe { whole(ptr::from_ref(self).addr()) })
     }
 
     /// Frees a QP that has been destroyed.
@@ -231,7 +230,7 @@ impl<N: Nic> ExtendedCq<N> {
         // SAFETY: the caller's promise. With the lock parked here, no other thread takes it for its own.
         unsafe {
             if TUNED && self.cq.lock.is_parked_here() {
-                return self.next_plain::<true>(self.cq.lock.parked_state());
+                return self.next_tuned(self.cq.lock.parked_state());
             }
             self.next_on_any_thread()
         }

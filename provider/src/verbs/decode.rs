@@ -32,6 +32,28 @@ pub(super) enum Posted<N: Nic> {
 }
 
 impl<N: Nic> Posted<N> {
+    /// The request of the send queue that `cqe` names.
+    #[inline(always)]
+    fn send(qp: &'static Qp<N>, cqe: CqeOf<'_, N>) -> Option<Self> {
+        let wqe_index = cqe.wqe_index(Direction::Send);
+        let (entry, tail) = N::SendWrid::find(&qp.sq_tail, &qp.sq.head, wqe_index)?;
+        Some(Self::Send { qp, wqe_index, entry, tail })
+    }
+
+    /// The oldest request of the receive queue. A QP that has an SRQ has none.
+    #[inline(always)]
+    fn receive(qp: &'static Qp<N>, cqe: CqeOf<'_, N>) -> Option<Self> {
+        let (wrid, tail) = qp.rq_tail.oldest(&qp.rq.head, cqe.rq_index())?;
+        Some(Self::Receive { qp, wr_id: wrid.wr_id(), tail })
+    }
+
+    /// The request in the slot of `srq` that `cqe` names.
+    #[inline(always)]
+    fn shared(srq: &'static Srq<N>, qp: Option<&'static Qp<N>>, cqe: CqeOf<'_, N>) -> Option<Self> {
+        let slot = cqe.wqe_index(Direction::Receive);
+        Some(Self::Shared { srq, qp, wr_id: srq.wrids.find(slot)?, slot })
+    }
+
     #[inline(always)]
     pub fn qp(&self) -> Option<&'static Qp<N>> {
         match *self {
@@ -80,32 +102,6 @@ pub(super) enum Decoded {
 }
 
 impl<N: Nic> Poller<N> {
-    /// Finds the request that `cqe` names, and runs `work` on it. Each kind of queue gets its own copy of `work`.
-    #[inline(always)]
-    fn with_request<R>(
-        &self,
-        cqe: CqeOf<'_, N>,
-        direction: Direction,
-        work: impl FnOnce(Posted<N>) -> R,
-    ) -> Option<R> {
-        let qp = self.qps.get(cqe.qpn());
-        if direction == Direction::Send {
-            let (qp, wqe_index) = (qp?, cqe.wqe_index(direction));
-            let (entry, tail) = N::SendWrid::find(&qp.sq_tail, &qp.sq.head, wqe_index)?;
-            return Some(work(Posted::Send { qp, wqe_index, entry, tail }));
-        }
-        let srq = match qp {
-            Some(qp @ Qp { srq: None, .. }) => {
-                let (wrid, tail) = qp.rq_tail.oldest(&qp.rq.head, cqe.rq_index())?;
-                return Some(work(Posted::Receive { qp, wr_id: wrid.wr_id(), tail }));
-            }
-            Some(qp) => qp.srq?,
-            None => self.xrc_srqs.get(cqe.xrc_srq())?,
-        };
-        let slot = cqe.wqe_index(direction);
-        Some(work(Posted::Shared { srq, qp, wr_id: srq.wrids.find(slot)?, slot }))
-    }
-
     /// Decodes the CQE at the consumer index, whatever it is.
     #[inline(always)]
     pub(super) fn decode<'a>(
@@ -124,14 +120,18 @@ impl<N: Nic> Poller<N> {
                 return Decoded::Completion;
             }
         };
-        let Some(direction) = cqe.direction() else { return Decoded::Unknown };
-        self.with_request(
-            cqe,
-            direction,
-            #[inline(always)]
-            |request| self.complete(device, cqe, request, wc),
-        )
-        .unwrap_or(Decoded::Unknown)
+        match (cqe.direction(), self.qps.get(cqe.qpn())) {
+            (Some(Direction::Send), Some(qp)) => self.complete(device, cqe, Posted::send(qp, cqe), wc),
+            (Some(Direction::Receive), Some(qp @ Qp { srq: None, .. })) => {
+                self.complete(device, cqe, Posted::receive(qp, cqe), wc)
+            }
+            (Some(Direction::Receive), qp) => {
+                let srq = if let Some(qp) = qp { qp.srq } else { self.xrc_srqs.get(cqe.xrc_srq()) };
+                let Some(srq) = srq else { return Decoded::Unknown };
+                self.complete(device, cqe, Posted::shared(srq, qp, cqe), wc)
+            }
+            _ => Decoded::Unknown,
+        }
     }
 
     #[inline(always)]
@@ -139,9 +139,10 @@ impl<N: Nic> Poller<N> {
         &'a self,
         device: &Device,
         cqe: CqeOf<'a, N>,
-        request: Posted<N>,
+        request: Option<Posted<N>>,
         wc: &mut ibv_wc,
     ) -> Decoded {
+        let Some(request) = request else { return Decoded::Unknown };
         if let Some(error) = cqe.error() {
             if let (true, Posted::Shared { srq, wr_id, slot, .. }) = (error.is_page_fault, &request) {
                 srq.post_again(*slot, *wr_id);
@@ -172,23 +173,19 @@ impl<N: Nic> Poller<N> {
         Decoded::Completion
     }
 
-    /// [`Self::decode`] for a success in this `direction` that holds no data. For any other CQE it returns None.
+    /// [`Self::decode`] for a plain CQE: a success without data, of a QP's own queues. For any other it returns None.
     #[inline(always)]
-    pub(super) fn decode_plain(
-        &self,
-        cqe: CqeOf<'_, N>,
-        direction: Direction,
-        wc: &mut ibv_wc,
-    ) -> Option<()> {
-        cqe.is_plain(direction).then_some(())?;
-        self.with_request(
-            cqe,
-            direction,
-            #[inline(always)]
-            |request| {
-                request.fill(cqe, wc);
-                request.retire();
-            },
-        )
+    pub(super) fn decode_plain(&self, cqe: CqeOf<'_, N>, wc: &mut ibv_wc) -> Option<()> {
+        if cqe.is_plain(Direction::Send) {
+            let request = Posted::send(self.qps.get_at_home(cqe.qpn())?, cqe)?;
+            request.fill(cqe, wc);
+            request.retire();
+        } else {
+            cqe.is_plain(Direction::Receive).then_some(())?;
+            let request = Posted::receive(self.qps.get_at_home(cqe.qpn())?, cqe)?;
+            request.fill(cqe, wc);
+            request.retire();
+        }
+        Some(())
     }
 }

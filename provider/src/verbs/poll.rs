@@ -57,46 +57,32 @@ impl<N: Nic> Cq<N> {
     }
 }
 
-/// The direction that a quick path is for.
-pub(super) const fn direction(sends: bool) -> Direction {
-    if sends { Direction::Send } else { Direction::Receive }
-}
-
-/// Why a quick path has not taken a CQE.
-pub(super) enum Miss {
-    Empty,
-    /// It is not plain, or of the other direction.
-    Other,
-}
-
-/// The quick paths. Each direction has its own instance of them, which then needs fewer registers.
+/// The quick paths.
 impl<N: Nic> Cq<N> {
-    /// [`Self::poll`] for a CPU that runs tuned code.
+    /// [`Self::poll`] for a CPU that runs tuned code. It takes a lone plain CQE itself.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn poll_tuned(&self, wcs: &mut [ibv_wc]) -> i32 {
-        match (self.lock.lock_if_owner(), wcs) {
-            (Some(poller), [wc]) => self.poll_one::<true>(poller, wc),
-            (Some(poller), wcs) if !poller.qps.is_crowded() => self.poll_runs(poller, wcs, 0),
-            (poller, wcs) => {
-                rarely();
-                self.poll_apart(poller, wcs)
-            }
+        let Some(mut poller) = self.lock.lock_if_owner() else {
+            rarely();
+            return self.poll_without_bias(wcs);
+        };
+        let Some(cqe) = poller.cqe(poller.index) else { return 0 };
+        let [wc] = wcs else { return self.poll_plain(poller, wcs) };
+        if poller.decode_plain(cqe, wc).is_none() {
+            rarely();
+            return self.poll_any_tuned(poller, std::slice::from_mut(wc), 0);
         }
+        poller.index = poller.index.wrapping_add(1);
+        poller.release();
+        1
     }
 
-    /// For a thread without the lock's bias, or a CQ of very many QPs.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn poll_apart(&self, guard: Option<Guard<'_, Poller<N>>>, wcs: &mut [ibv_wc]) -> i32 {
-        let poller = match guard {
-            Some(poller) => poller,
-            None => self.lock.lock_and_count(),
-        };
-        if poller.qps.is_crowded() && wcs.len() > 1 && poller.cqe(poller.index).is_some() {
-            poller.prefetch(wcs.len());
-        }
-        self.poll_runs(poller, wcs, 0)
+    fn poll_without_bias(&self, wcs: &mut [ibv_wc]) -> i32 {
+        let poller = self.lock.lock_and_count();
+        if poller.cqe(poller.index).is_none() { 0 } else { self.poll_plain(poller, wcs) }
     }
 
     #[inline(never)]
@@ -106,68 +92,23 @@ impl<N: Nic> Cq<N> {
         self.poll_any(poller, wcs, count)
     }
 
-    /// Takes one plain CQE, without the state of a loop.
-    #[inline]
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn poll_one<const SENDS: bool>(&self, mut poller: Guard<'_, Poller<N>>, wc: &mut ibv_wc) -> i32 {
-        let index = poller.index;
-        match poller.take_plain(index, direction(SENDS), wc) {
-            Ok(()) => {
-                poller.index = index.wrapping_add(1);
-                poller.queue.release(index.wrapping_add(1));
-                1
-            }
-            Err(Miss::Empty) => 0,
-            Err(Miss::Other) if SENDS => self.poll_one_receive(poller, wc),
-            Err(Miss::Other) => self.poll_any_tuned(poller, std::slice::from_mut(wc), 0),
-        }
-    }
-
+    /// Takes plain CQEs for as long as they come. Call it when some CQE is waiting.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn poll_one_receive(&self, poller: Guard<'_, Poller<N>>, wc: &mut ibv_wc) -> i32 {
+    fn poll_plain(&self, mut poller: Guard<'_, Poller<N>>, wcs: &mut [ibv_wc]) -> i32 {
         align_function();
-        self.poll_one::<false>(poller, wc)
-    }
-
-    /// Fills the completions behind the first `count`, by whichever path suits the next CQE.
-    #[inline]
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn poll_runs(&self, poller: Guard<'_, Poller<N>>, wcs: &mut [ibv_wc], count: usize) -> i32 {
-        match poller.cqe(poller.index) {
-            Some(cqe) if cqe.is_plain(Direction::Send) => self.poll_run::<true>(poller, wcs, count),
-            Some(cqe) if cqe.is_plain(Direction::Receive) => self.poll_run::<false>(poller, wcs, count),
-            Some(_) => self.poll_any_tuned(poller, wcs, count),
-            None if count == 0 => 0,
-            None => {
-                poller.release();
-                count as i32
-            }
+        if poller.qps.is_crowded() && wcs.len() > 1 {
+            rarely();
+            poller.prefetch(wcs.len());
         }
-    }
-
-    /// Takes plain CQEs of one direction, for as long as they come.
-    #[inline(never)]
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn poll_run<const SENDS: bool>(
-        &self,
-        mut poller: Guard<'_, Poller<N>>,
-        wcs: &mut [ibv_wc],
-        count: usize,
-    ) -> i32 {
-        align_function();
-        let taken = poller.take_run::<SENDS>(wcs.get_mut(count..).unwrap_or_default());
-        poller.index = poller.index.wrapping_add(taken as u32);
-        if count + taken == wcs.len() {
-            poller.release();
-            return wcs.len() as i32;
+        let count = poller.take_plain(wcs);
+        poller.index = poller.index.wrapping_add(count as u32);
+        if count != wcs.len() && poller.cqe(poller.index).is_some() {
+            rarely();
+            return self.poll_any_tuned(poller, wcs, count);
         }
-        // A CQE that looks plain and was not taken names no request.
-        if taken == 0 {
-            self.poll_any_tuned(poller, wcs, count)
-        } else {
-            self.poll_runs(poller, wcs, count + taken)
-        }
+        poller.release();
+        count as i32
     }
 }
 
@@ -181,20 +122,15 @@ impl<N: Nic> Poller<N> {
         }
     }
 
-    /// Decodes the CQE at `index`, if there is one and it is plain in this `direction`.
-    #[inline(always)]
-    pub(super) fn take_plain(&self, index: u32, direction: Direction, wc: &mut ibv_wc) -> Result<(), Miss> {
-        self.decode_plain(self.cqe(index).ok_or(Miss::Empty)?, direction, wc).ok_or(Miss::Other)
-    }
-
-    /// Decodes such CQEs from the consumer index on, and returns how many. As `self` is an argument, the compiler knows that
+    /// Decodes plain CQEs from the consumer index on, and returns how many. As `self` is an argument, the compiler knows that
     /// no store of the loop changes it.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn take_run<const SENDS: bool>(&self, wcs: &mut [ibv_wc]) -> usize {
+    fn take_plain(&self, wcs: &mut [ibv_wc]) -> usize {
         let mut index = self.index;
         for wc in wcs {
-            let Ok(()) = self.take_plain(index, direction(SENDS), wc) else { break };
+            let Some(cqe) = self.cqe(index) else { break };
+            let Some(()) = self.decode_plain(cqe, wc) else { break };
             index = index.wrapping_add(1);
         }
         index.wrapping_sub(self.index) as usize

@@ -5,9 +5,9 @@ use ferroce_verbs_abi::*;
 use super::ExtendedCq;
 use super::cq::Poller;
 use super::decode::Decoded;
-use super::poll::{Miss, USUAL_BATCH, direction};
+use super::poll::USUAL_BATCH;
 use crate::hw::{Guard, align_function, rarely};
-use crate::nic::{CompletionQueue, Cqe, Direction, Nic};
+use crate::nic::{CompletionQueue, Cqe, Nic};
 
 const EMPTY: i32 = libc::ENOENT;
 
@@ -72,50 +72,33 @@ impl<N: Nic> ExtendedCq<N> {
         {
             (session.timestamp, session.cvlan) = (cqe.timestamp(), cqe.cvlan());
         }
-        self.present(poller, poller.index, session.wc.wr_id, session.wc.status);
+        self.present(poller, session.wc.wr_id, session.wc.status);
         0
     }
 
-    /// Shows the program the completion that was decoded from the CQE at `index`, and passes that.
+    /// Shows the program the completion that has been decoded, and passes its CQE.
     #[inline(always)]
-    fn present(&self, poller: &mut Poller<N>, index: u32, wr_id: u64, status: ibv_wc_status) {
+    fn present(&self, poller: &mut Poller<N>, wr_id: u64, status: ibv_wc_status) {
         self.public().set_wr_id(wr_id);
         self.public().set_status(status);
-        poller.index = index.wrapping_add(1);
+        poller.index = poller.index.wrapping_add(1);
     }
 }
 
-/// The quick paths. Those for sends are part of the function that C calls, and hand receives to an instance of their own.
+/// The quick paths.
 impl<N: Nic> ExtendedCq<N> {
     /// [`Self::start_poll`] for a CPU that runs tuned code.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn start_poll_tuned(&self) -> i32 {
-        match self.cq.lock.lock_if_owner() {
-            Some(poller) if !poller.qps.is_crowded() => self.start_plain::<true>(poller),
-            poller => {
-                rarely();
-                self.start_any(poller)
-            }
+        let Some(mut poller) = self.cq.lock.lock_if_owner() else {
+            rarely();
+            return self.start_any(None);
+        };
+        match self.step_plain(&mut poller, true) {
+            Some(errno) => Self::park_if_started(errno, poller),
+            None => self.start_any(Some(poller)),
         }
-    }
-
-    #[inline]
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn start_plain<const SENDS: bool>(&self, mut poller: Guard<'_, Poller<N>>) -> i32 {
-        match self.step_plain(&mut poller, direction(SENDS)) {
-            Ok(()) => Self::park_if_started(0, poller),
-            Err(Miss::Empty) => EMPTY,
-            Err(Miss::Other) if SENDS => self.start_receive(poller),
-            Err(Miss::Other) => self.start_any(Some(poller)),
-        }
-    }
-
-    #[inline(never)]
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn start_receive(&self, poller: Guard<'_, Poller<N>>) -> i32 {
-        align_function();
-        self.start_plain::<false>(poller)
     }
 
     #[inline(never)]
@@ -125,32 +108,30 @@ impl<N: Nic> ExtendedCq<N> {
             Some(poller) => poller,
             None => self.cq.lock.lock_and_count(),
         };
-        if poller.cqe(poller.index).is_none() {
-            return EMPTY;
-        }
-        if poller.qps.is_crowded() {
+        if poller.qps.is_crowded() && poller.cqe(poller.index).is_some() {
             poller.prefetch(USUAL_BATCH);
         }
-        Self::park_if_started(self.step_tuned(&mut poller), poller)
+        let errno = match self.step_plain(&mut poller, false) {
+            Some(errno) => errno,
+            None => self.step_tuned(&mut poller),
+        };
+        Self::park_if_started(errno, poller)
     }
 
-    /// [`Self::next`] for a CPU that runs tuned code. It starts with `SENDS`.
+    /// [`Self::next`] for a CPU that runs tuned code.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    pub(super) fn next_plain<const SENDS: bool>(&self, poller: &mut Poller<N>) -> i32 {
-        match self.step_plain(poller, direction(SENDS)) {
-            Ok(()) => Self::release_if_stepped(0, poller),
-            Err(Miss::Empty) => EMPTY,
-            Err(Miss::Other) if SENDS => self.next_receive(poller),
-            Err(Miss::Other) => Self::release_if_stepped(self.step_tuned(poller), poller),
+    pub(super) fn next_tuned(&self, poller: &mut Poller<N>) -> i32 {
+        match self.step_plain(poller, false) {
+            Some(errno) => Self::release_if_stepped(errno, poller),
+            None => self.next_any(poller),
         }
     }
 
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn next_receive(&self, poller: &mut Poller<N>) -> i32 {
-        align_function();
-        self.next_plain::<false>(poller)
+    fn next_any(&self, poller: &mut Poller<N>) -> i32 {
+        Self::release_if_stepped(self.step_tuned(poller), poller)
     }
 
     #[inline(never)]
@@ -160,16 +141,19 @@ impl<N: Nic> ExtendedCq<N> {
         self.step(poller)
     }
 
-    /// [`Self::step`] if the next CQE is there, and plain in this `direction`.
+    /// [`Self::step`] if there is no CQE, or a plain one. If it `avoids_crowds`, it takes none from a CQ of very many QPs.
     #[inline(always)]
-    fn step_plain(&self, poller: &mut Poller<N>, direction: Direction) -> Result<(), Miss> {
-        let (index, (poller, session)) = (poller.index, self.session(poller));
-        // The few CQs that have such fields do without the quick paths.
-        if session.has_rare_fields {
-            return Err(Miss::Other);
+    fn step_plain(&self, poller: &mut Poller<N>, avoids_crowds: bool) -> Option<i32> {
+        let (poller, session) = self.session(poller);
+        let Some(cqe) = poller.cqe(poller.index) else { return Some(EMPTY) };
+        if session.has_rare_fields
+            || avoids_crowds && poller.qps.is_crowded()
+            || poller.decode_plain(cqe, &mut session.wc).is_none()
+        {
+            std::hint::cold_path();
+            return None;
         }
-        poller.take_plain(index, direction, &mut session.wc)?;
-        self.present(poller, index, session.wc.wr_id, IBV_WC_SUCCESS);
-        Ok(())
+        self.present(poller, session.wc.wr_id, IBV_WC_SUCCESS);
+        Some(0)
     }
 }

@@ -171,7 +171,7 @@ impl Sq {
 
     #[inline(always)]
     fn wqebb(&self, index: u32) -> Wqebb<'_> {
-        self.ring.entry(index.wrapping_mul(WQE_BYTES))
+        self.ring.entry(index.wrapping_mul(WQE_BYTES)).in_register()
     }
 
     /// Puts up to eight bytes into the fields that a datagram has for its SGEs.

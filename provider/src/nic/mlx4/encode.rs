@@ -1,5 +1,6 @@
 //! The send WQE encoder. Each WQE is written with the owner bit of the lap before, and ringing turns those bits.
 
+use std::hint::cold_path;
 use std::mem::offset_of;
 
 use ferroce_kernel_abi::mlx4::*;
@@ -70,19 +71,25 @@ impl Sq {
         Self { qpn: (qpn << 8).to_be(), flags, doorbell, slots, wrids, blueflame }
     }
 
-    /// Turns the owner bits of a batch and rings the doorbell, unless that needs BlueFlame and its lock is not to be had.
+    /// Turns the owner bits of a batch and rings the doorbell. Unless it `may_wait`, it leaves stamps that were withheld, and
+    /// a BlueFlame write that is long or whose lock is not to be had at once.
     #[inline(always)]
     fn ring(&self, batch: &Batch<Position>, may_wait: bool) -> Option<()> {
         let (last, bytes) = (batch.next.wrapping_sub(1), batch.position);
+        if self.slots.withholds() || bytes > WQEBB {
+            cold_path();
+            may_wait.then_some(())?;
+            self.slots.replace_stamps(batch.first, batch.next);
+        }
         self.slots.first_wqebb(last).prefetch(self.slots.offset(1));
         if let (1, Some((register, lock))) = (batch.count(), self.blueflame)
             && register.takes(bytes)
         {
             let _guard = lock.lock_if(may_wait)?;
-            self.slots.finish_wqes(batch.first, batch.next);
+            barrier::to_device();
             self.write_blueflame(register, last, bytes);
         } else {
-            self.slots.finish_wqes(batch.first, batch.next);
+            barrier::to_device();
             self.slots.turn_owner_bits(batch.first, batch.next);
             barrier::to_device();
             self.doorbell.write(self.qpn);

@@ -79,7 +79,7 @@ impl Slots {
 
     #[inline(always)]
     pub fn first_wqebb(&self, index: u32) -> Wqebb<'_> {
-        self.ring.entry(self.offset(index))
+        self.ring.entry(self.offset(index)).in_register()
     }
 
     /// The first byte of a WQE that is not the NIC's yet: it has the owner bit of the lap before.
@@ -107,15 +107,17 @@ impl Slots {
         }
     }
 
-    /// Has the WQEs from `index` up to `end` ready but for their owner bits, with any stamps that were withheld replaced.
+    /// Whether a WQE may have stamps for [`Self::replace_stamps`].
     #[inline(always)]
-    pub fn finish_wqes(&self, mut index: u32, end: u32) {
-        barrier::to_device();
-        if self.reach == 0 {
-            return;
-        }
-        cold_path();
+    pub fn withholds(&self) -> bool {
+        self.reach != 0 && self.withheld.is_some()
+    }
+
+    /// Replaces the stamps of the WQEs from `index` up to `end`, which are otherwise written.
+    #[inline(always)]
+    pub fn replace_stamps(&self, mut index: u32, end: u32) {
         let Some(withheld) = &self.withheld else { return };
+        barrier::to_device();
         while index != end {
             let (start, segments) = (self.offset(index), self.first_wqebb(index).load::<u8>(SIZE_BYTE));
             later_wqebbs(
@@ -127,7 +129,6 @@ impl Slots {
             );
             index = index.wrapping_add(1);
         }
-        barrier::to_device();
     }
 
     /// Makes the WQEs from `first` up to `end`, at least one, the NIC's.
@@ -135,7 +136,7 @@ impl Slots {
     pub fn turn_owner_bits(&self, first: u32, end: u32) {
         let (stride, mut offset, mut left) = (self.stride, self.offset(first), end.wrapping_sub(first));
         loop {
-            let word = self.ring.entry::<64>(offset);
+            let word = self.ring.entry::<64>(offset).in_register();
             word.store(0, word.load::<u32>(0) ^ u32::from(OWNER));
             (offset, left) = (offset.wrapping_add(stride), left - 1);
             if left == 0 {
@@ -180,14 +181,18 @@ impl Slots {
     pub fn write_sges(&mut self, index: u32, header: u32, sges: impl Sges) -> Result<(), Refusal> {
         let (start, bytes) = (self.offset(index), header + sges.len() as u32 * SEGMENT);
         self.reserve(bytes)?;
-        let (mut at, mut first_words) = (header, [0; MOST_WQEBBS]);
+        let (first, mut at, mut first_words) = (self.first_wqebb(index), header, [0; MOST_WQEBBS]);
         for sge in sges {
             let mut pointer = data_pointer(if sge.is_ordinary() { sge } else { empty(sge)? });
             if at >= WQEBB && at.is_multiple_of(WQEBB) {
                 first_words[(at / WQEBB) as usize % MOST_WQEBBS] = pointer.word(0);
                 pointer = pointer.or(Segment::of(STAMPED));
             }
-            self.ring.entry::<16>(start + at).set(0, pointer);
+            if at < WQEBB {
+                first.set(at as usize, pointer)
+            } else {
+                self.ring.entry::<16>(start + at).set(0, pointer)
+            }
             at += SEGMENT;
         }
         if bytes > WQEBB {

@@ -102,13 +102,17 @@ impl nic::Cqe<Mlx5> for CqeView<'_> {
     }
 
     #[inline(always)]
-    fn wqe_index(self, _: Direction) -> u32 {
-        self.fields().wqe_counter.get().into()
+    fn wqe_index(self, direction: Direction) -> u32 {
+        match direction {
+            // The two bytes before the counter are beyond any ring's size, and loading them too is quicker.
+            Direction::Send => u32::from_be_bytes(self.entry.get(offset_of!(Cqe, wqe_counter) - 2)),
+            Direction::Receive => self.fields().wqe_counter.get().into(),
+        }
     }
 
     #[inline(always)]
     fn rq_index(self) -> Option<u32> {
-        (self.kind() != cqe_kind::RECEIVE_ERROR).then(|| self.wqe_index(Direction::Receive))
+        Some(self.wqe_index(Direction::Receive))
     }
 
     #[inline(always)]

@@ -72,8 +72,8 @@ pub struct Sq {
 #[derive(Clone, Copy)]
 pub struct Position {
     next: NextCtrl,
-    /// Where the last WQE starts, and its size.
-    last: (u32, u32),
+    /// The size of the last WQE.
+    last_bytes: u32,
 }
 
 impl Sq {
@@ -96,20 +96,39 @@ impl Sq {
 
     #[inline(always)]
     fn first_wqebb(&self, batch: &Batch<Position>) -> Wqebb<'_> {
-        self.ring.entry(batch.position.next.offset())
+        self.ring.entry(batch.position.next.offset()).in_register()
     }
 
-    /// Rings the doorbell, unless its register is shared and not to be had.
+    /// Rings the doorbell. Unless it `may_wait`, it leaves a long WQE, and a shared register that is not to be had at once.
     #[inline(always)]
     fn ring(&mut self, batch: &Batch<Position>, may_wait: bool) -> Option<()> {
-        let (doorbell, Position { next, last: (offset, bytes) }) = (&**self.doorbell, batch.position);
-        let _guard = if doorbell.needs_lock { Some(doorbell.lock.lock_if(may_wait)?) } else { None };
-        self.next = next;
+        (may_wait || batch.position.last_bytes <= WQEBB).then_some(())?;
+        if self.doorbell.needs_lock {
+            let _guard = self.doorbell.lock.lock_if(may_wait)?;
+            self.next = batch.position.next;
+            self.write_doorbell(batch);
+        } else {
+            self.next = batch.position.next;
+            self.write_doorbell(batch);
+        }
+        Some(())
+    }
+
+    /// A lone WQE that fits goes through BlueFlame, so that the NIC need not fetch it.
+    #[inline(always)]
+    fn write_doorbell(&self, batch: &Batch<Position>) {
+        let (register, Position { next, last_bytes }) = (&self.doorbell.register, batch.position);
+        let offset = next.offset().wrapping_sub(wqebbs(last_bytes) * WQEBB);
+        let last = self.ring.entry(offset).in_register();
+        last.prefetch(wqebbs(last_bytes) * WQEBB);
         barrier::to_device();
         self.dbrec.store((next.wqebb() & 0xffff).to_be());
-        self.ring.entry::<64>(offset).prefetch(if bytes <= WQEBB { WQEBB } else { bytes + WQEBB - 1 });
-        doorbell.write(&self.ring, offset, if batch.count() == 1 { bytes } else { 0 });
-        Some(())
+        if batch.count() == 1 && register.takes(last_bytes) {
+            register.write_wqe(last.segments(), &self.ring, offset, last_bytes);
+        } else {
+            cold_path();
+            register.write_doorbell(last.load(0));
+        }
     }
 
     #[inline(always)]
@@ -119,6 +138,12 @@ impl Sq {
         meta.head.store(batch.next.wrapping_add(1), Relaxed);
         meta
     }
+}
+
+/// How many WQEBBs a WQE of `bytes` takes. Written so, it is a constant on the quick paths.
+#[inline(always)]
+fn wqebbs(bytes: u32) -> u32 {
+    if bytes <= WQEBB { 1 } else { bytes.div_ceil(WQEBB) }
 }
 
 /// How many bytes a WQE has between its control segment and those of its operation.
@@ -137,7 +162,7 @@ impl SendQueue<AddressVector> for Sq {
 
     #[inline(always)]
     fn position(&self) -> Position {
-        Position { next: self.next, last: (0, 0) }
+        Position { next: self.next, last_bytes: 0 }
     }
 
     #[inline(always)]
@@ -184,7 +209,7 @@ impl SendQueue<AddressVector> for Sq {
     ) -> Result<(), Refusal> {
         let header = wqe.data_offset(kind.transport);
         self.check_size(header + sges.len() as u32 * SEGMENT)?;
-        let (start, mut count) = (batch.position.next.offset().wrapping_add(header), 0);
+        let (first, mut count) = (self.first_wqebb(batch), 0);
         for sge in sges {
             // To the NIC a length of zero means 2 GiB, so empty SGEs are left out.
             if !sge.is_ordinary() {
@@ -193,7 +218,10 @@ impl SendQueue<AddressVector> for Sq {
                 continue;
             }
             let pointer = data_pointer(if kind.is_atomic { sge.with_length(8) } else { sge });
-            self.ring.entry::<16>(start.wrapping_add(count * SEGMENT)).set(0, pointer);
+            match header + count * SEGMENT {
+                at @ ..WQEBB => first.set(at as usize, pointer),
+                at => self.ring.entry::<16>(batch.position.next.offset().wrapping_add(at)).set(0, pointer),
+            }
             count += 1;
         }
         wqe.data_segments = count;
@@ -238,10 +266,7 @@ impl SendQueue<AddressVector> for Sq {
     fn end_wqe(&mut self, batch: &Batch<Position>, wqe: Wqe) -> Position {
         self.first_wqebb(batch).set(0, wqe.ctrl());
         let (this, bytes) = (batch.position.next, wqe.bytes());
-        Position {
-            next: this.after(if bytes <= WQEBB { 1 } else { bytes.div_ceil(WQEBB) }),
-            last: (this.offset(), bytes),
-        }
+        Position { next: this.after(wqebbs(bytes)), last_bytes: bytes }
     }
 
     #[inline(always)]

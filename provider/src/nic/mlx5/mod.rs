@@ -6,7 +6,6 @@ mod cq;
 mod ctrl;
 mod decode;
 mod device_memory;
-mod doorbell;
 mod encode;
 mod qp;
 mod srq;

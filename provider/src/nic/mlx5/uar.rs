@@ -6,7 +6,6 @@ use crossbeam_utils::CachePadded;
 use ferroce_kernel_abi::mlx5::*;
 use triomphe::Arc;
 
-use super::doorbell::Doorbell;
 use crate::device::Device;
 use crate::hw::{Access, Mapping, QueueLock, Register, heap};
 use crate::nic::connectx::BlueFlame;
@@ -19,6 +18,17 @@ pub const DEDICATED: u32 = 4;
 pub const SHARED: u32 = 12;
 
 const UAR: Kind = Kind { object: MLX5_IB_OBJECT_UAR, destroy: MLX5_IB_METHOD_UAR_OBJ_DESTROY };
+
+/// A send doorbell.
+#[repr(C)]
+pub struct Doorbell {
+    pub register: BlueFlame,
+    /// Several QPs take turns at the register's halves. Otherwise a QP's own lock guards it, or it has no halves.
+    pub needs_lock: bool,
+    /// The UAR's index, by which the kernel ties a queue to it.
+    pub uar: u32,
+    pub lock: QueueLock<()>,
+}
 
 /// Its page has one, and so does each QP and thread domain that uses the doorbell.
 pub type DoorbellHandle = Arc<CachePadded<Doorbell>>;
