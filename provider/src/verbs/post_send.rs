@@ -197,7 +197,12 @@ impl<N: Nic> Qp<N> {
                 drop(sq);
                 self.flush_if_failed(0)
             }
-            Err(Some(wr)) => self.post_list_tuned(Some(sq), wr, bad_wr),
+            Err(Some(wr)) if LIST => self.post_list_tuned(Some(sq), wr, bad_wr),
+            // A lone request starts afresh, which saves keeping its batch in registers.
+            Err(Some(wr)) => {
+                drop(sq);
+                self.post_list_tuned(None, wr, bad_wr)
+            }
             Err(None) => self.publish_any_staged(sq),
         }
     }
@@ -226,7 +231,9 @@ impl<N: Nic> Qp<N> {
             }
         };
         rarely();
-        sq.staged.batch = batch;
+        if LIST || rest.is_none() {
+            sq.staged.batch = batch;
+        }
         Err(rest)
     }
 

@@ -128,9 +128,10 @@ impl Wqe {
             return Err(pieces);
         }
         let start = (self.header & (WQEBB - SEGMENT)) as usize;
-        self.data_segments = (INLINE_HEADER + length).div_ceil(SEGMENT);
+        let last = (start as u32 + INLINE_HEADER + length - 1) & (WQEBB - SEGMENT);
+        self.data_segments = last.wrapping_sub(start as u32) / SEGMENT + 1;
         // The padding goes first, and the data on top of it.
-        wqebb.set(start + (self.data_segments as usize - 1) * SEGMENT_BYTES, Segment::ZERO);
+        wqebb.set(last as usize, Segment::ZERO);
         wqebb.store(start, inline_header(length));
         let mut at = start + INLINE_HEADER as usize;
         for piece in pieces {

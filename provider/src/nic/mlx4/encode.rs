@@ -1,6 +1,5 @@
 //! The send WQE encoder. Each WQE is written with the owner bit of the lap before, and ringing turns those bits.
 
-use std::hint::cold_path;
 use std::mem::offset_of;
 
 use ferroce_kernel_abi::mlx4::*;
@@ -71,18 +70,19 @@ impl Sq {
         Self { qpn: (qpn << 8).to_be(), flags, doorbell, slots, wrids, blueflame }
     }
 
-    /// Turns the owner bits of a batch and rings the doorbell. Unless it `may_wait`, it leaves stamps that were withheld, and
-    /// a BlueFlame write that is long or whose lock is not to be had at once.
+    /// Turns the owner bits of a batch and rings the doorbell. Unless it `may_wait`, it leaves a ring that needs stamps,
+    /// and a BlueFlame register that is not to be had at once.
     #[inline(always)]
     fn ring(&self, batch: &Batch<Position>, may_wait: bool) -> Option<()> {
-        let (last, bytes) = (batch.next.wrapping_sub(1), batch.position);
-        if self.slots.withholds() || bytes > WQEBB {
-            cold_path();
+        let (last, has_stamps, bytes) =
+            (batch.next.wrapping_sub(1), self.slots.has_long_wqes(), batch.position);
+        if has_stamps || bytes > WQEBB {
             may_wait.then_some(())?;
-            self.slots.replace_stamps(batch.first, batch.next);
+            self.slots.stamp_before_ringing(batch.first, batch.next);
         }
-        self.slots.first_wqebb(last).prefetch(self.slots.offset(1));
-        if let (1, Some((register, lock))) = (batch.count(), self.blueflame)
+        if batch.count() == 1
+            && bytes != 0
+            && let Some((register, lock)) = self.blueflame
             && register.takes(bytes)
         {
             let _guard = lock.lock_if(may_wait)?;
@@ -94,8 +94,10 @@ impl Sq {
             barrier::to_device();
             self.doorbell.write(self.qpn);
         }
-        // Behind the doorbell, which then waits for no cache line that these stores need.
-        self.slots.stamp_ahead_of(last);
+        if has_stamps {
+            // Behind the doorbell, which then waits for no cache line that these stores need.
+            self.slots.stamp_ahead_of(last);
+        }
         Some(())
     }
 
@@ -158,9 +160,6 @@ impl SendQueue<AddressVector> for Sq {
         request: &Request<'_, AddressVector>,
     ) -> Result<(), Refusal> {
         let (index, is_datagram) = (batch.next, request.wr.transport() == Transport::Datagram);
-        if index != batch.first {
-            self.slots.stamp_ahead_of(index.wrapping_sub(1));
-        }
         let given = Segment::new(self.slots.withheld_owner(index).into(), 0)
             .with_word(3, request.big_endian_immediate());
         let ctrl = TEMPLATES[request.template_row(request.flags | self.flags)].apply(given);
@@ -246,7 +245,9 @@ impl SendQueue<AddressVector> for Sq {
 
     #[inline(always)]
     fn end_wqe(&mut self, batch: &Batch<Position>, wqe: Wqe) -> Position {
-        self.slots.first_wqebb(batch.next).set(0, wqe.segments.ctrl());
+        let first = self.slots.first_wqebb(batch.next);
+        first.set(0, wqe.segments.ctrl());
+        first.prefetch(self.slots.offset(1));
         if wqe.is_self_contained { wqe.segments.bytes() } else { 0 }
     }
 

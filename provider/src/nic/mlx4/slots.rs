@@ -101,21 +101,22 @@ impl Slots {
     /// Stamps the slot that the NIC can reach once it is past this one.
     #[inline(always)]
     pub fn stamp_ahead_of(&self, index: u32) {
-        if self.reach != 0 {
-            cold_path();
-            self.stamp(index.wrapping_add(self.headroom));
+        self.stamp(index.wrapping_add(self.headroom));
+    }
+
+    /// Whether any WQE has had a second WQEBB. Until then all stamps are in place.
+    #[inline(always)]
+    pub fn has_long_wqes(&self) -> bool {
+        self.reach != 0
+    }
+
+    /// For the WQEs from `index` up to `end`, which are written but not the NIC's yet: stamps the free slots ahead of all but
+    /// the last, and replaces their own stamps if that was withheld.
+    #[inline(always)]
+    pub fn stamp_before_ringing(&self, mut index: u32, end: u32) {
+        for back in 2..end.wrapping_sub(index).min(self.headroom) + 1 {
+            self.stamp_ahead_of(end.wrapping_sub(back));
         }
-    }
-
-    /// Whether a WQE may have stamps for [`Self::replace_stamps`].
-    #[inline(always)]
-    pub fn withholds(&self) -> bool {
-        self.reach != 0 && self.withheld.is_some()
-    }
-
-    /// Replaces the stamps of the WQEs from `index` up to `end`, which are otherwise written.
-    #[inline(always)]
-    pub fn replace_stamps(&self, mut index: u32, end: u32) {
         let Some(withheld) = &self.withheld else { return };
         barrier::to_device();
         while index != end {
