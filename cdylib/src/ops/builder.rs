@@ -99,9 +99,18 @@ impl<N: Nic> Started<N> {
     #[inline(always)]
     fn operation(mut self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
         // SAFETY: they have no handles.
-        unsafe {
-            self.with_request((self.0.transport(), opcode), operands, |builder, wr| builder.operation(wr))
-        }
+        unsafe { self.with_request((self.0.transport(), opcode), operands, any_operation) }
+    }
+}
+
+#[inline(always)]
+fn any_operation<N: Nic>(builder: Builder<'_, N>, wr: SendWr<'_, N::Address>) {
+    #[allow(unused_unsafe, reason = "on aarch64 every CPU runs tuned code")]
+    if const { N::POSTS_DIRECTLY } && runs_tuned_code() {
+        // SAFETY: the CPU has just been checked.
+        unsafe { builder.operation_tuned(wr) }
+    } else {
+        builder.operation(wr);
     }
 }
 
@@ -178,9 +187,7 @@ unsafe extern "C" fn bind_mw<N: Nic>(
     let bind = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info: *range };
     let operands = |wr: &mut ibv_send_wr| wr.__bindgen_anon_2.bind_mw = bind;
     // SAFETY: the program names a window and a region of this context.
-    unsafe {
-        qp.with_request((qp.0.transport(), IBV_WR_BIND_MW), operands, |builder, wr| builder.operation(wr))
-    }
+    unsafe { qp.with_request((qp.0.transport(), IBV_WR_BIND_MW), operands, any_operation) }
 }
 
 extern "C" fn local_inv<N: Nic>(qp: Started<N>, rkey: u32) {

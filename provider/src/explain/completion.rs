@@ -38,6 +38,19 @@ pub fn failed(device: &Device, completion: FailedCompletion, sges: impl Iterator
     }
 }
 
+/// Notes an error completion of a kind that has been looked into, for a program that asks.
+#[inline(always)]
+pub fn repeated(device: &Device, completion: FailedCompletion) {
+    last::note(
+        device,
+        #[inline(always)]
+        |noted| {
+            noted.failure = Some(Failure::Completion(completion));
+            noted.sges.clear();
+        },
+    );
+}
+
 /// What tells two failures of one status apart, without a search or a system call.
 #[inline(always)]
 fn cause(completion: &FailedCompletion, sges: &[ibv_sge]) -> u64 {

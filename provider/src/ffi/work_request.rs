@@ -55,6 +55,31 @@ impl Sge {
     }
 
     #[inline(always)]
+    pub(crate) fn load_all(sges: &[ibv_sge], load: Load) -> impl ExactSizeIterator<Item = Self> + Clone {
+        #[derive(Clone)]
+        struct Loaded<'a>(slice::Iter<'a, ibv_sge>, Load);
+
+        // `map` would do, but the compiler does not inline that into a tuned function.
+        impl Iterator for Loaded<'_> {
+            type Item = Sge;
+
+            #[inline(always)]
+            fn next(&mut self) -> Option<Sge> {
+                Some(Sge::load(self.0.next()?, self.1))
+            }
+
+            #[inline(always)]
+            fn size_hint(&self) -> (usize, Option<usize>) {
+                self.0.size_hint()
+            }
+        }
+
+        impl ExactSizeIterator for Loaded<'_> {}
+
+        Loaded(sges.iter(), load)
+    }
+
+    #[inline(always)]
     pub(crate) fn length(self) -> u32 {
         self.length
     }

@@ -7,6 +7,7 @@
 //! that choose among them are tuned too, and can be no more than `inline`.
 
 /// Whether tuned functions may be called. On x86-64, that is on Haswell, Excavator and all that followed.
+#[inline]
 pub fn runs_tuned_code() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("avx2")

@@ -214,7 +214,7 @@ pub trait SharedReceiveQueue: Send {
     ) -> Result<(), Refusal>;
 
     /// Hands the WQEs before producer index `head` to the NIC.
-    fn ring_doorbell(&mut self, head: u32);
+    fn ring_doorbell(&mut self, cursor: &mut SlotCursor, head: u32);
 
     /// The NIC has given up on the WQE in `slot` at a page fault. Returns the slot to free for it.
     fn replace_faulted(&mut self, slot: u32) -> u32 {

@@ -57,6 +57,13 @@ impl WqCredits {
         self.capacity
     }
 
+    /// Whether a queue at producer index `head` is past its set-up. Until it has had many requests, the `tail` is not
+    /// looked at: that would be one more cache miss in a worker's first post.
+    #[inline(always)]
+    pub fn is_in_use(&self, head: u32, tail: impl FnOnce() -> u32) -> bool {
+        head >= self.capacity.min(1024) && tail() != 0
+    }
+
     pub fn reset(&mut self) {
         self.limit = 0;
     }

@@ -94,6 +94,15 @@ pub struct SrqSlots {
 pub struct SlotCursor {
     word: u32,
     free: u64,
+    /// What `free` was before the slots that are not committed yet were taken.
+    before: u64,
+}
+
+impl SlotCursor {
+    #[inline(always)]
+    fn new(word: u32, free: u64) -> Self {
+        Self { word, free, before: free }
+    }
 }
 
 impl SrqSlots {
@@ -124,21 +133,30 @@ impl SrqSlots {
     #[inline(always)]
     pub fn cursor(&self) -> SlotCursor {
         let next = self.next & (self.wrids.slots - 1);
-        SlotCursor { word: next / WORD, free: self.free_in(next / WORD) & u64::MAX << (next % WORD) }
+        SlotCursor::new(next / WORD, self.free_in(next / WORD) & u64::MAX << (next % WORD))
     }
 
-    /// Takes the next free slot.
+    /// Takes the next free slot. [`Self::commit`] must follow before the NIC can complete it.
     #[inline(always)]
     pub fn take(&mut self, cursor: &mut SlotCursor) -> Option<u32> {
         if cursor.free == 0 {
+            std::hint::cold_path();
+            self.commit(cursor);
             *cursor = self.search(cursor.word)?;
         }
-        let (slot, rest) =
-            (cursor.word * WORD + cursor.free.trailing_zeros(), cursor.free & (cursor.free - 1));
-        let taken = self.taken.at(cursor.word);
-        taken.store(taken.load(Relaxed) ^ cursor.free ^ rest, Relaxed);
-        (cursor.free, self.next) = (rest, slot + 1);
+        let slot = cursor.word * WORD + cursor.free.trailing_zeros();
+        cursor.free &= cursor.free - 1;
         Some(slot)
+    }
+
+    /// Marks the slots that have been taken from the cursor's word, all at once.
+    #[inline(always)]
+    pub fn commit(&mut self, cursor: &mut SlotCursor) {
+        if let bits @ 1.. = cursor.before ^ cursor.free {
+            let taken = self.taken.at(cursor.word);
+            taken.store(taken.load(Relaxed) ^ bits, Relaxed);
+            (self.next, cursor.before) = (cursor.word * WORD + bits.ilog2() + 1, cursor.free);
+        }
     }
 
     /// Notes the request that has been written into a slot.
@@ -156,7 +174,7 @@ impl SrqSlots {
         loop {
             word = self.wrids.next_marked(word)?;
             if let free @ 1.. = self.free_in(word) {
-                return Some(SlotCursor { word, free });
+                return Some(SlotCursor::new(word, free));
             }
             let (summary, bit) = self.wrids.summary_of(word);
             summary.fetch_and(!bit, SeqCst);

@@ -155,33 +155,52 @@ impl<N: Nic> Qp<N> {
 impl<N: Nic> Builder<'_, N> {
     /// `ibv_wr_send` and the other operations.
     #[inline(never)]
-    pub fn operation(mut self, wr: SendWr<'_, N::Address>) {
+    pub fn operation(self, wr: SendWr<'_, N::Address>) {
+        self.any_operation(wr);
+    }
+
+    /// [`Self::operation`] for a CPU that runs tuned code.
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+    pub fn operation_tuned(self, wr: SendWr<'_, N::Address>) {
+        self.any_operation(wr);
+    }
+
+    #[inline(always)]
+    fn any_operation(mut self, wr: SendWr<'_, N::Address>) {
         self.end_without_data();
         if self.sq.staged.awaited.has(Awaited::END) {
             return;
         }
         let request = Request::new(wr, Load::ByField);
         (self.sq.staged.awaited, self.sq.staged.wr_id) = (Awaited(request.opcode << 16), wr.wr_id());
-        let outcome = self.sq.check_opcode(request.opcode, false).and_then(|()| {
-            self.qp.admit(self.sq, self.sq.staged.batch.next)?;
-            if Opcodes::WITH_DATA.has(request.opcode) {
-                return self.begin_wqe(&request, 0);
-            }
-            let batch = &mut self.sq.staged.batch;
-            batch.position = self.sq.encoder.write_without_data(batch, &request)?;
-            batch.next = batch.next.wrapping_add(1);
-            Ok(())
-        });
+        let outcome = self.sq.check_opcode(request.opcode, false).and_then(
+            #[inline(always)]
+            |()| {
+                self.qp.admit(self.sq, self.sq.staged.batch.next)?;
+                if Opcodes::WITH_DATA.has(request.opcode) {
+                    return self.begin_wqe(&request, 0);
+                }
+                let batch = &mut self.sq.staged.batch;
+                batch.position = self.sq.encoder.write_without_data(batch, &request)?;
+                batch.next = batch.next.wrapping_add(1);
+                Ok(())
+            },
+        );
         outcome.unwrap_or_else(|refusal| self.refuse(refusal, 0));
     }
 
-    /// For one of the [`Qp::quick_operations`], when the request before it is complete and the queue has room.
+    /// For one of the [`Qp::quick_operations`], when the request before it is complete.
     #[inline(always)]
     pub fn quick_operation(mut self, wr: SendWr<'_, N::Address>) -> Option<()> {
         (!self.sq.staged.awaited.has(Awaited::ANYTHING)).then_some(())?;
-        self.qp.admit(self.sq, self.sq.staged.batch.next).ok()?;
         let request = Request::new(wr, Load::ByField);
         self.sq.staged.wr_id = wr.wr_id();
+        if let Err(refusal) = self.qp.admit(self.sq, self.sq.staged.batch.next) {
+            self.sq.staged.awaited = Awaited(request.opcode << 16);
+            self.refuse(refusal, 0);
+            return Some(());
+        }
         let sge = if request.kind().is_atomic { 0 } else { Awaited::QUICK_SGE };
         let inline = if Opcodes::INLINE.has(request.opcode) { Awaited::QUICK_INLINE } else { 0 };
         self.begin_wqe(&request, sge | inline).ok()
@@ -271,9 +290,13 @@ impl<N: Nic> Builder<'_, N> {
     /// `ibv_wr_set_sge` and `ibv_wr_set_sge_list`, with no more than [`Self::max_sge`].
     #[inline(always)]
     pub fn set_sges(&mut self, sges: &[ibv_sge]) {
-        let sges = sges.iter().map(|sge| Sge::load(sge, Load::ByField));
+        let (sges, transport) = (Sge::load_all(sges, Load::ByField), self.qp.transport());
         match self.awaits_data() {
-            Ok(opcode) => self.write_sges(WqeKind::new(self.qp.transport(), opcode), sges),
+            // This arm gets an instance without the branches for other kinds.
+            Ok(..=IBV_WR_RDMA_READ) if transport == Transport::Connected => {
+                self.write_sges(WqeKind { transport: Transport::Connected, is_atomic: false }, sges)
+            }
+            Ok(opcode) => self.write_sges(WqeKind::new(transport, opcode), sges),
             Err(refusal) => Err(refusal),
         }
         .unwrap_or_else(|refusal| self.refuse(refusal, 0));

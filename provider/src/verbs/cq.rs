@@ -10,6 +10,7 @@ use ferroce_verbs_abi::*;
 use libc::{EINVAL, EOPNOTSUPP};
 
 use super::domain::Use;
+use super::failure::Storm;
 use super::{Context, Pd, Qp, Srq};
 use crate::ffi::Public;
 use crate::hw::QueueLock;
@@ -31,6 +32,7 @@ pub struct Cq<N: Nic> {
     /// The context that it belongs to.
     pub context: &'static Context<N>,
     parent: Option<Use<Pd<N>>>,
+    pub(super) storm: Storm,
     /// What C has a pointer to. It is last, so that an [`ExtendedCq`](super::ExtendedCq) can go on behind it.
     pub public: Public<ibv_cq>,
 }
@@ -114,7 +116,14 @@ impl<N: Nic> Cq<N> {
             ..Default::default()
         };
         let (lock, public) = (QueueLock::new(poller), Public::new(public));
-        Ok(place.fill(Self { lock, nic: cq, context, parent: parent.and_then(Pd::hold), public }))
+        Ok(place.fill(Self {
+            lock,
+            nic: cq,
+            context,
+            parent: parent.and_then(Pd::hold),
+            storm: Storm::default(),
+            public,
+        }))
     }
 
     pub(super) fn handle(&self) -> u32 {

@@ -4,8 +4,7 @@
 use ferroce_verbs_abi::*;
 
 use super::cq::{CqeOf, Poller};
-use super::{Qp, Srq, failure, scatter};
-use crate::device::Device;
+use super::{Cq, Qp, Srq, failure, scatter};
 use crate::nic::{CompletionQueue, Cqe, Direction, Nic, Polled};
 use crate::queue::WridEntry;
 
@@ -104,31 +103,26 @@ pub(super) enum Decoded {
 impl<N: Nic> Poller<N> {
     /// Decodes the CQE at the consumer index, whatever it is.
     #[inline(always)]
-    pub(super) fn decode<'a>(
-        &'a self,
-        device: &Device,
-        polled: Polled<CqeOf<'a, N>>,
-        wc: &mut ibv_wc,
-    ) -> Decoded {
+    pub(super) fn decode<'a>(&'a self, cq: &Cq<N>, polled: Polled<CqeOf<'a, N>>, wc: &mut ibv_wc) -> Decoded {
         let cqe = match polled {
             Polled::Cqe(cqe) => cqe,
             Polled::Completion(finished) => {
                 *wc = finished;
                 if wc.status != IBV_WC_SUCCESS {
-                    failure::of_completion(device, self.qps.get(wc.qp_num), wc);
+                    failure::of_completion(cq, self.index, self.qps.get(wc.qp_num), wc);
                 }
                 return Decoded::Completion;
             }
         };
         match (cqe.direction(), self.qps.get(cqe.qpn())) {
-            (Some(Direction::Send), Some(qp)) => self.complete(device, cqe, Posted::send(qp, cqe), wc),
+            (Some(Direction::Send), Some(qp)) => self.complete(cq, cqe, Posted::send(qp, cqe), wc),
             (Some(Direction::Receive), Some(qp @ Qp { srq: None, .. })) => {
-                self.complete(device, cqe, Posted::receive(qp, cqe), wc)
+                self.complete(cq, cqe, Posted::receive(qp, cqe), wc)
             }
             (Some(Direction::Receive), qp) => {
                 let srq = if let Some(qp) = qp { qp.srq } else { self.xrc_srqs.get(cqe.xrc_srq()) };
                 let Some(srq) = srq else { return Decoded::Unknown };
-                self.complete(device, cqe, Posted::shared(srq, qp, cqe), wc)
+                self.complete(cq, cqe, Posted::shared(srq, qp, cqe), wc)
             }
             _ => Decoded::Unknown,
         }
@@ -137,7 +131,7 @@ impl<N: Nic> Poller<N> {
     #[inline(always)]
     fn complete<'a>(
         &'a self,
-        device: &Device,
+        cq: &Cq<N>,
         cqe: CqeOf<'a, N>,
         request: Option<Posted<N>>,
         wc: &mut ibv_wc,
@@ -156,16 +150,17 @@ impl<N: Nic> Poller<N> {
                 qp_num,
                 ..Default::default()
             };
-            failure::of_request(device, &request, wc, false);
+            failure::of_request(cq, self.index, &request, wc, false);
         } else {
             request.fill(cqe, wc);
             if let Some(data) = self.queue.data(self.index, cqe, request.qp().map(|qp| &qp.nic)) {
-                let Some(status) = scatter::to_request(&device.lkeys, data, wc.byte_len, &request) else {
+                let Some(status) = scatter::to_request(&cq.context.device.lkeys, data, wc.byte_len, &request)
+                else {
                     return Decoded::Unknown;
                 };
                 if status != IBV_WC_SUCCESS {
                     wc.status = status;
-                    failure::of_request(device, &request, wc, status == IBV_WC_LOC_PROT_ERR);
+                    failure::of_request(cq, self.index, &request, wc, status == IBV_WC_LOC_PROT_ERR);
                 }
             }
         }

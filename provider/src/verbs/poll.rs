@@ -28,11 +28,11 @@ impl<N: Nic> Cq<N> {
     /// Fills the completions behind the first `count`, and unlocks.
     #[inline(always)]
     fn poll_any(&self, mut poller: Guard<'_, Poller<N>>, wcs: &mut [ibv_wc], mut count: usize) -> i32 {
-        let (device, mut has_taken) = (self.context.device, count != 0);
+        let mut has_taken = count != 0;
         while let Some(wc) = wcs.get_mut(count)
             && let Some(polled) = poller.queue.get(poller.index)
         {
-            match poller.decode(device, polled, wc) {
+            match poller.decode(self, polled, wc) {
                 Decoded::Completion => count += 1,
                 Decoded::Internal => {}
                 // The completions before it must not be lost, so the next call reports it.

@@ -1,5 +1,6 @@
-//! `ibv_post_recv` and `ibv_post_srq_recv`. [`post_list`] takes any list, for a QP or an SRQ.
+//! `ibv_post_recv` and `ibv_post_srq_recv`. [`write_list`] takes any list, for a QP or an SRQ.
 
+use std::hint::cold_path;
 use std::iter::once;
 
 use ferroce_verbs_abi::*;
@@ -42,12 +43,13 @@ impl<N: Nic> Rq<N> {
 
 /// What takes receives: a QP or an SRQ.
 trait Receiver {
+    type Nic: Nic;
     /// What is behind its lock.
     type State;
 
     fn lock(&self) -> &QueueLock<Self::State>;
 
-    /// Whether a request has ever left the queue. Until then it is being set up, which earns no bias.
+    /// Whether the queue is past its set-up, which earns no bias.
     fn is_in_use(&self, state: &Self::State) -> bool;
 
     fn max_sge(&self, state: &Self::State) -> u32;
@@ -66,7 +68,7 @@ trait Receiver {
     ) -> Result<(), Refusal>;
 
     /// Hands the WQEs before producer index `head` to the NIC.
-    fn publish(&self, state: &mut Self::State, head: u32);
+    fn publish(&self, state: &mut Self::State, cursor: &mut SlotCursor, head: u32);
 
     /// Follows a post once the lock is released, and passes its `errno` on.
     #[inline(always)]
@@ -78,135 +80,149 @@ trait Receiver {
     fn refuse(&self, state: &Self::State, wr: RecvWr<'_>, refusal: Refusal) -> i32;
 }
 
-/// Posts the requests from `wr` on, and returns an errno. A quick path that hands over gives its `guard`, and the
-/// producer `index` of `wr`.
+/// Writes and publishes the requests from `wr` on, or only that one unless it is a `list`. At one that is refused it stops,
+/// and returns that. With `one_sge` it also stops, with no refusal, at one that has not just one ordinary SGE.
 #[inline(always)]
-fn post_list<R: Receiver>(
+fn write_list<'a, R: Receiver>(
     queue: &R,
-    guard: Option<Guard<'_, R::State>>,
-    index: u32,
-    mut wr: RecvWr<'_>,
-    bad_wr: BadWr<'_, ibv_recv_wr>,
-) -> i32 {
-    let is_handed_over = guard.is_some();
-    let mut state = guard.unwrap_or_else(
-        #[inline(always)]
-        || {
-            let mut state = queue.lock().lock();
-            if queue.is_in_use(&state) {
-                state.count_turn();
+    state: &mut R::State,
+    mut wr: RecvWr<'a>,
+    list: bool,
+    one_sge: bool,
+) -> Result<(), (RecvWr<'a>, Option<Refusal>)> {
+    let (first, mut cursor) = queue.begin(state);
+    // A lone request is often filled in just before the call, and a list long before.
+    let (mut index, load) = (first, if list { Load::Whole } else { Load::ByField });
+    let refusal = loop {
+        // Only Soft-RoCE has queues that take requests but no SGE.
+        let written = if let Some(sge) = wr.only_sge()
+            && let sge = Sge::load(sge, load)
+            && sge.is_ordinary()
+            && (R::Nic::POSTS_DIRECTLY || queue.max_sge(state) != 0)
+        {
+            queue.write(state, &mut cursor, index, wr.wr_id(), once(sge))
+        } else if one_sge {
+            break None;
+        } else {
+            match wr.sges(queue.max_sge(state)) {
+                Ok(sges) => queue.write(state, &mut cursor, index, wr.wr_id(), Sge::load_all(sges, load)),
+                Err(refusal) => Err(refusal),
             }
-            state
-        },
-    );
-    let ((first, mut cursor), max_sge) = (queue.begin(&state), queue.max_sge(&state));
-    let (mut index, load) = (if is_handed_over { index } else { first }, |sge| Sge::load(sge, Load::Whole));
-    let errno = loop {
-        let written = match wr.sges(max_sge) {
-            Ok([sge]) => queue.write(&mut state, &mut cursor, index, wr.wr_id(), once(load(sge))),
-            Ok(sges) => queue.write(&mut state, &mut cursor, index, wr.wr_id(), sges.iter().map(load)),
-            Err(refusal) => Err(refusal),
         };
         if let Err(refusal) = written {
-            state.count_turn();
-            bad_wr.into_iter().for_each(|bad_wr| *bad_wr = wr.as_ptr());
-            break queue.refuse(&state, wr, refusal);
+            break Some(refusal);
         }
         index = index.wrapping_add(1);
-        let Some(next) = wr.next() else { break 0 };
-        wr = next;
+        match wr.next() {
+            Some(next) if list => wr = next,
+            _ => {
+                queue.publish(state, &mut cursor, index);
+                return Ok(());
+            }
+        }
     };
-    if index == first {
-        return errno;
+    cold_path();
+    if index != first {
+        queue.publish(state, &mut cursor, index);
     }
-    queue.publish(&mut state, index);
+    Err((wr, refusal))
+}
+
+/// Takes the lock to post. A thread that only fills a new queue is setting it up, and earns no bias.
+#[inline(always)]
+fn lock<R: Receiver>(queue: &R) -> Guard<'_, R::State> {
+    let mut state = queue.lock().lock();
+    if queue.is_in_use(&state) {
+        state.count_turn();
+    }
+    state
+}
+
+/// Ends a post that [`write_list`] has made. It unlocks, and returns an errno.
+#[inline(always)]
+fn finish<R: Receiver>(
+    queue: &R,
+    state: Guard<'_, R::State>,
+    outcome: Result<(), (RecvWr<'_>, Option<Refusal>)>,
+    bad_wr: BadWr<'_, ibv_recv_wr>,
+) -> i32 {
+    #[inline(never)]
+    fn refuse<R: Receiver>(
+        queue: &R,
+        mut state: Guard<'_, R::State>,
+        wr: RecvWr<'_>,
+        bad_wr: BadWr<'_, ibv_recv_wr>,
+        refusal: Refusal,
+    ) -> i32 {
+        if let Some(bad_wr) = bad_wr {
+            *bad_wr = wr.as_ptr();
+        }
+        let errno = queue.refuse(&state, wr, refusal);
+        state.count_turn();
+        drop(state);
+        queue.after_post(errno)
+    }
+    if let Err((wr, Some(refusal))) = outcome {
+        return refuse(queue, state, wr, bad_wr, refusal);
+    }
     drop(state);
-    queue.after_post(errno)
+    queue.after_post(0)
+}
+
+/// Posts any list, and returns an errno.
+#[inline(always)]
+fn post_list<R: Receiver>(queue: &R, first: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
+    let mut state = lock(queue);
+    let outcome = write_list(queue, &mut state, first, true, false);
+    finish(queue, state, outcome, bad_wr)
+}
+
+/// [`write_list`] in tuned code. As `state` is an argument, the compiler knows that no store to a ring changes it.
+#[inline]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+fn write_tuned<'a, R: Receiver, const LIST: bool>(
+    queue: &R,
+    state: &mut R::State,
+    wr: RecvWr<'a>,
+) -> Result<(), (RecvWr<'a>, Option<Refusal>)> {
+    write_list(queue, state, wr, LIST, !LIST)
+}
+
+/// [`post_list`] for a CPU that runs tuned code. The quick path is for a lone request of one SGE, by the thread that has
+/// the lock's bias.
+#[inline]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+fn post_tuned<R: Receiver>(queue: &R, wr: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
+    match queue.lock().lock_if_owner() {
+        Some(mut state) if wr.next().is_none() => match write_tuned::<R, false>(queue, &mut state, wr) {
+            Err((_, None)) => post_list_tuned(queue, state, wr, bad_wr),
+            outcome => finish(queue, state, outcome, bad_wr),
+        },
+        Some(state) => post_list_tuned(queue, state, wr, bad_wr),
+        None => {
+            rarely();
+            post_without_bias(queue, wr, bad_wr)
+        }
+    }
+}
+
+#[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
+fn post_without_bias<R: Receiver>(queue: &R, wr: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
+    post_list_tuned(queue, lock(queue), wr, bad_wr)
 }
 
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
 fn post_list_tuned<R: Receiver>(
     queue: &R,
-    guard: Option<Guard<'_, R::State>>,
-    index: u32,
-    wr: RecvWr<'_>,
-    bad_wr: BadWr<'_, ibv_recv_wr>,
-) -> i32 {
-    align_function();
-    post_list(queue, guard, index, wr, bad_wr)
-}
-
-/// The quick paths, for requests of one SGE by the thread that has the lock's bias.
-#[inline]
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-fn post_tuned<R: Receiver>(queue: &R, wr: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
-    match queue.lock().lock_if_owner() {
-        Some(state) if wr.next().is_none() => post_quickly::<R, false>(queue, state, wr, bad_wr),
-        Some(state) => post_apart(queue, state, wr, bad_wr),
-        None => {
-            rarely();
-            post_list_tuned(queue, None, 0, wr, bad_wr)
-        }
-    }
-}
-
-/// Keeps the loop in a function of its own, so that a lone request need not save registers for it.
-#[inline(never)]
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-fn post_apart<R: Receiver>(
-    queue: &R,
-    state: Guard<'_, R::State>,
-    wr: RecvWr<'_>,
-    bad_wr: BadWr<'_, ibv_recv_wr>,
-) -> i32 {
-    align_function();
-    post_quickly::<R, true>(queue, state, wr, bad_wr)
-}
-
-#[inline]
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-fn post_quickly<R: Receiver, const LIST: bool>(
-    queue: &R,
     mut state: Guard<'_, R::State>,
     wr: RecvWr<'_>,
     bad_wr: BadWr<'_, ibv_recv_wr>,
 ) -> i32 {
-    if let Some((rest, index)) = write_quickly::<R, LIST>(queue, &mut state, wr) {
-        rarely();
-        return post_list_tuned(queue, Some(state), index, rest, bad_wr);
-    }
-    drop(state);
-    queue.after_post(0)
-}
-
-/// Writes and publishes a lone request or a `LIST`. At a request that is unusual or would be refused, it returns that and
-/// its producer index. As `state` is an argument, the compiler knows that no store to a ring changes it.
-#[inline]
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-fn write_quickly<'a, R: Receiver, const LIST: bool>(
-    queue: &R,
-    state: &mut R::State,
-    mut wr: RecvWr<'a>,
-) -> Option<(RecvWr<'a>, u32)> {
-    let (mut index, mut cursor) = queue.begin(state);
-    // Only Soft-RoCE has queues that take requests but no SGE, and it has no tuned paths.
-    while let Some(sge) = wr.only_sge()
-        && let sge = Sge::load(sge, if LIST { Load::Whole } else { Load::ByField })
-        && sge.is_ordinary()
-        && queue.write(state, &mut cursor, index, wr.wr_id(), once(sge)).is_ok()
-    {
-        index = index.wrapping_add(1);
-        match wr.next() {
-            Some(next) if LIST => wr = next,
-            _ => {
-                queue.publish(state, index);
-                return None;
-            }
-        }
-    }
-    rarely();
-    Some((wr, index))
+    align_function();
+    let outcome = write_tuned::<R, true>(queue, &mut state, wr);
+    finish(queue, state, outcome, bad_wr)
 }
 
 impl<N: Nic> Qp<N> {
@@ -214,7 +230,7 @@ impl<N: Nic> Qp<N> {
     /// before it are posted.
     #[inline(always)]
     pub fn post_recv(&self, first: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
-        post_list(self, None, 0, first, bad_wr)
+        post_list(self, first, bad_wr)
     }
 
     /// [`Self::post_recv`] for a CPU that runs tuned code.
@@ -234,6 +250,7 @@ impl<N: Nic> Qp<N> {
 }
 
 impl<N: Nic> Receiver for Qp<N> {
+    type Nic = N;
     type State = Rq<N>;
 
     #[inline(always)]
@@ -243,7 +260,7 @@ impl<N: Nic> Receiver for Qp<N> {
 
     #[inline(always)]
     fn is_in_use(&self, rq: &Rq<N>) -> bool {
-        self.receives_retired(&rq.encoder) != 0
+        rq.credits.is_in_use(self.rq.head.get(), || self.receives_retired(&rq.encoder))
     }
 
     #[inline(always)]
@@ -276,7 +293,7 @@ impl<N: Nic> Receiver for Qp<N> {
     }
 
     #[inline(always)]
-    fn publish(&self, rq: &mut Rq<N>, head: u32) {
+    fn publish(&self, rq: &mut Rq<N>, _: &mut SlotCursor, head: u32) {
         self.rq.head.set(head);
         rq.encoder.ring_doorbell(head);
     }
@@ -286,7 +303,7 @@ impl<N: Nic> Receiver for Qp<N> {
         self.flush_if_failed(errno)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn refuse(&self, rq: &Rq<N>, wr: RecvWr<'_>, refusal: Refusal) -> i32 {
         let queue =
             if self.srq.is_some() { report::ReceiveQueue::QpWithSrq } else { report::ReceiveQueue::Qp };
@@ -305,7 +322,7 @@ impl<N: Nic> Srq<N> {
     /// `ibv_post_srq_recv`, with the rules of [`Qp::post_recv`].
     #[inline(always)]
     pub fn post_recv(&self, first: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
-        post_list(self, None, 0, first, bad_wr)
+        post_list(self, first, bad_wr)
     }
 
     /// [`Self::post_recv`] for a CPU that runs tuned code.
@@ -317,6 +334,7 @@ impl<N: Nic> Srq<N> {
 }
 
 impl<N: Nic> Receiver for Srq<N> {
+    type Nic = N;
     type State = SrqPoster<N>;
 
     #[inline(always)]
@@ -353,12 +371,12 @@ impl<N: Nic> Receiver for Srq<N> {
     }
 
     #[inline(always)]
-    fn publish(&self, poster: &mut SrqPoster<N>, head: u32) {
+    fn publish(&self, poster: &mut SrqPoster<N>, cursor: &mut SlotCursor, head: u32) {
         poster.head = head;
-        poster.encoder.ring_doorbell(head);
+        poster.encoder.ring_doorbell(cursor, head);
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn refuse(&self, _: &SrqPoster<N>, wr: RecvWr<'_>, refusal: Refusal) -> i32 {
         let (queue, wr_id, num_sge) = (report::ReceiveQueue::Srq, wr.wr_id(), wr.num_sge());
         explain::post::receive_refused(

@@ -88,12 +88,9 @@ impl<N: Nic> Qp<N> {
                     length as u32,
                     wr.inline_pieces(),
                 )?,
-                None => encoder.set_sges(
-                    batch,
-                    &mut wqe,
-                    request.kind(),
-                    sges.iter().map(|sge| Sge::load(sge, Load::ByField)),
-                )?,
+                None => {
+                    encoder.set_sges(batch, &mut wqe, request.kind(), Sge::load_all(sges, Load::ByField))?
+                }
             }
             encoder.end_wqe(batch, wqe)
         } else {
@@ -167,7 +164,12 @@ impl<N: Nic> Qp<N> {
         bad_wr: BadWr<'_, ibv_send_wr>,
     ) -> i32 {
         align_function();
-        self.post_list(guard, wr, bad_wr)
+        // Each arm gets an instance without the branches for the other transports.
+        match wr.transport() {
+            Transport::Connected => self.post_list(guard, wr.as_connected(), bad_wr),
+            Transport::Datagram => self.post_list(guard, wr, bad_wr),
+            Transport::Xrc => self.post_list(guard, wr, bad_wr),
+        }
     }
 
     /// Keeps a quick path in a function of its own, so that the commonest need not save registers for it.
@@ -183,7 +185,7 @@ impl<N: Nic> Qp<N> {
         self.post_quickly::<LIST, INLINE>(sq, wr, bad_wr)
     }
 
-    /// Posts a lone request or a `LIST`. Each has one SGE, or one short piece of `INLINE` data.
+    /// Posts a lone request or a `LIST`. Each has one SGE, or one piece of `INLINE` data, which in a list is short.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     fn post_quickly<const LIST: bool, const INLINE: bool>(
@@ -220,7 +222,10 @@ impl<N: Nic> Qp<N> {
         // A lone request is often filled in just before the call, and a list long before.
         let load = if LIST { Load::Whole } else { Load::ByField };
         let rest = loop {
-            if self.append_quickly(sq, &mut batch, Request::new(wr.as_connected(), load), INLINE).is_none() {
+            if self
+                .append_quickly(sq, &mut batch, Request::new(wr.as_connected(), load), (LIST, INLINE))
+                .is_none()
+            {
                 rarely();
                 break Some(wr.as_connected());
             }
@@ -244,7 +249,7 @@ impl<N: Nic> Qp<N> {
         sq: &mut Sq<N>,
         batch: &mut Batch<N>,
         request: Request<'_, N::Address>,
-        inline: bool,
+        (list, inline): (bool, bool),
     ) -> Option<()> {
         let last_opcode = if inline { IBV_WR_SEND_WITH_IMM } else { IBV_WR_RDMA_READ };
         let is_quick = request.opcode <= last_opcode && request.opcode < sq.quick_opcodes;
@@ -254,7 +259,7 @@ impl<N: Nic> Qp<N> {
         if inline {
             let piece = request.wr.only_inline_piece(sq.max_inline)?;
             encoder.begin_wqe(batch, &mut wqe, &request).ok()?;
-            (piece.len() <= N::SendQueue::short_inline_room(&wqe) as usize).then_some(())?;
+            (!list || piece.len() <= N::SendQueue::short_inline_room(&wqe) as usize).then_some(())?;
             encoder
                 .set_inline_data(batch, &mut wqe, Transport::Connected, piece.len() as u32, once(piece))
                 .ok()?;

@@ -60,7 +60,7 @@ impl<N: Nic> ExtendedCq<N> {
         let (poller, session) = self.session(poller);
         loop {
             let Some(polled) = poller.queue.get(poller.index) else { return EMPTY };
-            match poller.decode(self.cq.context.device, polled, &mut session.wc) {
+            match poller.decode(&self.cq, polled, &mut session.wc) {
                 Decoded::Completion => break,
                 Decoded::Internal => poller.index = poller.index.wrapping_add(1),
                 Decoded::Unknown => return self.cq.skip_unknown(poller),
@@ -113,7 +113,7 @@ impl<N: Nic> ExtendedCq<N> {
         }
         let errno = match self.step_plain(&mut poller, false) {
             Some(errno) => errno,
-            None => self.step_tuned(&mut poller),
+            None => self.step(&mut poller),
         };
         Self::park_if_started(errno, poller)
     }
@@ -131,14 +131,8 @@ impl<N: Nic> ExtendedCq<N> {
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     fn next_any(&self, poller: &mut Poller<N>) -> i32 {
-        Self::release_if_stepped(self.step_tuned(poller), poller)
-    }
-
-    #[inline(never)]
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn step_tuned(&self, poller: &mut Poller<N>) -> i32 {
         align_function();
-        self.step(poller)
+        self.next(poller)
     }
 
     /// [`Self::step`] if there is no CQE, or a plain one. If it `avoids_crowds`, it takes none from a CQ of very many QPs.

@@ -92,7 +92,7 @@ impl<N: Nic> Qp<N> {
     #[inline(always)]
     pub(super) fn lock_sq(&self) -> Guard<'_, Sq<N>> {
         let mut sq = self.sq.lock.lock();
-        if self.sends_retired(&sq.encoder) != 0 {
+        if sq.credits.is_in_use(self.sq.head.get(), || self.sends_retired(&sq.encoder)) {
             sq.count_turn();
         }
         sq

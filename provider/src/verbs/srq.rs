@@ -102,11 +102,12 @@ impl<N: Nic> Srq<N> {
         let SrqPoster { head, encoder } = &mut *self.poster.lock();
         self.wrids.forget(slot);
         self.wrids.free(encoder.replace_faulted(slot));
-        let sges = sges[..count].iter().map(|sge| Sge::load(sge, Load::Whole));
+        let sges = Sge::load_all(&sges[..count], Load::Whole);
         // It cannot be full: a slot has just come free.
-        if encoder.write_wqe(&mut encoder.cursor(), *head, wr_id, sges).is_ok() {
+        let mut cursor = encoder.cursor();
+        if encoder.write_wqe(&mut cursor, *head, wr_id, sges).is_ok() {
             *head = head.wrapping_add(1);
-            encoder.ring_doorbell(*head);
+            encoder.ring_doorbell(&mut cursor, *head);
         }
     }
 

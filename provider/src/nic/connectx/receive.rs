@@ -124,7 +124,9 @@ impl Srq {
         (1..slots).for_each(|next| wqes.link(next - 1, if next == in_use { 0 } else { next }));
         let wait_queue = Vec::from(heap::collect((in_use..slots).map(|slot| slot as u16))?).into();
         let mut slots = SrqSlots::new(slots, in_use)?;
-        let reserved = slots.take(&mut slots.cursor()).unwrap_or(0);
+        let mut cursor = slots.cursor();
+        let reserved = slots.take(&mut cursor).unwrap_or(0);
+        slots.commit(&mut cursor);
         Ok(Self { wqes, dbrec: dbrec.record(RECORD_RECEIVE)?, slots, reserved, wait_queue })
     }
 
@@ -164,7 +166,8 @@ impl SharedReceiveQueue for Srq {
     }
 
     #[inline(always)]
-    fn ring_doorbell(&mut self, head: u32) {
+    fn ring_doorbell(&mut self, cursor: &mut SlotCursor, head: u32) {
+        self.slots.commit(cursor);
         publish(&self.dbrec, head);
     }
 

@@ -101,11 +101,13 @@ impl Wqe {
         }
     }
 
-    /// Where its data starts. For a connected QP that is in the first WQEBB, and the mask tells the compiler so.
+    /// Where its data starts. This also tells the compiler what the `transport` means for that.
     #[inline(always)]
     pub fn data_offset(&mut self, transport: Transport) -> u32 {
-        if transport == Transport::Connected {
-            self.header &= WQEBB - SEGMENT;
+        match transport {
+            Transport::Connected => self.header &= WQEBB - SEGMENT,
+            Transport::Datagram => self.header = WQEBB,
+            Transport::Xrc => {}
         }
         self.header
     }

@@ -92,8 +92,8 @@ fn share_of_extended(nic: &Hns, transport: Transport, sizes: &mut ibv_qp_cap) ->
 
 pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
     let QpSpec { mut sizes, transport, memory, .. } = spec;
-    check_kind(nic, &spec)?;
     check_sizes(nic, &sizes)?;
+    check_kind(nic, &spec)?;
     // The driver wants a send ring even of an XRC target.
     sizes.max_send_wr = sizes.max_send_wr.next_power_of_two().max(FEWEST_WQES);
     let (share, most_sges) = share_of_extended(nic, transport, &mut sizes);

@@ -135,7 +135,8 @@ impl SharedReceiveQueue for Srq {
     }
 
     #[inline(always)]
-    fn ring_doorbell(&mut self, head: u32) {
+    fn ring_doorbell(&mut self, cursor: &mut SlotCursor, head: u32) {
+        self.slots.commit(cursor);
         barrier::to_device();
         match self.doorbell {
             Some(doorbell) => doorbell.write(Doorbell::word(ring::SHARED_RECEIVE, self.srqn, head & 0xffff)),

@@ -258,7 +258,7 @@ impl SharedReceiveQueue for Rq {
         ReceiveQueue::write_wqe(self, index, wr_id, sges)
     }
 
-    fn ring_doorbell(&mut self, _: u32) {
+    fn ring_doorbell(&mut self, _: &mut SlotCursor, _: u32) {
         self.fifo.publish(self.next);
     }
 }
