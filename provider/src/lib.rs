@@ -50,6 +50,8 @@ pub mod verbs;
 
 pub use device::Device;
 pub use error::{Error, Refusal, Result};
-pub use hw::{Allocator, ForkGuard, QueueLock, align_function, enable_bias, heap, rarely, runs_tuned_code};
+pub use hw::{
+    Allocator, ForkGuard, QueueLock, align_function, enable_bias, heap, map_inlined, rarely, runs_tuned_code,
+};
 pub use queue::Opcodes;
 pub use uverbs::{Backing, Kernel};

@@ -1,14 +1,15 @@
 //! The `ibv_wr_*` calls, which go through pointers in the QP itself.
 
 use std::ffi::c_int;
-use std::iter::once;
 use std::mem::offset_of;
 use std::slice;
 
 use ferroce_provider::ffi::{AddressHandle, Destination, SendWr, Sge, Transport, sge_list};
 use ferroce_provider::nic::Nic;
 use ferroce_provider::verbs::{Builder, Qp};
-use ferroce_provider::{Device, Opcodes, Refusal, Result, align_function, decline, rarely, runs_tuned_code};
+use ferroce_provider::{
+    Device, Opcodes, Refusal, Result, align_function, decline, map_inlined, rarely, runs_tuned_code,
+};
 use ferroce_verbs_abi::*;
 
 use super::assign;
@@ -41,8 +42,6 @@ pub fn add<N: Nic>(host: &Host, qp: &Qp<N>) {
         wr_send_tso = send_tso::<N>,
         wr_atomic_write = atomic_write::<N>,
         wr_flush = flush::<N>,
-        wr_bind_mw = bind_mw::<N>,
-        wr_local_inv = local_inv::<N>,
     }
     general_operations::add::<N>(public);
     general_setters::add::<N>(public);
@@ -50,17 +49,11 @@ pub fn add<N: Nic>(host: &Host, qp: &Qp<N>) {
         tuned_setters::add::<N>(public);
         match qp.transport() {
             Transport::Connected => {
-                quick_operations::add::<N, false>(qp);
-                assign! { public:
-                    wr_set_sge = quick_set_sge::<N, false>,
-                    wr_set_inline_data = quick_set_inline_data::<N>,
-                }
+                quick_operations::add::<N, CONNECTED>(qp);
+                assign!(public: wr_set_inline_data = quick_set_inline_data::<N>,);
             }
-            Transport::Datagram => {
-                quick_operations::add::<N, true>(qp);
-                assign!(public: wr_set_sge = quick_set_sge::<N, true>,);
-            }
-            Transport::Xrc => {}
+            Transport::Datagram => quick_operations::add::<N, DATAGRAM>(qp),
+            Transport::Xrc => quick_operations::add::<N, XRC>(qp),
         }
     }
     // SAFETY: the QP has room for `verbs_qp`'s mask in any release.
@@ -83,11 +76,11 @@ impl<N: Nic> Started<N> {
     /// # Safety
     /// Handles that `operands` adds must be null or live.
     #[inline(always)]
-    unsafe fn with_request<R>(
-        &mut self,
+    unsafe fn with_request<'b, R>(
+        &'b mut self,
         (transport, opcode): (Transport, ibv_wr_opcode),
         operands: impl FnOnce(&mut ibv_send_wr),
-        operation: impl FnOnce(Builder<'_, N>, SendWr<'_, N::Address>) -> R,
+        operation: impl FnOnce(Builder<'b, N>, SendWr<'_, N::Address>) -> R,
     ) -> R {
         let mut wr = self.0.current_request(opcode);
         operands(&mut wr);
@@ -99,24 +92,15 @@ impl<N: Nic> Started<N> {
     #[inline(always)]
     fn operation(mut self, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) {
         // SAFETY: they have no handles.
-        unsafe { self.with_request((self.0.transport(), opcode), operands, any_operation) }
+        unsafe { self.with_request((self.0.transport(), opcode), operands, Builder::operation) }
     }
 }
 
-#[inline(always)]
-fn any_operation<N: Nic>(builder: Builder<'_, N>, wr: SendWr<'_, N::Address>) {
-    #[allow(unused_unsafe, reason = "on aarch64 every CPU runs tuned code")]
-    if const { N::POSTS_DIRECTLY } && runs_tuned_code() {
-        // SAFETY: the CPU has just been checked.
-        unsafe { builder.operation_tuned(wr) }
-    } else {
-        builder.operation(wr);
-    }
-}
-
-const fn quick_transport(is_datagram: bool) -> Transport {
-    if is_datagram { Transport::Datagram } else { Transport::Connected }
-}
+/// The transports, as a function can be generic over them.
+const CONNECTED: u8 = 0;
+const DATAGRAM: u8 = 1;
+const XRC: u8 = 2;
+const TRANSPORTS: [Transport; 3] = [Transport::Connected, Transport::Datagram, Transport::Xrc];
 
 // What each operation adds to its request.
 
@@ -141,6 +125,13 @@ fn at_with(rkey: u32, address: u64, immediate: u32) -> impl Fn(&mut ibv_send_wr)
 #[inline(always)]
 fn atomic(rkey: u32, remote_addr: u64, compare_add: u64, swap: u64) -> impl Fn(&mut ibv_send_wr) {
     move |wr| wr.wr.atomic = ibv_send_wr__bindgen_ty_2__bindgen_ty_2 { remote_addr, compare_add, swap, rkey }
+}
+
+#[inline(always)]
+fn binding(mw: *mut ibv_mw, rkey: u32, range: &ibv_mw_bind_info) -> impl Fn(&mut ibv_send_wr) {
+    move |wr| {
+        wr.__bindgen_anon_2.bind_mw = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info: *range }
+    }
 }
 
 extern "C" fn start<N: Nic>(qp: &Qp<N>) {
@@ -178,23 +169,7 @@ extern "C" fn flush<N: Nic>(qp: Started<N>, rkey: u32, address: u64, length: u64
     });
 }
 
-unsafe extern "C" fn bind_mw<N: Nic>(
-    mut qp: Started<N>,
-    mw: *mut ibv_mw,
-    rkey: u32,
-    range: &ibv_mw_bind_info,
-) {
-    let bind = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info: *range };
-    let operands = |wr: &mut ibv_send_wr| wr.__bindgen_anon_2.bind_mw = bind;
-    // SAFETY: the program names a window and a region of this context.
-    unsafe { qp.with_request((qp.0.transport(), IBV_WR_BIND_MW), operands, any_operation) }
-}
-
-extern "C" fn local_inv<N: Nic>(qp: Started<N>, rkey: u32) {
-    qp.operation(IBV_WR_LOCAL_INV, with(rkey));
-}
-
-/// Defines the operations that move data in both modules, and the functions that add them. A quick one has its opcode
+/// Defines the operations in both modules, and the functions that add them. A quick one has its opcode
 /// and its transport as constants, and leaves what is unusual to the general one.
 macro_rules! operations {
     ($($field:ident = $name:ident($($argument:ident: $type:ty),*): $opcode:ident, $operands:expr;)*) => {
@@ -206,29 +181,33 @@ macro_rules! operations {
             }
 
             $(#[inline(never)]
-            pub extern "C" fn $name<N: Nic>(qp: Started<N>, $($argument: $type),*) {
-                qp.operation($opcode, $operands);
+            pub unsafe extern "C" fn $name<N: Nic>(mut qp: Started<N>, $($argument: $type),*) {
+                // SAFETY: the program names a window and a region of this context.
+                unsafe { qp.with_request((qp.0.transport(), $opcode), $operands, #[inline(always)] |builder, wr| builder.operation(wr)) }
             })*
         }
 
         mod quick_operations {
             use super::*;
 
-            pub fn add<N: Nic, const DATAGRAM: bool>(qp: &Qp<N>) {
+            pub fn add<N: Nic, const TRANSPORT: u8>(qp: &Qp<N>) {
                 let (public, quick) = (qp.base.public.get(), qp.quick_operations());
-                $(if const { !DATAGRAM || Opcodes::SEND.has($opcode) } && quick.has($opcode) {
-                    assign!(public: $field = $name::<N, DATAGRAM>,);
+                assign!(public: wr_set_sge = quick_set_sge::<N, TRANSPORT>,);
+                $(if const { TRANSPORT != DATAGRAM || Opcodes::SEND.has($opcode) } && quick.has($opcode) {
+                    assign!(public: $field = $name::<N, TRANSPORT>,);
                 })*
             }
 
             $(#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-            extern "C" fn $name<N: Nic, const DATAGRAM: bool>(mut qp: Started<N>, $($argument: $type),*) {
+            unsafe extern "C" fn $name<N: Nic, const TRANSPORT: u8>(mut qp: Started<N>, $($argument: $type),*) {
                 align_function();
-                let kind = (quick_transport(DATAGRAM), $opcode);
-                // SAFETY: the operands are integers.
-                if unsafe { qp.with_request(kind, $operands, #[inline(always)] |builder, wr| builder.quick_operation(wr)) }.is_none() {
-                    rarely();
-                    general_operations::$name(qp, $($argument),*);
+                let kind = (TRANSPORTS[TRANSPORT as usize], $opcode);
+                // SAFETY: the program names a window and a region of this context.
+                unsafe {
+                    if qp.with_request(kind, $operands, #[inline(always)] |builder, wr| builder.quick_operation(wr)).is_none() {
+                        rarely();
+                        general_operations::$name(qp, $($argument),*);
+                    }
                 }
             })*
         }
@@ -247,17 +226,19 @@ operations! {
         IBV_WR_ATOMIC_CMP_AND_SWP, atomic(rkey, address, compare, swap);
     wr_atomic_fetch_add = atomic_fetch_add(rkey: u32, address: u64, add: u64):
         IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(rkey, address, add, 0);
+    wr_bind_mw = bind_mw(mw: *mut ibv_mw, rkey: u32, range: &ibv_mw_bind_info): IBV_WR_BIND_MW, binding(mw, rkey, range);
+    wr_local_inv = local_inv(rkey: u32): IBV_WR_LOCAL_INV, with(rkey);
 }
 
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-extern "C" fn quick_set_sge<N: Nic, const DATAGRAM: bool>(
+extern "C" fn quick_set_sge<N: Nic, const TRANSPORT: u8>(
     mut qp: Started<N>,
     lkey: u32,
     addr: u64,
     length: u32,
 ) {
     align_function();
-    if qp.builder().quick_set_sge(quick_transport(DATAGRAM), Sge::new(addr, length, lkey)).is_none() {
+    if qp.builder().quick_set_sge(TRANSPORTS[TRANSPORT as usize], Sge::new(addr, length, lkey)).is_none() {
         rarely();
         tuned_setters::set_sge(qp, lkey, addr, length);
     }
@@ -329,7 +310,7 @@ macro_rules! setters {
         #[inline(never)]
         pub unsafe extern "C" fn set_inline_data<N: Nic>(mut qp: Started<N>, addr: *const u8, length: usize) {
             // SAFETY: the program passes that many bytes.
-            qp.builder().set_inline_data(length as u64, once(length).map(|_| unsafe { &*c_array(addr, length) }));
+            qp.builder().set_inline_data(length as u64, map_inlined(&[()], #[inline(always)] |()| unsafe { &*c_array(addr, length) }));
         }
 
         $(#[$features])?
@@ -341,7 +322,7 @@ macro_rules! setters {
             unsafe {
                 let list = &*c_array(list, count);
                 let length = list.iter().fold(0u64, |sum, piece| sum.saturating_add(piece.length as u64));
-                qp.builder().set_inline_data(length, list.iter().map(|piece| &*c_array(piece.addr.cast(), piece.length)));
+                qp.builder().set_inline_data(length, map_inlined(list, #[inline(always)] |piece| &*c_array(piece.addr.cast(), piece.length)));
             }
         }
     };

@@ -146,7 +146,7 @@ data_path! {
             rarely();
             let Some(qp) = qp.with_queues() else { return qp.refuse_without_queues(first, bad_wr) };
             let first = SendWr::new(first, qp.transport());
-            if TUNED { qp.post_send_tuned(first, bad_wr) } else { qp.post_send(first, bad_wr) }
+            if TUNED { qp.post_send_unconnected(first, bad_wr) } else { qp.post_send(first, bad_wr) }
         }
     }
 

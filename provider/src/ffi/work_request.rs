@@ -8,7 +8,7 @@ use std::{ptr, slice};
 use ferroce_verbs_abi::*;
 
 use super::Public;
-use crate::hw::Segment;
+use crate::hw::{Segment, map_inlined};
 use crate::{Refusal, Result};
 
 /// What a request says besides its operation, which depends on the QP's type.
@@ -56,27 +56,11 @@ impl Sge {
 
     #[inline(always)]
     pub(crate) fn load_all(sges: &[ibv_sge], load: Load) -> impl ExactSizeIterator<Item = Self> + Clone {
-        #[derive(Clone)]
-        struct Loaded<'a>(slice::Iter<'a, ibv_sge>, Load);
-
-        // `map` would do, but the compiler does not inline that into a tuned function.
-        impl Iterator for Loaded<'_> {
-            type Item = Sge;
-
+        map_inlined(
+            sges,
             #[inline(always)]
-            fn next(&mut self) -> Option<Sge> {
-                Some(Sge::load(self.0.next()?, self.1))
-            }
-
-            #[inline(always)]
-            fn size_hint(&self) -> (usize, Option<usize>) {
-                self.0.size_hint()
-            }
-        }
-
-        impl ExactSizeIterator for Loaded<'_> {}
-
-        Loaded(sges.iter(), load)
+            move |sge| Self::load(sge, load),
+        )
     }
 
     #[inline(always)]
@@ -194,6 +178,13 @@ impl<'a, A> SendWr<'a, A> {
         Self { transport: Transport::Connected, ..self }
     }
 
+    /// Makes the transport a constant, in a function that only UD QPs reach.
+    #[inline(always)]
+    pub(crate) fn as_datagram(self) -> Self {
+        assert!(self.transport == Transport::Datagram);
+        Self { transport: Transport::Datagram, ..self }
+    }
+
     #[inline(always)]
     pub(crate) fn transport(self) -> Transport {
         self.transport
@@ -259,14 +250,22 @@ impl<'a, A> SendWr<'a, A> {
         Some(unsafe { slice::from_raw_parts(sge.addr as *const u8, sge.length as usize) })
     }
 
-    /// The pieces of its inline data that are not empty. An empty one may be at null.
+    /// The pieces of its inline data. An empty one may be at null.
     #[inline(always)]
     pub(crate) fn inline_pieces(self) -> impl Iterator<Item = &'a [u8]> {
-        let sges = self.sges(i32::MAX as u32).ok().filter(|_| self.is_inline()).unwrap_or_default();
-        sges.iter().filter(|sge| sge.length != 0).map(|sge| {
-            // SAFETY: `new` was promised that inline data is readable.
-            unsafe { slice::from_raw_parts(sge.addr as *const u8, sge.length as usize) }
-        })
+        let sges = match self.sges(i32::MAX as u32) {
+            Ok(sges) if self.is_inline() => sges,
+            _ => &[],
+        };
+        map_inlined(
+            sges,
+            #[inline(always)]
+            |sge| match sge.length {
+                0 => &[][..],
+                // SAFETY: `new` was promised that inline data is readable.
+                length => unsafe { slice::from_raw_parts(sge.addr as *const u8, length as usize) },
+            },
+        )
     }
 
     /// Immediate data, which is big-endian, or the key to invalidate, which is not.

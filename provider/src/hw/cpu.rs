@@ -41,3 +41,41 @@ pub fn prefetch<T>(address: *const T) {
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
+
+/// `items.iter().map(convert)`. The compiler does not inline the standard adapter into a tuned function.
+#[inline(always)]
+pub fn map_inlined<'a, T, U>(
+    items: &'a [T],
+    convert: impl Fn(&'a T) -> U + Clone,
+) -> impl ExactSizeIterator<Item = U> + Clone {
+    struct Mapped<'a, T, F>(&'a [T], F);
+
+    impl<T, F: Clone> Clone for Mapped<'_, T, F> {
+        #[inline(always)]
+        fn clone(&self) -> Self {
+            Self(self.0, self.1.clone())
+        }
+    }
+
+    impl<'a, T, U, F: Fn(&'a T) -> U> Iterator for Mapped<'a, T, F> {
+        type Item = U;
+
+        #[inline(always)]
+        fn next(&mut self) -> Option<U> {
+            Some(self.1(self.0.split_off_first()?))
+        }
+
+        fn size_hint(&self) -> (usize, Option<usize>) {
+            (self.0.len(), Some(self.0.len()))
+        }
+    }
+
+    impl<'a, T, U, F: Fn(&'a T) -> U> ExactSizeIterator for Mapped<'a, T, F> {
+        #[inline(always)]
+        fn len(&self) -> usize {
+            self.0.len()
+        }
+    }
+
+    Mapped(items, convert)
+}

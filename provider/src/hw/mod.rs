@@ -14,7 +14,7 @@ mod segment;
 
 pub use all_threads::{enable_bias, this_thread};
 pub use bar::{Access, BlockRegister, Mapping, Register};
-pub use cpu::{align_function, prefetch, rarely, runs_tuned_code};
+pub use cpu::{align_function, map_inlined, prefetch, rarely, runs_tuned_code};
 pub use dma::{Allocator, DataBuffer, DmaBuffer, DmaSource, Purpose, RecordKind};
 pub use lock::{Guard, QueueLock};
 pub use pool::{ForkGuard, PagePool};

@@ -133,7 +133,7 @@ pub trait SendQueue<A>: Send {
     /// How much inline data the first WQEBB of a connected QP's WQE has room for.
     fn short_inline_room(wqe: &Self::Wqe) -> u32;
 
-    /// Copies its data into it. The `pieces` are not empty, and add up to `length`, which is within the queue's limit.
+    /// Copies its data into it. The `pieces` add up to `length`, which is within the queue's limit.
     fn set_inline_data<'a>(
         &mut self,
         batch: &Batch<Self::Position>,

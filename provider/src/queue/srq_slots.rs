@@ -216,6 +216,7 @@ mod tests {
                     free.remove(&slot);
                     next = slot + 1;
                 }
+                slots.commit(&mut cursor);
                 for slot in completions.into_iter().map(|random| random % (count + 1)) {
                     let is_posted = slot < count - unusable && free.insert(slot);
                     prop_assert_eq!(slots.wrids.find(slot), is_posted.then_some(slot.into()));

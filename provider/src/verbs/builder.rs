@@ -137,11 +137,7 @@ impl<N: Nic> Qp<N> {
     /// The operations that may take [`Builder::quick_operation`].
     pub fn quick_operations(&self) -> Opcodes {
         let sq = self.sq.lock.lock();
-        if sq.max_sge == 0 {
-            Opcodes::NONE
-        } else {
-            sq.opcodes.without(Opcodes::WINDOW.and(Opcodes::PERSISTENT))
-        }
+        if sq.max_sge == 0 { Opcodes::NONE } else { sq.opcodes }
     }
 
     /// A request with the `wr_id` and the `wr_flags` that the program has set.
@@ -155,67 +151,58 @@ impl<N: Nic> Qp<N> {
 impl<N: Nic> Builder<'_, N> {
     /// `ibv_wr_send` and the other operations.
     #[inline(never)]
-    pub fn operation(self, wr: SendWr<'_, N::Address>) {
-        self.any_operation(wr);
-    }
-
-    /// [`Self::operation`] for a CPU that runs tuned code.
-    #[inline(never)]
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    pub fn operation_tuned(self, wr: SendWr<'_, N::Address>) {
-        self.any_operation(wr);
-    }
-
-    #[inline(always)]
-    fn any_operation(mut self, wr: SendWr<'_, N::Address>) {
+    pub fn operation(mut self, wr: SendWr<'_, N::Address>) {
         self.end_without_data();
         if self.sq.staged.awaited.has(Awaited::END) {
             return;
         }
-        let request = Request::new(wr, Load::ByField);
-        (self.sq.staged.awaited, self.sq.staged.wr_id) = (Awaited(request.opcode << 16), wr.wr_id());
-        let outcome = self.sq.check_opcode(request.opcode, false).and_then(
-            #[inline(always)]
-            |()| {
-                self.qp.admit(self.sq, self.sq.staged.batch.next)?;
-                if Opcodes::WITH_DATA.has(request.opcode) {
-                    return self.begin_wqe(&request, 0);
-                }
-                let batch = &mut self.sq.staged.batch;
-                batch.position = self.sq.encoder.write_without_data(batch, &request)?;
-                batch.next = batch.next.wrapping_add(1);
-                Ok(())
-            },
-        );
-        outcome.unwrap_or_else(|refusal| self.refuse(refusal, 0));
+        match self.sq.check_opcode(wr.opcode(), false) {
+            Ok(()) => self.start_request(wr, 0),
+            Err(refusal) => self.refuse_request(wr, refusal),
+        }
     }
 
     /// For one of the [`Qp::quick_operations`], when the request before it is complete.
     #[inline(always)]
     pub fn quick_operation(mut self, wr: SendWr<'_, N::Address>) -> Option<()> {
         (!self.sq.staged.awaited.has(Awaited::ANYTHING)).then_some(())?;
-        let request = Request::new(wr, Load::ByField);
-        self.sq.staged.wr_id = wr.wr_id();
-        if let Err(refusal) = self.qp.admit(self.sq, self.sq.staged.batch.next) {
-            self.sq.staged.awaited = Awaited(request.opcode << 16);
-            self.refuse(refusal, 0);
-            return Some(());
+        let sge = if Opcodes::ATOMIC.has(wr.opcode()) { 0 } else { Awaited::QUICK_SGE };
+        let inline = if Opcodes::INLINE.has(wr.opcode()) { Awaited::QUICK_INLINE } else { 0 };
+        self.start_request(wr, sge | inline);
+        Some(())
+    }
+
+    /// Begins the WQE of an operation that the queue has. `quick` tells which quick setters may give it its data.
+    #[inline(always)]
+    fn start_request(&mut self, wr: SendWr<'_, N::Address>, quick: u32) {
+        let (request, batch) = (Request::new(wr, Load::ByField), self.sq.staged.batch);
+        if let Err(refusal) = self.qp.admit(self.sq, batch.next) {
+            return self.refuse_request(wr, refusal);
         }
-        let sge = if request.kind().is_atomic { 0 } else { Awaited::QUICK_SGE };
-        let inline = if Opcodes::INLINE.has(request.opcode) { Awaited::QUICK_INLINE } else { 0 };
-        self.begin_wqe(&request, sge | inline).ok()
+        let Sq { encoder, staged, .. } = &mut *self.sq;
+        if Opcodes::WITH_DATA.has(request.opcode) {
+            let mut wqe = Default::default();
+            if let Err(refusal) = encoder.begin_wqe(&batch, &mut wqe, &request) {
+                return self.refuse_request(wr, refusal);
+            }
+            (staged.wqe, staged.wr_id) = (Unaligned(wqe), wr.wr_id());
+            staged.awaited = Awaited(Awaited::new(request.opcode, wr.transport()).0 | quick);
+        } else {
+            match encoder.write_without_data(&batch, &request) {
+                Ok(position) => {
+                    staged.batch = Batch::<N> { position, next: batch.next.wrapping_add(1), ..batch }
+                }
+                Err(refusal) => return self.refuse_request(wr, refusal),
+            }
+            staged.awaited = Awaited(request.opcode << 16);
+        }
     }
 
     #[inline(always)]
-    fn begin_wqe(&mut self, request: &Request<'_, N::Address>, quick: u32) -> Result<(), Refusal> {
-        let (Sq { encoder, staged, .. }, awaited) =
-            (&mut *self.sq, Awaited::new(request.opcode, request.wr.transport()));
-        let batch = staged.batch;
-        let mut wqe = Default::default();
-        encoder.begin_wqe(&batch, &mut wqe, request)?;
-        staged.wqe = Unaligned(wqe);
-        staged.awaited = Awaited(awaited.0 | quick);
-        Ok(())
+    fn refuse_request(&mut self, wr: SendWr<'_, N::Address>, refusal: Refusal) {
+        cold_path();
+        (self.sq.staged.awaited, self.sq.staged.wr_id) = (Awaited(wr.opcode() << 16), wr.wr_id());
+        self.refuse(refusal, 0);
     }
 
     /// Lets `set` give the current WQE a part, and ends the WQE unless it is then `still` to wait for another.
@@ -315,11 +302,12 @@ impl<N: Nic> Builder<'_, N> {
     pub fn set_inline_data<'a>(mut self, length: u64, pieces: impl Iterator<Item = &'a [u8]>) {
         match self.awaits_data() {
             _ if length > self.sq.max_inline.into() => Err(Refusal::InlineTooLong),
-            Ok(opcode) if Opcodes::INLINE.has(opcode) => self.write_inline(
-                self.qp.transport(),
-                length as u32,
-                pieces.filter(|piece| !piece.is_empty()),
-            ),
+            Ok(..=IBV_WR_SEND_WITH_IMM) if self.qp.transport() == Transport::Connected => {
+                self.write_inline(Transport::Connected, length as u32, pieces)
+            }
+            Ok(opcode) if Opcodes::INLINE.has(opcode) => {
+                self.write_inline(self.qp.transport(), length as u32, pieces)
+            }
             other => other.and(Err(Refusal::CannotInline)),
         }
         .unwrap_or_else(|refusal| self.refuse(refusal, length as i64));

@@ -18,6 +18,14 @@ use crate::{Error, Refusal, Result, refuse};
 
 type Wr<'a, N> = SendWr<'a, <N as Nic>::Address>;
 
+// The bits of a quick path's `KIND`. With none it is for a lone request of one SGE, on a connected QP.
+/// There may be more requests than one.
+const LIST: u8 = 1;
+/// Each has one piece of inline data.
+const INLINE: u8 = 2;
+/// The QP is a UD QP.
+const DATAGRAM: u8 = 4;
+
 /// The length of a request's data.
 #[inline(always)]
 fn total_length(sges: &[ibv_sge]) -> u64 {
@@ -130,9 +138,9 @@ impl<N: Nic> Qp<N> {
     }
 }
 
-/// The quick paths, for sends, writes and reads on a connected QP, by the thread that has its lock's bias.
+/// The quick paths, for sends, writes and reads by the thread that has the lock's bias.
 impl<N: Nic> Qp<N> {
-    /// [`Self::post_send_tuned`] for an RC or UC QP.
+    /// [`Self::post_send`] for an RC or UC QP, on a CPU that runs tuned code. It posts a lone request of one SGE itself.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn post_send_connected(&self, first: Wr<'_, N>, bad_wr: BadWr<'_, ibv_send_wr>) -> i32 {
@@ -141,18 +149,26 @@ impl<N: Nic> Qp<N> {
             return self.post_list_tuned(None, first, bad_wr);
         };
         match (first.next().is_some(), first.is_inline()) {
-            (false, false) => self.post_quickly::<false, false>(sq, first, bad_wr),
-            (false, true) => self.post_apart::<false, true>(sq, first, bad_wr),
-            (true, false) => self.post_apart::<true, false>(sq, first, bad_wr),
-            (true, true) => self.post_apart::<true, true>(sq, first, bad_wr),
+            (false, false) => self.post_quickly::<0>(sq, first, bad_wr),
+            (false, true) => self.post_apart::<INLINE>(sq, first, bad_wr),
+            (true, false) => self.post_apart::<LIST>(sq, first, bad_wr),
+            (true, true) => self.post_apart::<{ LIST | INLINE }>(sq, first, bad_wr),
         }
     }
 
-    /// [`Self::post_send`] for a CPU that runs tuned code.
-    #[inline]
+    /// [`Self::post_send`] for the other types of QP, on a CPU that runs tuned code.
+    #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    pub fn post_send_tuned(&self, first: Wr<'_, N>, bad_wr: BadWr<'_, ibv_send_wr>) -> i32 {
-        self.post_list_tuned(None, first, bad_wr)
+    pub fn post_send_unconnected(&self, first: Wr<'_, N>, bad_wr: BadWr<'_, ibv_send_wr>) -> i32 {
+        let guard =
+            if first.transport() == Transport::Datagram { self.sq.lock.lock_if_owner() } else { None };
+        match guard {
+            Some(sq) if first.is_inline() => {
+                self.post_apart::<{ DATAGRAM | LIST | INLINE }>(sq, first, bad_wr)
+            }
+            Some(sq) => self.post_apart::<{ DATAGRAM | LIST }>(sq, first, bad_wr),
+            None => self.post_list_tuned(None, first, bad_wr),
+        }
     }
 
     #[inline(never)]
@@ -164,42 +180,41 @@ impl<N: Nic> Qp<N> {
         bad_wr: BadWr<'_, ibv_send_wr>,
     ) -> i32 {
         align_function();
-        // Each arm gets an instance without the branches for the other transports.
+        // The first arm gets an instance without the branches for destinations.
         match wr.transport() {
             Transport::Connected => self.post_list(guard, wr.as_connected(), bad_wr),
-            Transport::Datagram => self.post_list(guard, wr, bad_wr),
-            Transport::Xrc => self.post_list(guard, wr, bad_wr),
+            _ => self.post_list(guard, wr, bad_wr),
         }
     }
 
     /// Keeps a quick path in a function of its own, so that the commonest need not save registers for it.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn post_apart<const LIST: bool, const INLINE: bool>(
+    fn post_apart<const KIND: u8>(
         &self,
         sq: Guard<'_, Sq<N>>,
         wr: Wr<'_, N>,
         bad_wr: BadWr<'_, ibv_send_wr>,
     ) -> i32 {
         align_function();
-        self.post_quickly::<LIST, INLINE>(sq, wr, bad_wr)
+        self.post_quickly::<KIND>(sq, wr, bad_wr)
     }
 
-    /// Posts a lone request or a `LIST`. Each has one SGE, or one piece of `INLINE` data, which in a list is short.
+    /// Posts requests of this `KIND`, and hands any others over.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn post_quickly<const LIST: bool, const INLINE: bool>(
+    fn post_quickly<const KIND: u8>(
         &self,
         mut sq: Guard<'_, Sq<N>>,
         wr: Wr<'_, N>,
         bad_wr: BadWr<'_, ibv_send_wr>,
     ) -> i32 {
-        match self.write_quickly::<LIST, INLINE>(&mut sq, wr.as_connected()) {
+        match self.write_quickly::<KIND>(&mut sq, wr) {
             Ok(()) => {
                 drop(sq);
                 self.flush_if_failed(0)
             }
-            Err(Some(wr)) if LIST => self.post_list_tuned(Some(sq), wr, bad_wr),
+            Err(Some(rest)) if KIND & LIST != 0 => self.post_list_tuned(Some(sq), rest, bad_wr),
             // A lone request starts afresh, which saves keeping its batch in registers.
             Err(Some(wr)) => {
                 drop(sq);
@@ -209,65 +224,70 @@ impl<N: Nic> Qp<N> {
         }
     }
 
-    /// Writes and publishes such requests, without a call. If it gets no further, it stages the batch, and returns the
-    /// first request that it has not written. As `sq` is an argument, the compiler knows that no store to a ring changes it.
+    /// Writes and publishes requests of this `KIND`. If it gets no further, it stages the batch, and returns the first
+    /// request that it has not written. As `sq` is an argument, the compiler knows that no store to a ring changes it.
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-    fn write_quickly<'a, const LIST: bool, const INLINE: bool>(
+    fn write_quickly<'a, const KIND: u8>(
         &self,
         sq: &mut Sq<N>,
-        mut wr: Wr<'a, N>,
+        wr: Wr<'a, N>,
     ) -> Result<(), Option<Wr<'a, N>>> {
-        let mut batch = self.begin_batch(sq);
+        let (mut batch, is_list) = (self.begin_batch(sq), KIND & LIST != 0);
+        let mut wr = if KIND & DATAGRAM == 0 { wr.as_connected() } else { wr.as_datagram() };
         // A lone request is often filled in just before the call, and a list long before.
-        let load = if LIST { Load::Whole } else { Load::ByField };
+        let load = if is_list && KIND & DATAGRAM == 0 { Load::Whole } else { Load::ByField };
         let rest = loop {
-            if self
-                .append_quickly(sq, &mut batch, Request::new(wr.as_connected(), load), (LIST, INLINE))
-                .is_none()
-            {
+            if self.append_quickly::<KIND>(sq, &mut batch, Request::new(wr, load)).is_none() {
                 rarely();
-                break Some(wr.as_connected());
+                break Some(wr);
             }
             match wr.next() {
-                Some(next) if LIST => wr = next,
+                Some(next) if is_list => wr = next,
                 _ if self.try_publish(sq, &batch).is_some() => return Ok(()),
                 _ => break None,
             }
         };
         rarely();
-        if LIST || rest.is_none() {
+        if is_list || rest.is_none() {
             sq.staged.batch = batch;
         }
         Err(rest)
     }
 
-    /// [`Self::append`] for such a request. For any other, or one that would be refused, it returns None.
+    /// [`Self::append`] for a request of this `KIND`. For any other, or one that would be refused, it returns None.
     #[inline(always)]
-    fn append_quickly(
+    fn append_quickly<const KIND: u8>(
         &self,
         sq: &mut Sq<N>,
         batch: &mut Batch<N>,
         request: Request<'_, N::Address>,
-        (list, inline): (bool, bool),
     ) -> Option<()> {
-        let last_opcode = if inline { IBV_WR_SEND_WITH_IMM } else { IBV_WR_RDMA_READ };
-        let is_quick = request.opcode <= last_opcode && request.opcode < sq.quick_opcodes;
-        (is_quick && (request.flags & IBV_SEND_INLINE != 0) == inline).then_some(())?;
+        let (wr, is_inline) = (request.wr, KIND & INLINE != 0);
+        let opcodes = match KIND & DATAGRAM {
+            0 if is_inline => IBV_WR_RDMA_WRITE..=IBV_WR_SEND_WITH_IMM,
+            0 => IBV_WR_RDMA_WRITE..=IBV_WR_RDMA_READ,
+            _ => IBV_WR_SEND..=IBV_WR_SEND_WITH_IMM,
+        };
+        let is_quick = opcodes.contains(&request.opcode) && request.opcode < sq.quick_opcodes;
+        (is_quick && (request.flags & IBV_SEND_INLINE != 0) == is_inline).then_some(())?;
         self.admit(sq, batch.next).ok()?;
-        let (encoder, mut wqe) = (&mut sq.encoder, Default::default());
-        if inline {
-            let piece = request.wr.only_inline_piece(sq.max_inline)?;
+        let (encoder, mut wqe, destination) = (&mut sq.encoder, Default::default(), wr.destination().ok()?);
+        if is_inline {
+            let piece = wr.only_inline_piece(sq.max_inline)?;
             encoder.begin_wqe(batch, &mut wqe, &request).ok()?;
-            (!list || piece.len() <= N::SendQueue::short_inline_room(&wqe) as usize).then_some(())?;
-            encoder
-                .set_inline_data(batch, &mut wqe, Transport::Connected, piece.len() as u32, once(piece))
-                .ok()?;
+            // The call that copies longer data would take this loop's registers.
+            (KIND != LIST | INLINE || piece.len() <= N::SendQueue::short_inline_room(&wqe) as usize)
+                .then_some(())?;
+            encoder.set_inline_data(batch, &mut wqe, wr.transport(), piece.len() as u32, once(piece)).ok()?;
         } else {
-            let sge = Sge::load(request.wr.only_sge()?, request.load);
+            let sge = Sge::load(wr.only_sge()?, request.load);
             sge.is_ordinary().then_some(())?;
             encoder.begin_wqe(batch, &mut wqe, &request).ok()?;
             encoder.set_sges(batch, &mut wqe, request.kind(), once(sge)).ok()?;
+        }
+        if let Some(destination) = destination {
+            encoder.set_destination(batch, &mut wqe, destination);
         }
         (batch.position, batch.next) = (encoder.end_wqe(batch, wqe), batch.next.wrapping_add(1));
         Some(())

@@ -18,7 +18,7 @@ pub(super) type Batch<N> = nic::Batch<<<N as Nic>::SendQueue as SendQueue<<N as 
 #[repr(C)]
 pub(super) struct Sq<N: Nic> {
     credits: WqCredits,
-    /// The opcodes below this may take the quick paths of `ibv_post_send`.
+    /// The opcodes below this may take the quick paths of `ibv_post_send`. For UD they start at the sends.
     pub quick_opcodes: u32,
     pub max_inline: u32,
     pub encoder: N::SendQueue,
@@ -35,7 +35,8 @@ pub(super) struct Sq<N: Nic> {
 impl<N: Nic> Sq<N> {
     pub fn new(encoder: N::SendQueue, sizes: &ibv_qp_cap, transport: Transport, opcodes: Opcodes) -> Self {
         let is_quick = |&opcode: &u32| {
-            transport == Transport::Connected && sizes.max_send_sge != 0 && opcodes.has(opcode)
+            sizes.max_send_sge != 0
+                && (opcodes.has(opcode) || transport == Transport::Datagram && opcode < IBV_WR_SEND)
         };
         Self {
             credits: WqCredits::new(sizes.max_send_wr),
@@ -91,6 +92,9 @@ impl<N: Nic> Qp<N> {
     /// Takes the send lock to post. A thread that only fills a new queue is setting it up, and earns no bias.
     #[inline(always)]
     pub(super) fn lock_sq(&self) -> Guard<'_, Sq<N>> {
+        if let Some(sq) = self.sq.lock.lock_if_owner() {
+            return sq;
+        }
         let mut sq = self.sq.lock.lock();
         if sq.credits.is_in_use(self.sq.head.get(), || self.sends_retired(&sq.encoder)) {
             sq.count_turn();

@@ -43,23 +43,33 @@ const REMOTE: Opcodes = Opcodes::WRITE.and(Opcodes::READ);
 /// The `IBV_WR_*` that an opcode of the NIC's was made from.
 #[inline(always)]
 pub fn verbs_opcode(opcode: u32) -> Option<ibv_wr_opcode> {
-    (0..=IBV_WR_SEND_WITH_INV).find(|&verb| OPCODES[verb as usize] == opcode)
+    const VERBS: [ibv_wr_opcode; 8] = {
+        let (mut table, mut verb) = ([IBV_WR_SEND; 8], 0);
+        while verb < OPCODES.len() {
+            if OPCODES[verb] != opcode::SEND {
+                table[OPCODES[verb] as usize] = verb as u32;
+            }
+            verb += 1;
+        }
+        table
+    };
+    VERBS.get(opcode as usize).copied()
 }
 
-/// What an opcode and its flags do to the first two segments of a WQE.
+/// What an opcode and its flags do to the first segment of a WQE, which is given its owner bit and the immediate data.
 #[derive(Clone, Copy)]
 #[repr(C, align(32))]
 struct Template {
-    /// Of the first, which is given its owner bit and the immediate data. In place of the length, this has all ones if
-    /// the request is [`REMOTE`].
     keep: [u32; 4],
     set: [u32; 4],
 }
 
+#[inline(always)]
+const fn all_if(condition: bool) -> u32 {
+    if condition { u32::MAX } else { 0 }
+}
+
 const TEMPLATES: [Template; TEMPLATE_ROWS] = {
-    const fn all_if(condition: bool) -> u32 {
-        if condition { u32::MAX } else { 0 }
-    }
     let (mut table, mut row) = ([Template { keep: [0; 4], set: [0; 4] }; TEMPLATE_ROWS], 0);
     while row < TEMPLATE_ROWS {
         let (verb, flags) = (row as u32 / 8, row as u32 % 8);
@@ -67,7 +77,7 @@ const TEMPLATES: [Template; TEMPLATE_ROWS] = {
             | all_if(flags & IBV_SEND_FENCE != 0) & control::STRONG_ORDER
             | all_if(flags & IBV_SEND_SIGNALED != 0) & control::SIGNALED
             | all_if(flags & IBV_SEND_SOLICITED != 0) & control::SOLICITED;
-        let keep = [control::OWNER, all_if(REMOTE.has(verb)), all_if(Opcodes::WITH_WORD.has(verb)), 0];
+        let keep = [control::OWNER, 0, all_if(Opcodes::WITH_WORD.has(verb)), 0];
         table[row] = Template { keep, set: [control, 0, 0, 0] };
         row += 1;
     }
@@ -237,7 +247,10 @@ impl SendQueue<Address> for Sq {
                 .wr
                 .load_rdma(request.load)
                 .shuffle([NO, NO, NO, NO, 8, 9, 10, 11, 0, 1, 2, 3, 4, 5, 6, 7]);
-            wqebb.set(16, remote.and(Segment::of([template.keep[1]; 4])).with_word(0, batch.position));
+            wqebb.set(
+                16,
+                remote.and(Segment::of([all_if(REMOTE.has(request.opcode)); 4])).with_word(0, batch.position),
+            );
             wqebb.set(48, Segment::ZERO);
         }
         *wqe = Wqe { head, extended: 0 };
@@ -274,7 +287,9 @@ impl SendQueue<Address> for Sq {
         kind: WqeKind,
         sges: impl Sges,
     ) -> Result<(), Refusal> {
-        if kind.is_atomic && !sges.clone().map(|sge| sge.length()).eq([8]) {
+        if kind.is_atomic
+            && !(sges.len() == 1 && matches!(sges.clone().next(), Some(sge) if sge.length() == 8))
+        {
             return Err(Refusal::AtomicOperand);
         }
         let in_wqe = if kind.transport == Transport::Datagram { 0 } else { SGES_IN_WQE };
@@ -322,7 +337,7 @@ impl SendQueue<Address> for Sq {
                 let (mut at, mut count) = (32, 0);
                 for piece in pieces {
                     wqebb.write_bytes(at, piece);
-                    (at, count) = (at + piece.len(), count + 1);
+                    (at, count) = (at + piece.len(), count + u32::from(!piece.is_empty()));
                 }
                 wqe.describe_data(control::INLINE, length, count);
                 return Ok(());

@@ -26,26 +26,39 @@ impl ReceiveRing {
         Self { stride, end: if nic.is_hip08() { END_OF_LIST } else { 0 }, ring }
     }
 
-    /// Writes the scatter list at `index`.
+    /// Writes the scatter list at `index`, also into any `copies`.
     #[inline(always)]
-    fn write(&self, index: u32, sges: impl Sges) {
-        let (start, stride, mut at) = (index.wrapping_mul(self.stride), self.stride, 0);
+    fn write(&self, copies: Option<&Self>, index: u32, sges: impl Sges) {
+        let mut at = 0;
         for sge in sges {
             if sge.length() == 0 {
                 std::hint::cold_path();
                 continue;
             }
-            self.ring.entry::<16>(start + at).set(0, sge_segment(sge));
+            self.set(index, at, sge_segment(sge));
+            if let Some(copies) = copies {
+                copies.set(index, at, sge_segment(sge));
+            }
             at += SGE_BYTES;
         }
-        while at < stride {
-            let end = self.end;
-            self.ring.entry::<16>(start + at).set(0, Segment::new(end.into(), 0));
-            if end != 0 {
+        let end = Segment::new(self.end.into(), 0);
+        if let Some(copies) = copies
+            && at < copies.stride
+        {
+            copies.set(index, at, end);
+        }
+        while at < self.stride {
+            self.set(index, at, end);
+            if self.end != 0 {
                 break;
             }
             at += SGE_BYTES;
         }
+    }
+
+    #[inline(always)]
+    fn set(&self, index: u32, at: u32, segment: Segment) {
+        self.ring.entry::<16>(index.wrapping_mul(self.stride) + at).set(0, segment);
     }
 }
 
@@ -80,9 +93,10 @@ pub struct Rq {
 impl ReceiveQueue for Rq {
     #[inline(always)]
     fn write_wqe(&mut self, index: u32, _: u64, sges: impl Sges) -> Result<(), Refusal> {
-        self.wqes.write(index, sges.clone());
-        if let Some(copies) = &self.copies {
-            copies.write(index, sges);
+        // Each arm gets a loop without the other's branches.
+        match &self.copies {
+            Some(copies) => self.wqes.write(Some(copies), index, sges),
+            None => self.wqes.write(None, index, sges),
         }
         Ok(())
     }
@@ -128,7 +142,7 @@ impl SharedReceiveQueue for Srq {
         sges: impl Sges,
     ) -> Result<(), Refusal> {
         let slot = self.slots.take(cursor).ok_or(Refusal::QueueFull)?;
-        self.wqes.write(slot, sges);
+        self.wqes.write(None, slot, sges);
         self.index_queue.entry::<4>(index.wrapping_mul(4)).store(0, slot);
         self.slots.set_wr_id(slot, wr_id);
         Ok(())

@@ -21,7 +21,6 @@ use crate::{Refusal, Result};
 const SHARE: u32 = WQEBB - INLINE_HEADER;
 /// The start of a WQEBB that is not written yet.
 const STAMPED: [u32; 4] = [STAMP, 0, 0, 0];
-const MOST_WQEBBS: usize = 16;
 
 /// Where inline data ends that starts, with its first header, at `at`.
 #[inline(always)]
@@ -159,45 +158,28 @@ impl Slots {
         Ok(())
     }
 
-    /// Gives each later WQEBB of a WQE of `bytes`, which is written but for them, its `first_word`.
+    /// Gives the WQEBB at `offset`, which is a WQE's second or later and otherwise written, its first word.
     #[inline(always)]
-    fn set_first_words(&self, start: u32, bytes: u32, mut first_word: impl FnMut(u32) -> u32) {
+    fn set_first_word(&self, offset: u32, wqebb: Wqebb<'_>, word: u32) {
         if let Some(withheld) = &self.withheld {
-            return later_wqebbs(
-                bytes,
-                #[inline(always)]
-                |at| withheld.at((start + at) / WQEBB).store(first_word(at), Relaxed),
-            );
+            return withheld.at(offset / WQEBB).store(word, Relaxed);
         }
         barrier::to_device();
-        later_wqebbs(
-            bytes,
-            #[inline(always)]
-            |at| self.ring.entry::<4>(start + at).store(0, first_word(at)),
-        );
+        wqebb.store(0, word);
     }
 
     /// Writes data pointers behind a `header` of at most a WQEBB.
     #[inline(always)]
-    pub fn write_sges(&mut self, index: u32, header: u32, sges: impl Sges) -> Result<(), Refusal> {
-        let (start, bytes) = (self.offset(index), header + sges.len() as u32 * SEGMENT);
-        self.reserve(bytes)?;
-        let (first, mut at, mut first_words) = (self.first_wqebb(index), header, [0; MOST_WQEBBS]);
-        for sge in sges {
-            let mut pointer = data_pointer(if sge.is_ordinary() { sge } else { empty(sge)? });
-            if at >= WQEBB && at.is_multiple_of(WQEBB) {
-                first_words[(at / WQEBB) as usize % MOST_WQEBBS] = pointer.word(0);
-                pointer = pointer.or(Segment::of(STAMPED));
-            }
-            if at < WQEBB {
-                first.set(at as usize, pointer)
-            } else {
-                self.ring.entry::<16>(start + at).set(0, pointer)
-            }
-            at += SEGMENT;
-        }
-        if bytes > WQEBB {
-            self.set_first_words(start, bytes, |at| first_words[(at / WQEBB) as usize % MOST_WQEBBS]);
+    pub fn write_sges(&mut self, index: u32, header: u32, mut sges: impl Sges) -> Result<(), Refusal> {
+        self.reserve(header + sges.len() as u32 * SEGMENT)?;
+        let mut offset = self.offset(index);
+        fill(self.first_wqebb(index), header, &mut sges)?;
+        while let Some(sge) = sges.next() {
+            offset += WQEBB;
+            let (wqebb, first) = (self.ring.entry(offset).in_register(), pointer(sge)?);
+            wqebb.set(0, first.or(Segment::of(STAMPED)));
+            fill(wqebb, SEGMENT, &mut sges)?;
+            self.set_first_word(offset, wqebb, first.word(0));
         }
         Ok(())
     }
@@ -219,23 +201,51 @@ impl Slots {
         if header < WQEBB {
             self.ring.entry::<4>(start + header).store(0, inline_header(SHARE - header));
         }
-        let mut at = header + INLINE_HEADER;
+        // The WQEBB that is being filled, and the place in it.
+        let (mut offset, mut at) = (start + (header & WQEBB), (header % WQEBB + INLINE_HEADER) as usize);
         for mut piece in pieces {
-            while !piece.is_empty() {
-                at += if at.is_multiple_of(WQEBB) { INLINE_HEADER } else { 0 };
-                let (share, rest) = piece.split_at(piece.len().min((WQEBB - at % WQEBB) as usize));
-                self.ring.entry::<64>(start + at).write_bytes((at % WQEBB) as usize, share);
-                (at, piece) = (at + share.len() as u32, rest);
+            if let Some((share, rest)) = piece.split_at_checked(BLOCK_BYTES - at)
+                && !rest.is_empty()
+            {
+                self.ring.entry::<64>(offset).write_bytes(at, share);
+                if offset != start {
+                    self.set_first_word(offset, self.ring.entry(offset), inline_header(SHARE));
+                }
+                (offset, at, piece) = (offset + WQEBB, INLINE_HEADER as usize, rest);
+                while let Some((share, rest @ [_, ..])) = piece.split_first_chunk::<{ SHARE as usize }>() {
+                    let wqebb = self.ring.entry(offset).in_register();
+                    wqebb.write_bytes(at, share);
+                    self.set_first_word(offset, wqebb, inline_header(SHARE));
+                    (offset, piece) = (offset + WQEBB, rest);
+                }
             }
+            self.ring.entry::<64>(offset).write_bytes(at, piece);
+            at += piece.len();
         }
-        self.set_first_words(start, end, |at| inline_header((end - at - INLINE_HEADER).min(SHARE)));
+        self.set_first_word(offset, self.ring.entry(offset), inline_header(at as u32 - INLINE_HEADER));
         Ok((end - header).div_ceil(SEGMENT))
     }
 }
 
+/// Writes data pointers into a WQEBB, from `at` on until it is full or there are no more.
+#[inline(always)]
+fn fill(wqebb: Wqebb<'_>, mut at: u32, sges: &mut impl Sges) -> Result<(), Refusal> {
+    while at < WQEBB
+        && let Some(sge) = sges.next()
+    {
+        wqebb.set(at as usize, pointer(sge)?);
+        at += SEGMENT;
+    }
+    Ok(())
+}
+
 /// To the NIC a length of zero means 2 GiB, so an empty SGE becomes no bytes inline.
 #[inline(always)]
-fn empty(sge: Sge) -> Result<Sge, Refusal> {
+fn pointer(sge: Sge) -> Result<Segment, Refusal> {
+    if sge.is_ordinary() {
+        return Ok(data_pointer(sge));
+    }
     cold_path();
-    check_length(sge).map(|()| sge.with_length(INLINE_DATA))
+    check_length(sge)?;
+    Ok(data_pointer(sge.with_length(INLINE_DATA)))
 }
