@@ -60,6 +60,9 @@ impl<N: Nic> Cq<N> {
 /// The quick paths.
 impl<N: Nic> Cq<N> {
     /// [`Self::poll`] for a CPU that runs tuned code. It takes a lone plain CQE itself.
+    ///
+    /// # Safety
+    /// The CPU [`crate::runs_tuned_code`].
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn poll_tuned(&self, wcs: &mut [ibv_wc]) -> i32 {

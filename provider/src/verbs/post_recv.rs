@@ -234,6 +234,9 @@ impl<N: Nic> Qp<N> {
     }
 
     /// [`Self::post_recv`] for a CPU that runs tuned code.
+    ///
+    /// # Safety
+    /// The CPU [`crate::runs_tuned_code`].
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn post_recv_tuned(&self, first: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
@@ -326,6 +329,9 @@ impl<N: Nic> Srq<N> {
     }
 
     /// [`Self::post_recv`] for a CPU that runs tuned code.
+    ///
+    /// # Safety
+    /// The CPU [`crate::runs_tuned_code`].
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn post_recv_tuned(&self, first: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {

@@ -141,6 +141,9 @@ impl<N: Nic> Qp<N> {
 /// The quick paths, for sends, writes and reads by the thread that has the lock's bias.
 impl<N: Nic> Qp<N> {
     /// [`Self::post_send`] for an RC or UC QP, on a CPU that runs tuned code. It posts a lone request of one SGE itself.
+    ///
+    /// # Safety
+    /// The CPU [`crate::runs_tuned_code`].
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn post_send_connected(&self, first: Wr<'_, N>, bad_wr: BadWr<'_, ibv_send_wr>) -> i32 {
@@ -157,6 +160,9 @@ impl<N: Nic> Qp<N> {
     }
 
     /// [`Self::post_send`] for the other types of QP, on a CPU that runs tuned code.
+    ///
+    /// # Safety
+    /// The CPU [`crate::runs_tuned_code`].
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn post_send_unconnected(&self, first: Wr<'_, N>, bad_wr: BadWr<'_, ibv_send_wr>) -> i32 {

@@ -88,6 +88,9 @@ impl<N: Nic> ExtendedCq<N> {
 /// The quick paths.
 impl<N: Nic> ExtendedCq<N> {
     /// [`Self::start_poll`] for a CPU that runs tuned code.
+    ///
+    /// # Safety
+    /// The CPU [`crate::runs_tuned_code`].
     #[inline]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
     pub fn start_poll_tuned(&self) -> i32 {
