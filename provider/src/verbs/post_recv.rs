@@ -195,10 +195,10 @@ fn write_tuned<'a, R: Receiver, const LIST: bool>(
 fn post_tuned<R: Receiver>(queue: &R, wr: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
     match queue.lock().lock_if_owner() {
         Some(mut state) if wr.next().is_none() => match write_tuned::<R, false>(queue, &mut state, wr) {
-            Err((_, None)) => post_list_tuned(queue, state, wr, bad_wr),
+            Err((_, None)) => receive_list_tuned(queue, state, wr, bad_wr),
             outcome => finish(queue, state, outcome, bad_wr),
         },
-        Some(state) => post_list_tuned(queue, state, wr, bad_wr),
+        Some(state) => receive_list_tuned(queue, state, wr, bad_wr),
         None => {
             rarely();
             post_without_bias(queue, wr, bad_wr)
@@ -209,12 +209,12 @@ fn post_tuned<R: Receiver>(queue: &R, wr: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
 fn post_without_bias<R: Receiver>(queue: &R, wr: RecvWr<'_>, bad_wr: BadWr<'_, ibv_recv_wr>) -> i32 {
-    post_list_tuned(queue, lock(queue), wr, bad_wr)
+    receive_list_tuned(queue, lock(queue), wr, bad_wr)
 }
 
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi2,movbe"))]
-fn post_list_tuned<R: Receiver>(
+fn receive_list_tuned<R: Receiver>(
     queue: &R,
     mut state: Guard<'_, R::State>,
     wr: RecvWr<'_>,

@@ -33,8 +33,13 @@ pub struct Function {
 }
 
 impl Function {
+    /// A name stands for all instances, unless it has a const argument.
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name() == name || name.ends_with('>') && self.symbol.ends_with(name)
+    }
+
     /// The last segment of its path.
-    pub fn name(&self) -> String {
+    fn name(&self) -> String {
         let mut depth = 0;
         let outside = self.symbol.chars().filter(|&letter| {
             depth += i32::from(letter == '<') - i32::from(letter == '>');

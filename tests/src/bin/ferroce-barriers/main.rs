@@ -13,29 +13,27 @@ const PAGE: &str = include_str!("../../../../docs/barriers.md");
 /// How far a path has got through each sequence of a cell, and whether it has met a barrier.
 type Progress = (Vec<usize>, bool);
 
+/// A path that hands over to another function of the table owes no more: that one is checked by itself.
+fn handed_over((done, _): Progress) -> Progress {
+    (done, false)
+}
+
 struct Check<'a> {
-    functions: &'a BTreeMap<u64, Function>,
+    /// Where the functions of the table start.
+    entries: &'a BTreeSet<u64>,
     sequences: Vec<Vec<&'a str>>,
     /// The address of a barrier to overlook.
     missing: Option<u64>,
 }
 
 impl Check<'_> {
-    /// The function at `address`, if it is a part of some back end's doorbell.
-    fn helper(&self, address: u64) -> Option<&Function> {
-        let is_helper = |function: &&Function| {
-            ["Doorbell>::", "Sends>::"].iter().any(|owner| function.symbol.contains(owner))
-        };
-        self.functions.get(&address).filter(is_helper)
-    }
-
     /// The progress with which each path leaves a function. Notes the barriers that they pass in `met`.
     fn walk(&self, function: &Function, start: Progress, met: &mut BTreeSet<u64>) -> BTreeSet<Progress> {
         let (mut exits, mut seen) = (BTreeSet::new(), BTreeSet::new());
         let mut waiting = Vec::from_iter(function.code.keys().next().map(|&entry| (entry, start)));
         while let Some((at, mut progress)) = waiting.pop() {
             let Some(instruction) = function.code.get(&at) else {
-                exits.extend(self.enter(at, progress, met));
+                exits.insert(if self.entries.contains(&at) { handed_over(progress) } else { progress });
                 continue;
             };
             if !seen.insert((at, progress.clone())) {
@@ -52,24 +50,17 @@ impl Check<'_> {
             }
             let next = function.code.range(at + 1..).next().map(|(&next, _)| next);
             let (target, onward) = match instruction.flow {
-                Flow::Next => (None, [progress.clone()].into()),
-                Flow::Branch(target) => (Some(target), [progress.clone()].into()),
-                Flow::Jump(target) => (Some(target), BTreeSet::new()),
-                Flow::Call(target) => (None, self.enter(target, progress.clone(), met)),
-                Flow::Leave | Flow::Trap => (None, BTreeSet::new()),
+                Flow::Call(target) if self.entries.contains(&target) => (Some(target), None),
+                Flow::Call(_) | Flow::Next => (None, Some(progress.clone())),
+                Flow::Branch(target) => (Some(target), Some(progress.clone())),
+                Flow::Jump(target) => (Some(target), None),
+                Flow::Leave | Flow::Trap => (None, None),
             };
-            waiting.extend(onward.into_iter().filter_map(|progress| Some((next?, progress))));
+            waiting.extend(next.zip(onward));
             waiting.extend(target.map(|target| (target, progress.clone())));
             exits.extend((instruction.flow == Flow::Leave).then_some(progress));
         }
         exits
-    }
-
-    fn enter(&self, address: u64, progress: Progress, met: &mut BTreeSet<u64>) -> BTreeSet<Progress> {
-        match self.helper(address) {
-            Some(helper) => self.walk(helper, progress, met),
-            None => [progress].into(),
-        }
     }
 
     /// For a function that is as the cell says: its barriers, and which of the sequences it has.
@@ -85,26 +76,40 @@ impl Check<'_> {
     }
 }
 
+/// The cells of each row of the table.
+fn rows() -> impl Iterator<Item = [&'static str; 7]> {
+    PAGE.lines().filter_map(|line| Vec::from_iter(line.split('|').map(str::trim)).try_into().ok()).skip(2)
+}
+
 /// Checks one cell for one back end, and says how many barriers it covers.
 fn check_cell(
     functions: &BTreeMap<u64, Function>,
     back_end: &str,
-    names: &str,
+    names: &'static str,
     cell: &str,
 ) -> Result<String, String> {
     let sequences: Vec<_> = cell.split(" or ").map(|sequence| sequence.split(", ").collect()).collect();
     let (mut found, mut instances, mut barriers, mut noticed) = (BTreeSet::new(), 0, 0, 0);
     let module = format!("nic::{back_end}::");
-    // The tracing functions only call the others.
-    let is_ours =
-        |function: &&Function| function.symbol.contains(&module) && !function.symbol.contains("::traced::");
+    // These only call the others.
+    let wrappers = ["::traced::", "::ops::qp::post_send::"];
+    let is_ours = |function: &&Function| {
+        function.symbol.contains(&module) && !wrappers.iter().any(|path| function.symbol.contains(path))
+    };
+    let named =
+        |name| functions.iter().filter(move |(_, function)| is_ours(function) && function.is_named(name));
+    let entries = rows()
+        .flat_map(|[_, _, _, names, ..]| names.split(", "))
+        .flat_map(named)
+        .map(|(&entry, _)| entry)
+        .collect();
     for name in names.split(", ") {
-        let named =
-            Vec::from_iter(functions.values().filter(is_ours).filter(|function| function.name() == name));
+        let named = Vec::from_iter(named(name).map(|(_, function)| function));
         named.first().ok_or(format!("there is no function {name}"))?;
         for function in named {
-            let verdict =
-                |missing| Check { functions, sequences: sequences.clone(), missing }.verdict(function);
+            let verdict = |missing| {
+                Check { entries: &entries, sequences: sequences.clone(), missing }.verdict(function)
+            };
             let (met, has) =
                 verdict(None).ok_or(format!("{} has a path without: {cell}", function.symbol))?;
             noticed += met
@@ -127,10 +132,8 @@ fn check_cell(
 fn main() -> ExitCode {
     let library = std::env::args_os().nth(1).expect("usage: ferroce-barriers LIBRARY");
     let (is_arm, functions) = listing::read(Path::new(&library));
-    let cells =
-        |line: &'static str| <[&str; 7]>::try_from(Vec::from_iter(line.split('|').map(str::trim))).ok();
     let mut status = ExitCode::SUCCESS;
-    for [_, step, back_ends, names, x86, arm, _] in PAGE.lines().filter_map(cells).skip(2) {
+    for [_, step, back_ends, names, x86, arm, _] in rows() {
         let cell = if is_arm { arm } else { x86 };
         for back_end in back_ends.split(", ").filter(|_| !cell.is_empty()) {
             let outcome = check_cell(&functions, back_end, names, cell).unwrap_or_else(|fault| {
