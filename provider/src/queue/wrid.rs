@@ -106,6 +106,20 @@ impl<E: WridEntry> WqTail<E> {
         self.index.store(index, Release);
     }
 
+    /// Whether the request that is `ahead` of the `tail` has been handed to the NIC.
+    #[inline(always)]
+    pub fn is_published(&self, head: &WqHead, tail: u32, ahead: u32) -> bool {
+        if ahead >= self.known_head.load(Relaxed).wrapping_sub(tail) {
+            std::hint::cold_path();
+            let head = head.get();
+            if ahead >= head.wrapping_sub(tail) {
+                return false;
+            }
+            self.known_head.store(head, Relaxed);
+        }
+        true
+    }
+
     /// Call it with the poster's lock, once the queue's CQEs are gone.
     pub fn reset(&self) {
         E::reset(&self.wrids);
@@ -126,11 +140,7 @@ impl WqTail {
     /// The request that is `ahead` of the `tail`, if it has been published.
     #[inline(always)]
     fn in_flight(&self, head: &WqHead, tail: u32, ahead: u32) -> Option<(&Wrid, u32)> {
-        if ahead >= self.known_head.load(Relaxed).wrapping_sub(tail) {
-            std::hint::cold_path();
-            let head = head.get();
-            (ahead < head.wrapping_sub(tail)).then(|| self.known_head.store(head, Relaxed))?;
-        }
+        self.is_published(head, tail, ahead).then_some(())?;
         let index = tail.wrapping_add(ahead);
         Some((self.wrids.at(index), index.wrapping_add(1)))
     }

@@ -44,10 +44,10 @@ impl WridEntry for WqeMeta {
     }
 
     #[inline(always)]
-    fn find<'a>(queue: &'a WqTail<Self>, _: &WqHead, wqe_index: u32) -> Option<(&'a Self, u32)> {
-        let meta = queue.wrids.at(wqe_index);
-        let head = meta.head.load(Relaxed);
-        ((queue.get().wrapping_sub(head) as i32) < 0).then_some((meta, head))
+    fn find<'a>(queue: &'a WqTail<Self>, head: &WqHead, wqe_index: u32) -> Option<(&'a Self, u32)> {
+        let (meta, tail) = (queue.wrids.at(wqe_index), queue.get());
+        let behind = meta.head.load(Relaxed);
+        queue.is_published(head, tail, behind.wrapping_sub(tail).wrapping_sub(1)).then_some((meta, behind))
     }
 
     fn reset(table: &WridTable<Self>) {
@@ -288,6 +288,7 @@ impl SendQueue<AddressVector> for Sq {
 
     #[inline(always)]
     fn ring_doorbell(&mut self, batch: &Batch<Position>) -> Result<()> {
+        // As it may wait, it always rings.
         self.ring(batch, true);
         Ok(())
     }

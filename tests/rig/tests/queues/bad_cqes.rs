@@ -7,6 +7,7 @@ use ferroce_rig::*;
 
 on_each_card!(
     an_unknown_qp_or_index_is_an_error,
+    an_aborted_request_cannot_complete,
     an_srq_slot_without_a_request_is_an_error,
     a_receive_that_was_not_posted_is_an_error
 );
@@ -29,6 +30,21 @@ fn an_unknown_qp_or_index_is_an_error(card: Card) {
             assert_eq!(poll(8), Ok(vec![3]));
         }
     }
+}
+
+/// The next slot has a WQE and a `wr_id`, but its batch was given up.
+fn an_aborted_request_cannot_complete(card: Card) {
+    let rig = Rig::with_each_api(card).find(|rig| rig.apis.builder).unwrap();
+    let (qp, _peer) = rig.pair(IBV_QPT_RC);
+    let write = Work::new(1, Op::Write(rig.memory.remote(0)), &[]);
+    rig.post(&qp, &[write]).unwrap();
+    let extended = qp.extended().unwrap();
+    let mut batch = extended.start();
+    write.build(&mut batch);
+    drop(batch);
+    // SAFETY: the address is in the CQ's ring.
+    unsafe { spoil(newest_cqe(&qp, 0) + card.index_byte as u64, 1) };
+    assert_eq!(rig.poll(&rig.send_cq, 8).err(), Some(PollError(-2)));
 }
 
 fn an_srq_slot_without_a_request_is_an_error(card: Card) {
