@@ -34,7 +34,6 @@ pub struct Qp {
 fn check_kind(nic: &Hns, spec: &QpSpec<'_, Hns>) -> Result<()> {
     let device = nic.device;
     match spec.command.kind {
-        IBV_QPT_UC => Err(decline!(device, EOPNOTSUPP, "hip08 and hip09 have no UC QPs.")),
         // The kernel's answer, on which programs fall back or skip. Stock gives EINVAL for UD.
         IBV_QPT_UD | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV if nic.is_hip08() => {
             Err(decline!(device, EOPNOTSUPP, "hip08 has only RC QPs. hip09 has UD and XRC."))
@@ -92,6 +91,10 @@ fn share_of_extended(nic: &Hns, transport: Transport, sizes: &mut ibv_qp_cap) ->
 
 pub fn create(nic: &'static Hns, spec: QpSpec<'_, Hns>) -> Result<NewQp<Hns>> {
     let QpSpec { mut sizes, transport, memory, .. } = spec;
+    // The order of these checks gives stock's errno when several fail.
+    if spec.command.kind == IBV_QPT_UC {
+        return Err(decline!(nic.device, EOPNOTSUPP, "hip08 and hip09 have no UC QPs."));
+    }
     check_sizes(nic, &sizes)?;
     check_kind(nic, &spec)?;
     // The driver wants a send ring even of an XRC target.
