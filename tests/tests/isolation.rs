@@ -52,6 +52,11 @@ fn overlapping_transfers_of_two_processes_do_not_mix() {
 }
 
 #[test]
+fn the_last_byte_of_a_write_lands_last() {
+    peers(&stock(), "last-byte").assert_served().assert_prints("saw 20 whole writes");
+}
+
+#[test]
 fn a_fabric_has_no_regular_file_and_no_network_socket() {
     let script = "ibv_asyncwatch >/dev/null & until ls -l /proc/$!/fd | grep -q ferroce-bar; do sleep 0.02; done
         for p in $! $PPID; do ls -l /proc/$p/fd/ | sed -n 's/.* \\([3-9]\\|[0-9][0-9][0-9]*\\) -> //p'; done; echo end; cat /proc/net/unix; kill $!";

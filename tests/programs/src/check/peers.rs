@@ -249,6 +249,25 @@ fn overlap() -> io::Result<()> {
     Ok(())
 }
 
+/// Waits for the last byte of a peer's first write, as `ib_write_lat` does. All the others must be there by then.
+fn last_byte() -> io::Result<()> {
+    const ROUNDS: usize = 20;
+    let context = Context::open_first()?;
+    for round in 0..ROUNDS {
+        let mut peer = Peer::connected(&context, "write")?;
+        let memory = &peer.end.fixture.memory;
+        let (target, length) = (memory.remote(0), memory.size());
+        writeln!(peer.process.stdin.as_mut().expect("a pipe"), "{}\n{}", target.address, target.rkey)?;
+        while memory.read(length - 1, 1) == [0] {}
+        // The nearest bytes first: they would be the last to arrive.
+        for start in [length - 256, 0] {
+            assert!(!memory.read(start, length - start).contains(&0), "round {round}");
+        }
+    }
+    println!("saw {ROUNDS} whole writes");
+    Ok(())
+}
+
 /// Forks children that each join the fabric and stay, until one is refused.
 fn process_limit() -> io::Result<()> {
     let ((mut answers, mut answer), (mut lifeline, alive)) = (io::pipe()?, io::pipe()?);
@@ -276,6 +295,7 @@ pub fn run(role: &str) -> io::Result<()> {
         "write" => write_until_refused(),
         "revoke" => revoke(),
         "overlap" => overlap(),
+        "last-byte" => last_byte(),
         "survive" => survive(),
         "survive-confined" => {
             Filter::denying(&CROSS_PROCESS_CALLS).install()?;
@@ -285,7 +305,7 @@ pub fn run(role: &str) -> io::Result<()> {
         "wait-in-next-poll" => wait_in_next_poll(),
         "process-limit" => process_limit(),
         _ => Err(io::Error::other(
-            "usage: ferroce-check peers survive|survive-confined|many-senders|wait-in-next-poll|revoke|overlap|process-limit",
+            "usage: ferroce-check peers survive|survive-confined|many-senders|wait-in-next-poll|revoke|overlap|last-byte|process-limit",
         )),
     }
 }
