@@ -120,7 +120,8 @@ data_path! {
             rarely();
             return if room <= 0 { 0 } else { -libc::EINVAL };
         }
-        // SAFETY: the program passes room for that many, and `for_cpu` has picked this function.
+        // SAFETY: the program passes room for that many, and `for_cpu` has picked this function. The room may hold
+        // anything: an `ibv_wc` is all integers, and no field is read before it has been written.
         unsafe {
             let wcs = slice::from_raw_parts_mut(wcs, room as usize);
             if TUNED { cq.poll_tuned(wcs) } else { cq.poll(wcs) }

@@ -87,7 +87,8 @@ impl Sge {
 }
 
 /// # Safety
-/// `from` must start sixteen readable bytes.
+/// `from` must start sixteen readable bytes of the C caller's. Any that it has not set have some fixed value here,
+/// because the compiler cannot see beyond the library's entry points.
 #[inline(always)]
 unsafe fn load_segment<T>(from: &T) -> Segment {
     // SAFETY: the caller's promise.
