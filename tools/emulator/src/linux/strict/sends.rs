@@ -385,6 +385,10 @@ impl StrictCard<'_> {
     }
 
     pub(super) fn report_send(&mut self, qpn: u32, position: usize, mistake: Mistake) {
+        // A card that has been removed carries nothing out, so the program may free what its requests name.
+        if !self.fabric.device(self.fabric.qps[qpn].device).present {
+            return;
+        }
         let send = self.strict.sends.get_mut(&qpn).and_then(|sends| sends.requests.get_mut(position));
         let Some(send) = send.filter(|send| !send.has_finding) else { return };
         send.has_finding = true;
