@@ -333,10 +333,14 @@ mod tests {
 
     /// How many of the `bytes` at `address` take memory. Unmapped ones do not.
     fn resident_bytes(address: u64, bytes: usize) -> usize {
-        let mut pages = vec![0u8; bytes / page_size()];
-        // SAFETY: the vector has a byte for each page, and the range is only looked at.
-        unsafe { libc::mincore(address as *mut c_void, bytes, pages.as_mut_ptr()) };
-        pages.iter().filter(|&&page| page & 1 != 0).count() * page_size()
+        let is_resident = |&page: &u64| {
+            // Under qemu-user the answer has a byte for each of the host's pages, which may be smaller.
+            let mut answer = vec![0u8; page_size() / 4096];
+            // SAFETY: no page is smaller than 4 KiB, and the range is only looked at.
+            unsafe { libc::mincore(page as *mut c_void, page_size(), answer.as_mut_ptr()) };
+            answer[0] & 1 != 0
+        };
+        (address..address + bytes as u64).step_by(page_size()).filter(is_resident).count() * page_size()
     }
 
     #[test]
