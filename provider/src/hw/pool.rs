@@ -263,12 +263,13 @@ impl PagePool {
         drop(slabs);
         // Untouched pages are zero already, but must take a write fault too. Linux pins a ring without asking for
         // write access, and some of its builds then give the NIC the shared zero page, which our first store would
-        // replace. From Linux 5.14, one call takes all the faults.
+        // replace. From Linux 5.14, one call takes all the faults ahead of the stores.
         // SAFETY: the slot is the caller's from now on.
         unsafe {
-            let populate =
-                || libc::madvise(buffer.as_ptr().cast(), kind.bytes, libc::MADV_POPULATE_WRITE) == 0;
-            if !(is_untouched && kind.bytes > page_size() && populate()) {
+            if is_untouched && kind.bytes > page_size() {
+                libc::madvise(buffer.as_ptr().cast(), kind.bytes, libc::MADV_POPULATE_WRITE);
+                (0..kind.bytes).step_by(page_size()).for_each(|page| buffer.add(page).write_volatile(0));
+            } else {
                 buffer.write_bytes(0, kind.bytes);
             }
         }
