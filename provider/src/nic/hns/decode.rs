@@ -149,7 +149,8 @@ impl nic::Cqe<Hns> for CqeView<'_> {
     #[inline(always)]
     fn error(self) -> Option<CqeError> {
         let Cqe { status, detail_qpn, .. } = self.fields();
-        (status != status::SUCCESS).then(|| CqeError {
+        (status != status::SUCCESS).then_some(())?;
+        Some(CqeError {
             status: completion_status(status),
             vendor_err: detail_qpn >> 24,
             is_page_fault: false,

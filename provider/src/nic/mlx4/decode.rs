@@ -105,10 +105,9 @@ impl nic::Cqe<Mlx4> for CqeView<'_> {
 
     #[inline(always)]
     fn error(self) -> Option<CqeError> {
-        (self.kind() == cqe_kind::ERROR).then(|| {
-            let Cqe { syndrome, vendor_error, .. } = self.fields();
-            CqeError { status: status(syndrome), vendor_err: vendor_error.into(), is_page_fault: false }
-        })
+        (self.kind() == cqe_kind::ERROR).then_some(())?;
+        let Cqe { syndrome, vendor_error, .. } = self.fields();
+        Some(CqeError { status: status(syndrome), vendor_err: vendor_error.into(), is_page_fault: false })
     }
 
     #[inline(always)]

@@ -122,11 +122,10 @@ impl nic::Cqe<Mlx5> for CqeView<'_> {
 
     #[inline(always)]
     fn error(self) -> Option<CqeError> {
-        (self.kind() > cqe_kind::RECEIVED_INVALIDATE).then(|| {
-            let [.., vendor_err, syndrome] = self.fields().timestamp.to_bytes();
-            let is_page_fault = (syndrome, vendor_err) == (syndrome::REMOTE_ABORTED, VENDOR_PAGE_FAULT);
-            CqeError { status: status(syndrome), vendor_err: vendor_err.into(), is_page_fault }
-        })
+        (self.kind() > cqe_kind::RECEIVED_INVALIDATE).then_some(())?;
+        let [.., vendor_err, syndrome] = self.fields().timestamp.to_bytes();
+        let is_page_fault = (syndrome, vendor_err) == (syndrome::REMOTE_ABORTED, VENDOR_PAGE_FAULT);
+        Some(CqeError { status: status(syndrome), vendor_err: vendor_err.into(), is_page_fault })
     }
 
     #[inline(always)]
