@@ -28,8 +28,9 @@ struct Check<'a> {
 
 impl Check<'_> {
     /// The progress with which each path leaves a function. Notes the barriers that they pass in `met`.
-    fn walk(&self, function: &Function, start: Progress, met: &mut BTreeSet<u64>) -> BTreeSet<Progress> {
+    fn walk(&self, function: &Function, met: &mut BTreeSet<u64>) -> BTreeSet<Progress> {
         let (mut exits, mut seen) = (BTreeSet::new(), BTreeSet::new());
+        let start = (vec![0; self.sequences.len()], false);
         let mut waiting = Vec::from_iter(function.code.keys().next().map(|&entry| (entry, start)));
         while let Some((at, mut progress)) = waiting.pop() {
             let Some(instruction) = function.code.get(&at) else {
@@ -66,7 +67,7 @@ impl Check<'_> {
     /// For a function that is as the cell says: its barriers, and which of the sequences it has.
     fn verdict(&self, function: &Function) -> Option<(BTreeSet<u64>, BTreeSet<usize>)> {
         let mut met = BTreeSet::new();
-        let exits = self.walk(function, (vec![0; self.sequences.len()], false), &mut met);
+        let exits = self.walk(function, &mut met);
         let whole = |(done, _): &Progress| -> Vec<usize> {
             (0..done.len()).filter(|&index| done[index] == self.sequences[index].len()).collect()
         };
